@@ -1,0 +1,31 @@
+//! Names of the errors that file calls return.
+
+macro_rules! named {
+    ($($name:ident)+) => { &[$((libc::$name, stringify!($name)),)+] };
+}
+
+/// Answers to a question, such as whether a file exists. They do not make a span fail.
+const ROUTINE: &[(i32, &str)] = named!(
+    EAGAIN EEXIST EINTR EINVAL EISDIR ENODATA ENOENT ENOSYS ENOTDIR ENOTEMPTY EOPNOTSUPP ERANGE
+);
+
+const FAULTS: &[(i32, &str)] = named!(
+    EACCES EBADF EBADMSG EBUSY ECONNABORTED ECONNRESET EDQUOT EFAULT EFBIG EIO ELOOP EMFILE EMLINK
+    ENAMETOOLONG ENFILE ENODEV ENOLCK ENOMEM ENOSPC ENOTCONN ENXIO EOVERFLOW EPERM EPIPE EREMOTEIO
+    EROFS ESPIPE ESTALE ETIMEDOUT ETXTBSY EUCLEAN EXDEV
+);
+
+#[derive(Clone, Copy)]
+pub struct Failure {
+    pub name: &'static str,
+    pub is_fault: bool,
+}
+
+pub fn failure(result: i64) -> Option<Failure> {
+    let find = |table: &[(i32, &'static str)], is_fault| {
+        let (_, name) = table.iter().find(|(number, _)| i64::from(-number) == result)?;
+        Some(Failure { name, is_fault })
+    };
+    let other = Failure { name: "_OTHER", is_fault: true };
+    (result < 0).then(|| find(ROUTINE, false).or_else(|| find(FAULTS, true)).unwrap_or(other))
+}

@@ -1,0 +1,105 @@
+//! Turns events into traces. It does no I/O and has no clock but the events' own.
+//! A span gets a parent on evidence only; work without any becomes a trace of its own.
+
+mod blocks;
+mod budget;
+mod draft;
+mod drives;
+mod errno;
+mod lineage;
+mod process;
+mod requests;
+mod spans;
+#[cfg(test)]
+mod tests;
+mod tree;
+mod work;
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use budget::Budget;
+use process::Process;
+
+use crate::{
+    capture::{
+        Moment,
+        event::{Body, Event, Pid, Tick},
+    },
+    discover::Server,
+    loss::Losses,
+    span::Trace,
+};
+
+pub struct Assembler {
+    processes: BTreeMap<Pid, Process>,
+    budget: Budget,
+    lost_before: u64,
+    random: fastrand::Rng,
+}
+
+impl Assembler {
+    pub fn new(seed: u64, losses: Arc<Losses>) -> Self {
+        let random = fastrand::Rng::with_seed(seed);
+        Self { processes: BTreeMap::new(), budget: Budget::new(losses), lost_before: 0, random }
+    }
+
+    pub fn add_server(&mut self, server: Arc<Server>) {
+        self.processes.insert(server.pid, Process::new(server));
+    }
+
+    pub fn servers(&self) -> impl Iterator<Item = &Arc<Server>> {
+        self.processes.values().map(|process| &process.server)
+    }
+
+    pub fn has_open_traces(&self) -> bool {
+        self.budget.drafts > 0
+    }
+
+    pub fn feed(&mut self, event: Event) {
+        self.note_losses(event.lost_before);
+        let Some(process) = self.processes.get_mut(&event.pid) else { return };
+        let (time, budget) = (event.time, &mut self.budget);
+        match event.body {
+            Body::Socket(call) => process.socket_call(&call, time, event.lost_before, budget),
+            Body::File(call) => process.file_call(call, time, budget),
+            Body::Spawn(spawn) => process.spawn(&spawn, time, budget),
+            Body::Block(request) => process.block_request(request, time, budget),
+        }
+    }
+
+    /// Whose events were lost is not known, so every open trace says that it may lack some.
+    fn note_losses(&mut self, lost_before: u64) {
+        if lost_before > self.lost_before {
+            self.lost_before = lost_before;
+            let drafts =
+                self.processes.values_mut().flat_map(|process| process.drafts.values_mut());
+            drafts.for_each(|draft| draft.incomplete = Some("events_lost"));
+        }
+    }
+
+    /// The traces that are complete. Each gets its wall times from this one moment, so a step of
+    /// the clock never stretches a span.
+    pub fn tick(&mut self, tick: &Tick) -> Vec<Trace> {
+        self.note_losses(tick.lost_before);
+        let mut traces = Vec::new();
+        for (pid, process) in &mut self.processes {
+            let in_flight = tick.in_flight.iter().filter(|call| call.pid == *pid);
+            for draft in process.due(tick.now.kernel, in_flight, &mut self.budget) {
+                traces.extend(spans::traces(draft, &process.server, tick.now, &mut self.random));
+            }
+        }
+        traces
+    }
+
+    /// All the traces of a server that will not be heard from again. Unanswered requests are
+    /// marked with `reason`.
+    pub fn remove_server(&mut self, pid: Pid, reason: &'static str, now: Moment) -> Vec<Trace> {
+        let Some(process) = self.processes.remove(&pid) else { return Vec::new() };
+        let server = process.server.clone();
+        let drafts = process.end(reason, now.kernel, &mut self.budget);
+        drafts
+            .into_iter()
+            .flat_map(|draft| spans::traces(draft, &server, now, &mut self.random))
+            .collect()
+    }
+}

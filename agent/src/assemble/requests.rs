@@ -1,0 +1,69 @@
+//! Which request a connection was serving at each moment.
+
+use std::collections::VecDeque;
+
+use super::{draft::DraftId, spans::Endpoints};
+use crate::{
+    capture::{
+        KernelTime,
+        event::{Context, Task},
+    },
+    protocol::http,
+};
+
+/// The time during which new work on a connection belongs to one request. It lasts past the
+/// response, since a handler can go on after its last byte.
+struct Turn {
+    draft: DraftId,
+    since: KernelTime,
+    until: Option<KernelTime>,
+}
+
+pub struct Served {
+    pub http: http::Connection,
+    pub endpoints: Endpoints,
+    pub closed: bool,
+    /// The request that has begun and not ended: its number, its draft and its reader.
+    pub current: Option<(u64, DraftId, Task)>,
+    turns: VecDeque<Turn>,
+}
+
+impl Served {
+    pub fn new(http: http::Connection, endpoints: Endpoints) -> Self {
+        Self { http, endpoints, closed: false, current: None, turns: VecDeque::new() }
+    }
+
+    pub fn begin_turn(&mut self, draft: DraftId, since: KernelTime) {
+        self.end_turn(since);
+        self.turns.push_back(Turn { draft, since, until: None });
+    }
+
+    pub fn end_turn(&mut self, at: KernelTime) {
+        if let Some(last) = self.turns.back_mut() {
+            last.until.get_or_insert(at);
+        }
+    }
+
+    pub fn forget_turn(&mut self, draft: DraftId) {
+        if let Ok(index) = self.turns.binary_search_by_key(&draft, |turn| turn.draft) {
+            self.turns.remove(index);
+        }
+    }
+
+    pub fn has_turns(&self) -> bool {
+        !self.turns.is_empty()
+    }
+
+    /// The request that a task with this context works for at `time`.
+    pub fn request_of(&self, context: Context, time: KernelTime) -> Option<DraftId> {
+        // The reader is ahead of the events, so a request's head may have been lost.
+        if !self.http.has_read_to(context.read_to) {
+            return None;
+        }
+        let time = if context.branched == 0 { time } else { KernelTime(context.branched) };
+        let turn = self
+            .turns
+            .get(self.turns.partition_point(|turn| turn.since <= time).checked_sub(1)?)?;
+        turn.until.is_none_or(|until| time < until).then_some(turn.draft)
+    }
+}

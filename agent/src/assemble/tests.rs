@@ -1,0 +1,410 @@
+use bytemuck::Zeroable;
+
+use super::*;
+use crate::{
+    binary::{CodeMap, GoProgram},
+    capture::{KernelTime, event::*, syscalls},
+    export::terminal,
+    loss::Loss,
+    profile::PROFILES,
+    span::key,
+};
+
+const MILLISECOND: u64 = 1_000_000;
+const FUNCTIONS: [&str; 5] = [
+    "(*erasureServerPools).PutObject",
+    "(*xlStorage).CreateFile",
+    "(*xlStorage).WriteAll",
+    "(*xlStorage).ReadFileStream",
+    "(*metacacheManager).initManager",
+];
+
+/// A task as the kernel knows it.
+#[derive(Clone, Copy)]
+struct Actor(Task, Context);
+
+/// Plays the kernel for one server. Each event comes a millisecond after the last.
+struct Scene {
+    assembler: Assembler,
+    losses: Arc<Losses>,
+    now: u64,
+    lost: u64,
+    positions: BTreeMap<u32, (u32, u32)>,
+    goroutines: u64,
+}
+
+fn frames(functions: &[&str]) -> Vec<[u8; 8]> {
+    let index = |name: &&str| {
+        FUNCTIONS.iter().position(|function| function.ends_with(&format!(".{name}"))).unwrap()
+    };
+    functions.iter().rev().map(|name| (index(name) as u64 * 100 + 50).to_ne_bytes()).collect()
+}
+
+impl Scene {
+    fn new() -> Self {
+        let mut code = CodeMap::default();
+        for (start, function) in (0..).step_by(100).zip(FUNCTIONS) {
+            code.push(
+                start..start + 100,
+                vec![&PROFILES[0].marks.0[&format!("github.com/minio/minio/cmd.{function}")]],
+            );
+        }
+        let runtime = Err(crate::binary::BinaryError::NotGo);
+        let program = Arc::new(Ok(GoProgram {
+            entry: 0,
+            profile: Some(&PROFILES[0]),
+            runtime,
+            code,
+            unmatched: vec![],
+        }));
+        let losses = Arc::<Losses>::default();
+        let mut assembler = Assembler::new(1, losses.clone());
+        let server = Server {
+            pid: 1,
+            name: "s".into(),
+            resource: Arc::default(),
+            program,
+            load_bias: 0,
+            domains: vec![],
+        };
+        assembler.add_server(Arc::new(server));
+        Self { assembler, losses, now: 0, lost: 0, positions: BTreeMap::new(), goroutines: 1000 }
+    }
+
+    fn feed(&mut self, body: Body) {
+        self.now += MILLISECOND;
+        self.assembler.feed(Event {
+            pid: 1,
+            time: KernelTime(self.now),
+            lost_before: self.lost,
+            body,
+        });
+    }
+
+    fn socket(&mut self, task: Task, connection: u32, action: SocketAction, text: &str) -> Actor {
+        let (read, written) = self.positions.entry(connection).or_default();
+        let (read_at, write_at, length) = (*read, *written, text.len() as u32);
+        *if action == SocketAction::Sent { written } else { read } += length;
+        let (peer, data) = (([10, 0, 0, 1], 1).into(), text.as_bytes());
+        self.feed(Body::Socket(SocketCall {
+            task,
+            connection,
+            peer,
+            local_port: 1,
+            action,
+            starts_call: true,
+            read_at,
+            write_at,
+            length,
+            data,
+        }));
+        Actor(task, Context { connection, read_to: read_at + length, branched: 0 })
+    }
+
+    fn request_on(&mut self, task: Task, connection: u32, path: &str) -> Actor {
+        self.socket(
+            task,
+            connection,
+            SocketAction::Received,
+            &format!("PUT {path} HTTP/1.1\r\n\r\n"),
+        )
+    }
+
+    fn request(&mut self, connection: u32, path: &str) -> Actor {
+        self.request_on(Task { slot: connection.into(), goid: 1 }, connection, path)
+    }
+
+    fn answer(&mut self, Actor(task, context): Actor) {
+        self.socket(task, context.connection, SocketAction::Sent, "HTTP/1.1 204 OK\r\n\r\n");
+    }
+
+    fn spawn(&mut self, Actor(parent, mut context): Actor, functions: &[&str]) -> Actor {
+        self.goroutines += 1;
+        let child = Task { slot: self.goroutines, goid: self.goroutines };
+        if context.branched == 0 {
+            context.branched = self.now + MILLISECOND;
+        }
+        self.feed(Body::Spawn(Spawn { parent, child, context, stack: Stack(&frames(functions)) }));
+        Actor(child, context)
+    }
+
+    fn call_with(
+        &mut self,
+        actor: Actor,
+        functions: &[&str],
+        number: i64,
+        path: &str,
+        id: CallId,
+        block_requests: u32,
+    ) {
+        let (call, stack) = (syscalls::by_number(number as u32).unwrap(), frames(functions));
+        let (Actor(task, context), path, stack) = (actor, Some(path.into()), Stack(&stack));
+        self.feed(Body::File(FileCall {
+            id,
+            task,
+            context,
+            call,
+            result: 10,
+            path,
+            destination: None,
+            path_cut: false,
+            block_requests,
+            stack,
+        }));
+    }
+
+    fn call(&mut self, actor: Actor, functions: &[&str], number: i64, path: &str) {
+        self.call_with(
+            actor,
+            functions,
+            number,
+            path,
+            CallId { thread: 1, start: KernelTime(self.now) },
+            0,
+        );
+    }
+
+    fn write(&mut self, actor: Actor, functions: &[&str], path: &str) {
+        self.call(actor, functions, libc::SYS_write, path);
+    }
+
+    fn block(&mut self, call: CallId) {
+        let (queued, device) = (KernelTime(self.now), "sda".into());
+        self.feed(Body::Block(BlockRequest {
+            call,
+            queued,
+            span_name: "disk.write",
+            bytes: 512,
+            failed: false,
+            device,
+        }));
+    }
+
+    fn after(&mut self, milliseconds: u64, in_flight: &[Actor]) -> Vec<Trace> {
+        let start = KernelTime(self.now);
+        let in_flight = in_flight.iter().map(|Actor(task, context)| UnfinishedCall {
+            pid: 1,
+            task: *task,
+            context: *context,
+            start,
+        });
+        self.now += milliseconds * MILLISECOND;
+        let now = Moment { kernel: KernelTime(self.now), unix_nanos: self.now };
+        self.assembler.tick(&Tick { now, lost_before: self.lost, in_flight: in_flight.collect() })
+    }
+
+    /// The trees, without times.
+    fn trees(&mut self) -> String {
+        self.after(1000, &[])
+            .iter()
+            .flat_map(terminal::outline)
+            .map(|(line, _)| line + "\n")
+            .collect()
+    }
+}
+
+#[test]
+fn work_three_goroutines_down_hangs_from_its_layers() {
+    let mut scene = Scene::new();
+    let handler = scene.request(1, "/b/k");
+    for drive in ["/d1", "/d2"] {
+        let fan_out = scene.spawn(handler, &["PutObject"]);
+        let worker = scene.spawn(fan_out, &[]);
+        let id = CallId { thread: 7, start: KernelTime(scene.now) };
+        scene.block(id);
+        scene.call_with(
+            worker,
+            &["CreateFile", "WriteAll"],
+            libc::SYS_write,
+            &format!("{drive}/.minio.sys/x"),
+            id,
+            2,
+        );
+        scene.block(id);
+    }
+    scene.answer(handler);
+    insta::assert_snapshot!(scene.trees(), @r"
+    s3.PutObject  b/k  204
+    └─ object.PutObject
+       ├─ storage.CreateFile  /d1
+       │  └─ os.write  /d1/.minio.sys/x  10 B
+       │     ├─ disk.write  sda  512 B
+       │     └─ disk.write  sda  512 B
+       └─ storage.CreateFile  /d2
+          └─ os.write  /d2/.minio.sys/x  10 B
+             ├─ disk.write  sda  512 B
+             └─ disk.write  sda  512 B
+    ");
+}
+
+#[test]
+fn a_goroutine_keeps_its_request_while_the_connection_serves_the_next() {
+    let mut scene = Scene::new();
+    let first = scene.request(1, "/b/first");
+    let straggler = scene.spawn(first, &["PutObject"]);
+    scene.answer(first);
+    let second = scene.request(1, "/b/second");
+    scene.write(second, &["PutObject"], "/second");
+    scene.write(straggler, &[], "/first");
+    scene.answer(second);
+    insta::assert_snapshot!(scene.trees(), @r"
+    s3.PutObject  b/first  204
+    └─ object.PutObject
+       └─ os.write  /first  10 B
+    s3.PutObject  b/second  204
+    └─ object.PutObject
+       └─ os.write  /second  10 B
+    ");
+}
+
+#[test]
+fn a_trace_waits_for_a_slow_call_after_the_response_but_not_for_ever() {
+    let mut scene = Scene::new();
+    let handler = scene.request(1, "/b/k");
+    let slow = scene.spawn(handler, &[]);
+    scene.answer(handler);
+    assert!(scene.after(20_000, &[slow]).is_empty());
+    let traces = scene.after(20_000, &[slow]);
+    assert_eq!(traces[0].spans[0].attributes.text(key::INCOMPLETE), Some("call_in_flight"));
+    scene.write(slow, &[], "/late");
+    assert_eq!(scene.trees(), "os.write  /late  10 B\n");
+}
+
+#[test]
+fn work_that_no_request_caused_stands_alone() {
+    let mut scene = Scene::new();
+    let handler = scene.request(1, "/b/k");
+    let started_in_passing = scene.spawn(handler, &["PutObject", "initManager"]);
+    scene.write(started_in_passing, &["WriteAll"], "/d1/.minio.sys/cache");
+    scene.write(Actor(Task { slot: 9, goid: 9 }, Context::zeroed()), &[], "/d1/b/k");
+    scene.answer(handler);
+    insta::assert_snapshot!(scene.trees(), @r"
+    s3.PutObject  b/k  204
+    storage.WriteAll  /d1
+    └─ os.write  /d1/.minio.sys/cache  10 B
+    os.write  /d1/b/k  10 B
+    ");
+}
+
+#[test]
+fn a_thread_is_evidence_only_while_it_has_one_request_open() {
+    let (mut scene, thread) = (Scene::new(), Task { slot: 5, goid: 0 });
+    let first = scene.request_on(thread, 1, "/b/first");
+    scene.write(first, &[], "/sure");
+    let second = scene.request_on(thread, 2, "/b/second");
+    scene.write(second, &[], "/either");
+    scene.answer(first);
+    scene.answer(second);
+    scene.write(second, &[], "/afterwards");
+    insta::assert_snapshot!(scene.trees(), @r"
+    s3.PutObject  b/first  204
+    └─ os.write  /sure  10 B
+    s3.PutObject  b/second  204
+    os.write  /either  10 B
+    os.write  /afterwards  10 B
+    ");
+}
+
+#[test]
+fn reads_of_a_stream_go_under_the_call_that_opened_it() {
+    let mut scene = Scene::new();
+    let handler = scene.request(1, "/b/k");
+    let [opener, reader] = [(); 2].map(|()| scene.spawn(handler, &["PutObject"]));
+    scene.call(opener, &["ReadFileStream"], libc::SYS_openat, "/d1/.minio.sys/part");
+    scene.call(reader, &[], libc::SYS_read, "/d1/.minio.sys/part");
+    scene.answer(handler);
+    insta::assert_snapshot!(scene.trees(), @r"
+    s3.PutObject  b/k  204
+    └─ object.PutObject
+       └─ storage.ReadFileStream  /d1
+          ├─ os.openat  /d1/.minio.sys/part
+          └─ os.read  /d1/.minio.sys/part  10 B
+    ");
+}
+
+#[test]
+fn a_long_run_folds_and_keeps_its_count_bytes_and_slowest_call() {
+    let mut scene = Scene::new();
+    let handler = scene.request(1, "/b/k");
+    for index in 0..100_000 {
+        let id = CallId { thread: 1, start: KernelTime(scene.now) };
+        scene.now += if index == 777 { 49 * MILLISECOND } else { 0 };
+        scene.call_with(handler, &["CreateFile"], libc::SYS_write, &format!("/{index}"), id, 0);
+    }
+    scene.answer(handler);
+    let spans = scene.after(1000, &[]).remove(0).spans;
+    let fold = &spans.last().unwrap().attributes;
+    assert_eq!(spans.len(), 19);
+    let figures = [key::COUNT, key::BYTES, key::SLOWEST].map(|name| fold.number(name).unwrap());
+    assert_eq!(
+        (figures, fold.text(key::FILE_PATH)),
+        ([99_984, 999_840, 50 * MILLISECOND], Some("/777"))
+    );
+}
+
+#[test]
+fn work_for_a_lost_request_is_not_given_to_the_one_before() {
+    let mut scene = Scene::new();
+    let first = scene.request(1, "/b/first");
+    scene.answer(first);
+    scene.lost += 1;
+    scene.positions.get_mut(&1).unwrap().0 += 50;
+    let unseen = Actor(first.0, Context { read_to: first.1.read_to + 50, ..first.1 });
+    let child = scene.spawn(unseen, &[]);
+    scene.write(child, &[], "/early");
+    scene.answer(unseen);
+    scene.write(child, &[], "/late");
+    insta::assert_snapshot!(scene.trees(), @r"
+    s3.PutObject  b/first  204  (incomplete: events_lost)
+    os.write  /early  10 B
+    os.write  /late  10 B
+    ");
+}
+
+#[test]
+fn a_step_of_the_clock_moves_a_trace_without_stretching_it() {
+    let mut scene = Scene::new();
+    let handler = scene.request(1, "/b/k");
+    assert!(scene.after(8, &[]).is_empty());
+    scene.answer(handler);
+    let now =
+        Moment { kernel: KernelTime(1000 * MILLISECOND), unix_nanos: 3_601_000 * MILLISECOND };
+    let span = scene
+        .assembler
+        .tick(&Tick { now, lost_before: 0, in_flight: vec![] })
+        .remove(0)
+        .spans
+        .remove(0);
+    assert_eq!((span.start, span.end), (3_600_001 * MILLISECOND, 3_600_010 * MILLISECOND));
+}
+
+#[test]
+fn routes_of_the_profile_are_not_called_s3() {
+    let mut scene = Scene::new();
+    for path in ["/minio/health/live", "/minio/admin/v3/add-user?accessKey=x", "/minio-bucket/k"] {
+        let handler = scene.request(1, path);
+        scene.answer(handler);
+    }
+    insta::assert_snapshot!(scene.trees(), @r"
+    health.LivenessCheck  204
+    admin.Request  204
+    s3.PutObject  minio-bucket/k  204
+    ");
+}
+
+#[test]
+fn tables_stop_at_their_bounds_and_empty_again() {
+    let mut scene = Scene::new();
+    let endless_head = format!("GET /{}", "x".repeat(60_000));
+    for connection in 1..=1000 {
+        scene.socket(Task::zeroed(), connection, SocketAction::Received, &endless_head);
+    }
+    assert!(scene.assembler.budget.connection_memory <= 32 << 20);
+    for connection in 1001..=70_000 {
+        scene.socket(Task::zeroed(), connection, SocketAction::Sent, "x");
+    }
+    assert!(scene.losses.get(Loss::ConnectionTableFull) > 70_000 - 65_536);
+    scene.after(3_600_000, &[]);
+    let budget = &scene.assembler.budget;
+    assert_eq!([budget.connections, budget.connection_memory, budget.drafts, budget.nodes], [0; 4]);
+}

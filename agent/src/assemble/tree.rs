@@ -1,0 +1,188 @@
+//! The spans of a trace while it grows. Long runs of one call fold into one node.
+
+use std::{collections::HashMap, rc::Rc};
+
+use super::{errno::Failure, lineage::Scope};
+use crate::{capture::KernelTime, trace_type::TraceType};
+
+/// How many calls of one name a span shows singly, before the rest fold into one.
+const SINGLE_CALLS: u32 = 16;
+/// The same for the calls of a layer, per drive.
+const SINGLE_SCOPES: u32 = 64;
+const MOST_NODES: usize = 10_000;
+/// Bounds the tables of scopes and open files, which folding does not.
+const MOST_REMEMBERED: usize = 16_384;
+
+pub type NodeId = usize;
+pub const ROOT: NodeId = 0;
+
+/// A finished system call or block request.
+pub struct Leaf {
+    pub name: &'static str,
+    pub trace_type: TraceType,
+    pub link: &'static str,
+    pub start: KernelTime,
+    pub end: KernelTime,
+    pub bytes: Option<u64>,
+    pub failure: Option<Failure>,
+    /// A file's path or a device's name.
+    pub subject: Option<String>,
+    pub destination: Option<String>,
+    pub incomplete: Option<&'static str>,
+}
+
+pub struct Node {
+    pub parent: NodeId,
+    /// For a fold: its whole extent and bytes, its slowest call's subject, and its worst failure.
+    pub call: Leaf,
+    /// Whether its ends are those of the calls below it.
+    pub inferred: bool,
+    pub drive: Option<Rc<str>>,
+    pub count: u64,
+    pub busy: u64,
+    pub slowest: u64,
+}
+
+#[derive(Default)]
+struct Run {
+    length: u32,
+    last: NodeId,
+}
+
+#[derive(Default)]
+pub struct Tree {
+    /// Node `n` is at index `n - 1`. Each parent comes before its children.
+    nodes: Vec<Node>,
+    scopes: HashMap<u64, NodeId>,
+    runs: HashMap<(NodeId, &'static str, Option<Rc<str>>), Run>,
+    /// The Storage node that opened each file.
+    openers: HashMap<String, NodeId>,
+}
+
+impl Tree {
+    pub fn len(&self) -> usize {
+        self.nodes.len()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.nodes.len() >= MOST_NODES
+    }
+
+    pub fn into_nodes(self) -> Vec<Node> {
+        self.nodes
+    }
+
+    /// The node for `scope`, made along with its ancestors if need be. None starts before `floor`.
+    pub fn node_of(
+        &mut self,
+        scope: Option<&Scope>,
+        drive: Option<&Rc<str>>,
+        floor: KernelTime,
+    ) -> NodeId {
+        let Some(scope) = scope else { return ROOT };
+        let own_drive = drive.filter(|_| scope.trace_type == TraceType::Storage);
+        if let Some(&id) = self.scopes.get(&scope.id) {
+            // A loop over drives looks like one call, until the drive changes.
+            let known = &mut self.nodes[id - 1].drive;
+            if own_drive.is_none_or(|drive| known.get_or_insert_with(|| drive.clone()) == drive) {
+                return id;
+            }
+        }
+        let parent = self.node_of(scope.parent.as_deref(), drive, floor);
+        let start = if self.scopes.contains_key(&scope.id) {
+            KernelTime(u64::MAX)
+        } else {
+            scope.first_seen.max(floor)
+        };
+        let call = Leaf {
+            name: scope.name,
+            trace_type: scope.trace_type,
+            link: "goroutine",
+            start,
+            end: floor,
+            bytes: None,
+            failure: None,
+            subject: None,
+            destination: None,
+            incomplete: None,
+        };
+        let node = Node {
+            parent,
+            call,
+            inferred: true,
+            drive: own_drive.cloned(),
+            count: 1,
+            busy: 0,
+            slowest: 0,
+        };
+        let id = self.insert(node, SINGLE_SCOPES);
+        if self.scopes.len() >= MOST_REMEMBERED {
+            // Scopes are numbered in order, and the old ones that still matter are the outer ones.
+            let nodes = &self.nodes;
+            let recent = scope.id.saturating_sub(MOST_REMEMBERED as u64 / 2);
+            self.scopes.retain(|scope, node| {
+                *scope >= recent || (nodes[*node - 1].parent == ROOT && nodes[*node - 1].count == 1)
+            });
+        }
+        self.scopes.insert(scope.id, id);
+        id
+    }
+
+    pub fn add(&mut self, parent: NodeId, call: Leaf) -> NodeId {
+        let mut above = parent;
+        while above != ROOT && self.nodes[above - 1].inferred {
+            let node = &mut self.nodes[above - 1];
+            node.call.start = node.call.start.min(call.start);
+            node.call.end = node.call.end.max(call.end);
+            above = node.parent;
+        }
+        let busy = call.end.0.saturating_sub(call.start.0);
+        self.insert(
+            Node { parent, call, inferred: false, drive: None, count: 1, busy, slowest: busy },
+            SINGLE_CALLS,
+        )
+    }
+
+    fn insert(&mut self, node: Node, singles: u32) -> NodeId {
+        let run = self.runs.entry((node.parent, node.call.name, node.drive.clone())).or_default();
+        if run.length <= singles {
+            self.nodes.push(node);
+            *run = Run { length: run.length + 1, last: self.nodes.len() };
+        } else {
+            self.nodes[run.last - 1].absorb(node);
+        }
+        run.last
+    }
+
+    pub fn note_opened(&mut self, path: &str, by: NodeId) {
+        if self.openers.len() >= MOST_REMEMBERED / 16 {
+            self.openers.clear();
+        }
+        self.openers.insert(path.to_owned(), by);
+    }
+
+    pub fn opener_of(&self, path: &str) -> Option<NodeId> {
+        self.openers.get(path).copied()
+    }
+}
+
+impl Node {
+    fn absorb(&mut self, other: Node) {
+        self.count += 1;
+        if self.inferred {
+            return;
+        }
+        let (all, one) = (&mut self.call, other.call);
+        self.busy += other.busy;
+        all.start = all.start.min(one.start);
+        all.end = all.end.max(one.end);
+        all.bytes = all.bytes.into_iter().chain(one.bytes).reduce(u64::saturating_add);
+        all.failure =
+            all.failure.into_iter().chain(one.failure).max_by_key(|failure| failure.is_fault);
+        if other.slowest > self.slowest {
+            self.slowest = other.slowest;
+            (all.subject, all.destination, all.incomplete) =
+                (one.subject, one.destination, one.incomplete);
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! Which of a profile's marks each address lies in, inlined calls included.
+//! It is worked out once, so that naming a stack needs neither I/O nor the whole symbol table.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    ops::Range,
+};
+
+use super::{
+    Image, Module,
+    functions::{Functions, value_runs},
+    u32_at,
+};
+use crate::profile::Mark;
+
+/// The size of the runtime's `inlinedCall`, and its fields' offsets.
+const CALL_SIZE: usize = 16;
+const CALL_NAME: usize = 4;
+const CALL_SITE: usize = 8;
+const DEEPEST_INLINING: usize = 64;
+/// These bound the time and memory that a hostile binary can cost.
+const MOST_RUNS: usize = 20_000_000;
+const MOST_RANGES: usize = 100_000;
+const LARGEST_FUNCTION_DATA: u64 = 128 << 20;
+
+#[derive(Debug, Default)]
+pub struct CodeMap {
+    /// Sorted by address, each with its marks from the outermost call inwards.
+    ranges: Vec<(Range<u64>, Vec<&'static Mark>)>,
+}
+
+impl CodeMap {
+    pub fn marks_at(&self, address: u64) -> &[&'static Mark] {
+        let index = self.ranges.partition_point(|(range, _)| range.end <= address);
+        self.ranges
+            .get(index)
+            .filter(|(range, _)| range.contains(&address))
+            .map_or(&[], |(_, marks)| marks)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.ranges.is_empty()
+    }
+
+    /// Ranges must come in order of address.
+    pub fn push(&mut self, range: Range<u64>, marks: Vec<&'static Mark>) {
+        let has_room = self.ranges.len() < MOST_RANGES;
+        match self.ranges.last_mut() {
+            _ if marks.is_empty() || range.is_empty() => {}
+            Some((last, same)) if last.end == range.start && *same == marks => last.end = range.end,
+            Some((last, _)) if last.end > range.start => {}
+            _ if has_room => self.ranges.push((range, marks)),
+            _ => {}
+        }
+    }
+
+    /// Also returns the marked functions that the program does not have.
+    pub(super) fn build(
+        image: &Image,
+        module: &Module,
+        functions: &Functions,
+        marks: &'static BTreeMap<String, Mark>,
+    ) -> (Self, Vec<&'static str>) {
+        let mut unmatched: BTreeSet<&str> = marks.keys().map(String::as_str).collect();
+        let by_text: HashMap<_, _> =
+            marks.iter().map(|entry| (entry.0.as_bytes(), entry)).collect();
+        let mut by_name = BTreeMap::new();
+        for (offset, name) in functions.names() {
+            if let Some((function, mark)) = by_text.get(name) {
+                unmatched.remove(function.as_str());
+                by_name.insert(offset, *mark);
+            }
+        }
+        let tables = &module.value_tables;
+        let tables = image.read(tables.start, tables.end - tables.start).unwrap_or_default();
+        let last_tree = functions.iter().filter_map(|function| Some(function.inlining()?.1)).max();
+        let length = (last_tree.unwrap_or(0) + (1 << 20)).min(LARGEST_FUNCTION_DATA);
+        let trees = image.read_up_to(module.function_data, length).unwrap_or_default();
+
+        let mut map = Self::default();
+        let mut runs_left = MOST_RUNS;
+        let mut runs = Vec::new();
+        for function in functions.iter() {
+            let Range { mut start, end } = function.addresses;
+            let (entry, own) = (start, by_name.get(&function.name).copied());
+            let inlining = function.inlining().and_then(|(table, tree)| {
+                Some((tables.get(table..)?, trees.get(tree as usize..)?))
+            });
+            if let Some((table, tree)) = inlining {
+                runs.clear();
+                runs.extend(value_runs(table, module.quantum).take(runs_left.min(1 << 16)));
+                runs_left -= runs.len();
+                let mark_of = |call: i32| by_name.get(&field(tree, call, CALL_NAME)?).copied();
+                if runs.iter().any(|(_, call)| mark_of(*call).is_some()) {
+                    for (run_end, call) in &runs {
+                        let inlined = callers(&runs, tree, *call).filter_map(mark_of);
+                        let mut marks: Vec<_> = inlined.chain(own).collect();
+                        marks.reverse();
+                        let run_end = entry.saturating_add((*run_end).into()).min(end);
+                        map.push(std::mem::replace(&mut start, run_end)..run_end, marks);
+                    }
+                }
+            }
+            map.push(start..end, own.into_iter().collect());
+        }
+        (map, unmatched.into_iter().collect())
+    }
+}
+
+fn field(tree: &[u8], call: i32, offset: usize) -> Option<u32> {
+    u32_at(tree, usize::try_from(call).ok()? * CALL_SIZE + offset)
+}
+
+/// An inlined call, and then those that it was inlined into.
+fn callers(runs: &[(u32, i32)], tree: &[u8], call: i32) -> impl Iterator<Item = i32> {
+    let outer = |call: &i32| {
+        let site = field(tree, *call, CALL_SITE)?;
+        Some(runs.get(runs.partition_point(|(end, _)| *end <= site))?.1)
+    };
+    std::iter::successors(Some(call), outer).take(DEEPEST_INLINING)
+}

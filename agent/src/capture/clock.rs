@@ -1,0 +1,60 @@
+//! The kernel's event clock, and its distance from wall time.
+
+use std::time::Duration;
+
+use rustix::time::{ClockId, clock_gettime};
+
+/// Nanoseconds since boot, suspend included. It never steps.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct KernelTime(pub u64);
+
+impl KernelTime {
+    pub fn since(self, earlier: Self) -> Duration {
+        Duration::from_nanos(self.0.saturating_sub(earlier.0))
+    }
+}
+
+/// One moment on both clocks.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Moment {
+    pub kernel: KernelTime,
+    pub unix_nanos: u64,
+}
+
+impl Moment {
+    pub fn to_unix(self, time: KernelTime) -> u64 {
+        self.unix_nanos.saturating_add(time.0).saturating_sub(self.kernel.0)
+    }
+}
+
+pub struct Clock {
+    /// How far a time namespace has moved our boot clock from the kernel program's.
+    namespace_shift: i64,
+}
+
+fn read(clock: ClockId) -> i64 {
+    let time = clock_gettime(clock);
+    time.tv_sec * 1_000_000_000 + time.tv_nsec
+}
+
+impl Clock {
+    pub fn new() -> Self {
+        let offsets = std::fs::read_to_string("/proc/self/timens_offsets").unwrap_or_default();
+        let shift = offsets.lines().find_map(|line| {
+            let mut fields = line.strip_prefix("boottime")?.split_whitespace();
+            let mut number = || fields.next()?.parse::<i64>().ok();
+            Some(number()? * 1_000_000_000 + number()?)
+        });
+        Self { namespace_shift: shift.unwrap_or(0) }
+    }
+
+    pub fn now(&self) -> Moment {
+        // The quickest of a few tries is one that was not preempted between the two clocks.
+        let tries = [(); 3].map(|()| {
+            let (before, wall) = (read(ClockId::Boottime), read(ClockId::Realtime));
+            (read(ClockId::Boottime) - before, before, wall)
+        });
+        let (_, boot, wall) = tries.into_iter().min().unwrap_or_default();
+        Moment { kernel: KernelTime((boot - self.namespace_shift) as u64), unix_nanos: wall as u64 }
+    }
+}

@@ -1,0 +1,264 @@
+//! Typed events, and how they are read from the kernel program's records.
+
+use std::net::{Ipv6Addr, SocketAddr};
+
+use borehole_common::events::{self as raw, action, kind};
+pub use borehole_common::events::{Context, Task};
+use bytemuck::Pod;
+
+use super::{
+    KernelTime, Moment,
+    syscalls::{self, SystemCall},
+};
+
+/// A process id in the agent's PID namespace.
+pub type Pid = u32;
+
+pub struct Event<'a> {
+    pub pid: Pid,
+    pub time: KernelTime,
+    /// How many events the kernel had dropped before this one.
+    pub lost_before: u64,
+    pub body: Body<'a>,
+}
+
+pub enum Body<'a> {
+    Socket(SocketCall<'a>),
+    File(FileCall<'a>),
+    Spawn(Spawn<'a>),
+    Block(BlockRequest),
+}
+
+/// Lets the pure stages know the time. All events before `now` have been delivered.
+pub struct Tick {
+    pub now: Moment,
+    pub lost_before: u64,
+    pub in_flight: Vec<UnfinishedCall>,
+}
+
+pub struct UnfinishedCall {
+    pub pid: Pid,
+    pub task: Task,
+    pub context: Context,
+    pub start: KernelTime,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SocketAction {
+    Received,
+    Sent,
+    EndOfInput,
+    Failed,
+    Closed,
+}
+
+pub struct SocketCall<'a> {
+    pub task: Task,
+    pub connection: u32,
+    pub peer: SocketAddr,
+    pub local_port: u16,
+    pub action: SocketAction,
+    /// False for the later pieces of a large call.
+    pub starts_call: bool,
+    /// TCP sequence numbers just before these bytes.
+    pub read_at: u32,
+    pub write_at: u32,
+    pub length: u32,
+    /// The first of those `length` bytes.
+    pub data: &'a [u8],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct CallId {
+    pub thread: u32,
+    pub start: KernelTime,
+}
+
+pub struct FileCall<'a> {
+    pub id: CallId,
+    pub task: Task,
+    pub context: Context,
+    pub call: &'static SystemCall,
+    pub result: i64,
+    pub path: Option<String>,
+    /// Where a rename, link or copy leads.
+    pub destination: Option<String>,
+    pub path_cut: bool,
+    pub block_requests: u32,
+    pub stack: Stack<'a>,
+}
+
+pub struct Spawn<'a> {
+    pub parent: Task,
+    pub child: Task,
+    pub context: Context,
+    pub stack: Stack<'a>,
+}
+
+pub struct BlockRequest {
+    pub call: CallId,
+    pub queued: KernelTime,
+    pub span_name: &'static str,
+    pub bytes: u32,
+    pub failed: bool,
+    pub device: String,
+}
+
+/// Return addresses, innermost first.
+#[derive(Clone, Copy)]
+pub struct Stack<'a>(pub &'a [[u8; 8]]);
+
+impl Stack<'_> {
+    pub fn outermost_first(self) -> impl Iterator<Item = u64> {
+        self.0.iter().rev().map(|address| u64::from_ne_bytes(*address))
+    }
+
+    /// Whether the outer frames are missing.
+    pub fn is_cut(self) -> bool {
+        self.0.len() >= raw::CALL_FRAMES
+    }
+}
+
+fn split<T: Pod>(record: &[u8]) -> Option<(T, &[u8])> {
+    let (head, tail) = record.split_at_checked(size_of::<T>())?;
+    Some((bytemuck::pod_read_unaligned(head), tail))
+}
+
+pub fn decode(record: &[u8], preflush_mask: u32) -> Option<Event<'_>> {
+    let (header, _) = split::<raw::Header>(record)?;
+    let body = match header.kind {
+        kind::SOCKET => Body::Socket(socket(record)?),
+        kind::FILE => Body::File(file(record)?),
+        kind::SPAWN => Body::Spawn(spawn(record)?),
+        kind::BLOCK => Body::Block(block(record, preflush_mask)?),
+        _ => return None,
+    };
+    let time = KernelTime(header.time);
+    Some(Event { pid: header.pid, time, lost_before: header.ring_losses, body })
+}
+
+fn socket(record: &[u8]) -> Option<SocketCall<'_>> {
+    let (event, data) = split::<raw::SocketEvent>(record)?;
+    let address = Ipv6Addr::from(bytemuck::cast::<_, [u8; 16]>(event.peer_address)).to_canonical();
+    Some(SocketCall {
+        task: event.task,
+        connection: event.connection,
+        peer: SocketAddr::new(address, u16::from_be_bytes(event.peer_port)),
+        local_port: event.local_port,
+        action: match event.action {
+            action::RECEIVED => SocketAction::Received,
+            action::SENT => SocketAction::Sent,
+            action::END_OF_INPUT => SocketAction::EndOfInput,
+            action::FAILED => SocketAction::Failed,
+            action::CLOSED => SocketAction::Closed,
+            _ => return None,
+        },
+        starts_call: event.continued == 0,
+        read_at: event.read_at,
+        write_at: event.write_at,
+        length: event.length,
+        data: Some(data).filter(|data| data.len() <= event.length as usize)?,
+    })
+}
+
+fn file(record: &[u8]) -> Option<FileCall<'_>> {
+    let (event, tail) = split::<raw::FileEvent>(record)?;
+    let (first, tail) = tail.split_at_checked(event.path_lengths[0] as usize)?;
+    let (second, stack) = tail.split_at_checked(event.path_lengths[1] as usize)?;
+    let call = syscalls::by_number(event.number)?;
+    let (first_cut, second_cut) = (event.cut_paths & 1 != 0, event.cut_paths & 2 != 0);
+    let second = (!second.is_empty()).then(|| join_path(second, second_cut));
+    // A copy from a socket has only its second path. Otherwise no pieces mean the root folder.
+    let (path, destination) = match (first.is_empty(), second) {
+        (true, Some(second)) => (Some(second), None),
+        (true, None) if first_cut => (None, None),
+        (_, second) => (Some(join_path(first, first_cut)), second),
+    };
+    Some(FileCall {
+        id: CallId { thread: event.thread, start: KernelTime(event.start) },
+        task: event.task,
+        context: event.context,
+        call,
+        result: event.result,
+        path,
+        destination,
+        path_cut: first_cut || second_cut,
+        block_requests: event.bios,
+        stack: Stack(stack.as_chunks().0),
+    })
+}
+
+/// Joins pieces that come last first. `..` stays: past a symbolic link it cannot be undone.
+fn join_path(pieces: &[u8], cut: bool) -> String {
+    let mut path = Vec::with_capacity(pieces.len() + 1);
+    let names =
+        pieces.rsplit(|byte| *byte == 0).flat_map(|piece| piece.split(|byte| *byte == b'/'));
+    for name in names.filter(|name| !matches!(*name, b"" | b".")) {
+        if !(cut && path.is_empty()) {
+            path.push(b'/');
+        }
+        path.extend_from_slice(name);
+    }
+    if path.is_empty() && !cut {
+        path.push(b'/');
+    }
+    String::from_utf8(path).unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into())
+}
+
+fn spawn(record: &[u8]) -> Option<Spawn<'_>> {
+    let (event, _) = split::<raw::SpawnEvent>(record)?;
+    let stack = record[std::mem::offset_of!(raw::SpawnEvent, stack)..]
+        .get(..event.stack_length as usize)?;
+    let stack = Stack(stack.as_chunks().0);
+    Some(Spawn { parent: event.parent, child: event.child, context: event.context, stack })
+}
+
+fn block(record: &[u8], preflush_mask: u32) -> Option<BlockRequest> {
+    let (event, _) = split::<raw::BlockEvent>(record)?;
+    let device = event.device.split(|byte| *byte == 0).next()?;
+    Some(BlockRequest {
+        call: CallId { thread: event.thread, start: KernelTime(event.call_start) },
+        queued: KernelTime(event.queued),
+        span_name: match event.operation & 0xff {
+            0 => "disk.read",
+            1 if event.bytes == 0 && event.operation & preflush_mask != 0 => "disk.flush",
+            1 => "disk.write",
+            2 => "disk.flush",
+            3 => "disk.discard",
+            _ => "disk.other",
+        },
+        bytes: event.bytes,
+        failed: event.status != 0,
+        device: String::from_utf8_lossy(device).into(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn paths_are_absolute_unless_they_were_cut() {
+        assert_eq!(join_path(b"./a//b/\0d1\0mnt\0", false), "/mnt/d1/a/b");
+        assert_eq!(join_path(b"/mnt/d1/../x\0", false), "/mnt/d1/../x");
+        assert_eq!(join_path(b"", false), "/");
+        assert_eq!(join_path(b"b\0a\0", true), "a/b");
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+        #[test]
+        fn a_record_never_claims_more_than_it_holds(kind in 0..6u32, tail in prop::collection::vec(0..3u8, 0..700)) {
+            let record = [&kind.to_ne_bytes()[..], &tail].concat();
+            match decode(&record, 0).map(|event| event.body) {
+                Some(Body::Socket(call)) => prop_assert!(call.data.len() <= call.length as usize),
+                Some(Body::File(call)) => prop_assert!(call.stack.0.len() * 8 < record.len()),
+                Some(Body::Spawn(spawn)) => prop_assert!(spawn.stack.0.len() * 8 < record.len()),
+                Some(Body::Block(request)) => prop_assert!(request.device.len() <= 3 * 32),
+                None => {}
+            }
+        }
+    }
+}

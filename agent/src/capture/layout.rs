@@ -1,0 +1,97 @@
+//! Works out the kernel program's settings for the running kernel and architecture.
+
+use borehole_common::settings::{Offsets, Registers, Settings};
+
+use super::{CaptureError, btf::KernelTypes};
+
+/// Where `RQF_FLUSH_SEQ` was while it was a macro, which BTF does not record.
+const FLUSH_SEQUENCE_BIT_AS_MACRO: u32 = 4;
+
+pub fn settings(types: &KernelTypes, pid_namespace: u32) -> Result<Settings, CaptureError> {
+    let missing = |name: &str| CaptureError::OldKernel(format!("its BTF has no {name}"));
+    let at = |path: &str| types.offset(path).ok_or_else(|| missing(path));
+    let offsets = Offsets {
+        task_files: at("task_struct.files")?,
+        task_fs: at("task_struct.fs")?,
+        task_signal: at("task_struct.signal")?,
+        task_group_leader: at("task_struct.group_leader")?,
+        task_thread_pid: at("task_struct.thread_pid")?,
+        signal_live: at("signal_struct.live")?,
+        pid_level: at("pid.level")?,
+        pid_numbers: at("pid.numbers")?,
+        upid_size: types.size("upid").ok_or_else(|| missing("upid"))?,
+        upid_nr: at("upid.nr")?,
+        upid_ns: at("upid.ns")?,
+        pid_namespace_inum: at("pid_namespace.ns.inum")?,
+        files_fdt: at("files_struct.fdt")?,
+        fdtable_max_fds: at("fdtable.max_fds")?,
+        fdtable_fd: at("fdtable.fd")?,
+        file_inode: at("file.f_inode")?,
+        file_path: at("file.f_path")?,
+        file_private_data: at("file.private_data")?,
+        fs_root: at("fs_struct.root")?,
+        fs_pwd: at("fs_struct.pwd")?,
+        path_mnt: at("path.mnt")?,
+        path_dentry: at("path.dentry")?,
+        inode_mode: at("inode.i_mode")?,
+        inode_ino: at("inode.i_ino")?,
+        inode_sb: at("inode.i_sb")?,
+        super_block_magic: at("super_block.s_magic")?,
+        dentry_parent: at("dentry.d_parent")?,
+        dentry_name: at("dentry.d_name.name")?,
+        vfsmount_root: at("vfsmount.mnt_root")?,
+        mount_mnt: at("mount.mnt")?,
+        mount_parent: at("mount.mnt_parent")?,
+        mount_mountpoint: at("mount.mnt_mountpoint")?,
+        socket_sk: at("socket.sk")?,
+        sock_family: at("sock.__sk_common.skc_family")?,
+        sock_protocol: at("sock.sk_protocol")?,
+        sock_max_ack_backlog: at("sock.sk_max_ack_backlog")?,
+        sock_num: at("sock.__sk_common.skc_num")?,
+        sock_dport: at("sock.__sk_common.skc_dport")?,
+        sock_daddr: at("sock.__sk_common.skc_daddr")?,
+        sock_v6_daddr: at("sock.__sk_common.skc_v6_daddr").unwrap_or(0),
+        tcp_copied_seq: at("tcp_sock.copied_seq")?,
+        tcp_write_seq: at("tcp_sock.write_seq")?,
+        bio_next: at("bio.bi_next")?,
+        bio_bdev: at("bio.bi_bdev")?,
+        bio_opf: at("bio.bi_opf")?,
+        bio_status: at("bio.bi_status")?,
+        bio_size: at("bio.bi_iter.bi_size")?,
+        block_device_disk: at("block_device.bd_disk")?,
+        gendisk_name: at("gendisk.disk_name")?,
+        request_bio: at("request.bio")?,
+        request_flags: at("request.rq_flags")?,
+    };
+    let registers = if cfg!(target_arch = "aarch64") {
+        let first = at("pt_regs.regs")?;
+        let x = |number: u32| first + 8 * number;
+        Registers {
+            arguments: [0, 1, 2, 3].map(x),
+            call_number: at("pt_regs.syscallno")?,
+            stack_pointer: at("pt_regs.sp")?,
+            goroutine: x(28),
+            go_second_argument: x(1),
+        }
+    } else {
+        Registers {
+            arguments: [
+                at("pt_regs.di")?,
+                at("pt_regs.si")?,
+                at("pt_regs.dx")?,
+                at("pt_regs.r10")?,
+            ],
+            call_number: at("pt_regs.orig_ax")?,
+            stack_pointer: at("pt_regs.sp")?,
+            goroutine: at("pt_regs.r14")?,
+            go_second_argument: at("pt_regs.bx")?,
+        }
+    };
+    let flush_bit = types.enum_value("__RQF_FLUSH_SEQ").unwrap_or(FLUSH_SEQUENCE_BIT_AS_MACRO);
+    Ok(Settings { offsets, registers, flush_sequence: 1 << flush_bit, pid_namespace })
+}
+
+/// The mask of `REQ_PREFLUSH` in a bio's operation.
+pub fn preflush_mask(types: &KernelTypes) -> u32 {
+    types.enum_value("__REQ_PREFLUSH").map_or(0, |bit| 1 << bit)
+}

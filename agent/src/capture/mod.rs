@@ -1,0 +1,31 @@
+//! Loads the kernel program, tells it which processes to watch, and reads its events.
+//! It knows nothing of protocols or traces.
+
+mod btf;
+mod clock;
+mod error;
+pub mod event;
+pub mod host;
+mod layout;
+mod probes;
+mod reader;
+pub mod syscalls;
+
+pub use clock::{KernelTime, Moment};
+pub use error::CaptureError;
+pub use probes::{Depth, Probes};
+pub use reader::Reader;
+
+/// Lets aya move plain data in and out of the kernel.
+#[repr(transparent)]
+#[derive(Clone, Copy)]
+struct Plain<T>(T);
+
+// SAFETY: `bytemuck::Pod` promises all that aya needs: no padding, and any bytes are valid.
+unsafe impl<T: bytemuck::Pod> aya::Pod for Plain<T> {}
+
+/// Takes a map that the compiled program is known to have.
+fn take_map<M: TryFrom<aya::maps::Map>>(program: &mut aya::Ebpf, name: &str) -> M {
+    let map = program.take_map(name).and_then(|map| map.try_into().ok());
+    map.unwrap_or_else(|| panic!("the kernel program's map {name} does not match the agent"))
+}

@@ -1,0 +1,130 @@
+//! The system calls that are traced, and where each keeps its descriptors and paths.
+
+use std::sync::LazyLock;
+
+use borehole_common::settings::{
+    CALL_NUMBERS, CallShape, NO_ARGUMENT as NONE, Operand,
+    buffer::{self, FLAT, MESSAGE, MESSAGES, VECTOR},
+    effect::{CLOSE, COPY, METADATA, READ, WRITE},
+};
+use bytemuck::Zeroable;
+
+#[derive(Clone, Copy)]
+pub struct SystemCall {
+    pub span_name: &'static str,
+    number: usize,
+    shape: CallShape,
+}
+
+impl SystemCall {
+    /// Whether a positive result is a count of bytes.
+    pub fn moves_bytes(&self) -> bool {
+        matches!(self.shape.effect, READ | WRITE | COPY)
+    }
+
+    pub fn opens(&self) -> bool {
+        self.span_name.starts_with("os.open") || self.span_name == "os.creat"
+    }
+
+    pub fn takes_path(&self) -> bool {
+        self.shape.operands[0].path != NONE
+    }
+}
+
+const UNUSED: Operand = at(NONE, NONE);
+
+const fn at(descriptor: u8, path: u8) -> Operand {
+    Operand { descriptor, path }
+}
+
+const fn descriptor(index: u8) -> Operand {
+    at(index, NONE)
+}
+
+const fn path(index: u8) -> Operand {
+    at(NONE, index)
+}
+
+const fn two(effect: u8, first: Operand, second: Operand) -> CallShape {
+    CallShape { operands: [first, second], effect, buffer: buffer::NONE, flags: NONE, _padding: 0 }
+}
+
+const fn one(operand: Operand) -> CallShape {
+    two(METADATA, operand, UNUSED)
+}
+
+const fn transfer(effect: u8, buffer: u8, flags: u8) -> CallShape {
+    CallShape { buffer, flags, ..two(effect, descriptor(0), UNUSED) }
+}
+
+/// Takes each call's number for this architecture from libc, and its name from the constant's.
+macro_rules! calls {
+    ($($shape:expr => $($constant:ident)+,)+) => {
+        [$($((stringify!($constant), libc::$constant, $shape),)+)+]
+    };
+}
+
+fn listed() -> Vec<(&'static str, libc::c_long, CallShape)> {
+    let mut listed = Vec::from(calls! {
+        transfer(READ, FLAT, NONE) => SYS_read SYS_pread64,
+        transfer(READ, VECTOR, NONE) => SYS_readv SYS_preadv SYS_preadv2,
+        transfer(READ, FLAT, 3) => SYS_recvfrom,
+        transfer(READ, MESSAGE, 2) => SYS_recvmsg,
+        transfer(READ, MESSAGES, 3) => SYS_recvmmsg,
+        transfer(WRITE, FLAT, NONE) => SYS_write SYS_pwrite64 SYS_sendto,
+        transfer(WRITE, VECTOR, NONE) => SYS_writev SYS_pwritev SYS_pwritev2,
+        transfer(WRITE, MESSAGE, NONE) => SYS_sendmsg,
+        transfer(WRITE, MESSAGES, NONE) => SYS_sendmmsg,
+        two(COPY, descriptor(0), descriptor(2)) => SYS_splice SYS_copy_file_range,
+        two(CLOSE, descriptor(0), UNUSED) => SYS_close,
+        one(descriptor(0)) => SYS_fstat SYS_fstatfs SYS_fsync SYS_fdatasync SYS_sync_file_range
+            SYS_syncfs SYS_getdents64 SYS_fallocate SYS_ftruncate SYS_flock
+            SYS_fgetxattr SYS_fsetxattr SYS_flistxattr SYS_fremovexattr,
+        one(path(0)) => SYS_statfs SYS_truncate SYS_getxattr SYS_lgetxattr SYS_setxattr
+            SYS_lsetxattr SYS_listxattr SYS_llistxattr SYS_removexattr SYS_lremovexattr,
+        one(at(0, 1)) => SYS_openat SYS_openat2 SYS_newfstatat SYS_statx SYS_faccessat
+            SYS_faccessat2 SYS_unlinkat SYS_mkdirat SYS_readlinkat,
+        one(at(1, 2)) => SYS_symlinkat,
+        two(METADATA, at(0, 1), at(2, 3)) => SYS_renameat2 SYS_linkat,
+    });
+    #[cfg(target_arch = "x86_64")]
+    listed.extend(calls! {
+        two(COPY, descriptor(1), descriptor(0)) => SYS_sendfile,
+        one(descriptor(0)) => SYS_getdents SYS_fadvise64,
+        one(path(0)) => SYS_open SYS_creat SYS_stat SYS_lstat SYS_access SYS_unlink SYS_mkdir
+            SYS_rmdir SYS_readlink,
+        one(path(1)) => SYS_symlink,
+        two(METADATA, path(0), path(1)) => SYS_rename SYS_link,
+        two(METADATA, at(0, 1), at(2, 3)) => SYS_renameat,
+    });
+    // libc lacks these for some arm64 targets.
+    #[cfg(target_arch = "aarch64")]
+    listed.extend([
+        ("SYS_sendfile", 71, two(COPY, descriptor(1), descriptor(0))),
+        ("SYS_fadvise64", 223, one(descriptor(0))),
+        ("SYS_renameat", 38, two(METADATA, at(0, 1), at(2, 3))),
+    ]);
+    listed
+}
+
+static BY_NUMBER: LazyLock<Vec<Option<SystemCall>>> = LazyLock::new(|| {
+    let mut table = vec![None; CALL_NUMBERS];
+    for (constant, number, shape) in listed() {
+        let (span_name, number) = (constant.replace("SYS_", "os.").leak(), number as usize);
+        table[number] = Some(SystemCall { span_name, number, shape });
+    }
+    table
+});
+
+pub fn by_number(number: u32) -> Option<&'static SystemCall> {
+    BY_NUMBER.get(number as usize)?.as_ref()
+}
+
+/// The table that the kernel program looks calls up in.
+pub fn shapes() -> [CallShape; CALL_NUMBERS] {
+    let mut shapes = [CallShape::zeroed(); CALL_NUMBERS];
+    for call in BY_NUMBER.iter().flatten() {
+        shapes[call.number] = call.shape;
+    }
+    shapes
+}

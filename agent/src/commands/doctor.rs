@@ -1,0 +1,113 @@
+//! `borehole doctor`: tries each thing that tracing needs, and says how to fix what fails.
+
+use std::{fmt::Display, io::Write, process::ExitCode};
+
+use super::trace::nothing_found;
+use crate::{
+    binary::BinaryError,
+    capture::{Depth, Probes, host},
+    discover::{Discovery, Found, Selectors},
+    export::{self, Destination},
+    text::Inert,
+};
+
+#[derive(Default)]
+struct Report {
+    failed: bool,
+}
+
+impl Report {
+    fn line(&self, verdict: &str, topic: &str, text: impl Display) {
+        // A closed pipe must not turn into a panic.
+        let _ =
+            writeln!(std::io::stdout(), "{verdict:<5} {topic:<13} {}", Inert(&text.to_string()));
+    }
+
+    fn check<T>(
+        &mut self,
+        topic: &str,
+        outcome: Result<T, impl Display>,
+        describe: impl FnOnce(&T) -> String,
+    ) -> Option<T> {
+        match &outcome {
+            Ok(value) => self.line("ok", topic, describe(value)),
+            Err(problem) => self.line("FAIL", topic, problem),
+        }
+        self.failed |= outcome.is_err();
+        outcome.ok()
+    }
+}
+
+pub fn run(selectors: Selectors, destination: Option<Destination>) -> ExitCode {
+    let mut report = Report::default();
+    let privileged = report.check("capabilities", host::check_privileges(), |()| {
+        "CAP_BPF, CAP_PERFMON and CAP_SYS_PTRACE, or better".into()
+    });
+    let btf = report.check("BTF", host::read_btf(), |_| host::BTF_PATH.into());
+    let kernel = format!("Linux {} on {}", host::kernel_release(), std::env::consts::ARCH);
+    let mut probes = None;
+    if privileged.is_some() && btf.is_some() {
+        probes = report.check("kernel", Probes::load(Depth::Drives), |(probes, _)| {
+            let verified = probes
+                .verified_instructions()
+                .map(|count| format!(" (at most {count} instructions verified)"));
+            format!("{kernel} accepts the probes{}", verified.unwrap_or_default())
+        });
+    } else {
+        report.line("skip", "kernel", format!("{kernel} was not tried; fix the above first"));
+    }
+
+    let none = nothing_found(&selectors);
+    let found = Discovery::new(selectors, Vec::new()).map(|mut discovery| discovery.scan());
+    match found
+        .map_err(|error| error.to_string())
+        .and_then(|found| if found.is_empty() { Err(none) } else { Ok(found) })
+    {
+        Ok(servers) => servers.iter().for_each(|found| {
+            check_server(&mut report, found, probes.as_mut().map(|(probes, _)| probes))
+        }),
+        Err(problem) => _ = report.check("server", Err::<(), _>(problem), |()| String::new()),
+    }
+
+    if let Some(destination) = destination {
+        report.check("endpoint", export::check(&destination), |()| {
+            format!("{} accepts OTLP over {}", destination.endpoint, destination.protocol)
+        });
+    }
+    ExitCode::from(u8::from(report.failed))
+}
+
+fn check_server(report: &mut Report, found: &Found, probes: Option<&mut Probes>) {
+    let server = &found.server;
+    let title = format!("{} (pid {})", server.name, server.pid);
+    let unlinked = |cause: &dyn Display| {
+        format!("{title}: S3 spans work, but file calls will not be under them: {cause}")
+    };
+    let seen = match (&*server.program, server.go().map(|go| &go.runtime)) {
+        (Err(BinaryError::NotGo), _) => {
+            Ok("S3, with OS and Disk under a request while one thread serves it alone".to_owned())
+        }
+        (Err(error @ BinaryError::Layout(_)), _) | (_, Some(Err(error))) => {
+            Err(unlinked(&format!("{error}; upgrade borehole")))
+        }
+        (Ok(go), Some(Ok(runtime))) => {
+            let attached = probes.map_or(Ok(()), |probes| {
+                probes.follow_goroutines(server.pid, &found.executable, runtime.spawn_site)
+            });
+            let layers = if go.code.is_empty() { "" } else { "Object, Storage, " };
+            attached
+                .map(|()| format!("S3, with {layers}OS and Disk under each request"))
+                .map_err(|error| unlinked(&error))
+        }
+        (Err(error), _) => {
+            Err(format!("{title} cannot be traced: {error}; select another process"))
+        }
+        (Ok(_), None) => return,
+    };
+    report.check("server", seen, |seen| format!("{title}: {seen}; plain HTTP/1.x only, not TLS"));
+    if let Some(go) = server.go().filter(|go| !go.unmatched.is_empty()) {
+        let names: Vec<_> =
+            go.unmatched.iter().filter_map(|name| name.rsplit('/').next()).collect();
+        report.line("note", "server", format!("{title} lacks these functions of its profile, which costs only their own spans: {}", names.join(", ")));
+    }
+}

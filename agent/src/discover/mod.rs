@@ -1,0 +1,170 @@
+//! Finds the processes to trace, now and as they start. Reading an executable can block on its
+//! mount, so discovery has a thread of its own and capture never waits for it.
+
+mod procfs;
+mod selectors;
+mod server;
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    fs::File,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use procfs::{FileIdentity, Incarnation, Process};
+pub use selectors::{Selectors, cgroup_folder};
+pub use server::Server;
+
+use crate::{
+    binary::{BinaryError, GoProgram},
+    capture::event::Pid,
+    span::Attributes,
+    text,
+};
+
+/// A new process may still exec or start listening, so it is looked at on every scan for this long.
+const YOUTH: Duration = Duration::from_secs(10);
+const FULL_SCAN_PERIOD: Duration = Duration::from_secs(5);
+const MOST_CACHED_PROGRAMS: usize = 64;
+
+#[derive(Debug, thiserror::Error)]
+pub enum SelectorError {
+    #[error(
+        "no such process: pid {0}; find the server's with `pgrep -a minio`, or select it by --exe or --port"
+    )]
+    NoSuchPid(Pid),
+    #[error("{thread} is a thread of process {process}; use --pid {process}")]
+    Thread { thread: Pid, process: Pid },
+    #[error(
+        "pid {0} is a kernel thread, borehole itself, or hidden from this user; give a server's pid"
+    )]
+    NotTraceable(Pid),
+}
+
+pub struct Found {
+    pub server: Arc<Server>,
+    /// The very file that was analysed.
+    pub executable: File,
+    incarnation: Incarnation,
+}
+
+impl Found {
+    /// Whether the pid still stands for the program that was found.
+    pub fn is_current(&self) -> bool {
+        Process(self.server.pid).incarnation().as_ref() == Some(&self.incarnation)
+    }
+}
+
+pub struct Discovery {
+    selectors: Selectors,
+    domains: Vec<String>,
+    /// The pids that were asked for, with their start times, so that a reused pid is not taken.
+    named: BTreeMap<Pid, String>,
+    first_seen: HashMap<Pid, Instant>,
+    last_full_scan: Option<Instant>,
+    reported: BTreeSet<Pid>,
+    programs: HashMap<FileIdentity, Arc<Result<GoProgram, BinaryError>>>,
+}
+
+impl Discovery {
+    pub fn new(selectors: Selectors, domains: Vec<String>) -> Result<Self, SelectorError> {
+        let check = |pid: Pid| match (Process(pid).leader(), Process(pid).started()) {
+            (Some(process), _) if process != pid => {
+                Err(SelectorError::Thread { thread: pid, process })
+            }
+            (_, None) => Err(SelectorError::NoSuchPid(pid)),
+            _ if pid == std::process::id() || Process(pid).executable().is_none() => {
+                Err(SelectorError::NotTraceable(pid))
+            }
+            (_, Some(started)) => Ok((pid, started)),
+        };
+        Ok(Self {
+            named: selectors.pids.iter().copied().map(check).collect::<Result<_, _>>()?,
+            selectors,
+            domains,
+            first_seen: HashMap::new(),
+            last_full_scan: None,
+            reported: BTreeSet::new(),
+            programs: HashMap::new(),
+        })
+    }
+
+    /// The selected processes that have not been reported yet.
+    pub fn scan(&mut self) -> Vec<Found> {
+        self.named.retain(|pid, started| Process(*pid).started().as_ref() == Some(started));
+        let mut selected: BTreeSet<_> = self.named.keys().copied().collect();
+        selected.extend(self.selectors.cgroup_members());
+        if self.selectors.is_empty() || !self.selectors.only_pids() {
+            let candidates = self.candidates();
+            selected.extend(self.selectors.matching(&candidates));
+        }
+        selected.remove(&std::process::id());
+        let new = &selected - &self.reported;
+        let found: Vec<_> = new.into_iter().filter_map(|pid| self.examine(Process(pid))).collect();
+        self.reported.extend(found.iter().map(|found| found.server.pid));
+        found
+    }
+
+    /// Lets a pid be reported again: its process has exited or become another program.
+    pub fn forget(&mut self, pid: Pid) {
+        self.reported.remove(&pid);
+        self.first_seen.insert(pid, Instant::now());
+    }
+
+    /// Whether only pids were asked for, and all of them are gone.
+    pub fn is_exhausted(&self) -> bool {
+        !self.selectors.is_empty() && self.selectors.only_pids() && self.named.is_empty()
+    }
+
+    fn candidates(&mut self) -> BTreeSet<Pid> {
+        let (now, mut pids) = (Instant::now(), procfs::all_pids());
+        self.first_seen.retain(|pid, _| pids.contains(pid));
+        let full = self.last_full_scan.is_none_or(|last| now - last >= FULL_SCAN_PERIOD);
+        if full {
+            self.last_full_scan = Some(now);
+        }
+        pids.retain(|pid| {
+            let young = now - *self.first_seen.entry(*pid).or_insert(now) < YOUTH;
+            (young || full) && !self.reported.contains(pid)
+        });
+        pids
+    }
+
+    fn examine(&mut self, process: Process) -> Option<Found> {
+        let incarnation = process.incarnation()?;
+        let executable = File::open(process.path("exe")).ok()?;
+        if self.programs.len() >= MOST_CACHED_PROGRAMS {
+            self.programs.clear();
+        }
+        let program = self.programs.entry(executable.metadata().ok()?.into());
+        let program = program.or_insert_with(|| Arc::new(GoProgram::read(&executable))).clone();
+        let go = (*program).as_ref().ok();
+        let profile = go.and_then(|go| go.profile);
+        if self.selectors.is_empty() && profile.is_none() {
+            return None;
+        }
+        let path = process.executable()?;
+        let file_name = path.file_name()?.to_string_lossy().into_owned();
+        let name = profile.map_or(file_name.clone(), |profile| profile.service_name.clone());
+        let mut resource = Attributes::default();
+        resource.set("service.name", name.clone());
+        resource
+            .set("host.name", rustix::system::uname().nodename().to_string_lossy().into_owned());
+        resource.set("process.pid", u64::from(process.0));
+        resource.set("process.executable.name", file_name);
+        resource.set_some("container.id", process.container_id());
+        let own_domains =
+            profile.and_then(|profile| process.variable(profile.domain_variable.as_ref()?));
+        let domains = own_domains.iter().chain(&self.domains).flat_map(|list| text::items(list));
+        let server = Server {
+            pid: process.0,
+            name,
+            resource: Arc::new(resource),
+            load_bias: incarnation.entry()?.wrapping_sub(go.map_or(0, |go| go.entry)),
+            domains: domains.map(|domain| domain.trim_matches('.').to_ascii_lowercase()).collect(),
+            program,
+        };
+        Some(Found { server: Arc::new(server), executable, incarnation })
+    }
+}

@@ -1,0 +1,152 @@
+//! Reads processes from `/proc`. A process can vanish at any moment, so absence is no error.
+
+use std::{
+    collections::BTreeSet,
+    fs,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+};
+
+use crate::capture::event::Pid;
+
+const AT_ENTRY: u64 = 9;
+const TCP_LISTEN: &str = "0A";
+
+/// Tells one build of a program from another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct FileIdentity {
+    device: u64,
+    inode: u64,
+    changed: (i64, i64),
+}
+
+impl From<fs::Metadata> for FileIdentity {
+    fn from(file: fs::Metadata) -> Self {
+        Self { device: file.dev(), inode: file.ino(), changed: (file.mtime(), file.mtime_nsec()) }
+    }
+}
+
+/// Tells one run of a program from a later one under the same pid.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Incarnation {
+    started: String,
+    /// The kernel's note to a new program. It has addresses that differ with each exec.
+    auxiliary_vector: Vec<u8>,
+}
+
+impl Incarnation {
+    /// Where the program's entry point was loaded.
+    pub fn entry(&self) -> Option<u64> {
+        let words = self.auxiliary_vector.as_chunks().0;
+        let pair = words.chunks_exact(2).find(|pair| u64::from_ne_bytes(pair[0]) == AT_ENTRY)?;
+        Some(u64::from_ne_bytes(pair[1]))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Process(pub Pid);
+
+fn numbered_entries(folder: impl AsRef<Path>) -> impl Iterator<Item = u32> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+pub fn all_pids() -> BTreeSet<Pid> {
+    numbered_entries("/proc").collect()
+}
+
+impl Process {
+    pub fn path(self, name: &str) -> PathBuf {
+        format!("/proc/{}/{name}", self.0).into()
+    }
+
+    fn text(self, name: &str) -> String {
+        String::from_utf8_lossy(&fs::read(self.path(name)).unwrap_or_default()).into_owned()
+    }
+
+    /// The process that this id belongs to, which is another when the id is a thread's.
+    pub fn leader(self) -> Option<Pid> {
+        self.text("status").lines().find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok())
+    }
+
+    fn stat_field(self, number: usize) -> Option<String> {
+        Some(self.text("stat").rsplit_once(')')?.1.split_whitespace().nth(number - 3)?.to_owned())
+    }
+
+    /// When it started, or nothing once it has exited.
+    pub fn started(self) -> Option<String> {
+        self.stat_field(3).filter(|state| state != "Z")?;
+        self.stat_field(22)
+    }
+
+    /// Nothing for kernel threads, and while an exec is under way.
+    pub fn incarnation(self) -> Option<Incarnation> {
+        let auxiliary_vector = fs::read(self.path("auxv")).ok()?;
+        Some(Incarnation { started: self.started()?, auxiliary_vector })
+            .filter(|run| run.entry().is_some())
+    }
+
+    pub fn executable(self) -> Option<PathBuf> {
+        let path = fs::read_link(self.path("exe")).ok()?;
+        // An upgrade replaces the file under a running server.
+        Some(
+            path.to_str()
+                .and_then(|path| path.strip_suffix(" (deleted)"))
+                .map_or(path.clone(), PathBuf::from),
+        )
+    }
+
+    pub fn arguments(self) -> Vec<String> {
+        self.text("cmdline").split_terminator('\0').map(str::to_owned).collect()
+    }
+
+    /// One variable only: the others hold the server's secrets.
+    pub fn variable(self, name: &str) -> Option<String> {
+        let environment = self.text("environ");
+        environment
+            .split('\0')
+            .find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
+            .map(str::to_owned)
+    }
+
+    pub fn container_id(self) -> Option<String> {
+        let cgroups = self.text("cgroup");
+        cgroups
+            .rsplit(|c: char| !c.is_ascii_hexdigit())
+            .find(|word| word.len() == 64)
+            .map(str::to_owned)
+    }
+
+    pub fn network_namespace(self) -> Option<PathBuf> {
+        fs::read_link(self.path("ns/net")).ok()
+    }
+
+    /// The port and socket inode of every TCP listener in the process's network namespace.
+    pub fn listeners(self) -> Vec<(u16, u64)> {
+        use std::io::BufRead;
+        let parse = |line: String| {
+            let fields: Vec<_> = line.split_whitespace().collect();
+            let port = u16::from_str_radix(fields.get(1)?.rsplit_once(':')?.1, 16).ok()?;
+            (*fields.get(3)? == TCP_LISTEN).then_some((port, fields.get(9)?.parse().ok()?))
+        };
+        let tables = ["net/tcp", "net/tcp6"]
+            .into_iter()
+            .filter_map(|name| fs::File::open(self.path(name)).ok());
+        // Listeners come first, so the thousands of connections behind them are never read.
+        tables
+            .flat_map(|table| {
+                std::io::BufReader::new(table)
+                    .lines()
+                    .skip(1)
+                    .map_while(move |line| parse(line.ok()?))
+            })
+            .collect()
+    }
+
+    pub fn socket_inodes(self) -> impl Iterator<Item = u64> {
+        numbered_entries(self.path("fd")).filter_map(move |descriptor| {
+            let target = fs::read_link(self.path(&format!("fd/{descriptor}"))).ok()?;
+            target.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok()
+        })
+    }
+}

@@ -1,0 +1,46 @@
+//! A selected process, with all that later stages need to know about it.
+
+use std::sync::Arc;
+
+use crate::{
+    binary::{BinaryError, GoProgram, GoRuntime},
+    capture::event::Pid,
+    profile::{Mark, Profile},
+    span::Attributes,
+};
+
+#[derive(Debug)]
+pub struct Server {
+    pub pid: Pid,
+    pub name: String,
+    pub resource: Arc<Attributes>,
+    pub program: Arc<Result<GoProgram, BinaryError>>,
+    /// How far from its linked addresses the program was loaded.
+    pub load_bias: u64,
+    /// A request whose Host ends in one of these names its bucket there.
+    pub domains: Vec<String>,
+}
+
+impl Server {
+    pub fn go(&self) -> Option<&GoProgram> {
+        (*self.program).as_ref().ok()
+    }
+
+    pub fn runtime(&self) -> Option<&GoRuntime> {
+        self.go()?.runtime.as_ref().ok()
+    }
+
+    pub fn profile(&self) -> Option<&'static Profile> {
+        self.go()?.profile
+    }
+
+    pub fn has_named_code(&self) -> bool {
+        self.runtime().is_some() && self.go().is_some_and(|go| !go.code.is_empty())
+    }
+
+    /// The marks of the call that will return to `address`.
+    pub fn marks_before(&self, address: u64) -> &[&'static Mark] {
+        let linked = address.wrapping_sub(self.load_bias).wrapping_sub(1);
+        self.go().map_or(&[], |go| go.code.marks_at(linked))
+    }
+}

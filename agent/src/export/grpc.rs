@@ -1,0 +1,101 @@
+//! OTLP over gRPC, gzipped.
+
+use std::error::Error;
+
+use http::HeaderMap;
+use opentelemetry_proto::tonic::collector::trace::v1::{
+    ExportTraceServiceRequest, trace_service_client::TraceServiceClient,
+};
+use tonic::{
+    Code, Request, Status, codec::CompressionEncoding, metadata::MetadataMap, transport::Channel,
+};
+use tonic_types::StatusExt;
+
+use super::{
+    Destination, Header,
+    tls::Connector,
+    transport::{Outcome, SendError, USER_AGENT},
+};
+
+const RETRYABLE: [Code; 6] = [
+    Code::Cancelled,
+    Code::DeadlineExceeded,
+    Code::Aborted,
+    Code::OutOfRange,
+    Code::Unavailable,
+    Code::DataLoss,
+];
+
+pub struct Client {
+    client: TraceServiceClient<Channel>,
+    headers: HeaderMap,
+}
+
+impl Client {
+    pub fn new(destination: &Destination, connector: Connector) -> Self {
+        let endpoint = Channel::builder(destination.endpoint.uri().clone());
+        let endpoint = endpoint.clone().user_agent(USER_AGENT).unwrap_or(endpoint);
+        let client = TraceServiceClient::new(endpoint.connect_with_connector_lazy(connector));
+        Self {
+            client: client.send_compressed(CompressionEncoding::Gzip),
+            headers: destination
+                .headers
+                .iter()
+                .cloned()
+                .map(|Header(name, value)| (name, value))
+                .collect(),
+        }
+    }
+
+    pub async fn send(&self, message: &ExportTraceServiceRequest) -> Outcome {
+        let mut request = Request::new(message.clone());
+        *request.metadata_mut() = MetadataMap::from_headers(self.headers.clone());
+        self.client
+            .clone()
+            .export(request)
+            .await
+            .map(tonic::Response::into_inner)
+            .map_err(|status| failure(&status))
+    }
+}
+
+fn failure(status: &Status) -> SendError {
+    // Only a status that tonic made from a broken connection has a source.
+    if let Some(cause) = status.source() {
+        return SendError::connection(cause);
+    }
+    let advice = status.get_details_retry_info();
+    SendError {
+        cause: format!(
+            "it answered {:?}: {}",
+            status.code(),
+            crate::text::bounded(status.message().as_bytes(), 200)
+        ),
+        retryable: RETRYABLE.contains(&status.code())
+            || (status.code() == Code::ResourceExhausted && advice.is_some()),
+        wait: advice.and_then(|advice| advice.retry_delay),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use tonic_types::ErrorDetails;
+
+    use super::*;
+
+    #[test]
+    fn exhaustion_is_retried_only_when_the_collector_says_when() {
+        assert!(failure(&Status::unavailable("")).retryable);
+        assert!(!failure(&Status::invalid_argument("")).retryable);
+        assert!(!failure(&Status::resource_exhausted("")).retryable);
+        let wait = Some(Duration::from_secs(3));
+        let advised = failure(&Status::with_error_details(
+            Code::ResourceExhausted,
+            "",
+            ErrorDetails::with_retry_info(wait),
+        ));
+        assert_eq!((advised.retryable, advised.wait), (true, wait));
+    }
+}

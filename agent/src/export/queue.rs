@@ -1,0 +1,137 @@
+//! The bounded queue between the capture thread and a destination's thread.
+
+use std::{
+    collections::VecDeque,
+    sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
+    time::{Duration, Instant},
+};
+
+use crate::{
+    loss::{Loss, Losses},
+    span::Trace,
+};
+
+const MOST_SPANS: usize = 200_000;
+
+#[derive(Default)]
+struct State {
+    traces: VecDeque<Trace>,
+    /// Spans that are queued, or taken and not yet settled.
+    held: usize,
+    delivered: u64,
+    closed: bool,
+    reader_left: bool,
+}
+
+pub struct Queue {
+    state: Mutex<State>,
+    changed: Condvar,
+    losses: Arc<Losses>,
+}
+
+/// The sending end. Sending never blocks.
+pub struct Outlet(Arc<Queue>);
+
+impl Queue {
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Waits for traces and takes about `most_spans` of them; nothing once closed and empty.
+    pub fn take(&self, most_spans: usize) -> Option<Vec<Trace>> {
+        let waited =
+            self.changed.wait_while(self.lock(), |state| state.traces.is_empty() && !state.closed);
+        let mut state = waited.unwrap_or_else(PoisonError::into_inner);
+        let mut spans = 0;
+        let fitting = state.traces.iter().take_while(|trace| {
+            let fits = spans < most_spans;
+            spans += trace.spans.len();
+            fits
+        });
+        let count = fitting.count();
+        (count > 0).then(|| state.traces.drain(..count).collect())
+    }
+
+    /// Accounts for spans that were taken: they arrived, or were lost in this way.
+    pub fn settle(&self, spans: usize, loss: Option<Loss>) {
+        let mut state = self.lock();
+        // Those that `Outlet::finish` gave up on are counted already.
+        let spans = spans.min(state.held);
+        state.held -= spans;
+        match loss {
+            Some(loss) => self.losses.add(loss, spans as u64),
+            None => state.delivered += spans as u64,
+        }
+        self.changed.notify_all();
+    }
+}
+
+impl Outlet {
+    /// Runs `reader` on a new thread.
+    pub(super) fn spawn(losses: Arc<Losses>, reader: impl FnOnce(&Queue) + Send + 'static) -> Self {
+        let queue = Arc::new(Queue { state: Mutex::default(), changed: Condvar::new(), losses });
+        let outlet = Self(queue.clone());
+        std::thread::spawn(move || {
+            reader(&queue);
+            queue.lock().reader_left = true;
+            queue.changed.notify_all();
+        });
+        outlet
+    }
+
+    /// Traces that do not fit are dropped whole, and counted.
+    pub fn send(&self, traces: Vec<Trace>) {
+        if traces.is_empty() {
+            return;
+        }
+        let mut state = self.0.lock();
+        for trace in traces {
+            if state.held + trace.spans.len() > MOST_SPANS {
+                self.0.losses.add(Loss::QueueFull, trace.spans.len() as u64);
+            } else {
+                state.held += trace.spans.len();
+                state.traces.push_back(trace);
+            }
+        }
+        self.0.changed.notify_all();
+    }
+
+    /// Whether the destination has gone for good, as a closed pipe has.
+    pub fn is_broken(&self) -> bool {
+        self.0.lock().reader_left
+    }
+
+    /// Waits until `deadline` for the queue to empty, counts the rest as lost, and returns how
+    /// many spans were delivered in all.
+    pub fn finish(self, deadline: Instant) -> u64 {
+        let mut state = self.0.lock();
+        state.closed = true;
+        self.0.changed.notify_all();
+        let patience: Duration = deadline.saturating_duration_since(Instant::now());
+        let waited = self
+            .0
+            .changed
+            .wait_timeout_while(state, patience, |state| state.held > 0 && !state.reader_left);
+        let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        state.traces.clear();
+        self.0.losses.add(Loss::ExportFailed, std::mem::take(&mut state.held) as u64);
+        state.delivered
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::trace_type::TraceType::Os;
+
+    #[test]
+    fn a_stuck_reader_costs_a_bounded_queue_and_every_span_is_counted() {
+        let losses = Arc::<Losses>::default();
+        let (release, stuck) = std::sync::mpsc::channel::<()>();
+        let outlet = Outlet::spawn(losses.clone(), move |_| _ = stuck.recv());
+        outlet.send(vec![Trace::chain(&[Os; 1000]); 250]);
+        assert_eq!(outlet.finish(Instant::now()), 0);
+        assert_eq!(losses.summary(), "queue_full=50000 export_failed=200000");
+        drop(release);
+    }
+}

@@ -1,0 +1,54 @@
+//! Repeats an attempt as the OTLP specification lays down: with exponential backoff and jitter,
+//! and never sooner than the collector asked.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::transport::Outcome;
+
+const FIRST_WAIT: Duration = Duration::from_millis(250);
+const LONGEST_WAIT: Duration = Duration::from_secs(5);
+const PATIENCE: Duration = Duration::from_secs(300);
+
+pub async fn persist(mut attempt: impl AsyncFnMut() -> Outcome) -> Outcome {
+    let (start, mut backoff) = (Instant::now(), FIRST_WAIT);
+    loop {
+        let error = match attempt().await {
+            Err(error) if error.retryable => error,
+            settled => return settled,
+        };
+        let wait = backoff.mul_f64(0.5 + fastrand::f64()).max(error.wait.unwrap_or_default());
+        if wait > PATIENCE.saturating_sub(start.elapsed()) {
+            return Err(error);
+        }
+        sleep(wait).await;
+        backoff = (backoff * 2).min(LONGEST_WAIT);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{super::transport::SendError, *};
+
+    /// When each attempt is made, on a simulated clock, if all fail alike.
+    async fn attempts(retryable: bool, wait: Option<u64>) -> Vec<Duration> {
+        let (start, mut times) = (Instant::now(), Vec::new());
+        let outcome = persist(async || {
+            times.push(start.elapsed());
+            Err(SendError { cause: String::new(), retryable, wait: wait.map(Duration::from_secs) })
+        });
+        assert!(outcome.await.is_err());
+        times
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn waits_grow_follow_advice_and_end() {
+        assert_eq!(attempts(false, None).await.len(), 1);
+        assert_eq!(attempts(true, Some(120)).await, [0, 120, 240].map(Duration::from_secs));
+        assert_eq!(attempts(true, Some(u64::MAX)).await.len(), 1);
+        let times = attempts(true, None).await;
+        assert!(times[1] < FIRST_WAIT * 2 && times[9] - times[8] >= LONGEST_WAIT / 2);
+        assert!(times[times.len() - 1] > PATIENCE - LONGEST_WAIT * 2);
+    }
+}

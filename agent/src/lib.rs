@@ -1,0 +1,27 @@
+//! Borehole's agent. Data moves one way through its stages:
+//! `discover` → `capture` → `protocol` → `assemble` → `sample` → `export`.
+//!
+//! The interface is the command line. This crate's only public item is [`main`].
+
+mod assemble;
+mod binary;
+mod capture;
+mod commands;
+mod discover;
+mod export;
+mod loss;
+mod profile;
+mod protocol;
+mod sample;
+mod span;
+mod text;
+mod trace_type;
+
+pub use commands::main;
+
+/// Property tests run the same cases every time.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}

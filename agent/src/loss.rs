@@ -1,0 +1,54 @@
+//! Counters of everything that the agent saw, or should have seen, and did not deliver.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+macro_rules! losses {
+    ($($variant:ident $name:literal,)+) => {
+        /// docs/limits.md explains each.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Loss { $($variant,)+ }
+
+        const NAMES: &[&str] = &[$($name,)+];
+    };
+}
+
+losses! {
+    RingFull "ring_full",
+    ProbeSkipped "probe_skipped",
+    ThreadTableFull "thread_table_full",
+    TaskTableFull "task_table_full",
+    MalformedEvent "malformed_event",
+    ConnectionTableFull "connection_table_full",
+    StreamLost "stream_lost",
+    ResponseUnpaired "response_unpaired",
+    TlsConnection "tls_connection",
+    TraceTableFull "trace_table_full",
+    SpanLimit "span_limit",
+    BlockUnmatched "block_unmatched",
+    QueueFull "queue_full",
+    ExportRefused "export_refused",
+    ExportFailed "export_failed",
+}
+
+#[derive(Debug, Default)]
+pub struct Losses([AtomicU64; NAMES.len()]);
+
+impl Losses {
+    pub fn add(&self, loss: Loss, count: u64) {
+        self.0[loss as usize].fetch_add(count, Relaxed);
+    }
+
+    pub fn get(&self, loss: Loss) -> u64 {
+        self.0[loss as usize].load(Relaxed)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&'static str, u64)> {
+        NAMES.iter().copied().zip(self.0.iter().map(|count| count.load(Relaxed)))
+    }
+
+    /// The counters that are not zero, as `name=count`; empty when nothing was lost.
+    pub fn summary(&self) -> String {
+        let counted = self.iter().filter(|(_, count)| *count > 0);
+        counted.map(|(name, count)| format!("{name}={count}")).collect::<Vec<_>>().join(" ")
+    }
+}

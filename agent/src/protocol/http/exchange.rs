@@ -1,0 +1,63 @@
+//! One request with its response, as far as they were seen.
+
+use crate::{
+    capture::{KernelTime, event::Task},
+    protocol::s3,
+};
+
+pub struct Exchange {
+    /// Counts the requests of one connection.
+    pub number: u64,
+    pub request: s3::Request,
+    /// The task that read the end of the head.
+    pub reader: Task,
+    pub start: KernelTime,
+    /// When its last byte moved, in either direction.
+    pub end: KernelTime,
+    pub request_bytes: u64,
+    pub request_is_whole: bool,
+    pub response: Option<Response>,
+    /// The connection ended before the exchange did.
+    pub broken: Option<Break>,
+    /// Why the agent's view of it is partial.
+    pub incomplete: Option<&'static str>,
+}
+
+pub struct Response {
+    pub status: u16,
+    pub first_byte: KernelTime,
+    pub bytes: u64,
+    pub reply: s3::Reply,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Break {
+    Client,
+    Server,
+}
+
+impl Exchange {
+    pub(super) fn memory(&self) -> usize {
+        let reply = self.response.as_ref().map_or(0, |response| response.reply.memory());
+        size_of::<Self>() + self.request.memory() + reply
+    }
+}
+
+/// What a connection tells the next stage.
+pub enum Progress {
+    /// From this time the server works on the request with this number. HTTP/1.x answers in
+    /// order, so a pipelined request begins when the one before it has been answered.
+    Began {
+        number: u64,
+        reader: Task,
+        at: KernelTime,
+    },
+    Ended(Box<Exchange>),
+    /// From this time it is not known what the server works on.
+    LostTrack(KernelTime),
+    /// From this time the connection speaks another protocol.
+    Upgraded(KernelTime),
+    /// A response to a request that was not seen.
+    Unpaired,
+    Encrypted,
+}

@@ -1,0 +1,13 @@
+//! HTTP/1.x as a server sees it.
+
+mod body;
+mod connection;
+mod exchange;
+mod head;
+#[cfg(test)]
+mod tests;
+
+pub use body::Stretch;
+pub use connection::Connection;
+pub use exchange::{Break, Exchange, Progress};
+pub use head::{RequestHead, ResponseHead};

@@ -1,0 +1,138 @@
+//! Finished traces: what `assemble` makes, and `sample` and `export` take.
+
+use std::{borrow::Cow, sync::Arc};
+
+pub use opentelemetry::trace::{SpanId, TraceId};
+
+use crate::trace_type::TraceType;
+
+/// Attribute names. They are a promise to users: docs/spans.md lists them.
+pub mod key {
+    pub const BUCKET: &str = "aws.s3.bucket";
+    pub const KEY: &str = "aws.s3.key";
+    pub const PREFIX: &str = "aws.s3.prefix";
+    pub const COPY_SOURCE: &str = "aws.s3.copy_source";
+    pub const UPLOAD_ID: &str = "aws.s3.upload_id";
+    pub const PART_NUMBER: &str = "aws.s3.part_number";
+    pub const REQUEST_ID: &str = "aws.request_id";
+    pub const METHOD: &str = "http.request.method";
+    pub const RANGE: &str = "http.request.header.range";
+    pub const STATUS: &str = "http.response.status_code";
+    pub const REQUEST_SIZE: &str = "http.request.body.size";
+    pub const RESPONSE_SIZE: &str = "http.response.body.size";
+    pub const ROUTE: &str = "http.route";
+    pub const URL_SCHEME: &str = "url.scheme";
+    pub const USER_AGENT: &str = "user_agent.original";
+    pub const CLIENT_ADDRESS: &str = "client.address";
+    pub const CLIENT_PORT: &str = "client.port";
+    pub const SERVER_PORT: &str = "server.port";
+    pub const USER: &str = "user.id";
+    pub const ERROR: &str = "error.type";
+    pub const FILE_PATH: &str = "file.path";
+    pub const DEVICE: &str = "system.device";
+    pub const TYPE: &str = "borehole.type";
+    pub const LINK: &str = "borehole.link";
+    pub const TIMING: &str = "borehole.timing";
+    pub const INCOMPLETE: &str = "borehole.incomplete";
+    pub const FIRST_BYTE: &str = "borehole.time_to_first_byte_ns";
+    pub const DESTINATION: &str = "borehole.destination_path";
+    pub const DRIVE: &str = "borehole.drive";
+    pub const BYTES: &str = "borehole.bytes";
+    pub const COUNT: &str = "borehole.count";
+    pub const BUSY: &str = "borehole.busy_ns";
+    pub const SLOWEST: &str = "borehole.slowest_ns";
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Value {
+    Text(Cow<'static, str>),
+    Number(u64),
+}
+
+impl From<&'static str> for Value {
+    fn from(text: &'static str) -> Self {
+        Self::Text(text.into())
+    }
+}
+
+impl From<String> for Value {
+    fn from(text: String) -> Self {
+        Self::Text(text.into())
+    }
+}
+
+impl From<u64> for Value {
+    fn from(number: u64) -> Self {
+        Self::Number(number)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Attributes(pub Vec<(&'static str, Value)>);
+
+impl Attributes {
+    pub fn set(&mut self, key: &'static str, value: impl Into<Value>) {
+        self.0.push((key, value.into()));
+    }
+
+    pub fn set_some(&mut self, key: &'static str, value: Option<impl Into<Value>>) {
+        self.0.extend(value.map(|value| (key, value.into())));
+    }
+
+    pub fn text(&self, key: &str) -> Option<&str> {
+        self.0.iter().find_map(|(name, value)| match value {
+            Value::Text(text) if *name == key => Some(&**text),
+            _ => None,
+        })
+    }
+
+    pub fn number(&self, key: &str) -> Option<u64> {
+        self.0.iter().find_map(|(name, value)| match value {
+            Value::Number(number) if *name == key => Some(*number),
+            _ => None,
+        })
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Span {
+    pub id: SpanId,
+    pub parent: Option<SpanId>,
+    pub name: Cow<'static, str>,
+    pub trace_type: TraceType,
+    /// Whether this is a call that the server answered.
+    pub served: bool,
+    /// Nanoseconds since the Unix epoch.
+    pub start: u64,
+    pub end: u64,
+    pub failed: bool,
+    pub attributes: Attributes,
+}
+
+#[derive(Clone, Debug)]
+pub struct Trace {
+    pub id: TraceId,
+    /// The process that did the work.
+    pub resource: Arc<Attributes>,
+    /// Each parent comes before its children.
+    pub spans: Vec<Span>,
+}
+
+#[cfg(test)]
+impl Trace {
+    /// Spans of these types, each the parent of the next, with ids from 1.
+    pub fn chain(types: &[TraceType]) -> Self {
+        let span = |(id, trace_type): (u64, &TraceType)| Span {
+            id: id.into(),
+            parent: (id > 1).then(|| (id - 1).into()),
+            name: trace_type.name().into(),
+            trace_type: *trace_type,
+            served: id == 1,
+            start: 0,
+            end: 1,
+            failed: false,
+            attributes: Attributes::default(),
+        };
+        Self { id: 1.into(), resource: Arc::default(), spans: (1..).zip(types).map(span).collect() }
+    }
+}

@@ -1,0 +1,86 @@
+//! Text that crosses the agent's edge: what people type, and what the wire may hold.
+
+use std::fmt::{self, Write};
+
+/// A typed value without the spaces, byte-order mark and quotes around it.
+pub fn unquote(typed: &str) -> &str {
+    let blank = |c: char| c.is_whitespace() || c == '\u{feff}';
+    let typed = typed.trim_matches(blank);
+    [('"', '"'), ('\'', '\''), ('“', '”')]
+        .into_iter()
+        .find_map(|(open, close)| typed.strip_prefix(open)?.strip_suffix(close))
+        .filter(|inner| !inner.contains(['"', '\'']))
+        .map_or(typed, |inner| inner.trim_matches(blank))
+}
+
+/// The items of a typed, comma-separated list.
+pub fn items(typed: &str) -> impl Iterator<Item = &str> {
+    unquote(typed).split(',').map(unquote).filter(|item| !item.is_empty())
+}
+
+/// A name in lower case, without the spaces, hyphens and underscores that people vary.
+pub fn fold(name: &str) -> String {
+    let kept = unquote(name).chars().filter(|c| !c.is_whitespace() && !matches!(c, '-' | '_'));
+    kept.map(|c| c.to_ascii_lowercase()).collect()
+}
+
+/// A typed length of time, such as `500ms` or `1.5 M`.
+pub fn duration(typed: &str) -> Result<std::time::Duration, &'static str> {
+    // In lower case, since to the parser `M` is a month.
+    let length = humantime::parse_duration(&unquote(typed).to_lowercase()).ok();
+    let sane = length.filter(|length| !length.is_zero() && length.as_secs() <= 366 * 86_400);
+    sane.ok_or("give a time of up to a year with its unit, such as 500ms, 30s or 5m")
+}
+
+/// Bytes from the wire as text of at most about `limit` bytes.
+pub fn bounded(bytes: &[u8], limit: usize) -> String {
+    String::from_utf8_lossy(&bytes[..bytes.len().min(limit)]).into_owned()
+}
+
+/// Shows untrusted text so that it cannot drive a terminal or forge a line.
+pub struct Inert<'a>(pub &'a str);
+
+impl fmt::Display for Inert<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.chars().try_for_each(|c| {
+            let reorders = matches!(c, '\u{200e}' | '\u{200f}' | '\u{61c}')
+                || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+            if c.is_control() || reorders {
+                write!(out, "{}", c.escape_default())
+            } else {
+                out.write_char(c)
+            }
+        })
+    }
+}
+
+/// An error and its causes on one line.
+pub fn with_causes(error: &dyn std::error::Error) -> String {
+    let mut line = error.to_string();
+    for cause in std::iter::successors(error.source(), |cause| cause.source()) {
+        let cause = cause.to_string();
+        if !line.contains(&cause) {
+            line = format!("{line}: {cause}");
+        }
+    }
+    line
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lists_read_the_same_however_they_are_quoted() {
+        for typed in ["a,b", " a , b ,", "\u{feff}\"a,b\"\r\n", "\"a\", \"b\"", "'a','b'", "“a,b”"]
+        {
+            assert_eq!(items(typed).collect::<Vec<_>>(), ["a", "b"], "{typed:?}");
+        }
+    }
+
+    #[test]
+    fn escape_sequences_and_line_breaks_stay_text() {
+        let shown = Inert("é\x1b[2J\n\u{9b}\u{202e}").to_string();
+        assert_eq!(shown, r"é\u{1b}[2J\n\u{9b}\u{202e}");
+    }
+}

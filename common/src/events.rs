@@ -1,0 +1,131 @@
+//! What the kernel program writes to the ring. Each record starts with a [`Header`].
+
+use bytemuck::{Pod, Zeroable};
+
+/// Values of [`Header::kind`].
+pub mod kind {
+    pub const SOCKET: u32 = 1;
+    pub const FILE: u32 = 2;
+    pub const SPAWN: u32 = 3;
+    pub const BLOCK: u32 = 4;
+}
+
+/// Values of [`SocketEvent::action`].
+pub mod action {
+    pub const RECEIVED: u16 = 1;
+    pub const SENT: u16 = 2;
+    pub const END_OF_INPUT: u16 = 3;
+    pub const FAILED: u16 = 4;
+    pub const CLOSED: u16 = 5;
+}
+
+/// The deepest stack taken at a file call: the kernel's default limit.
+pub const CALL_FRAMES: usize = 127;
+/// The deepest stack taken where a goroutine starts.
+pub const SPAWN_FRAMES: usize = 64;
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Header {
+    pub kind: u32,
+    /// As the agent's PID namespace numbers it.
+    pub pid: u32,
+    /// Nanoseconds since boot, suspend included.
+    pub time: u64,
+    /// How many records the ring had refused before this one.
+    pub ring_losses: u64,
+}
+
+/// A goroutine, or a thread when `goid` is 0.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
+pub struct Task {
+    /// The address of the runtime's `g`, which later goroutines reuse; or the thread id.
+    pub slot: u64,
+    pub goid: u64,
+}
+
+/// The connection that a task works for. The agent turns it into a request.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Context {
+    /// The socket's inode number, or 0 for none.
+    pub connection: u32,
+    /// The TCP sequence number that the connection's reader had reached.
+    pub read_to: u32,
+    /// When the reader started this line of goroutines; 0 in the reader itself.
+    pub branched: u64,
+}
+
+impl Context {
+    pub const NONE: Self = Self { connection: 0, read_to: 0, branched: 0 };
+}
+
+/// Followed by the bytes that were copied, which may be fewer than `length`.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct SocketEvent {
+    pub header: Header,
+    pub task: Task,
+    pub connection: u32,
+    pub action: u16,
+    /// 1 when this record continues the call of the one before it.
+    pub continued: u16,
+    /// The TCP sequence number of each direction, just before these bytes.
+    pub read_at: u32,
+    pub write_at: u32,
+    /// The bytes of the stream that this record accounts for.
+    pub length: u32,
+    pub local_port: u16,
+    /// In network byte order.
+    pub peer_port: [u8; 2],
+    /// In network byte order. IPv4 is mapped into IPv6.
+    pub peer_address: [u32; 4],
+}
+
+/// Followed by two paths and a stack, of the lengths given here.
+/// A path is a run of NUL-terminated pieces, the last piece first.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct FileEvent {
+    pub header: Header,
+    pub task: Task,
+    pub context: Context,
+    pub start: u64,
+    pub result: i64,
+    pub thread: u32,
+    pub number: u32,
+    /// How many block requests the call queued.
+    pub bios: u32,
+    /// Bit `n` is set when path `n` could not be followed to the root.
+    pub cut_paths: u32,
+    pub path_lengths: [u32; 2],
+    pub stack_length: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct SpawnEvent {
+    pub header: Header,
+    pub parent: Task,
+    pub child: Task,
+    pub context: Context,
+    pub stack_length: u64,
+    pub stack: [u64; SPAWN_FRAMES],
+}
+
+/// A finished block request. `thread` and `call_start` name the call that queued it.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct BlockEvent {
+    pub header: Header,
+    pub call_start: u64,
+    pub queued: u64,
+    pub thread: u32,
+    /// The bio's `bi_opf`.
+    pub operation: u32,
+    pub bytes: u32,
+    /// A `blk_status_t`; 0 is success.
+    pub status: u32,
+    pub device: [u8; 32],
+}

@@ -1,0 +1,7 @@
+//! The layouts that the kernel program and the agent share, and nothing else.
+//! They ship inside one binary, so they are not a stable interface.
+#![no_std]
+
+pub mod events;
+pub mod maps;
+pub mod settings;

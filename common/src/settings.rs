@@ -1,0 +1,131 @@
+//! Read-only globals that the agent fills in before loading. They hold everything that
+//! differs between kernels and architectures, so one compiled program serves all.
+
+use bytemuck::{Pod, Zeroable};
+
+/// Byte offsets into kernel structs, each named `struct_member`.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Offsets {
+    pub task_files: u32,
+    pub task_fs: u32,
+    pub task_signal: u32,
+    pub task_group_leader: u32,
+    pub task_thread_pid: u32,
+    pub signal_live: u32,
+    pub pid_level: u32,
+    pub pid_numbers: u32,
+    pub upid_size: u32,
+    pub upid_nr: u32,
+    pub upid_ns: u32,
+    pub pid_namespace_inum: u32,
+    pub files_fdt: u32,
+    pub fdtable_max_fds: u32,
+    pub fdtable_fd: u32,
+    pub file_inode: u32,
+    pub file_path: u32,
+    pub file_private_data: u32,
+    pub fs_root: u32,
+    pub fs_pwd: u32,
+    pub path_mnt: u32,
+    pub path_dentry: u32,
+    pub inode_mode: u32,
+    pub inode_ino: u32,
+    pub inode_sb: u32,
+    pub super_block_magic: u32,
+    pub dentry_parent: u32,
+    pub dentry_name: u32,
+    pub vfsmount_root: u32,
+    pub mount_mnt: u32,
+    pub mount_parent: u32,
+    pub mount_mountpoint: u32,
+    pub socket_sk: u32,
+    pub sock_family: u32,
+    pub sock_protocol: u32,
+    pub sock_max_ack_backlog: u32,
+    pub sock_num: u32,
+    pub sock_dport: u32,
+    pub sock_daddr: u32,
+    /// 0 in a kernel without IPv6.
+    pub sock_v6_daddr: u32,
+    pub tcp_copied_seq: u32,
+    pub tcp_write_seq: u32,
+    pub bio_next: u32,
+    pub bio_bdev: u32,
+    pub bio_opf: u32,
+    pub bio_status: u32,
+    pub bio_size: u32,
+    pub block_device_disk: u32,
+    pub gendisk_name: u32,
+    pub request_bio: u32,
+    pub request_flags: u32,
+}
+
+/// Byte offsets into `struct pt_regs`.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Registers {
+    pub arguments: [u32; 4],
+    pub call_number: u32,
+    pub stack_pointer: u32,
+    /// Where Go keeps the running goroutine.
+    pub goroutine: u32,
+    /// Where Go passes a function's second argument.
+    pub go_second_argument: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Settings {
+    pub offsets: Offsets,
+    pub registers: Registers,
+    /// The mask of `RQF_FLUSH_SEQ`.
+    pub flush_sequence: u32,
+    /// The inode of the agent's PID namespace, or 0 for the initial one.
+    pub pid_namespace: u32,
+}
+
+/// System call numbers are below this on every supported architecture.
+pub const CALL_NUMBERS: usize = 512;
+/// Stands for an argument that a call does not have.
+pub const NO_ARGUMENT: u8 = 0xff;
+
+/// Values of [`CallShape::effect`].
+pub mod effect {
+    pub const IGNORED: u8 = 0;
+    pub const READ: u8 = 1;
+    pub const WRITE: u8 = 2;
+    /// Moves bytes from the first operand to the second.
+    pub const COPY: u8 = 3;
+    pub const CLOSE: u8 = 4;
+    pub const METADATA: u8 = 5;
+}
+
+/// Values of [`CallShape::buffer`]: what the second argument points to.
+pub mod buffer {
+    pub const NONE: u8 = 0;
+    pub const FLAT: u8 = 1;
+    pub const VECTOR: u8 = 2;
+    pub const MESSAGE: u8 = 3;
+    /// Many messages: the result counts those, not bytes.
+    pub const MESSAGES: u8 = 4;
+}
+
+/// Which arguments name a file or socket: a descriptor, a path, or a path below a descriptor.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Operand {
+    pub descriptor: u8,
+    pub path: u8,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct CallShape {
+    pub operands: [Operand; 2],
+    pub effect: u8,
+    pub buffer: u8,
+    /// The argument that holds `MSG_*` flags.
+    pub flags: u8,
+    pub _padding: u8,
+}

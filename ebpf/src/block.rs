@@ -1,0 +1,88 @@
+//! Reports block requests that a traced file call queued. The owner is noted at queueing,
+//! because completion runs in an interrupt or on another task.
+
+use aya_ebpf::{
+    macros::{btf_tracepoint, map},
+    maps::LruHashMap,
+    programs::BtfTracePointContext,
+};
+use borehole_common::events::{BlockEvent, kind};
+use bytemuck::Zeroable;
+
+use crate::{
+    calls,
+    memory::{as_number, copy_kernel_string, kernel, now},
+    processes::current_thread,
+    ring,
+    settings::{member, setting},
+};
+
+const MOST_BIOS_IN_A_REQUEST: usize = 256;
+
+// The agent counts evictions: it knows how many bios each call queued.
+#[map]
+static BIOS: LruHashMap<u64, BlockEvent> = LruHashMap::with_max_entries(16_384, 0);
+
+// block_bio_queue(struct bio *bio)
+#[btf_tracepoint(function = "block_bio_queue")]
+fn block_bio_queue(context: BtfTracePointContext) -> i32 {
+    let bio = as_number(context.arg(0));
+    let Some(call) = calls::in_flight().filter(|call| call.files != 0) else {
+        // An entry whose completion was missed must not claim the next bio at its address.
+        if BIOS.get_ptr(bio).is_some() {
+            let _ = BIOS.remove(bio);
+        }
+        return 0;
+    };
+    let mut event = BlockEvent::zeroed();
+    event.header.pid = call.pid;
+    event.call_start = call.start;
+    event.thread = current_thread();
+    event.queued = now();
+    event.operation = kernel(member!(bio, bio_opf));
+    event.bytes = kernel(member!(bio, bio_size));
+    let disk: u64 = kernel(member!(kernel::<u64>(member!(bio, bio_bdev)), block_device_disk));
+    copy_kernel_string(&mut event.device, member!(disk, gendisk_name));
+    call.bios += 1;
+    let _ = BIOS.insert(bio, event, 0);
+    0
+}
+
+// block_rq_complete(struct request *request, blk_status_t error, unsigned int bytes)
+#[btf_tracepoint(function = "block_rq_complete")]
+fn block_rq_complete(context: BtfTracePointContext) -> i32 {
+    let request = as_number(context.arg(0));
+    // A write with a flush completes twice, and only the second time ends its bio.
+    if u64::from(kernel::<u32>(member!(request, request_flags))) & setting!(flush_sequence) != 0 {
+        return 0;
+    }
+    let status: u8 = context.arg(1);
+    let mut bio: u64 = kernel(member!(request, request_bio));
+    for _ in 0..MOST_BIOS_IN_A_REQUEST {
+        if bio == 0 {
+            break;
+        }
+        complete(bio, status.into());
+        bio = kernel(member!(bio, bio_next));
+    }
+    0
+}
+
+// block_bio_complete(struct request_queue *, struct bio *bio), for device-mapper and RAID
+#[btf_tracepoint(function = "block_bio_complete")]
+fn block_bio_complete(context: BtfTracePointContext) -> i32 {
+    let bio = as_number(context.arg(1));
+    complete(bio, kernel::<u8>(member!(bio, bio_status)).into());
+    0
+}
+
+#[inline(never)]
+fn complete(bio: u64, status: u32) {
+    let Some(event) = BIOS.get_ptr_mut(bio) else { return };
+    // SAFETY: RCU keeps the entry's memory until the program ends, and a bio completes on one CPU.
+    let event = unsafe { &mut *event };
+    event.header = ring::header(kind::BLOCK, event.header.pid, now());
+    event.status = status;
+    ring::send(bytemuck::bytes_of(event));
+    let _ = BIOS.remove(bio);
+}

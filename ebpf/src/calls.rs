@@ -1,0 +1,190 @@
+//! Follows each system call of a selected process from entry to exit, and hands it to
+//! `sockets` and `files`.
+
+use aya_ebpf::{
+    bindings::BPF_F_NO_PREALLOC,
+    macros::{btf_tracepoint, map},
+    maps::{Array, HashMap},
+    programs::BtfTracePointContext,
+};
+use borehole_common::{
+    maps::{Call, loss, wants},
+    settings::{CALL_NUMBERS, CallShape, NO_ARGUMENT, effect},
+};
+use bytemuck::{Pod, Zeroable};
+
+use crate::{
+    descriptors::{Descriptor, classify},
+    files,
+    memory::{kernel, now},
+    processes::{current_thread, selected},
+    ring,
+    settings::{setting, shape_of},
+    sockets, tasks,
+};
+
+const MAX_THREADS: u32 = 16_384;
+/// Results in this range mean that the kernel will run the call again.
+const RESTARTS: core::ops::RangeInclusive<i64> = -516..=-512;
+
+/// Where a thread builds its records. A per-CPU buffer would not do: programs can be preempted,
+/// and `close` has to keep its path from entry to exit.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Workspace {
+    pub file: files::Record,
+    pub socket: sockets::Record,
+}
+
+#[map]
+static CALLS: HashMap<u32, Call> = HashMap::with_max_entries(MAX_THREADS, BPF_F_NO_PREALLOC);
+
+#[map]
+static WORKSPACES: HashMap<u32, Workspace> =
+    HashMap::with_max_entries(MAX_THREADS, BPF_F_NO_PREALLOC);
+
+/// Zeroes to start entries from, since they are too large for the stack.
+#[map]
+static BLANK: Array<Workspace> = Array::with_max_entries(1, 0);
+
+/// The current thread's entry in a table keyed by thread.
+#[inline(always)]
+fn own<V>(table: &HashMap<u32, V>) -> Option<&'static mut V> {
+    // SAFETY: a thread alone writes or removes its entry, and it runs one program at a time.
+    table.get_ptr_mut(current_thread()).map(|entry| unsafe { &mut *entry })
+}
+
+#[inline(always)]
+fn own_or_new<V: Pod>(table: &HashMap<u32, V>) -> Option<&'static mut V> {
+    if let Some(entry) = own(table) {
+        return Some(entry);
+    }
+    const { assert!(size_of::<V>() <= size_of::<Workspace>() && align_of::<V>() <= 8) };
+    // SAFETY: the blank is large and aligned enough, as asserted, and zeroes are a valid `V`.
+    let blank = unsafe { &*BLANK.get_ptr(0)?.cast::<V>() };
+    if table.insert(current_thread(), blank, 0).is_err() {
+        ring::count_loss(loss::THREAD_TABLE_FULL);
+    }
+    own(table)
+}
+
+#[inline(always)]
+pub fn in_flight() -> Option<&'static mut Call> {
+    own(&CALLS).filter(|call| call.start != 0)
+}
+
+#[inline(always)]
+pub fn forget_thread() {
+    if own(&CALLS).is_some() {
+        forget(current_thread());
+    }
+}
+
+#[inline(always)]
+pub fn forget(thread: u32) {
+    let _ = CALLS.remove(thread);
+    let _ = WORKSPACES.remove(thread);
+}
+
+#[inline(always)]
+pub fn argument(call: &Call, index: u8) -> u64 {
+    call.arguments[usize::from(index) % 4]
+}
+
+// sys_enter(struct pt_regs *registers, long number)
+#[btf_tracepoint(function = "sys_enter")]
+fn sys_enter(context: BtfTracePointContext) -> i32 {
+    let _ = enter(context.arg(0), context.arg(1));
+    0
+}
+
+// sys_exit(struct pt_regs *registers, long result)
+#[btf_tracepoint(function = "sys_exit")]
+fn sys_exit(context: BtfTracePointContext) -> i32 {
+    let _ = exit(&context);
+    0
+}
+
+#[inline(always)]
+fn enter(registers: u64, number: u64) -> Option<()> {
+    let (pid, process) = selected()?;
+    let shape = shape_of(number);
+    if number >= CALL_NUMBERS as u64 || shape.effect == effect::IGNORED {
+        return None;
+    }
+    let registers = crate::memory::as_number(registers);
+    let call = own_or_new(&CALLS)?;
+    call.start = 0;
+    call.socket = 0;
+    call.files = 0;
+    call.bios = 0;
+    call.pid = pid;
+    call.wants = process.wants;
+    call.number = number as u32;
+    for index in 0..4 {
+        call.arguments[index] = kernel(registers + setting!(registers.arguments[index]));
+    }
+    note_operand(call, &shape, 0);
+    note_operand(call, &shape, 1);
+    if call.wants & wants::FILES == 0 {
+        call.files = 0;
+    }
+    if call.socket == 0 && call.files == 0 {
+        return None;
+    }
+    call.task = tasks::current(&process, registers);
+    call.context = tasks::context_of(pid, &call.task);
+    let workspace = own_or_new(&WORKSPACES)?;
+    if call.socket != 0 {
+        sockets::begin(call, &mut workspace.socket);
+    }
+    if shape.effect == effect::CLOSE && call.files != 0 {
+        files::name_operands(call, &mut workspace.file);
+    }
+    call.start = now();
+    Some(())
+}
+
+#[inline(always)]
+fn note_operand(call: &mut Call, shape: &CallShape, index: usize) {
+    let operand = shape.operands[index];
+    if operand.path != NO_ARGUMENT {
+        call.files |= 1 << index;
+    } else if operand.descriptor != NO_ARGUMENT {
+        match classify(argument(call, operand.descriptor)) {
+            Descriptor::File => call.files |= 1 << index,
+            Descriptor::Connection { socket, inode } if shape.effect != effect::METADATA => {
+                call.socket = socket;
+                call.connection = inode;
+                call.sends = (shape.effect == effect::WRITE || index == 1).into();
+            }
+            _ => {}
+        }
+    }
+}
+
+#[inline(always)]
+fn exit(context: &BtfTracePointContext) -> Option<()> {
+    let call = in_flight()?;
+    let end = now();
+    let result: i64 = context.arg(1);
+    let registers = crate::memory::as_number(context.arg(0));
+    // A different number means that the exit of the noted call was missed.
+    let same_call = kernel::<u32>(registers + setting!(registers.call_number)) == call.number;
+    if same_call
+        && !RESTARTS.contains(&result)
+        && let Some(workspace) = own(&WORKSPACES)
+    {
+        if call.files != 0 {
+            if shape_of(call.number.into()).effect != effect::CLOSE {
+                files::name_operands(call, &mut workspace.file);
+            }
+            files::finish(context, call, &mut workspace.file, end, result);
+        }
+        if call.socket != 0 {
+            sockets::finish(call, &mut workspace.socket, end, result);
+        }
+    }
+    call.start = 0;
+    Some(())
+}

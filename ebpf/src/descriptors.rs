@@ -1,0 +1,74 @@
+//! What a file descriptor of the current process stands for.
+
+use crate::{memory::kernel, processes::current_task_struct, settings::member};
+
+const TYPE_MASK: u16 = 0o170_000;
+const SOCKET: u16 = 0o140_000;
+const REGULAR: u16 = 0o100_000;
+const BLOCK_DEVICE: u16 = 0o060_000;
+const DIRECTORY: u16 = 0o040_000;
+const ANONYMOUS_INODE_MAGIC: u64 = 0x0904_1934;
+const IPPROTO_TCP: u16 = 6;
+const AF_INET: u16 = 2;
+pub const AF_INET6: u16 = 10;
+
+pub enum Descriptor {
+    File,
+    /// A TCP connection that the process accepted.
+    Connection {
+        socket: u64,
+        inode: u32,
+    },
+    Other,
+}
+
+/// The descriptor's `struct file`, or 0.
+#[inline(never)]
+pub fn file_of(descriptor: u64) -> u64 {
+    let files: u64 = kernel(member!(current_task_struct(), task_files));
+    let table: u64 = kernel(member!(files, files_fdt));
+    if descriptor as u32 >= kernel::<u32>(member!(table, fdtable_max_fds)) {
+        return 0;
+    }
+    kernel(kernel::<u64>(member!(table, fdtable_fd)) + u64::from(descriptor as u32) * 8)
+}
+
+#[inline(always)]
+pub fn classify(descriptor: u64) -> Descriptor {
+    let file = file_of(descriptor);
+    if file == 0 {
+        return Descriptor::Other;
+    }
+    let inode: u64 = kernel(member!(file, file_inode));
+    match kernel::<u16>(member!(inode, inode_mode)) & TYPE_MASK {
+        REGULAR | DIRECTORY | BLOCK_DEVICE => {
+            // Some kernels call an eventfd or an epoll a regular file.
+            let super_block: u64 = kernel(member!(inode, inode_sb));
+            match kernel(member!(super_block, super_block_magic)) {
+                ANONYMOUS_INODE_MAGIC => Descriptor::Other,
+                _ => Descriptor::File,
+            }
+        }
+        SOCKET => {
+            let socket =
+                kernel(member!(kernel::<u64>(member!(file, file_private_data)), socket_sk));
+            if !is_accepted_tcp(socket) {
+                return Descriptor::Other;
+            }
+            Descriptor::Connection {
+                socket,
+                inode: kernel::<u64>(member!(inode, inode_ino)) as u32,
+            }
+        }
+        _ => Descriptor::Other,
+    }
+}
+
+/// An accepted socket inherits its listener's backlog and a dialled one has none, which tells
+/// them apart even when they were opened before the agent started.
+#[inline(always)]
+fn is_accepted_tcp(socket: u64) -> bool {
+    matches!(kernel(member!(socket, sock_family)), AF_INET | AF_INET6)
+        && kernel::<u16>(member!(socket, sock_protocol)) == IPPROTO_TCP
+        && kernel::<u32>(member!(socket, sock_max_ack_backlog)) != 0
+}

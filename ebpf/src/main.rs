@@ -1,0 +1,32 @@
+//! Borehole's kernel program. It reports what selected processes do with sockets, files and
+//! drives. It knows no protocol, no product and no kernel's layout.
+//!
+//! It also compiles for the host, so that clippy can check it; `cargo xtask ebpf` builds it for real.
+#![cfg_attr(target_arch = "bpf", no_std, no_main)]
+#![cfg_attr(target_arch = "bpf", feature(core_intrinsics), allow(internal_features))]
+
+mod block;
+mod calls;
+mod descriptors;
+mod files;
+mod memory;
+mod processes;
+mod ring;
+mod settings;
+mod sockets;
+mod tasks;
+
+#[cfg(target_arch = "bpf")]
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    // The verifier refuses this loop, so a program that can panic never loads.
+    loop {}
+}
+
+#[cfg(not(target_arch = "bpf"))]
+fn main() {}
+
+// SAFETY: no other symbol or section has these names; the loader reads them as a C string.
+#[unsafe(link_section = "license")]
+#[unsafe(no_mangle)]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";

@@ -1,0 +1,78 @@
+//! Runs the `borehole` command.
+
+use std::{env, path::PathBuf, process::Command};
+
+use anyhow::{Result, ensure};
+
+use crate::{
+    collector::Collector,
+    process::{Running, Signal, wrapped},
+    spans::Spans,
+};
+
+/// `$BOREHOLE_BIN`, or the one that was built beside the running test or xtask.
+pub fn binary() -> Result<PathBuf> {
+    let own = env::current_exe()?;
+    let beside = own
+        .ancestors()
+        .skip(1)
+        .take(2)
+        .map(|folder| folder.join("borehole"))
+        .find(|path| path.is_file());
+    let path = env::var_os("BOREHOLE_BIN").map(PathBuf::from).or(beside);
+    path.ok_or_else(|| {
+        anyhow::anyhow!("borehole is not built; run the tests with `cargo xtask test`")
+    })
+}
+
+/// The command, with `arguments` split at spaces.
+pub fn command(wrapper: &[String], arguments: &str) -> Result<Command> {
+    let mut command = wrapped(wrapper, binary()?);
+    command.args(arguments.split_whitespace());
+    Ok(command)
+}
+
+pub struct Agent(pub Running);
+
+impl Agent {
+    /// Starts it, and waits until it traces a process.
+    pub fn start(arguments: &str) -> Result<Self> {
+        let mut agent = Self(Running::start(&mut command(&[], arguments)?)?);
+        agent.await_tracing(1)?;
+        Ok(agent)
+    }
+
+    /// Starts `proxy` for one process, with a collector of its own.
+    pub fn proxy(pid: u32, arguments: &str) -> Result<(Self, Collector)> {
+        let collector = Collector::start()?;
+        Ok((
+            Self::start(&format!("proxy --pid {pid} --endpoint {} {arguments}", collector.url))?,
+            collector,
+        ))
+    }
+
+    /// Waits until it has said `count` times that it traces a process.
+    pub fn await_tracing(&mut self, count: usize) -> Result<()> {
+        self.0.wait_until("it traced a server", |agent| {
+            agent.stderr().matches("tracing ").count() >= count
+        })
+    }
+
+    /// Interrupts it as a user would, and returns its log.
+    pub fn stop(&mut self) -> Result<String> {
+        self.0.signal(Signal::INT)?;
+        let status = self.0.wait()?;
+        ensure!(status.success(), "borehole ended with {status}:\n{}", self.0.stderr());
+        Ok(self.0.stderr())
+    }
+}
+
+/// All the spans that Borehole exports for a process while `traffic` runs.
+pub fn capture(pid: u32, arguments: &str, traffic: impl FnOnce() -> Result<()>) -> Result<Spans> {
+    let (mut agent, collector) = Agent::proxy(pid, arguments)?;
+    traffic()?;
+    // A client can have its answer before the server's write has returned.
+    std::thread::sleep(std::time::Duration::from_millis(300));
+    agent.stop()?;
+    Ok(collector.spans())
+}

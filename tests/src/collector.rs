@@ -1,0 +1,172 @@
+//! An OTLP/HTTP sink that keeps what it gets, and can be told to answer badly.
+
+use std::{
+    collections::VecDeque,
+    io::Read,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Instant,
+};
+
+use anyhow::{Result, anyhow};
+use opentelemetry_proto::tonic::{
+    collector::trace::v1::{
+        ExportTracePartialSuccess, ExportTraceServiceRequest, ExportTraceServiceResponse,
+    },
+    common::v1::{AnyValue, KeyValue, any_value::Value},
+    trace::v1::{span::SpanKind, status::StatusCode},
+};
+use prost::Message;
+use tiny_http::{Header, Request, Response, Server};
+
+use crate::{
+    process::wait_for,
+    spans::{Span, Spans},
+};
+
+#[derive(Clone, Copy)]
+pub enum Answer {
+    Accept,
+    Refuse { status: u16, retry_after: Option<u32> },
+    Reject { spans: i64 },
+}
+
+pub struct Post {
+    pub at: Instant,
+    pub path: String,
+    /// As `name: value` lines in lower case.
+    pub headers: String,
+    /// Decompressed.
+    pub body: Vec<u8>,
+    pub accepted: bool,
+}
+
+#[derive(Default)]
+pub struct Log {
+    /// The next answers; after them, everything is accepted.
+    pub script: VecDeque<Answer>,
+    pub posts: Vec<Post>,
+}
+
+pub struct Collector {
+    pub url: String,
+    server: Arc<Server>,
+    log: Arc<Mutex<Log>>,
+}
+
+impl Collector {
+    pub fn start() -> Result<Self> {
+        Self::start_on(0)
+    }
+
+    pub fn start_on(port: u16) -> Result<Self> {
+        let server = Arc::new(Server::http(("127.0.0.1", port)).map_err(|error| anyhow!(error))?);
+        let collector =
+            Self { url: format!("http://{}", server.server_addr()), server, log: Arc::default() };
+        let (server, log) = (collector.server.clone(), collector.log.clone());
+        std::thread::spawn(move || {
+            server.incoming_requests().for_each(|request| _ = serve(request, &log))
+        });
+        Ok(collector)
+    }
+
+    pub fn log(&self) -> MutexGuard<'_, Log> {
+        self.log.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn spans(&self) -> Spans {
+        Spans::new(
+            self.log()
+                .posts
+                .iter()
+                .filter(|post| post.accepted)
+                .flat_map(|post| decode(&post.body))
+                .collect(),
+        )
+    }
+
+    /// Waits for the S3 span of this name for this key.
+    pub fn await_request(&self, name: &str, key: &str) -> Result<Spans> {
+        wait_for(&format!("{name} of {key}"), || {
+            Ok(Some(self.spans()).filter(|spans| spans.request(name, key).is_some()))
+        })
+    }
+
+    /// Whether any byte that it was sent spells `text`.
+    pub fn has_seen(&self, text: &str) -> bool {
+        self.log().posts.iter().any(|post| String::from_utf8_lossy(&post.body).contains(text))
+    }
+}
+
+impl Drop for Collector {
+    fn drop(&mut self) {
+        self.server.unblock();
+    }
+}
+
+fn serve(mut request: Request, log: &Mutex<Log>) -> std::io::Result<()> {
+    let mut body = Vec::new();
+    flate2::read::GzDecoder::new(request.as_reader()).read_to_end(&mut body)?;
+    let headers =
+        request.headers().iter().map(|header| format!("{header}\n").to_lowercase()).collect();
+    let mut log = log.lock().unwrap_or_else(PoisonError::into_inner);
+    let answer = log.script.pop_front().unwrap_or(Answer::Accept);
+    let accepted = !matches!(answer, Answer::Refuse { .. });
+    log.posts.push(Post {
+        at: Instant::now(),
+        path: request.url().into(),
+        headers,
+        body,
+        accepted,
+    });
+    request.respond(match answer {
+        Answer::Accept => Response::from_data([]),
+        Answer::Reject { spans } => {
+            let partial_success = Some(ExportTracePartialSuccess {
+                rejected_spans: spans,
+                error_message: "too old".into(),
+            });
+            Response::from_data(ExportTraceServiceResponse { partial_success }.encode_to_vec())
+        }
+        Answer::Refuse { status, retry_after } => {
+            let advice = retry_after
+                .and_then(|seconds| Header::from_bytes("Retry-After", seconds.to_string()).ok());
+            advice
+                .into_iter()
+                .fold(Response::from_data([]).with_status_code(status), Response::with_header)
+        }
+    })
+}
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn text(value: &AnyValue) -> String {
+    match &value.value {
+        Some(Value::StringValue(text)) => text.clone(),
+        Some(Value::IntValue(number)) => number.to_string(),
+        Some(Value::ArrayValue(list)) => list.values.iter().map(text).collect::<Vec<_>>().join(","),
+        other => format!("{other:?}"),
+    }
+}
+
+pub fn decode(body: &[u8]) -> Vec<Span> {
+    let pair =
+        |pair: &KeyValue| (pair.key.clone(), pair.value.as_ref().map(text).unwrap_or_default());
+    let mut spans = Vec::new();
+    for group in ExportTraceServiceRequest::decode(body).expect("an OTLP request").resource_spans {
+        let resource = group.resource.unwrap_or_default().attributes;
+        spans.extend(group.scope_spans.iter().flat_map(|scope| &scope.spans).map(|span| Span {
+            trace: hex(&span.trace_id),
+            id: hex(&span.span_id),
+            parent: hex(&span.parent_span_id),
+            name: span.name.clone(),
+            served: span.kind() == SpanKind::Server,
+            failed: span.status.as_ref().is_some_and(|status| status.code() == StatusCode::Error),
+            start: span.start_time_unix_nano,
+            end: span.end_time_unix_nano,
+            attributes: resource.iter().chain(&span.attributes).map(pair).collect(),
+        }));
+    }
+    spans
+}

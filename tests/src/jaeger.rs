@@ -1,0 +1,120 @@
+//! A real Jaeger on loopback, read through its query API.
+
+use std::{fs, path::Path, process::Command};
+
+use anyhow::Result;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::{
+    process::{Running, free_port, wait_for},
+    spans::{Span, Spans},
+    tools,
+};
+
+pub struct Jaeger {
+    pub query_url: String,
+    pub http_url: String,
+    pub grpc_url: String,
+    _process: Running,
+    _folder: TempDir,
+}
+
+impl Jaeger {
+    /// With a folder that holds `server.pem`, `server.key` and `ca.pem`, OTLP needs mutual TLS.
+    pub fn start(tls: Option<&Path>) -> Result<Self> {
+        let address = || anyhow::Ok(format!("127.0.0.1:{}", free_port()?));
+        let (query, http, grpc) = (address()?, address()?, address()?);
+        let receiver = |endpoint: &str| match tls {
+            None => json!({ "endpoint": endpoint }),
+            Some(folder) => json!({ "endpoint": endpoint, "tls": {
+                "cert_file": folder.join("server.pem"),
+                "key_file": folder.join("server.key"),
+                "client_ca_file": folder.join("ca.pem"),
+            }}),
+        };
+        let settings = json!({
+            "service": {
+                "extensions": ["jaeger_storage", "jaeger_query"],
+                "pipelines": { "traces": { "receivers": ["otlp"], "exporters": ["jaeger_storage_exporter"] } },
+                "telemetry": { "metrics": { "level": "none" } },
+            },
+            "extensions": {
+                "jaeger_storage": { "backends": { "memory": { "memory": { "max_traces": 100_000 } } } },
+                "jaeger_query": {
+                    "storage": { "traces": "memory" },
+                    "http": { "endpoint": query },
+                    "grpc": { "endpoint": address()? },
+                },
+            },
+            "receivers": { "otlp": { "protocols": { "http": receiver(&http), "grpc": receiver(&grpc) } } },
+            "exporters": { "jaeger_storage_exporter": { "trace_storage": "memory" } },
+        });
+        let folder = tempfile::tempdir()?;
+        let file = folder.path().join("jaeger.yaml");
+        fs::write(&file, settings.to_string())?;
+        let mut command = Command::new(tools::jaeger()?);
+        // Jaeger would otherwise trace its own queries, to a port that is not ours.
+        let mut process = Running::start(
+            command.arg("--config").arg(file).env("OTEL_TRACES_SAMPLER", "always_off"),
+        )?;
+        process.wait_until("Jaeger was ready", |jaeger| {
+            jaeger.stderr().contains("Everything is ready")
+        })?;
+        let scheme = if tls.is_some() { "https" } else { "http" };
+        Ok(Self {
+            query_url: format!("http://{query}"),
+            http_url: format!("{scheme}://{http}"),
+            grpc_url: format!("{scheme}://{grpc}"),
+            _process: process,
+            _folder: folder,
+        })
+    }
+
+    /// Every span of the traces in which a service took part.
+    pub fn spans(&self, service: &str) -> Result<Spans> {
+        let mut response =
+            ureq::get(format!("{}/api/traces?service={service}&limit=100000", self.query_url))
+                .call()?;
+        let found: Value = serde_json::from_reader(response.body_mut().as_reader())?;
+        let spans = list(&found["data"]).flat_map(|trace| {
+            list(&trace["spans"]).map(|span| read_span(span, &trace["processes"]))
+        });
+        Ok(Spans::new(spans.collect()))
+    }
+
+    pub fn await_request(&self, name: &str, key: &str) -> Result<Spans> {
+        wait_for(&format!("{name} of {key} in Jaeger"), || {
+            Ok(Some(self.spans("minio")?).filter(|spans| spans.request(name, key).is_some()))
+        })
+    }
+}
+
+fn list(value: &Value) -> impl Iterator<Item = &Value> {
+    value.as_array().into_iter().flatten()
+}
+
+fn text(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
+}
+
+fn read_span(span: &Value, processes: &Value) -> Span {
+    let tags = list(&processes[text(&span["processID"])]["tags"]).chain(list(&span["tags"]));
+    let [start, duration] =
+        ["startTime", "duration"].map(|name| span[name].as_u64().unwrap_or(0) * 1000);
+    let mut read = Span {
+        trace: text(&span["traceID"]),
+        id: text(&span["spanID"]),
+        parent: list(&span["references"])
+            .map(|reference| text(&reference["spanID"]))
+            .next()
+            .unwrap_or_default(),
+        name: text(&span["operationName"]),
+        start,
+        end: start + duration,
+        attributes: tags.map(|tag| (text(&tag["key"]), text(&tag["value"]))).collect(),
+        ..Span::default()
+    };
+    (read.served, read.failed) = (read.get("span.kind") == "server", read.get("error") == "true");
+    read
+}

@@ -1,0 +1,19 @@
+//! The rig that tests, demos and benchmarks share. It starts real servers, clients and
+//! collectors on loopback, and knows Borehole only as a command.
+
+pub mod accuracy;
+pub mod agent;
+pub mod collector;
+pub mod jaeger;
+pub mod minio;
+pub mod process;
+pub mod slow_drive;
+pub mod spans;
+pub mod tools;
+pub mod vm;
+
+use std::path::Path;
+
+pub fn workspace() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("this crate is a folder of the workspace")
+}

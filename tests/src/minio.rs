@@ -1,0 +1,154 @@
+//! A real MinIO with four drives, and real clients for it.
+
+use std::{fs, path::PathBuf, process::Command};
+
+use anyhow::Result;
+use tempfile::TempDir;
+
+use crate::{
+    process::{Running, free_port, output, wrapped},
+    tools, workspace,
+};
+
+pub const USER: &str = "borehole-user";
+pub const PASSWORD: &str = "borehole-password";
+pub const BUCKET: &str = "photos";
+pub const DOMAIN: &str = "s3.test";
+
+pub struct Options {
+    /// A command to start it through, such as `unshare`.
+    pub wrapper: Vec<String>,
+    pub host: &'static str,
+    pub port: Option<u16>,
+    /// The folder that holds `d1` to `d4`, as the server sees it.
+    pub drives: Option<PathBuf>,
+    pub environment: Vec<(&'static str, String)>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            wrapper: Vec::new(),
+            host: "127.0.0.1",
+            port: None,
+            drives: None,
+            environment: Vec::new(),
+        }
+    }
+}
+
+pub struct Minio {
+    pub process: Running,
+    pub address: String,
+    pub drives: PathBuf,
+    pub folder: TempDir,
+}
+
+impl Minio {
+    pub fn start() -> Result<Self> {
+        Self::start_with(&Options::default())
+    }
+
+    /// Returns once it has a bucket that anyone may use.
+    pub fn start_with(options: &Options) -> Result<Self> {
+        let folder = tempfile::Builder::new().prefix("minio").tempdir()?;
+        let drives = options.drives.clone().unwrap_or_else(|| folder.path().to_owned());
+        let address = format!("{}:{}", options.host, options.port.map_or_else(free_port, Ok)?);
+        let mut command = wrapped(&options.wrapper, tools::minio()?);
+        command
+            .args(["server", "--address", &address, "--certs-dir"])
+            .arg(folder.path().join("certs"))
+            .arg(drives.join("d{1...4}"));
+        command.envs([
+            ("MINIO_ROOT_USER", USER),
+            ("MINIO_ROOT_PASSWORD", PASSWORD),
+            ("MINIO_DOMAIN", DOMAIN),
+        ]);
+        // Drives may be plain folders, and nothing may leave the machine.
+        command.envs([("MINIO_CI_CD", "1"), ("MINIO_UPDATE", "off"), ("MINIO_BROWSER", "off")]);
+        let process = Running::start(command.envs(options.environment.clone()))?;
+        let mut minio = Self { process, address, drives, folder };
+        minio.await_ready()?;
+        minio.mc(&format!("mb --ignore-existing local/{BUCKET}"))?;
+        minio.mc(&format!("anonymous set public local/{BUCKET}"))?;
+        Ok(minio)
+    }
+
+    pub fn await_ready(&mut self) -> Result<()> {
+        let health = format!("{}/minio/health/cluster", self.url());
+        self.process.wait_until("MinIO was ready", |_| ureq::get(&health).call().is_ok())
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.pid()
+    }
+
+    pub fn url(&self) -> String {
+        format!("http://{}", self.address)
+    }
+
+    /// Makes a file for clients to upload by this name.
+    pub fn local_file(&self, name: &str, bytes: usize) -> Result<()> {
+        Ok(fs::write(self.folder.path().join(name), vec![b'x'; bytes])?)
+    }
+
+    fn client(&self, program: PathBuf) -> Command {
+        let mut command = Command::new(program);
+        command.current_dir(&self.folder).envs([
+            ("MC_HOST_local", format!("http://{USER}:{PASSWORD}@{}", self.address).as_str()),
+            ("MC_CONFIG_DIR", "mc"),
+            ("S3_ENDPOINT_URL", &self.url()),
+            ("AWS_ACCESS_KEY_ID", USER),
+            ("AWS_SECRET_ACCESS_KEY", PASSWORD),
+            ("AWS_REGION", "us-east-1"),
+            ("AWS_EC2_METADATA_DISABLED", "true"),
+            ("PYTHONDONTWRITEBYTECODE", "1"),
+        ]);
+        command
+    }
+
+    /// mc, to which this server is `local`, with `arguments` split at spaces.
+    pub fn mc_command(&self, arguments: &str) -> Result<Command> {
+        let mut command = self.client(tools::mc()?);
+        command.args(arguments.split_whitespace());
+        Ok(command)
+    }
+
+    pub fn mc(&self, arguments: &str) -> Result<String> {
+        output(&mut self.mc_command(arguments)?)
+    }
+
+    pub fn s5cmd(&self, arguments: &str) -> Result<String> {
+        output(self.client(tools::s5cmd()?).args(arguments.split_whitespace()))
+    }
+
+    /// Runs a script of `tests/clients`, which prints a line of JSON for each request.
+    pub fn boto3(&self, script: &str, arguments: &str) -> Result<Vec<Logged>> {
+        let mut command = self.client(tools::python()?);
+        command
+            .arg(workspace().join("tests/clients").join(script))
+            .args(arguments.split_whitespace());
+        output(&mut command)?.lines().map(|line| Ok(serde_json::from_str(line)?)).collect()
+    }
+
+    /// Stores an object with a plain, unsigned request.
+    pub fn put(&self, key: &str, bytes: usize) -> Result<()> {
+        ureq::put(format!("{}/{BUCKET}/{key}", self.url())).send(vec![b'x'; bytes])?;
+        Ok(())
+    }
+}
+
+/// A request in a client's own log.
+#[derive(Debug, serde::Deserialize)]
+pub struct Logged {
+    pub operation: String,
+    pub bucket: String,
+    pub key: String,
+    pub prefix: String,
+    pub status: u16,
+    pub error: String,
+    pub request_id: String,
+    /// Nanoseconds since the Unix epoch.
+    pub start: u64,
+    pub end: u64,
+}

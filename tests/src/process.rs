@@ -1,0 +1,132 @@
+//! Child processes that end with their owner, and waiting for what they do.
+
+use std::{
+    fs,
+    net::TcpListener,
+    process::{Child, Command, ExitStatus, Stdio},
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+pub use rustix::process::Signal;
+use rustix::process::{Pid, kill_process};
+use tempfile::NamedTempFile;
+
+/// Generous, because it only matters when something is broken.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Polls until `probe` gives a value.
+pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+    let start = Instant::now();
+    loop {
+        if let Some(value) = probe()? {
+            return Ok(value);
+        }
+        ensure!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+        sleep(Duration::from_millis(25));
+    }
+}
+
+pub fn free_port() -> Result<u16> {
+    Ok(TcpListener::bind("127.0.0.1:0")?.local_addr()?.port())
+}
+
+fn cannot_run(command: &Command) -> String {
+    format!("cannot run {:?}; is it installed? (see docs/contributing.md)", command.get_program())
+}
+
+/// Runs a command to its end and returns what it printed.
+pub fn output(command: &mut Command) -> Result<String> {
+    let done = command.stdin(Stdio::null()).output().with_context(|| cannot_run(command))?;
+    let [out, err] =
+        [done.stdout, done.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    ensure!(
+        done.status.success(),
+        "{:?} ended with {}:\n{out}{err}",
+        command.get_program(),
+        done.status
+    );
+    Ok(out)
+}
+
+/// Runs a command to its end with its output shown.
+pub fn run(command: &mut Command) -> Result<()> {
+    let status = command.status().with_context(|| cannot_run(command))?;
+    ensure!(status.success(), "{:?} ended with {status}", command.get_program());
+    Ok(())
+}
+
+/// A command that runs `program` through `wrapper`, such as `unshare`, if there is one.
+pub fn wrapped(wrapper: &[String], program: impl AsRef<std::ffi::OsStr>) -> Command {
+    let Some((first, rest)) = wrapper.split_first() else { return Command::new(program) };
+    let mut command = Command::new(first);
+    command.args(rest).arg(program);
+    command
+}
+
+pub struct Running {
+    name: String,
+    child: Child,
+    stdout: NamedTempFile,
+    stderr: NamedTempFile,
+}
+
+impl Running {
+    pub fn start(command: &mut Command) -> Result<Self> {
+        let (stdout, stderr) = (NamedTempFile::new()?, NamedTempFile::new()?);
+        command.stdin(Stdio::null()).stdout(stdout.reopen()?).stderr(stderr.reopen()?);
+        let child = command.spawn().with_context(|| cannot_run(command))?;
+        Ok(Self { name: command.get_program().to_string_lossy().into(), child, stdout, stderr })
+    }
+
+    /// The child and its descendants, through wrappers that fork.
+    fn chain(&self) -> Vec<u32> {
+        let first_child = |pid: &u32| {
+            let children = fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).ok()?;
+            children.split_whitespace().next()?.parse().ok()
+        };
+        std::iter::successors(Some(self.child.id()), first_child).collect()
+    }
+
+    /// The pid of the program itself rather than of its wrapper.
+    pub fn pid(&self) -> u32 {
+        self.chain().pop().unwrap_or(self.child.id())
+    }
+
+    pub fn signal(&self, signal: Signal) -> Result<()> {
+        Ok(kill_process(Pid::from_raw(self.pid() as i32).context("no pid")?, signal)?)
+    }
+
+    pub fn stdout(&self) -> String {
+        String::from_utf8_lossy(&fs::read(&self.stdout).unwrap_or_default()).into()
+    }
+
+    pub fn stderr(&self) -> String {
+        String::from_utf8_lossy(&fs::read(&self.stderr).unwrap_or_default()).into()
+    }
+
+    /// Waits until `holds`, and fails at once if the process ends first.
+    pub fn wait_until(&mut self, what: &str, mut holds: impl FnMut(&Self) -> bool) -> Result<()> {
+        let outcome = wait_for(what, || match (self.child.try_wait()?, holds(self)) {
+            (Some(status), false) => bail!("it ended with {status} before {what}"),
+            (_, holds) => Ok(holds.then_some(())),
+        });
+        outcome.with_context(|| format!("{} said:\n{}", self.name, self.stderr()))
+    }
+
+    pub fn wait(&mut self) -> Result<ExitStatus> {
+        wait_for(&format!("{} to end", self.name), || Ok(self.child.try_wait()?))
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        if let Ok(None) = self.child.try_wait() {
+            for pid in self.chain().into_iter().rev().filter_map(|pid| Pid::from_raw(pid as i32)) {
+                let _ = kill_process(pid, Signal::KILL);
+            }
+            let _ = self.child.wait();
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! A drive that can be made slow: XFS on a loop device whose backing file is served by FUSE.
+
+use std::{
+    fs::{self, File},
+    os::unix::fs::FileExt,
+    path::{Path, PathBuf},
+    process::Command,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::{Duration, UNIX_EPOCH},
+};
+
+use anyhow::{Context, Result};
+use fuser::{
+    BackgroundSession, FileAttr, FileType, Filesystem, ReplyAttr, ReplyData, ReplyEmpty,
+    ReplyWrite, Request,
+};
+use tempfile::NamedTempFile;
+
+use crate::{process::output, tools};
+
+const SIZE: u64 = 2 << 30;
+
+pub struct SlowDrive {
+    /// Such as `loop0`.
+    pub device: String,
+    mount_point: PathBuf,
+    delay: Arc<AtomicU64>,
+    _fuse: BackgroundSession,
+    _fuse_mount_point: NamedTempFile,
+}
+
+impl SlowDrive {
+    pub fn mount(at: &Path) -> Result<Self> {
+        let image = NamedTempFile::new()?;
+        image.as_file().set_len(SIZE)?;
+        let mkfs = tools::on_path("mkfs.xfs").context("mkfs.xfs is missing; install xfsprogs")?;
+        output(Command::new(mkfs).arg("-q").arg(image.path()))?;
+        let (delay, served) = (Arc::<AtomicU64>::default(), NamedTempFile::new()?);
+        let fuse = fuser::spawn_mount2(
+            Backing { file: image.into_file(), delay: delay.clone() },
+            served.path(),
+            &[],
+        )?;
+        fs::create_dir_all(at)?;
+        output(Command::new("mount").args(["-o", "loop"]).arg(served.path()).arg(at))?;
+        let source =
+            output(Command::new("findmnt").args(["--noheadings", "--output", "SOURCE"]).arg(at))?;
+        let device = source.trim().trim_start_matches("/dev/").to_owned();
+        Ok(Self {
+            device,
+            mount_point: at.to_owned(),
+            delay,
+            _fuse: fuse,
+            _fuse_mount_point: served,
+        })
+    }
+
+    /// Makes each write and flush take this much longer.
+    pub fn set_delay(&self, milliseconds: u64) {
+        self.delay.store(milliseconds, Relaxed);
+    }
+}
+
+impl Drop for SlowDrive {
+    fn drop(&mut self) {
+        self.set_delay(0);
+        // This frees the loop device too; FUSE goes last, when the fields are dropped.
+        let _ = output(Command::new("umount").arg("--lazy").arg(&self.mount_point));
+    }
+}
+
+/// A file system whose root is one file.
+struct Backing {
+    file: File,
+    delay: Arc<AtomicU64>,
+}
+
+impl Backing {
+    fn stall(&self) {
+        std::thread::sleep(Duration::from_millis(self.delay.load(Relaxed)));
+    }
+}
+
+impl Filesystem for Backing {
+    fn getattr(&mut self, _: &Request, ino: u64, _: Option<u64>, reply: ReplyAttr) {
+        let attributes = FileAttr {
+            ino,
+            size: SIZE,
+            blocks: SIZE / 512,
+            atime: UNIX_EPOCH,
+            mtime: UNIX_EPOCH,
+            ctime: UNIX_EPOCH,
+            crtime: UNIX_EPOCH,
+            kind: FileType::RegularFile,
+            perm: 0o600,
+            nlink: 1,
+            uid: 0,
+            gid: 0,
+            rdev: 0,
+            blksize: 4096,
+            flags: 0,
+        };
+        reply.attr(&Duration::from_secs(3600), &attributes);
+    }
+
+    fn read(
+        &mut self,
+        _: &Request,
+        _: u64,
+        _: u64,
+        offset: i64,
+        size: u32,
+        _: i32,
+        _: Option<u64>,
+        reply: ReplyData,
+    ) {
+        let mut bytes = vec![0; size as usize];
+        match self.file.read_at(&mut bytes, offset as u64) {
+            Ok(length) => reply.data(&bytes[..length]),
+            Err(_) => reply.error(libc::EIO),
+        }
+    }
+
+    fn write(
+        &mut self,
+        _: &Request,
+        _: u64,
+        _: u64,
+        offset: i64,
+        data: &[u8],
+        _: u32,
+        _: i32,
+        _: Option<u64>,
+        reply: ReplyWrite,
+    ) {
+        self.stall();
+        match self.file.write_all_at(data, offset as u64) {
+            Ok(()) => reply.written(data.len() as u32),
+            Err(_) => reply.error(libc::EIO),
+        }
+    }
+
+    fn fsync(&mut self, _: &Request, _: u64, _: u64, _: bool, reply: ReplyEmpty) {
+        self.stall();
+        reply.ok();
+    }
+}

@@ -1,0 +1,105 @@
+//! Spans as a back end received them.
+
+use std::collections::{BTreeMap, HashMap};
+
+#[derive(Clone, Debug, Default)]
+pub struct Span {
+    pub trace: String,
+    pub id: String,
+    /// Empty for a root.
+    pub parent: String,
+    pub name: String,
+    pub served: bool,
+    pub failed: bool,
+    /// Nanoseconds since the Unix epoch.
+    pub start: u64,
+    pub end: u64,
+    /// With those of its resource, all as text.
+    pub attributes: BTreeMap<String, String>,
+}
+
+impl Span {
+    /// An attribute, or the empty string.
+    pub fn get(&self, name: &str) -> &str {
+        self.attributes.get(name).map_or("", String::as_str)
+    }
+
+    pub fn is(&self, trace_type: &str) -> bool {
+        self.get("borehole.type") == trace_type
+    }
+
+    /// How many calls it stands for.
+    pub fn count(&self) -> u64 {
+        self.get("borehole.count").parse().unwrap_or(1)
+    }
+
+    pub fn milliseconds(&self) -> u64 {
+        (self.end - self.start) / 1_000_000
+    }
+
+    /// Its name and those of these attributes that it has.
+    pub fn line(&self, names: &[&str]) -> String {
+        let values = names.iter().map(|name| self.get(name)).filter(|value| !value.is_empty());
+        values.fold(self.name.clone(), |line, value| format!("{line} {value}"))
+    }
+}
+
+pub struct Spans {
+    /// In order of their starts.
+    pub all: Vec<Span>,
+    by_id: HashMap<String, usize>,
+}
+
+impl Spans {
+    pub fn new(mut all: Vec<Span>) -> Self {
+        all.sort_by_key(|span| span.start);
+        Self {
+            by_id: all.iter().enumerate().map(|(index, span)| (span.id.clone(), index)).collect(),
+            all,
+        }
+    }
+
+    pub fn of_type<'a>(&'a self, trace_type: &'a str) -> impl Iterator<Item = &'a Span> {
+        self.all.iter().filter(move |span| span.is(trace_type))
+    }
+
+    /// The S3 span of this name for this key.
+    pub fn request(&self, name: &str, key: &str) -> Option<&Span> {
+        self.all.iter().find(|span| span.name == name && span.get("aws.s3.key") == key)
+    }
+
+    pub fn parent(&self, span: &Span) -> Option<&Span> {
+        self.by_id
+            .get(&span.parent)
+            .map(|index| &self.all[*index])
+            .filter(|parent| parent.trace == span.trace)
+    }
+
+    /// The span, then its ancestors.
+    pub fn upwards<'a>(&'a self, span: &'a Span) -> impl Iterator<Item = &'a Span> {
+        std::iter::successors(Some(span), |span| self.parent(span))
+    }
+
+    pub fn root<'a>(&'a self, span: &'a Span) -> &'a Span {
+        self.upwards(span).last().unwrap_or(span)
+    }
+
+    pub fn below<'a>(&'a self, above: &'a Span) -> impl Iterator<Item = &'a Span> {
+        let in_trace = self.all.iter().filter(|span| span.trace == above.trace);
+        in_trace.filter(|span| self.upwards(span).skip(1).any(|ancestor| ancestor.id == above.id))
+    }
+
+    /// The names from the root down to the span, as `a > b > c`.
+    pub fn lineage(&self, span: &Span) -> String {
+        let mut names: Vec<_> = self.upwards(span).map(|span| span.name.as_str()).collect();
+        names.reverse();
+        names.join(" > ")
+    }
+
+    pub fn dangling(&self) -> usize {
+        self.all
+            .iter()
+            .filter(|span| !span.parent.is_empty() && self.parent(span).is_none())
+            .count()
+    }
+}

@@ -1,0 +1,122 @@
+//! Finds the real programs that the rig runs, and fetches those that are missing into a cache.
+
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, Result, bail};
+
+use crate::process::run;
+
+const BOTO3: &str = "boto3==1.45.8";
+const JAEGER: &str = "github.com/jaegertracing/jaeger/cmd/jaeger";
+const JAEGER_VERSION: &str = "v1.75.0";
+
+/// `$BOREHOLE_CACHE`, or `borehole` in the user's cache folder.
+pub fn cache() -> Result<PathBuf> {
+    let variable = |name| env::var_os(name).map(PathBuf::from);
+    let user_cache = variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
+    let folder = variable("BOREHOLE_CACHE").or_else(|| Some(user_cache?.join("borehole")));
+    folder.context("there is no home folder; set BOREHOLE_CACHE")
+}
+
+pub fn on_path(name: &str) -> Option<PathBuf> {
+    let path = env::var_os("PATH")?;
+    let folders = env::split_paths(&path).chain(["/usr/sbin".into(), "/sbin".into()]);
+    folders.map(|folder| folder.join(name)).find(|file| file.is_file())
+}
+
+/// The cache's folder `name`, which `fill` makes unless it has done so to the end before.
+pub fn cached(name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+    let (cache, done) = (cache()?, ".complete");
+    let folder = cache.join(name);
+    if folder.join(done).exists() {
+        return Ok(folder);
+    }
+    fs::create_dir_all(&cache)
+        .with_context(|| format!("cannot create {cache:?}; set BOREHOLE_CACHE"))?;
+    let lock = fs::File::create(cache.join(format!("{name}.lock")))?;
+    lock.lock()?;
+    if !folder.join(done).exists() {
+        eprintln!("Getting {name} into {}", folder.display());
+        if folder.exists() {
+            fs::remove_dir_all(&folder)?;
+        }
+        fill(&folder).with_context(|| format!("cannot get {name}"))?;
+        fs::write(folder.join(done), "")?;
+    }
+    Ok(folder)
+}
+
+/// A command that installs conda-forge packages into `folder`, if a conda client is at hand.
+pub fn conda_create(folder: &Path) -> Option<Command> {
+    let mut command = Command::new(["micromamba", "mamba", "conda"].into_iter().find_map(on_path)?);
+    command
+        .args(["create", "--yes", "--override-channels", "--channel", "conda-forge", "--prefix"])
+        .arg(folder);
+    Some(command)
+}
+
+/// A Go program: from `PATH`, else conda-forge's build, else built from source.
+fn go_program(name: &str, conda_package: &str, go_package: &str) -> Result<PathBuf> {
+    // Midnight Commander is also called mc.
+    let is_ours = |path: &PathBuf| {
+        name != "mc"
+            || crate::process::output(Command::new(path).arg("--version"))
+                .is_ok_and(|text| text.contains("MinIO"))
+    };
+    if let Some(path) = on_path(name).filter(is_ours) {
+        return Ok(path);
+    }
+    let folder = cached(conda_package, |folder| match (conda_create(folder), on_path("go")) {
+        (Some(mut conda), _) => run(conda.arg(conda_package)),
+        (None, Some(go)) => run(Command::new(go)
+            .args(["install", "-v", go_package])
+            .env("GOBIN", folder.join("bin"))),
+        (None, None) => {
+            bail!("put {name} on PATH, or install Go or micromamba so that it can be fetched")
+        }
+    })?;
+    Ok(folder.join("bin").join(name))
+}
+
+pub fn minio() -> Result<PathBuf> {
+    go_program("minio", "minio-server", "github.com/minio/minio@v0.0.0-20260212201848-7aac2a2c5b7c")
+}
+
+pub fn mc() -> Result<PathBuf> {
+    go_program("mc", "minio-client", "github.com/minio/mc@latest")
+}
+
+/// A client built on the AWS SDK for Go.
+pub fn s5cmd() -> Result<PathBuf> {
+    go_program("s5cmd", "s5cmd", "github.com/peak/s5cmd/v2@v2.3.0")
+}
+
+/// A Python that has boto3.
+pub fn python() -> Result<PathBuf> {
+    let folder = cached(&BOTO3.replace("==", "-"), |folder| {
+        run(Command::new("python3").args(["-m", "venv"]).arg(folder))?;
+        run(Command::new(folder.join("bin/pip")).args(["install", BOTO3]))
+    })?;
+    Ok(folder.join("bin/python"))
+}
+
+pub fn jaeger() -> Result<PathBuf> {
+    if let Some(path) = on_path("jaeger") {
+        return Ok(path);
+    }
+    let folder = cached(&format!("jaeger-{JAEGER_VERSION}"), |folder| {
+        let go = on_path("go")
+            .context("put jaeger (version 2) on PATH, or install Go so that it can be built")?;
+        eprintln!("Jaeger is built from source, once. That takes several minutes.");
+        fs::create_dir_all(folder)?;
+        let go = |arguments: &[&str]| run(Command::new(&go).args(arguments).current_dir(folder));
+        go(&["mod", "init", "jaeger"])?;
+        go(&["get", "-tool", &format!("{JAEGER}@{JAEGER_VERSION}")])?;
+        go(&["build", "-v", "-o", "jaeger", JAEGER])
+    })?;
+    Ok(folder.join("jaeger"))
+}

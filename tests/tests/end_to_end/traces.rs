@@ -1,0 +1,122 @@
+//! The trees below requests.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use borehole_tests::{
+    accuracy,
+    agent::{Agent, capture},
+    minio::{Minio, Options},
+    process::Signal,
+    slow_drive::SlowDrive,
+};
+
+use crate::raw_client::RawClient;
+
+#[test]
+fn under_mixed_load_the_spans_agree_with_every_witness() -> Result<()> {
+    let score = accuracy::measure(400, true)?;
+    assert_eq!(score.shortfalls(), [""; 0], "\n{score}");
+    Ok(())
+}
+
+#[test]
+fn a_slow_drive_shows_in_its_storage_os_and_disk_spans() -> Result<()> {
+    const DELAY: u64 = 400;
+    let drives = tempfile::tempdir()?;
+    let slow_path = drives.path().join("d3");
+    let slow = SlowDrive::mount(&slow_path)?;
+    let minio =
+        Minio::start_with(&Options { drives: Some(drives.path().into()), ..Options::default() })?;
+    let spans = capture(minio.pid(), "", || {
+        slow.set_delay(DELAY);
+        minio.put("slow", 500_000)
+    })?;
+
+    let request = spans.request("s3.PutObject", "slow").unwrap();
+    let slow_path = slow_path.to_str().unwrap();
+    for (layer, attribute, expected) in [
+        ("Storage", "borehole.drive", slow_path),
+        ("OS", "file.path", slow_path),
+        ("Disk", "system.device", &slow.device),
+    ] {
+        let slowest = spans
+            .below(request)
+            .filter(|span| span.is(layer))
+            .max_by_key(|span| span.milliseconds())
+            .unwrap();
+        assert!(
+            slowest.get(attribute).starts_with(expected) && slowest.milliseconds() >= DELAY,
+            "{slowest:?}"
+        );
+        assert!(spans.upwards(slowest).any(|span| span.get("borehole.drive") == slow_path));
+    }
+    let created = spans.below(request).filter(|span| span.name == "storage.CreateFile");
+    assert_eq!(created.map(|span| span.get("borehole.drive")).collect::<BTreeSet<_>>().len(), 4);
+    Ok(())
+}
+
+#[test]
+fn a_type_filter_leaves_no_dangling_parent() -> Result<()> {
+    let minio = Minio::start()?;
+    let spans = capture(minio.pid(), "--type S3 --type Os,", || minio.put("filtered", 500_000))?;
+    assert_eq!(
+        spans.all.iter().map(|span| span.get("borehole.type")).collect::<BTreeSet<_>>(),
+        ["OS", "S3"].into()
+    );
+    assert_eq!(
+        spans
+            .all
+            .iter()
+            .filter(|span| spans.lineage(span) == "s3.PutObject > os.fdatasync")
+            .count(),
+        4
+    );
+    assert_eq!(spans.dangling(), 0);
+    Ok(())
+}
+
+#[test]
+fn watch_draws_trees_and_keeps_hostile_keys_as_text() -> Result<()> {
+    let minio = Minio::start()?;
+    let mut agent = Agent::start(&format!("watch --pid {}", minio.pid()))?;
+    RawClient::connect(&minio.address)?.put("/photos/a%1B%5B2J%0Ab", "x")?;
+    agent.0.wait_until("it drew the request", |agent| agent.stdout().contains("s3.PutObject"))?;
+    agent.0.signal(Signal::TERM)?;
+    assert!(agent.0.wait()?.success());
+    let drawn = agent.0.stdout();
+    assert!(
+        drawn.contains(r"s3.PutObject  photos/a\u{1b}[2J\nb  200")
+            && drawn.contains("\n└─ object.PutObject"),
+        "{drawn}"
+    );
+    assert!(drawn.contains("─ storage.RenameData  /") && !drawn.contains('\x1b'), "{drawn}");
+    assert!(agent.0.stderr().contains(&format!("tracing minio (pid {})", minio.pid())));
+    Ok(())
+}
+
+#[test]
+fn killing_the_agent_leaves_the_server_as_it_was() -> Result<()> {
+    let minio = Minio::start()?;
+    let breakpoints = || {
+        anyhow::Ok(
+            std::fs::read_to_string(format!("/proc/{}/smaps", minio.pid()))?
+                .lines()
+                .skip_while(|line| !line.contains("r-xp"))
+                .find(|line| line.starts_with("Anonymous:"))
+                .map(str::to_owned),
+        )
+    };
+    let (before, mut client) = (breakpoints()?, RawClient::connect(&minio.address)?);
+    let mut agent = Agent::start(&format!("watch --pid {}", minio.pid()))?;
+    assert_ne!(breakpoints()?, before, "the probe makes a private copy of one page of code");
+    for index in 0..200 {
+        if index == 100 {
+            agent.0.signal(Signal::KILL)?;
+        }
+        assert_eq!(client.put(&format!("/photos/{index}"), "x")?.status, 200);
+    }
+    agent.0.wait()?;
+    assert_eq!(breakpoints()?, before);
+    Ok(())
+}

@@ -1,0 +1,117 @@
+//! `cargo xtask ebpf`: builds the kernel program. The result is committed so that users need no
+//! BPF toolchain, with a stamp that ties it to its source.
+
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, Result, ensure};
+use borehole_tests::{
+    process::{output, run},
+    tools, workspace,
+};
+use sha2::{Digest, Sha256};
+
+use crate::{
+    cargo::{cargo, target_folder},
+    test::apt_install,
+};
+
+const OBJECT: &str = "ebpf/borehole.bpf.o";
+const STAMP: &str = "ebpf/borehole.bpf.sha256";
+const STALE: &str =
+    "the committed kernel program does not match its source; run `cargo xtask ebpf`";
+const LINKER_VERSION: &str = "0.13.0";
+
+pub fn rebuild() -> Result<()> {
+    fs::write(workspace().join(OBJECT), build()?)?;
+    Ok(fs::write(workspace().join(STAMP), stamp()?)?)
+}
+
+/// Needs no toolchain.
+pub fn check_stamp() -> Result<()> {
+    ensure!(fs::read_to_string(workspace().join(STAMP))? == stamp()?, STALE);
+    Ok(())
+}
+
+/// Holds only with the compiler that built the committed one.
+pub fn check_build() -> Result<()> {
+    ensure!(fs::read(workspace().join(OBJECT))? == build()?, STALE);
+    check_stamp()
+}
+
+fn stamp() -> Result<String> {
+    let mut files = vec![workspace().join(OBJECT), workspace().join("ebpf/Cargo.toml")];
+    for folder in ["common/src", "ebpf/src"] {
+        for entry in fs::read_dir(workspace().join(folder))? {
+            files.push(entry?.path());
+        }
+    }
+    files.sort();
+    let mut hash = Sha256::new();
+    for file in files {
+        hash.update(fs::read(file)?);
+    }
+    Ok(format!("{:x}\n", hash.finalize()))
+}
+
+fn build() -> Result<Vec<u8>> {
+    let mut command = cargo(
+        "build --locked --package borehole-ebpf --profile ebpf --target bpfel-unknown-none -Zbuild-std=core",
+    );
+    // The program takes registers from its settings, so the architecture named here is never used.
+    command.env("RUSTFLAGS", r#"--cfg bpf_target_arch="x86_64""#).env("RUSTC_BOOTSTRAP", "1");
+    command.env("CARGO_TARGET_BPFEL_UNKNOWN_NONE_LINKER", linker()?);
+    if let Some(library) = core_source()? {
+        command.env("__CARGO_TESTS_ONLY_SRC_ROOT", library);
+    }
+    run(&mut command)?;
+    Ok(fs::read(target_folder()?.join("bpfel-unknown-none/ebpf/borehole-ebpf"))?)
+}
+
+fn rustc(flag: &str) -> Result<String> {
+    Ok(output(Command::new("rustc").arg(flag))?.trim().to_owned())
+}
+
+fn linker() -> Result<PathBuf> {
+    if let Some(path) = tools::on_path("bpf-linker") {
+        return Ok(path);
+    }
+    let about = rustc("-vV")?;
+    let llvm = about
+        .split("LLVM version: ")
+        .nth(1)
+        .and_then(|version| version.split('.').next())
+        .context("rustc has no LLVM")?;
+    let folder = tools::cached(&format!("bpf-linker-{LINKER_VERSION}-llvm-{llvm}"), |folder| {
+        let home = PathBuf::from(format!("/usr/lib/llvm-{llvm}"));
+        if !home.join("lib/libPolly.a").exists() {
+            apt_install(&[&format!("llvm-{llvm}-dev"), &format!("libpolly-{llvm}-dev")])?;
+        }
+        let path = format!("{}/bin:{}", home.display(), env::var("PATH")?);
+        let install = format!(
+            "install bpf-linker@{LINKER_VERSION} --locked --no-default-features --features llvm-{llvm} --root"
+        );
+        run(cargo(&install).arg(folder).env("PATH", path))
+    })?;
+    Ok(folder.join("bin/bpf-linker"))
+}
+
+/// The source of `core`, unless the toolchain has it or rustup can add it.
+fn core_source() -> Result<Option<PathBuf>> {
+    const LIBRARY: &str = "lib/rustlib/src/rust/library";
+    if Path::new(&rustc("--print=sysroot")?).join(LIBRARY).exists()
+        || output(Command::new("rustup").args(["component", "add", "rust-src"])).is_ok()
+    {
+        return Ok(None);
+    }
+    let version = rustc("-V")?.split(' ').nth(1).context("rustc has no version")?.to_owned();
+    let folder = tools::cached(&format!("rust-src-{version}"), |folder| {
+        let mut conda = tools::conda_create(folder)
+            .context("run `rustup component add rust-src`, or install micromamba")?;
+        run(conda.args(["--no-deps", &format!("rust-src={version}")]))
+    })?;
+    Ok(Some(folder.join(LIBRARY)))
+}

@@ -1,0 +1,61 @@
+//! `cargo xtask test`: gets what the tests need, and runs them.
+
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use borehole_tests::{
+    process::{self, output, wrapped},
+    tools, vm,
+};
+
+use crate::{cargo::cargo, ebpf, root};
+
+/// Programs that tests run, and their Debian packages.
+const PROGRAMS: [(&str, &str); 6] = [
+    ("busybox", "busybox-static"),
+    ("mkfs.ext4", "e2fsprogs"),
+    ("mkfs.xfs", "xfsprogs"),
+    ("openssl", "openssl"),
+    ("qemu-system-x86_64", "qemu-system-x86"),
+    ("strace", "strace"),
+];
+
+pub fn apt_install(packages: &[&str]) -> Result<()> {
+    if packages.is_empty() {
+        return Ok(());
+    }
+    ensure!(
+        tools::on_path("apt-get").is_some(),
+        "install these first (Debian's names): {}",
+        packages.join(" ")
+    );
+    eprintln!("Installing {}", packages.join(" "));
+    let install = r#"apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends "$@""#;
+    process::run(wrapped(&root::wrapper()?, "sh").args(["-c", install, "sh"]).args(packages))
+}
+
+pub fn install_packages() -> Result<()> {
+    let missing = PROGRAMS.into_iter().filter(|(program, _)| tools::on_path(program).is_none());
+    let has_venv = output(Command::new("python3").args(["-c", "import ensurepip"])).is_ok();
+    apt_install(
+        &missing
+            .map(|(_, package)| package)
+            .chain((!has_venv).then_some("python3-venv"))
+            .collect::<Vec<_>>(),
+    )
+}
+
+pub fn run(filter: Option<String>) -> Result<()> {
+    ebpf::check_stamp()?;
+    install_packages()?;
+    for fetch in [tools::minio, tools::mc, tools::s5cmd, tools::python, tools::jaeger, vm::kernel] {
+        fetch()?;
+    }
+    process::run(&mut cargo("build --workspace --all-targets --locked"))?;
+    let mut tests = cargo("test --workspace --locked --no-fail-fast");
+    let wrapper = root::wrapper()?;
+    if !wrapper.is_empty() {
+        tests.args(["--config", &format!("target.'cfg(unix)'.runner = {wrapper:?}")]);
+    }
+    process::run(tests.args(filter))
+}
