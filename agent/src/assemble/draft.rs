@@ -53,12 +53,16 @@ impl Draft {
         self.last_activity = self.last_activity.max(time);
     }
 
-    pub fn is_due(&self, now: KernelTime) -> bool {
-        let quiet = now.since(self.last_activity) >= LINGER;
+    /// `waits` says whether one of its calls or block requests is still in flight.
+    pub fn is_due(&self, now: KernelTime, waits: bool) -> bool {
+        let quiet = !waits && now.since(self.last_activity) >= LINGER;
+        let age = now.since(self.opened);
         match (&self.exchange, self.origin) {
             (Some((exchange, _)), _) => quiet || now.since(exchange.end) >= LONGEST_LINGER,
             (None, Origin::Request { .. }) => false,
-            (None, Origin::Background(_)) => quiet || now.since(self.opened) >= LONGEST_BACKGROUND,
+            (None, Origin::Background(_)) => {
+                quiet || age >= if waits { LONGEST_LINGER } else { LONGEST_BACKGROUND }
+            }
         }
     }
 }

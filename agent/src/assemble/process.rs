@@ -1,7 +1,7 @@
 //! The open traces of one process, and the requests that they belong to.
 
 use std::{
-    collections::{BTreeMap, HashMap, hash_map::Entry},
+    collections::{BTreeMap, HashMap, HashSet, hash_map::Entry},
     sync::Arc,
     time::Duration,
 };
@@ -234,30 +234,30 @@ impl Process {
         }
         let waiting =
             in_flight.filter_map(|call| self.request_of(call.task, call.context, call.start));
-        let waiting: Vec<_> = waiting.chain(self.blocks.awaited(now, BLOCK_PATIENCE)).collect();
-        for id in waiting {
-            let Some(draft) = self.drafts.get_mut(&id) else { continue };
-            draft.touch(now);
-            if draft.is_due(now) {
+        let waiting: HashSet<_> = waiting.chain(self.blocks.awaited(now, BLOCK_PATIENCE)).collect();
+        self.take(now, budget, |id, draft| {
+            let waits = waiting.contains(&id);
+            let due = draft.is_due(now, waits);
+            if due && waits {
                 draft.incomplete.get_or_insert("call_in_flight");
             }
-        }
-        self.take(now, budget, |draft| draft.is_due(now))
+            due
+        })
     }
 
     /// Takes out every draft, because no more events will come.
     pub fn end(mut self, reason: &'static str, now: KernelTime, budget: &mut Budget) -> Vec<Draft> {
         self.end_connections(reason, now, budget, |_| true);
-        self.take(now, budget, |_| true)
+        self.take(now, budget, |_, _| true)
     }
 
     fn take(
         &mut self,
         now: KernelTime,
         budget: &mut Budget,
-        picks: impl Fn(&Draft) -> bool,
+        picks: impl Fn(DraftId, &mut Draft) -> bool,
     ) -> Vec<Draft> {
-        let taken: Vec<_> = self.drafts.extract_if(.., |_, draft| picks(draft)).collect();
+        let taken: Vec<_> = self.drafts.extract_if(.., |id, draft| picks(*id, draft)).collect();
         let close = |(id, mut draft): (DraftId, Draft)| {
             budget.drafts -= 1;
             budget.nodes -= draft.tree.len();

@@ -37,7 +37,10 @@ impl Client {
         let endpoint = endpoint.clone().user_agent(USER_AGENT).unwrap_or(endpoint);
         let client = TraceServiceClient::new(endpoint.connect_with_connector_lazy(connector));
         Self {
-            client: client.send_compressed(CompressionEncoding::Gzip),
+            // Collectors answer in the encoding of the request.
+            client: client
+                .send_compressed(CompressionEncoding::Gzip)
+                .accept_compressed(CompressionEncoding::Gzip),
             headers: destination
                 .headers
                 .iter()

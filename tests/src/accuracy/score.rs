@@ -1,7 +1,7 @@
 //! Compares the spans with the witnesses.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     fmt,
 };
 
@@ -30,9 +30,12 @@ pub struct Score {
     pub wrong: u64,
     /// File calls under a request whose path names no object, such as a bucket's folder.
     pub unwitnessed: u64,
+    /// File calls left out because the scanner was at the same object at that moment.
+    pub contested: u64,
     pub scanner_calls: u64,
-    /// By name: how many MinIO reported, and how many spans there are, while the load ran.
-    pub storage: BTreeMap<String, [u64; 2]>,
+    /// By name, for calls on the load's objects and for the others: how many MinIO reported
+    /// while the load ran, and how many spans there are.
+    pub storage: BTreeMap<String, [[u64; 2]; 2]>,
     pub closing_line: String,
 }
 
@@ -72,8 +75,17 @@ impl Score {
     ) -> Self {
         let mut score = Self { requests: log.len(), closing_line, ..Self::default() };
         score.compare_requests(log, spans);
-        score.compare_file_calls(log, spans, strace);
-        score.compare_storage(log, spans, records);
+        let mut keys = Keys::new(log);
+        match strace {
+            Some(calls) => calls.iter().for_each(|call| {
+                keys.learn_rename(&call.paths[0], &call.paths[call.paths.len() - 1])
+            }),
+            None => {
+                spans.of_type("OS").map(paths).for_each(|[from, to]| keys.learn_rename(from, to))
+            }
+        }
+        score.compare_file_calls(&keys, &Timetable::new(log), spans, strace, records);
+        score.compare_storage(&keys, log, spans, records);
         score
     }
 
@@ -105,64 +117,102 @@ impl Score {
         self.surplus_spans = by_id.values().map(Vec::len).sum();
     }
 
-    fn compare_file_calls(&mut self, log: &[Logged], spans: &Spans, strace: Option<&[FileCall]>) {
-        let (mut keys, timetable) = (Keys::new(log), Timetable::new(log));
-        match strace {
-            Some(calls) => calls.iter().for_each(|call| {
-                keys.learn_rename(&call.paths[0], &call.paths[call.paths.len() - 1])
-            }),
-            None => {
-                spans.of_type("OS").map(paths).for_each(|[from, to]| keys.learn_rename(from, to))
-            }
+    fn compare_file_calls(
+        &mut self,
+        keys: &Keys,
+        timetable: &Timetable,
+        spans: &Spans,
+        strace: Option<&[FileCall]>,
+        records: &[Record],
+    ) {
+        let mut scans: HashMap<&str, Vec<&Record>> = HashMap::new();
+        for record in records.iter().filter(|record| record.name.starts_with("scanner.")) {
+            keys.object_in([record.path.as_str()])
+                .inspect(|object| scans.entry(object).or_default().push(record));
         }
+        // No witness can say whose a call is while the scanner, too, is at its object.
+        let is_contested = |object: &str, time: u64| {
+            scans.get(object).is_some_and(|scans| {
+                scans.iter().any(|scan| (scan.start..=scan.end).contains(&time))
+            })
+        };
         let mut linked: HashMap<(&str, &str), u64> = HashMap::new();
         for span in spans.of_type("OS") {
             let root = spans.root(span);
-            let truth =
-                keys.object_in(paths(span)).map(|object| timetable.request_at(object, span.start));
             self.scanner_calls += if root.is("Scanner") { span.count() } else { 0 };
-            if strace.is_none() && truth.flatten().is_some() {
-                self.caused += span.count();
-            }
-            match truth {
-                _ if !root.is("S3") => {}
-                None => self.unwitnessed += span.count(),
-                Some(Some(request)) if request.request_id == root.get("aws.request_id") => {
-                    *linked.entry((&request.request_id, &span.name)).or_default() += span.count();
-                }
-                Some(_) => self.wrong += span.count(),
-            }
-        }
-        let Some(calls) = strace else { return self.right = linked.values().sum() };
-        for call in calls {
-            let object = keys.object_in(call.paths.iter().map(String::as_str));
-            let Some(request) = object.and_then(|object| timetable.request_at(object, call.start))
-            else {
+            let Some(object) = keys.object_in(paths(span)) else {
+                self.unwitnessed += if root.is("S3") { span.count() } else { 0 };
                 continue;
             };
-            self.caused += 1;
-            if let Some(left @ 1..) =
-                linked.get_mut(&(request.request_id.as_str(), call.name.as_str()))
-            {
-                *left -= 1;
-                self.right += 1;
+            let truth = timetable.request_at(object, span.start);
+            let placed = truth.filter(|request| request.request_id == root.get("aws.request_id"));
+            match placed {
+                Some(request) => {
+                    *linked.entry((&request.request_id, &span.name)).or_default() += span.count()
+                }
+                None if root.is("S3") => self.wrong += span.count(),
+                None => {}
             }
+            if strace.is_none() && truth.is_some() {
+                // A fold of background calls has one path, which says nothing of the others.
+                let calls = if root.is("S3") { span.count() } else { 1 };
+                self.tally(calls, is_contested(object, span.start), placed.is_some());
+            }
+        }
+        let Some(calls) = strace else { return };
+        let mut caused: Vec<_> = calls
+            .iter()
+            .filter_map(|call| {
+                let object = keys.object_in(call.paths.iter().map(String::as_str))?;
+                Some((
+                    is_contested(object, call.start),
+                    timetable.request_at(object, call.start)?,
+                    call,
+                ))
+            })
+            .collect();
+        caused.sort_by_key(|(contested, ..)| *contested);
+        for (contested, request, call) in caused {
+            let left = linked
+                .get_mut(&(request.request_id.as_str(), call.name.as_str()))
+                .filter(|left| **left > 0);
+            self.tally(1, contested, left.map(|left| *left -= 1).is_some());
         }
         // What is left was put under a request although strace saw no such call.
         self.wrong += linked.values().sum::<u64>();
     }
 
-    fn compare_storage(&mut self, log: &[Logged], spans: &Spans, records: &[Record]) {
+    fn tally(&mut self, calls: u64, contested: bool, right: bool) {
+        if contested {
+            self.contested += calls;
+        } else {
+            self.caused += calls;
+            self.right += if right { calls } else { 0 };
+        }
+    }
+
+    fn compare_storage(&mut self, keys: &Keys, log: &[Logged], spans: &Spans, records: &[Record]) {
         let first = log.iter().map(|request| request.start).min().unwrap_or(0);
         let during = first..log.iter().map(|request| request.end + AFTERMATH).max().unwrap_or(0);
-        for record in records
-            .iter()
-            .filter(|record| record.name.starts_with("storage.") && during.contains(&record.start))
-        {
-            self.storage.entry(record.name.clone()).or_default()[0] += 1;
+        let mut count = |name: &str, start, on_object: bool, side: usize, calls| {
+            if name.starts_with("storage.") && during.contains(&start) {
+                self.storage.entry(name.into()).or_default()[usize::from(!on_object)][side] +=
+                    calls;
+            }
+        };
+        for record in records {
+            count(
+                &record.name,
+                record.start,
+                keys.object_in([record.path.as_str()]).is_some(),
+                0,
+                1,
+            );
         }
-        for span in spans.of_type("Storage").filter(|span| during.contains(&span.start)) {
-            self.storage.entry(span.name.clone()).or_default()[1] += span.count();
+        let on_objects = spans.of_type("OS").filter(|call| keys.object_in(paths(call)).is_some());
+        let on_objects: HashSet<_> = on_objects.map(|call| &call.parent).collect();
+        for span in spans.of_type("Storage") {
+            count(&span.name, span.start, on_objects.contains(&span.id), 1, span.count());
         }
     }
 
@@ -178,6 +228,10 @@ impl Score {
                 "99% of file calls under the right request",
             ),
             (self.wrong * 1000 <= self.caused, "at most 0.1% of file calls under a wrong request"),
+            (
+                self.storage.values().all(|[[own, spans], _]| own.abs_diff(*spans) * 100 <= *own),
+                "Storage counts on the load's objects within 1% of MinIO's",
+            ),
             (self.scanner_calls > 0, "the scanner running"),
         ];
         goals.into_iter().filter(|(met, _)| !met).map(|(_, goal)| goal.to_owned()).collect()
@@ -207,10 +261,11 @@ impl fmt::Display for Score {
             share(self.wrong)
         )?;
         writeln!(out, "linked calls whose path names no object  {}", self.unwitnessed)?;
+        writeln!(out, "calls left out: scanner at their object  {}", self.contested)?;
         writeln!(out, "file calls of the scanner                {}", self.scanner_calls)?;
-        writeln!(out, "{:<32} {:>14} {:>9}", "", "mc admin trace", "borehole")?;
-        for (name, [own, spans]) in &self.storage {
-            writeln!(out, "{name:<32} {own:>14} {spans:>9}")?;
+        writeln!(out, "MinIO's own trace / Borehole   on the load's objects   on other files")?;
+        for (name, [[own, spans], [other_own, other_spans]]) in &self.storage {
+            writeln!(out, "{name:<34} {own:>7} / {spans:<7} {other_own:>9} / {other_spans}")?;
         }
         writeln!(out, "{}", self.closing_line)
     }

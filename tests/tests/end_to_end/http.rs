@@ -92,7 +92,7 @@ fn one_connection_carries_every_kind_of_message() -> Result<()> {
     let minio = Minio::start()?;
     let mut client = RawClient::connect(&minio.address)?;
     let tag = client.put("/photos/old", "0123456789")?.header("etag").unwrap().to_owned();
-    let (smuggled, mut error_length) = (head("DELETE /photos/smuggled", ""), 0);
+    let smuggled = head("DELETE /photos/smuggled", "");
     let spans = capture(minio.pid(), "", || {
         let bodiless = [
             head("HEAD /photos/old", ""),
@@ -134,11 +134,12 @@ fn one_connection_carries_every_kind_of_message() -> Result<()> {
             .read()?;
 
         let padding = format!("X-Pad: {}\r\n", "x".repeat(1015)).repeat(63);
-        error_length = client
+        let status = client
             .send(&head("PUT /photos/large-head", &format!("{padding}Content-Length: 4\r\n")))?
             .send("GET ")?
             .read()?
-            .length;
+            .status;
+        assert_eq!(status, 200);
         client.send(&head("HEAD /photos/none", ""))?.read_head()?;
         Ok(())
     })?;
@@ -155,7 +156,7 @@ fn one_connection_carries_every_kind_of_message() -> Result<()> {
         &format!("s3.GetObject http 200 0 {}", smuggled.len()),
         "s3.PutObject patient 200 2 0",
         "s3.PutObject split 200 1 0",
-        &format!("s3.PutObject large-head 400 4 {error_length} MetadataTooLarge"),
+        "s3.PutObject large-head 200 4 0",
         "s3.HeadObject none 404 0 0 NoSuchKey",
     ];
     assert_eq!(seen, expected);

@@ -55,10 +55,7 @@ fn linux_6_1_verifies_the_probes_and_traces_minio_across_a_clock_step() -> Resul
         {
             assert_eq!(tree.matches(words).count(), count, "{tree}");
         }
-        assert!(
-            tree.contains("disk.write  nvme0n1") && tree.contains("disk.flush  nvme0n1"),
-            "{tree}"
-        );
+        assert!(tree.matches("disk.write  nvme0n1  292.0 KiB").count() == 4, "{tree}");
     }
     line("lost: nothing");
     Ok(())

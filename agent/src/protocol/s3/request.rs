@@ -86,7 +86,9 @@ impl Request {
                 _ => query.raw(key).is_some(),
             }),
         };
-        let present = |name: &str| Some(name.to_owned()).filter(|name| !name.is_empty());
+        let has_place = operation != operations::WRITE_GET_OBJECT_RESPONSE;
+        let present =
+            |name: &str| Some(name.to_owned()).filter(|name| has_place && !name.is_empty());
         let header = |name| headers.get(name).map(|value| bounded(value, LONGEST_FIELD));
         Self {
             method: METHODS.into_iter().find(|known| *known == head.method).unwrap_or("_OTHER"),
@@ -96,7 +98,7 @@ impl Request {
             } else {
                 bounded(path.as_bytes(), LONGEST_FIELD)
             },
-            bucket: present(bucket).filter(|_| operation != operations::WRITE_GET_OBJECT_RESPONSE),
+            bucket: present(bucket),
             key: present(key),
             prefix: query.get("prefix").filter(|_| scope == Scope::Bucket),
             copy_source: copy_source
