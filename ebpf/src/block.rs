@@ -3,7 +3,7 @@
 
 use aya_ebpf::{
     macros::{btf_tracepoint, map},
-    maps::LruHashMap,
+    maps::HashMap,
     programs::BtfTracePointContext,
 };
 use borehole_common::events::{BlockEvent, kind};
@@ -19,9 +19,9 @@ use crate::{
 
 const MOST_BIOS_IN_A_REQUEST: usize = 256;
 
-// The agent counts evictions: it knows how many bios each call queued.
+// The agent counts those that do not fit: it knows how many bios each call queued.
 #[map]
-static BIOS: LruHashMap<u64, BlockEvent> = LruHashMap::with_max_entries(16_384, 0);
+static BIOS: HashMap<u64, BlockEvent> = HashMap::with_max_entries(16_384, 0);
 
 // block_bio_queue(struct bio *bio)
 #[btf_tracepoint(function = "block_bio_queue")]

@@ -16,14 +16,15 @@ pub struct Jaeger {
     pub query_url: String,
     pub http_url: String,
     pub grpc_url: String,
-    _process: Running,
+    storage_address: String,
+    processes: Vec<Running>,
     _folder: TempDir,
 }
 
 impl Jaeger {
     /// With a folder that holds `server.pem`, `server.key` and `ca.pem`, OTLP needs mutual TLS.
     pub fn start(tls: Option<&Path>) -> Result<Self> {
-        let address = || anyhow::Ok(format!("127.0.0.1:{}", free_port()?));
+        let storage_address = address()?;
         let (query, http, grpc) = (address()?, address()?, address()?);
         let receiver = |endpoint: &str| match tls {
             None => json!({ "endpoint": endpoint }),
@@ -35,12 +36,13 @@ impl Jaeger {
         };
         let settings = json!({
             "service": {
-                "extensions": ["jaeger_storage", "jaeger_query"],
+                "extensions": ["jaeger_storage", "jaeger_query", "remote_storage"],
                 "pipelines": { "traces": { "receivers": ["otlp"], "exporters": ["jaeger_storage_exporter"] } },
                 "telemetry": { "metrics": { "level": "none" } },
             },
             "extensions": {
                 "jaeger_storage": { "backends": { "memory": { "memory": { "max_traces": 100_000 } } } },
+                "remote_storage": { "storage": "memory", "endpoint": storage_address },
                 "jaeger_query": {
                     "storage": { "traces": "memory" },
                     "http": { "endpoint": query },
@@ -66,9 +68,43 @@ impl Jaeger {
             query_url: format!("http://{query}"),
             http_url: format!("{scheme}://{http}"),
             grpc_url: format!("{scheme}://{grpc}"),
-            _process: process,
+            storage_address,
+            processes: vec![process],
             _folder: folder,
         })
+    }
+
+    /// The address of a web interface for its traces, if there can be one. A Jaeger built from
+    /// source has only a placeholder page, so an older release's interface is put on its storage.
+    pub fn interface(&mut self) -> Result<Option<String>> {
+        if !ureq::get(&self.query_url)
+            .call()?
+            .body_mut()
+            .read_to_string()?
+            .contains("not the Jaeger UI")
+        {
+            return Ok(Some(self.query_url.clone()));
+        }
+        let Some(program) = tools::jaeger_interface()? else { return Ok(None) };
+        let web = address()?;
+        let mut command = Command::new(program);
+        command.envs([("SPAN_STORAGE_TYPE", "grpc-plugin"), ("JAEGER_DISABLED", "true")]);
+        command.args([
+            "--grpc-storage.server",
+            &self.storage_address,
+            "--query.http-server.host-port",
+            &web,
+        ]);
+        command.args([
+            "--query.grpc-server.host-port",
+            &address()?,
+            "--admin.http.host-port",
+            &address()?,
+        ]);
+        let url = format!("http://{web}");
+        let process = self.processes.push_mut(Running::start(&mut command)?);
+        process.wait_until("Jaeger's interface was ready", |_| ureq::get(&url).call().is_ok())?;
+        Ok(Some(url))
     }
 
     /// Every span of the traces in which a service took part.
@@ -88,6 +124,10 @@ impl Jaeger {
             Ok(Some(self.spans("minio")?).filter(|spans| spans.request(name, key).is_some()))
         })
     }
+}
+
+fn address() -> Result<String> {
+    Ok(format!("127.0.0.1:{}", free_port()?))
 }
 
 fn list(value: &Value) -> impl Iterator<Item = &Value> {

@@ -120,3 +120,12 @@ pub fn jaeger() -> Result<PathBuf> {
     })?;
     Ok(folder.join("jaeger"))
 }
+
+/// conda-forge's Jaeger is older than OTLP, but it has the web interface.
+pub fn jaeger_interface() -> Result<Option<PathBuf>> {
+    let (name, program) = ("jaeger-query", "jaeger-query/bin/jaeger-query");
+    if let Some(mut conda) = conda_create(&cache()?.join(name)) {
+        cached(name, |_| run(conda.arg(name)))?;
+    }
+    Ok(Some(cache()?.join(program)).filter(|path| path.exists()))
+}

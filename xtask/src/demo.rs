@@ -15,7 +15,10 @@ const TRAFFIC: [&str; 4] = [
 pub fn run(with_jaeger: bool) -> Result<()> {
     tools::minio()?;
     tools::mc()?;
-    with_jaeger.then(tools::jaeger).transpose()?;
+    if with_jaeger {
+        tools::jaeger()?;
+        tools::jaeger_interface()?;
+    }
     root::continue_with_release()?;
 
     let minio = Minio::start()?;
@@ -51,9 +54,17 @@ pub fn run(with_jaeger: bool) -> Result<()> {
     println!("\n{}\n", requests.join("\n\n"));
     eprint!("({} traces of background work are not shown)\n{log}", background.len());
 
-    if let Some((jaeger, mut proxy)) = jaeger.zip(proxy) {
+    if let Some((mut jaeger, mut proxy)) = jaeger.zip(proxy) {
         jaeger.await_request("s3.PutObject", "cat.jpg")?;
-        println!("Jaeger: {}/search?service=minio&operation=s3.PutObject", jaeger.query_url);
+        match jaeger.interface()? {
+            Some(url) => println!("Jaeger: {url}/search?service=minio&operation=s3.PutObject"),
+            None => {
+                println!("Jaeger: {}/api/traces?service=minio", jaeger.query_url);
+                eprintln!(
+                    "This Jaeger has no web interface. For one, put a release of jaeger on PATH, or install micromamba."
+                );
+            }
+        }
         eprintln!("Anyone may use {}/photos, and is traced. Ctrl-C ends the demo.", minio.url());
         let stop = std::sync::Arc::new(std::sync::atomic::AtomicBool::new(false));
         for signal in signal_hook::consts::TERM_SIGNALS {
