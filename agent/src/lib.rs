@@ -7,6 +7,8 @@ mod assemble;
 mod binary;
 mod capture;
 mod commands;
+mod config;
+mod control;
 mod discover;
 mod export;
 mod loss;

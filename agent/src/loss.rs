@@ -1,6 +1,9 @@
 //! Counters of everything that the agent saw, or should have seen, and did not deliver.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
 
 macro_rules! losses {
     ($($variant:ident $name:literal,)+) => {
@@ -25,25 +28,41 @@ losses! {
     TraceTableFull "trace_table_full",
     SpanLimit "span_limit",
     BlockUnmatched "block_unmatched",
+    CallerCapped "caller_capped",
     QueueFull "queue_full",
     ExportRefused "export_refused",
     ExportFailed "export_failed",
 }
 
+impl Loss {
+    pub fn name(self) -> &'static str {
+        NAMES[self as usize]
+    }
+}
+
 #[derive(Debug, Default)]
-pub struct Losses([AtomicU64; NAMES.len()]);
+pub struct Losses {
+    counts: [AtomicU64; NAMES.len()],
+    whole: Option<Arc<Losses>>,
+}
 
 impl Losses {
+    /// Counters for one part of the agent, which also add to those of the `whole`.
+    pub fn part_of(whole: Arc<Self>) -> Self {
+        Self { whole: Some(whole), ..Self::default() }
+    }
+
     pub fn add(&self, loss: Loss, count: u64) {
-        self.0[loss as usize].fetch_add(count, Relaxed);
+        self.counts[loss as usize].fetch_add(count, Relaxed);
+        self.whole.iter().for_each(|whole| whole.add(loss, count));
     }
 
     pub fn get(&self, loss: Loss) -> u64 {
-        self.0[loss as usize].load(Relaxed)
+        self.counts[loss as usize].load(Relaxed)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&'static str, u64)> {
-        NAMES.iter().copied().zip(self.0.iter().map(|count| count.load(Relaxed)))
+        NAMES.iter().copied().zip(self.counts.iter().map(|count| count.load(Relaxed)))
     }
 
     /// The counters that are not zero, as `name=count`; empty when nothing was lost.

@@ -21,6 +21,9 @@ pub struct Profile {
     pub domain_variable: Option<String>,
     /// A folder that lies at the root of every drive.
     pub drive_marker: Option<String>,
+    /// Names in paths that are the product's own, and so survive redaction. `*` stands for digits.
+    #[serde(default)]
+    pub own_names: Vec<String>,
     #[serde(default)]
     pub routes: Vec<Route>,
     #[serde(flatten)]

@@ -1,10 +1,15 @@
 //! Finished traces: what `assemble` makes, and `sample` and `export` take.
 
-use std::{borrow::Cow, sync::Arc};
+use std::{borrow::Cow, sync::Arc, time::Duration};
 
 pub use opentelemetry::trace::{SpanId, TraceId};
 
-use crate::trace_type::TraceType;
+use crate::{
+    capture::{KernelTime, event::Draw},
+    profile::Profile,
+    protocol::caller::Caller,
+    trace_type::TraceType,
+};
 
 /// Attribute names. They are a promise to users: docs/spans.md lists them.
 pub mod key {
@@ -79,6 +84,20 @@ impl Attributes {
         self.0.extend(value.map(|value| (key, value.into())));
     }
 
+    /// Changes an attribute that is text, or removes it.
+    pub fn rewrite(&mut self, key: &str, change: impl Fn(&str) -> Option<String>) {
+        self.0.retain_mut(|(name, value)| match value {
+            Value::Text(text) if *name == key => {
+                change(text).map(|new| *text = new.into()).is_some()
+            }
+            _ => true,
+        });
+    }
+
+    pub fn remove(&mut self, key: &str) {
+        self.0.retain(|(name, _)| *name != key);
+    }
+
     pub fn text(&self, key: &str) -> Option<&str> {
         self.0.iter().find_map(|(name, value)| match value {
             Value::Text(text) if *name == key => Some(&**text),
@@ -107,6 +126,8 @@ pub struct Span {
     pub end: u64,
     pub failed: bool,
     pub attributes: Attributes,
+    /// How many bytes at the start of its path name the drive.
+    pub drive_length: Option<usize>,
 }
 
 #[derive(Clone, Debug)]
@@ -116,6 +137,20 @@ pub struct Trace {
     pub resource: Arc<Attributes>,
     /// Each parent comes before its children.
     pub spans: Vec<Span>,
+    /// The W3C `tracestate` of its spans.
+    pub state: String,
+    pub origin: Origin,
+}
+
+/// What sampling needs to know of a trace, and no back end gets.
+#[derive(Clone, Debug, Default)]
+pub struct Origin {
+    pub began: KernelTime,
+    pub draw: Draw,
+    pub caller: Option<Caller>,
+    /// Set on the report of a request that has made no progress for this long.
+    pub stuck_for: Option<Duration>,
+    pub profile: Option<&'static Profile>,
 }
 
 #[cfg(test)]
@@ -132,7 +167,14 @@ impl Trace {
             end: 1,
             failed: false,
             attributes: Attributes::default(),
+            drive_length: None,
         };
-        Self { id: 1.into(), resource: Arc::default(), spans: (1..).zip(types).map(span).collect() }
+        Self {
+            id: 1.into(),
+            resource: Arc::default(),
+            spans: (1..).zip(types).map(span).collect(),
+            state: String::new(),
+            origin: Origin::default(),
+        }
     }
 }

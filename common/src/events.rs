@@ -55,10 +55,12 @@ pub struct Context {
     pub read_to: u32,
     /// When the reader started this line of goroutines; 0 in the reader itself.
     pub branched: u64,
+    /// The sampling of the work; see [`crate::policy`].
+    pub draw: u64,
 }
 
 impl Context {
-    pub const NONE: Self = Self { connection: 0, read_to: 0, branched: 0 };
+    pub const NONE: Self = Self { connection: 0, read_to: 0, branched: 0, draw: 0 };
 }
 
 /// Followed by the bytes that were copied, which may be fewer than `length`.
@@ -67,6 +69,8 @@ impl Context {
 pub struct SocketEvent {
     pub header: Header,
     pub task: Task,
+    /// The sampling of the request that the connection is on.
+    pub draw: u64,
     pub connection: u32,
     pub action: u16,
     /// 1 when this record continues the call of the one before it.
@@ -95,7 +99,7 @@ pub struct FileEvent {
     pub result: i64,
     pub thread: u32,
     pub number: u32,
-    /// How many block requests the call queued.
+    /// How many block requests the call queued, if all of them are reported.
     pub bios: u32,
     /// Bit `n` is set when path `n` could not be followed to the root.
     pub cut_paths: u32,

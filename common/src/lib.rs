@@ -4,4 +4,5 @@
 
 pub mod events;
 pub mod maps;
+pub mod policy;
 pub mod settings;

@@ -67,5 +67,6 @@ pub struct Call {
     pub pid: u32,
     pub number: u32,
     pub bios: u32,
-    pub _padding: u32,
+    /// The file system of the call's descriptor, or 0.
+    pub device: u32,
 }

@@ -33,6 +33,7 @@ pub struct Offsets {
     pub inode_ino: u32,
     pub inode_sb: u32,
     pub super_block_magic: u32,
+    pub super_block_dev: u32,
     pub dentry_parent: u32,
     pub dentry_name: u32,
     pub vfsmount_root: u32,
@@ -127,5 +128,6 @@ pub struct CallShape {
     pub buffer: u8,
     /// The argument that holds `MSG_*` flags.
     pub flags: u8,
-    pub _padding: u8,
+    /// 1 when the result is a new descriptor.
+    pub opens: u8,
 }

@@ -3,25 +3,36 @@
 
 use aya_ebpf::{
     macros::{btf_tracepoint, map},
-    maps::HashMap,
+    maps::LruHashMap,
     programs::BtfTracePointContext,
 };
-use borehole_common::events::{BlockEvent, kind};
+use borehole_common::{
+    events::{BlockEvent, kind},
+    policy::DETAILED,
+};
 use bytemuck::Zeroable;
 
 use crate::{
     calls,
     memory::{as_number, copy_kernel_string, kernel, now},
     processes::current_thread,
-    ring,
+    ring, sampling,
     settings::{member, setting},
 };
 
 const MOST_BIOS_IN_A_REQUEST: usize = 256;
+const EIO: i64 = 5;
 
-// The agent counts those that do not fit: it knows how many bios each call queued.
+#[repr(C)]
+#[derive(Clone, Copy, Zeroable)]
+struct Queued {
+    event: BlockEvent,
+    draw: u64,
+}
+
+// The agent counts evictions: it knows how many bios each call queued.
 #[map]
-static BIOS: HashMap<u64, BlockEvent> = HashMap::with_max_entries(16_384, 0);
+static BIOS: LruHashMap<u64, Queued> = LruHashMap::with_max_entries(16_384, 0);
 
 // block_bio_queue(struct bio *bio)
 #[btf_tracepoint(function = "block_bio_queue")]
@@ -34,7 +45,8 @@ fn block_bio_queue(context: BtfTracePointContext) -> i32 {
         }
         return 0;
     };
-    let mut event = BlockEvent::zeroed();
+    let mut queued = Queued { draw: call.context.draw, ..Queued::zeroed() };
+    let event = &mut queued.event;
     event.header.pid = call.pid;
     event.call_start = call.start;
     event.thread = current_thread();
@@ -44,7 +56,7 @@ fn block_bio_queue(context: BtfTracePointContext) -> i32 {
     let disk: u64 = kernel(member!(kernel::<u64>(member!(bio, bio_bdev)), block_device_disk));
     copy_kernel_string(&mut event.device, member!(disk, gendisk_name));
     call.bios += 1;
-    let _ = BIOS.insert(bio, event, 0);
+    let _ = BIOS.insert(bio, queued, 0);
     0
 }
 
@@ -78,11 +90,16 @@ fn block_bio_complete(context: BtfTracePointContext) -> i32 {
 
 #[inline(never)]
 fn complete(bio: u64, status: u32) {
-    let Some(event) = BIOS.get_ptr_mut(bio) else { return };
+    let Some(queued) = BIOS.get_ptr_mut(bio) else { return };
     // SAFETY: RCU keeps the entry's memory until the program ends, and a bio completes on one CPU.
-    let event = unsafe { &mut *event };
+    let Queued { event, draw } = unsafe { &mut *queued };
     event.header = ring::header(kind::BLOCK, event.header.pid, now());
     event.status = status;
-    ring::send(bytemuck::bytes_of(event));
+    let (took, result) = (event.header.time - event.queued, if status == 0 { 0 } else { -EIO });
+    if *draw & DETAILED != 0
+        || sampling::policy().is_some_and(|policy| sampling::stands_out(policy, took, result))
+    {
+        ring::send(bytemuck::bytes_of(event));
+    }
     let _ = BIOS.remove(bio);
 }

@@ -9,6 +9,7 @@ use aya_ebpf::{
 };
 use borehole_common::{
     maps::{Call, loss, wants},
+    policy::DETAILED,
     settings::{CALL_NUMBERS, CallShape, NO_ARGUMENT, effect},
 };
 use bytemuck::{Pod, Zeroable};
@@ -18,9 +19,10 @@ use crate::{
     files,
     memory::{kernel, now},
     processes::{current_thread, selected},
-    ring,
+    ring, sampling,
     settings::{setting, shape_of},
-    sockets, tasks,
+    sockets, tasks, totals,
+    trace_headers::Scan,
 };
 
 const MAX_THREADS: u32 = 16_384;
@@ -34,6 +36,7 @@ const RESTARTS: core::ops::RangeInclusive<i64> = -516..=-512;
 pub struct Workspace {
     pub file: files::Record,
     pub socket: sockets::Record,
+    pub scan: Scan,
 }
 
 #[map]
@@ -47,6 +50,13 @@ static WORKSPACES: HashMap<u32, Workspace> =
 #[map]
 static BLANK: Array<Workspace> = Array::with_max_entries(1, 0);
 
+#[inline(always)]
+pub fn blank<V: Pod>() -> Option<&'static V> {
+    const { assert!(size_of::<V>() <= size_of::<Workspace>() && align_of::<V>() <= 8) };
+    // SAFETY: the blank is large and aligned enough, as asserted, and zeroes are a valid `V`.
+    Some(unsafe { &*BLANK.get_ptr(0)?.cast::<V>() })
+}
+
 /// The current thread's entry in a table keyed by thread.
 #[inline(always)]
 fn own<V>(table: &HashMap<u32, V>) -> Option<&'static mut V> {
@@ -59,10 +69,7 @@ fn own_or_new<V: Pod>(table: &HashMap<u32, V>) -> Option<&'static mut V> {
     if let Some(entry) = own(table) {
         return Some(entry);
     }
-    const { assert!(size_of::<V>() <= size_of::<Workspace>() && align_of::<V>() <= 8) };
-    // SAFETY: the blank is large and aligned enough, as asserted, and zeroes are a valid `V`.
-    let blank = unsafe { &*BLANK.get_ptr(0)?.cast::<V>() };
-    if table.insert(current_thread(), blank, 0).is_err() {
+    if table.insert(current_thread(), blank::<V>()?, 0).is_err() {
         ring::count_loss(loss::THREAD_TABLE_FULL);
     }
     own(table)
@@ -118,6 +125,7 @@ fn enter(registers: u64, number: u64) -> Option<()> {
     call.socket = 0;
     call.files = 0;
     call.bios = 0;
+    call.device = 0;
     call.pid = pid;
     call.wants = process.wants;
     call.number = number as u32;
@@ -134,6 +142,15 @@ fn enter(registers: u64, number: u64) -> Option<()> {
     }
     call.task = tasks::current(&process, registers);
     call.context = tasks::context_of(pid, &call.task);
+    let policy = sampling::policy()?;
+    let start = now();
+    call.context.draw = sampling::draw_of(policy, &call.context, pid, start);
+    if call.context.draw & DETAILED == 0 && policy.slow_call | policy.routine_errors == 0 {
+        call.files = 0;
+        if call.socket == 0 {
+            return None;
+        }
+    }
     let workspace = own_or_new(&WORKSPACES)?;
     if call.socket != 0 {
         sockets::begin(call, &mut workspace.socket);
@@ -141,7 +158,7 @@ fn enter(registers: u64, number: u64) -> Option<()> {
     if shape.effect == effect::CLOSE && call.files != 0 {
         files::name_operands(call, &mut workspace.file);
     }
-    call.start = now();
+    call.start = start;
     Some(())
 }
 
@@ -152,7 +169,10 @@ fn note_operand(call: &mut Call, shape: &CallShape, index: usize) {
         call.files |= 1 << index;
     } else if operand.descriptor != NO_ARGUMENT {
         match classify(argument(call, operand.descriptor)) {
-            Descriptor::File => call.files |= 1 << index,
+            Descriptor::File { device } => {
+                call.files |= 1 << index;
+                call.device = device;
+            }
             Descriptor::Connection { socket, inode } if shape.effect != effect::METADATA => {
                 call.socket = socket;
                 call.connection = inode;
@@ -175,16 +195,48 @@ fn exit(context: &BtfTracePointContext) -> Option<()> {
         && !RESTARTS.contains(&result)
         && let Some(workspace) = own(&WORKSPACES)
     {
-        if call.files != 0 {
-            if shape_of(call.number.into()).effect != effect::CLOSE {
-                files::name_operands(call, &mut workspace.file);
-            }
-            files::finish(context, call, &mut workspace.file, end, result);
-        }
+        finish_file(context, call, &mut workspace.file, end, result);
         if call.socket != 0 {
-            sockets::finish(call, &mut workspace.socket, end, result);
+            sockets::finish(call, workspace, end, result);
         }
     }
     call.start = 0;
     Some(())
+}
+
+#[inline(never)]
+fn finish_file(
+    context: &BtfTracePointContext,
+    call: &mut Call,
+    record: &mut files::Record,
+    end: u64,
+    result: i64,
+) {
+    if call.files == 0 || is_left_out(call, end - call.start, result) {
+        return;
+    }
+    if shape_of(call.number.into()).effect != effect::CLOSE {
+        files::name_operands(call, record);
+    }
+    files::finish(context, call, record, end, result);
+}
+
+/// Whether a finished file call goes unreported, in which case it is added to its request's totals.
+#[inline(never)]
+fn is_left_out(call: &mut Call, nanoseconds: u64, result: i64) -> bool {
+    let Some(policy) = sampling::policy() else { return false };
+    if call.context.draw & DETAILED != 0 || sampling::stands_out(policy, nanoseconds, result) {
+        return false;
+    }
+    if policy.slow_call != 0 && call.context.connection != 0 {
+        let shape = shape_of(call.number.into());
+        if shape.opens != 0
+            && let Descriptor::File { device } = classify(result as u64)
+        {
+            call.device = device;
+        }
+        let bytes = if shape.effect == effect::METADATA { 0 } else { result.max(0) };
+        totals::add(call, nanoseconds, bytes as u64);
+    }
+    true
 }

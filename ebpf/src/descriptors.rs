@@ -13,7 +13,9 @@ const AF_INET: u16 = 2;
 pub const AF_INET6: u16 = 10;
 
 pub enum Descriptor {
-    File,
+    File {
+        device: u32,
+    },
     /// A TCP connection that the process accepted.
     Connection {
         socket: u64,
@@ -46,7 +48,7 @@ pub fn classify(descriptor: u64) -> Descriptor {
             let super_block: u64 = kernel(member!(inode, inode_sb));
             match kernel(member!(super_block, super_block_magic)) {
                 ANONYMOUS_INODE_MAGIC => Descriptor::Other,
-                _ => Descriptor::File,
+                _ => Descriptor::File { device: kernel(member!(super_block, super_block_dev)) },
             }
         }
         SOCKET => {

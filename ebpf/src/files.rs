@@ -4,6 +4,7 @@ use aya_ebpf::programs::BtfTracePointContext;
 use borehole_common::{
     events::{CALL_FRAMES, FileEvent, kind},
     maps::{Call, wants},
+    policy::DETAILED,
     settings::NO_ARGUMENT,
 };
 use bytemuck::{Pod, Zeroable};
@@ -86,7 +87,7 @@ fn name_operand(call: &Call, record: &mut Record, index: usize) -> bool {
         }
     }
     if operand.descriptor != NO_ARGUMENT && descriptor as i32 != AT_FDCWD {
-        if operand.path != NO_ARGUMENT && !matches!(classify(descriptor), Descriptor::File) {
+        if operand.path != NO_ARGUMENT && !matches!(classify(descriptor), Descriptor::File { .. }) {
             return false;
         }
         from = member!(file_of(descriptor), file_path);
@@ -146,7 +147,7 @@ pub fn finish(
     event.result = result;
     event.thread = current_thread();
     event.number = call.number;
-    event.bios = call.bios;
+    event.bios = if call.context.draw & DETAILED != 0 { call.bios } else { 0 };
     let tail = fresh(&record.used) as usize % PATHS + fresh(&event.stack_length) as usize % 1024;
     ring::send(&bytemuck::bytes_of(record)[..size_of::<FileEvent>() + tail]);
 }

@@ -12,9 +12,13 @@ mod files;
 mod memory;
 mod processes;
 mod ring;
+mod sampling;
 mod settings;
 mod sockets;
 mod tasks;
+mod totals;
+mod trace_headers;
+mod turns;
 
 #[cfg(target_arch = "bpf")]
 #[panic_handler]

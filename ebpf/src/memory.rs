@@ -78,3 +78,15 @@ pub fn lookup<K, V: Pod>(map: &HashMap<K, V>, key: &K) -> Option<V> {
 pub fn as_number(pointer: u64) -> u64 {
     kernel(&raw const pointer as u64)
 }
+
+#[inline(always)]
+pub fn add_atomically(counter: &mut u64, amount: u64) {
+    // The BPF target has atomic addition, but `core::sync` does not offer it there.
+    #[cfg(target_arch = "bpf")]
+    // SAFETY: a reference is valid and aligned.
+    unsafe {
+        use core::intrinsics::{AtomicOrdering::Relaxed, atomic_xadd};
+        atomic_xadd::<u64, u64, { Relaxed }>(counter, amount)
+    };
+    let _ = (counter, amount);
+}

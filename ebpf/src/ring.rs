@@ -10,7 +10,7 @@ use borehole_common::{
     maps::{RING_BYTES, loss},
 };
 
-use crate::memory::fresh;
+use crate::memory::{add_atomically, fresh};
 
 #[map]
 pub static EVENTS: RingBuf = RingBuf::with_byte_size(RING_BYTES, 0);
@@ -21,14 +21,8 @@ static LOSSES: Array<u64> = Array::with_max_entries(loss::COUNT, 0);
 #[inline(always)]
 pub fn count_loss(index: u32) {
     if let Some(counter) = LOSSES.get_ptr_mut(index) {
-        // The BPF target has atomic addition, but `core::sync` does not offer it there.
-        #[cfg(target_arch = "bpf")]
-        // SAFETY: an array's entry is aligned and lives as long as the map.
-        unsafe {
-            use core::intrinsics::{AtomicOrdering::Relaxed, atomic_xadd};
-            atomic_xadd::<u64, u64, { Relaxed }>(counter, 1)
-        };
-        let _ = counter;
+        // SAFETY: an array's entry lives as long as the map, and is only added to atomically.
+        add_atomically(unsafe { &mut *counter }, 1);
     }
 }
 

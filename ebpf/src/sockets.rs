@@ -1,7 +1,6 @@
 //! Reports the traffic of accepted TCP connections: every call's place in the stream, and the
 //! bytes where a message head can be.
 
-use aya_ebpf::{macros::map, maps::LruHashMap};
 use borehole_common::{
     events::{Context, SocketEvent, action, kind},
     maps::Call,
@@ -10,21 +9,21 @@ use borehole_common::{
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    calls::argument,
+    calls::{Workspace, argument},
     descriptors::AF_INET6,
     memory::{copy_user, fresh, kernel, user},
     ring,
     settings::{member, shape_of},
     tasks,
+    turns::{self, Traffic},
 };
 
 /// The most bytes in one record, and how much of a call is copied once the window has passed.
 const PIECE: usize = 4096;
-/// After the direction of traffic changes, this much is copied whole: the largest head, and more.
-const HEAD_WINDOW: u32 = 68 * 1024;
 /// The most buffers and pieces that one call is followed through.
-const MOST_STEPS: usize = 128;
+const MOST_STEPS: usize = 96;
 
+const UNREPORTED: u16 = 0;
 const EINTR: i64 = 4;
 const EAGAIN: i64 = 11;
 /// `MSG_OOB`, `MSG_PEEK` and `MSG_ERRQUEUE`: reads that do not advance the stream.
@@ -48,18 +47,6 @@ pub struct Record {
     step: u64,
 }
 
-/// A run of calls in one direction.
-#[repr(C)]
-#[derive(Clone, Copy)]
-struct Turn {
-    sends: u32,
-    window_left: u32,
-}
-
-// Evicting an entry loses nothing: the connection only gets a new window.
-#[map]
-static TURNS: LruHashMap<u32, Turn> = LruHashMap::with_max_entries(16_384, 0);
-
 /// Notes what has to be read before the call: afterwards a FIN may have moved the sequence
 /// numbers, and a close has freed the socket.
 #[inline(always)]
@@ -76,8 +63,24 @@ pub fn begin(call: &mut Call, record: &mut Record) {
     };
 }
 
+/// The steps share nothing but memory. Older verifiers would otherwise walk each loop once for
+/// every path that leads to it, and run out of patience.
 #[inline(always)]
-pub fn finish(call: &Call, record: &mut Record, end: u64, result: i64) {
+pub fn finish(call: &Call, workspace: &mut Workspace, end: u64, result: i64) {
+    describe(call, workspace, end, result);
+    if fresh(&workspace.socket.event.action) == UNREPORTED {
+        return;
+    }
+    workspace.scan.run();
+    settle_draw(call, workspace);
+    copy(&mut workspace.socket);
+}
+
+#[inline(never)]
+fn describe(call: &Call, workspace: &mut Workspace, end: u64, result: i64) {
+    let record = &mut workspace.socket;
+    record.event.action = UNREPORTED;
+    workspace.scan.aim(0, 0);
     let shape = shape_of(call.number.into());
     let sends = call.sends != 0;
     let peeks = shape.flags != NO_ARGUMENT && argument(call, shape.flags) & NOT_CONSUMING != 0;
@@ -100,16 +103,44 @@ pub fn finish(call: &Call, record: &mut Record, end: u64, result: i64) {
     };
     record.used = 0;
     record.unreported = 0;
+    record.wanted = 0;
     if result > 0 {
         let length = if shape.buffer == buffer::MESSAGES { moved(call) } else { result as u32 };
-        if !sends {
-            claim(call, length);
-        }
+        aim(call, record, shape.buffer, length);
+        let contiguous = fresh(&record.source_length).min(length.into());
+        let traffic = Traffic { length, address: record.source, contiguous };
+        let (draw, window) =
+            turns::advance(call, &traffic, &mut workspace.scan).unwrap_or_default();
+        record.event.draw = draw;
         record.unreported = length.into();
-        record.wanted = length.min(window(call, length).max(PIECE as u32)).into();
-        copy(call, record, shape.buffer);
+        if matches!(shape.buffer, buffer::FLAT | buffer::VECTOR | buffer::MESSAGE) {
+            record.wanted = length.min(window.max(PIECE as u32)).into();
+        }
     } else if shape.effect == effect::CLOSE {
-        let _ = TURNS.remove(call.connection);
+        turns::forget(call.connection);
+    }
+}
+
+#[inline(never)]
+fn settle_draw(call: &Call, workspace: &mut Workspace) {
+    let Record { event, unreported, .. } = &mut workspace.socket;
+    if workspace.scan.may_be_wanted()
+        && let Some(draw) = turns::follow_caller(call.connection, event.header.time)
+    {
+        event.draw = draw;
+    }
+    if event.action == action::RECEIVED {
+        claim(call, *unreported as u32, event.draw);
+    }
+}
+
+#[inline(never)]
+fn copy(record: &mut Record) {
+    for _ in 0..MOST_STEPS {
+        if fresh(&record.wanted) == 0 {
+            break;
+        }
+        copy_step(record);
     }
     send(record, fresh(&record.unreported));
 }
@@ -124,70 +155,58 @@ fn moved(call: &Call) -> u32 {
 
 /// Makes the task this connection's reader, unless it only reads on the reader's behalf.
 #[inline(always)]
-fn claim(call: &Call, length: u32) {
+fn claim(call: &Call, length: u32, draw: u64) {
     if call.context.connection != call.connection || call.context.branched == 0 {
         let read_to = call.read_at.wrapping_add(length);
-        let context = Context { connection: call.connection, read_to, branched: 0 };
+        let context = Context { connection: call.connection, read_to, branched: 0, draw };
         tasks::bind(call.pid, &call.task, context);
     }
 }
 
-/// How much of the head window was left before this call.
+/// Points the copy at the call's first buffer, or at 0 when its bytes are not in memory.
 #[inline(always)]
-fn window(call: &Call, length: u32) -> u32 {
-    // SAFETY: RCU keeps the entry's memory until the program ends, and it is plain numbers.
-    let turn = TURNS.get_ptr(call.connection).map(|turn| unsafe { *turn });
-    let left = turn.filter(|turn| turn.sends == call.sends).map_or(HEAD_WINDOW, |t| t.window_left);
-    if left != 0 {
-        let turn = Turn { sends: call.sends, window_left: left.saturating_sub(length) };
-        let _ = TURNS.insert(call.connection, turn, 0);
-    }
-    left
-}
-
-#[inline(always)]
-fn copy(call: &Call, record: &mut Record, layout: u8) {
+fn aim(call: &Call, record: &mut Record, layout: u8, length: u32) {
     let pointer = call.arguments[1];
-    record.source = pointer;
-    record.source_length = 0;
-    match layout {
-        buffer::FLAT => record.source_length = record.wanted,
-        buffer::VECTOR => record.next_vector = pointer,
-        buffer::MESSAGE => record.next_vector = user(pointer + MSGHDR_IOV),
+    (record.source, record.source_length) = (0, 0);
+    record.next_vector = match layout {
+        buffer::FLAT => return (record.source, record.source_length) = (pointer, length.into()),
+        buffer::VECTOR => pointer,
+        buffer::MESSAGE => user(pointer + MSGHDR_IOV),
         _ => return,
-    }
-    for _ in 0..MOST_STEPS {
-        if !copy_step(record) {
-            break;
-        }
-    }
+    };
+    next_buffer(record);
 }
 
-/// Copies from one buffer into one piece, and returns whether there is more to copy.
+#[inline(always)]
+fn next_buffer(record: &mut Record) {
+    [record.source, record.source_length] = user(record.next_vector);
+    record.next_vector += IOVEC_SIZE;
+}
+
+/// Copies from one buffer into one piece.
 #[inline(never)]
-fn copy_step(record: &mut Record) -> bool {
+fn copy_step(record: &mut Record) {
     if fresh(&record.used) == PIECE as u64 {
         send(record, PIECE as u64);
     }
     if fresh(&record.source_length) == 0 {
-        [record.source, record.source_length] = user(record.next_vector);
-        record.next_vector += IOVEC_SIZE;
+        next_buffer(record);
     }
     let used = fresh(&record.used) as usize % PIECE;
     record.step = fresh(&record.source_length).min(record.wanted).min((PIECE - used) as u64);
     let step = fresh(&record.step);
     if step == 0 {
-        return true;
+        return;
     }
     let last = (fresh(&record.step) as usize).wrapping_sub(1) % PIECE;
     if !copy_user(&mut record.data[used..][..=last], record.source) {
-        return false;
+        record.wanted = 0;
+        return;
     }
     record.used = fresh(&record.used) + step;
     record.source += step;
     record.source_length -= step;
     record.wanted -= step;
-    fresh(&record.wanted) != 0
 }
 
 /// Sends what has been copied, as the start of the stream's next `length` bytes.

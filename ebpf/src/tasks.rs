@@ -12,12 +12,13 @@ use aya_ebpf::{
 use borehole_common::{
     events::{Context, SpawnEvent, Task, kind},
     maps::{Process, TaskContext, TaskKey, loss, wants},
+    policy::DETAILED,
 };
 
 use crate::{
     memory::{kernel, lookup, now, user},
     processes::{current_thread, selected},
-    ring,
+    ring, sampling,
     settings::setting,
 };
 
@@ -105,7 +106,10 @@ fn goroutine_started(probe: ProbeContext) -> u32 {
         }
         bind(pid, &child, context);
     }
-    if process.wants & wants::STACKS == 0 {
+    // Background goroutines can live for long, so their ancestry is always worth having.
+    let detailed = sampling::policy()
+        .is_some_and(|policy| sampling::draw_of(policy, &context, pid, time) & DETAILED != 0);
+    if process.wants & wants::STACKS == 0 || (context.connection != 0 && !detailed) {
         return 0;
     }
     let Some(mut entry) = ring::EVENTS.reserve::<SpawnEvent>(0) else {

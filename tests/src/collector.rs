@@ -161,6 +161,7 @@ pub fn decode(body: &[u8]) -> Vec<Span> {
             id: hex(&span.span_id),
             parent: hex(&span.parent_span_id),
             name: span.name.clone(),
+            state: span.trace_state.clone(),
             served: span.kind() == SpanKind::Server,
             failed: span.status.as_ref().is_some_and(|status| status.code() == StatusCode::Error),
             start: span.start_time_unix_nano,

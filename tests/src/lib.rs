@@ -7,6 +7,7 @@ pub mod collector;
 pub mod jaeger;
 pub mod minio;
 pub mod process;
+pub mod service;
 pub mod slow_drive;
 pub mod spans;
 pub mod tools;

@@ -65,6 +65,11 @@ pub fn wrapped(wrapper: &[String], program: impl AsRef<std::ffi::OsStr>) -> Comm
     command
 }
 
+/// A process that does nothing, for tests that need a pid to trace.
+pub fn bystander() -> Result<Running> {
+    Running::start(Command::new("sleep").arg("600"))
+}
+
 pub struct Running {
     name: String,
     child: Child,

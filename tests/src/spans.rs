@@ -9,6 +9,8 @@ pub struct Span {
     /// Empty for a root.
     pub parent: String,
     pub name: String,
+    /// Its `tracestate`.
+    pub state: String,
     pub served: bool,
     pub failed: bool,
     /// Nanoseconds since the Unix epoch.

@@ -7,10 +7,16 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
+use sha2::{Digest, Sha256};
 
 use crate::process::run;
 
-const BOTO3: &str = "boto3==1.45.8";
+const PYTHON_PACKAGES: &[&str] = &[
+    "boto3==1.45.8",
+    "opentelemetry-exporter-otlp-proto-http==1.45.0",
+    "opentelemetry-instrumentation-urllib3==0.66b0",
+    "opentelemetry-sdk==1.45.0",
+];
 const JAEGER: &str = "github.com/jaegertracing/jaeger/cmd/jaeger";
 const JAEGER_VERSION: &str = "v1.75.0";
 
@@ -95,12 +101,13 @@ pub fn s5cmd() -> Result<PathBuf> {
     go_program("s5cmd", "s5cmd", "github.com/peak/s5cmd/v2@v2.3.0")
 }
 
-/// A Python that has boto3.
+/// A Python that has boto3 and OpenTelemetry's SDK.
 pub fn python() -> Result<PathBuf> {
-    let folder = cached(&BOTO3.replace("==", "-"), |folder| {
-        run(Command::new("python3").args(["-m", "venv"]).arg(folder))?;
-        run(Command::new(folder.join("bin/pip")).args(["install", BOTO3]))
-    })?;
+    let folder =
+        cached(&format!("python-{:.8x}", Sha256::digest(PYTHON_PACKAGES.concat())), |folder| {
+            run(Command::new("python3").args(["-m", "venv"]).arg(folder))?;
+            run(Command::new(folder.join("bin/pip")).arg("install").args(PYTHON_PACKAGES))
+        })?;
     Ok(folder.join("bin/python"))
 }
 

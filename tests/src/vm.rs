@@ -84,7 +84,7 @@ pub fn run_script(programs: &[(&str, PathBuf)], script: &str) -> Result<String> 
         inside(tools::on_path("mkfs.ext4").context("mkfs.ext4 is missing")?)
             .args(["-q", "drive", "2G"]),
     )?;
-    let machine = "600 qemu-system-x86_64 -accel tcg -cpu max -m 2G -smp 2 -nographic -no-reboot -nic none \
+    let machine = "400 qemu-system-x86_64 -accel tcg -cpu max -m 2G -smp 2 -nographic -no-reboot -nic none \
         -initrd initramfs -drive file=drive,format=raw,if=none,id=drive -device nvme,serial=1,drive=drive";
     let mut qemu = inside("timeout".into());
     qemu.args(machine.split_whitespace())

@@ -42,16 +42,10 @@ impl Blocks {
         end: KernelTime,
     ) -> Option<(DraftId, NodeId, Leaf)> {
         let leaf = Leaf {
-            name: request.span_name,
-            trace_type: TraceType::Disk,
-            link: "thread",
-            start: request.queued,
-            end,
             bytes: Some(request.bytes.into()).filter(|bytes| *bytes > 0),
             failure: request.failed.then_some(Failure { name: "EIO", is_fault: true }),
             subject: Some(request.device),
-            destination: None,
-            incomplete: None,
+            ..Leaf::new(request.span_name, TraceType::Disk, "thread", request.queued, end)
         };
         if let Some(owner) = self.owners.get_mut(&request.call) {
             let place = (owner.draft, owner.node, leaf);

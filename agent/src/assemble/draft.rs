@@ -3,7 +3,14 @@
 use std::time::Duration;
 
 use super::{spans::Endpoints, tree::Tree};
-use crate::{capture::KernelTime, protocol::http::Exchange};
+use crate::{
+    capture::{
+        KernelTime,
+        event::{Draw, Total},
+    },
+    protocol::http::Exchange,
+    span::TraceId,
+};
 
 /// A server can answer at quorum while other drives still work, so a trace waits for quiet.
 const LINGER: Duration = Duration::from_millis(500);
@@ -29,6 +36,13 @@ pub enum Origin {
 
 pub struct Draft {
     pub origin: Origin,
+    pub draw: Draw,
+    /// Fixed by the first report of a stuck request, so that its trace follows under the same id.
+    pub id: Option<TraceId>,
+    /// What the kernel added up, if it did so for this request alone.
+    pub totals: Option<Vec<Total>>,
+    /// The longest stall that has been reported.
+    pub stuck_for: Duration,
     pub opened: KernelTime,
     pub last_activity: KernelTime,
     /// Set once the request has ended.
@@ -38,9 +52,13 @@ pub struct Draft {
 }
 
 impl Draft {
-    pub fn new(origin: Origin, opened: KernelTime) -> Self {
+    pub fn new(origin: Origin, draw: Draw, opened: KernelTime) -> Self {
         Self {
             origin,
+            draw,
+            id: None,
+            totals: Some(Vec::new()),
+            stuck_for: Duration::ZERO,
             opened,
             last_activity: opened,
             exchange: None,

@@ -29,3 +29,8 @@ pub fn failure(result: i64) -> Option<Failure> {
     let other = Failure { name: "_OTHER", is_fault: true };
     (result < 0).then(|| find(ROUTINE, false).or_else(|| find(FAULTS, true)).unwrap_or(other))
 }
+
+/// A bit for each routine error number, for the kernel program.
+pub fn routine_errors() -> u64 {
+    ROUTINE.iter().filter_map(|(number, _)| 1u64.checked_shl(*number as u32)).sum()
+}

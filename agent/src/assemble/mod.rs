@@ -9,6 +9,7 @@ mod errno;
 mod lineage;
 mod process;
 mod requests;
+mod slow;
 mod spans;
 #[cfg(test)]
 mod tests;
@@ -18,11 +19,12 @@ mod work;
 use std::{collections::BTreeMap, sync::Arc};
 
 use budget::Budget;
+pub use errno::routine_errors;
 use process::Process;
 
 use crate::{
     capture::{
-        Moment,
+        KernelTime, Moment,
         event::{Body, Event, Pid, Tick},
     },
     discover::Server,
@@ -53,6 +55,14 @@ impl Assembler {
 
     pub fn has_open_traces(&self) -> bool {
         self.budget.drafts > 0
+    }
+
+    /// When the oldest open trace began.
+    pub fn oldest_open(&self) -> Option<KernelTime> {
+        self.processes
+            .values()
+            .filter_map(|process| Some(process.drafts.first_key_value()?.1.opened))
+            .min()
     }
 
     pub fn feed(&mut self, event: Event) {

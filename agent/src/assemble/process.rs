@@ -18,7 +18,7 @@ use super::{
 use crate::{
     capture::{
         KernelTime,
-        event::{Context, SocketAction, SocketCall, Task, UnfinishedCall},
+        event::{Context, Draw, SocketAction, SocketCall, Task, UnfinishedCall},
     },
     discover::Server,
     loss::Loss,
@@ -36,7 +36,7 @@ pub struct Process {
     pub blocks: Blocks,
     pub drafts: BTreeMap<DraftId, Draft>,
     pub background: HashMap<Group, DraftId>,
-    connections: HashMap<u32, Served>,
+    pub connections: HashMap<u32, Served>,
     /// How many unanswered requests each plain thread has read.
     threads: HashMap<u64, u32>,
     domains: Arc<[String]>,
@@ -66,13 +66,14 @@ impl Process {
     pub fn open(
         &mut self,
         origin: Origin,
+        draw: Draw,
         time: KernelTime,
         budget: &mut Budget,
     ) -> Option<DraftId> {
         budget.allows_draft().then(|| {
             budget.drafts += 1;
             self.drafts_made += 1;
-            self.drafts.insert(self.drafts_made, Draft::new(origin, time));
+            self.drafts.insert(self.drafts_made, Draft::new(origin, draw, time));
             self.drafts_made
         })
     }
@@ -108,6 +109,9 @@ impl Process {
                 Endpoints { client: call.peer, server_port: call.local_port },
             ));
         }
+        if call.action == SocketAction::Received {
+            self.note_draw(call);
+        }
         self.drive(call.connection, budget, |served, out| {
             served.closed = call.action == SocketAction::Closed;
             served.http.feed(call, time, lost_before, out);
@@ -120,6 +124,20 @@ impl Process {
             });
         }
         self.drop_if_done(call.connection, budget);
+    }
+
+    /// The kernel can draw again inside a request, when a pipelined body looks like a method.
+    fn note_draw(&mut self, call: &SocketCall) -> Option<()> {
+        let served = self.connections.get_mut(&call.connection)?;
+        served.draw = call.draw;
+        let draft = self.drafts.get_mut(&served.current?.1)?;
+        if draft.draw.is_detailed()
+            && !call.draw.is_detailed()
+            && !served.http.current()?.request_is_whole
+        {
+            draft.incomplete.get_or_insert("summary");
+        }
+        Some(())
     }
 
     /// Runs `step` on a connection, and acts on what that brings.
@@ -143,8 +161,18 @@ impl Process {
         let origin = Origin::Request { connection };
         match progress {
             Progress::Began { number, reader, at } => {
-                self.connections.get_mut(&connection)?.end_turn(at);
-                let draft = self.open(origin, at, budget)?;
+                let served = self.connections.get_mut(&connection)?;
+                served.end_turn(at);
+                let (draw, previous) = (served.draw, served.last_draft());
+                let draft = self.open(origin, draw, at, budget)?;
+                // Pipelined requests share a draw, and so would share its totals.
+                if let Some(previous) = previous
+                    .filter(|id| self.drafts.get(id).is_some_and(|other| other.draw == draw))
+                {
+                    for id in [previous, draft] {
+                        self.drafts.get_mut(&id)?.totals = None;
+                    }
+                }
                 let served = self.connections.get_mut(&connection)?;
                 served.begin_turn(draft, at);
                 served.current = Some((number, draft, reader));
@@ -154,7 +182,7 @@ impl Process {
             }
             Progress::Ended(exchange) => {
                 let served = self.connections.get_mut(&connection)?;
-                let endpoints = served.endpoints;
+                let (endpoints, draw) = (served.endpoints, served.draw);
                 let draft = match served.current.take_if(|(number, ..)| *number == exchange.number)
                 {
                     Some((_, draft, reader)) => {
@@ -166,7 +194,7 @@ impl Process {
                         }
                         draft
                     }
-                    None => self.open(origin, exchange.start, budget)?,
+                    None => self.open(origin, draw, exchange.start, budget)?,
                 };
                 let draft = self.drafts.get_mut(&draft)?;
                 draft.touch(exchange.end);

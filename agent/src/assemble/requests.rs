@@ -6,7 +6,7 @@ use super::{draft::DraftId, spans::Endpoints};
 use crate::{
     capture::{
         KernelTime,
-        event::{Context, Task},
+        event::{Context, Draw, Task},
     },
     protocol::http,
 };
@@ -23,6 +23,8 @@ pub struct Served {
     pub http: http::Connection,
     pub endpoints: Endpoints,
     pub closed: bool,
+    /// The sampling that the kernel gave its last read.
+    pub draw: Draw,
     /// The request that has begun and not ended: its number, its draft and its reader.
     pub current: Option<(u64, DraftId, Task)>,
     turns: VecDeque<Turn>,
@@ -30,7 +32,14 @@ pub struct Served {
 
 impl Served {
     pub fn new(http: http::Connection, endpoints: Endpoints) -> Self {
-        Self { http, endpoints, closed: false, current: None, turns: VecDeque::new() }
+        Self {
+            http,
+            endpoints,
+            closed: false,
+            draw: Draw::default(),
+            current: None,
+            turns: VecDeque::new(),
+        }
     }
 
     pub fn begin_turn(&mut self, draft: DraftId, since: KernelTime) {
@@ -48,6 +57,10 @@ impl Served {
         if let Ok(index) = self.turns.binary_search_by_key(&draft, |turn| turn.draft) {
             self.turns.remove(index);
         }
+    }
+
+    pub fn last_draft(&self) -> Option<DraftId> {
+        self.turns.back().map(|turn| turn.draft)
     }
 
     pub fn has_turns(&self) -> bool {

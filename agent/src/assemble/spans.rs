@@ -7,32 +7,49 @@ use super::{
     tree::{Node, ROOT},
 };
 use crate::{
-    capture::Moment,
+    capture::{Moment, event::Draw},
     discover::Server,
     protocol::http::{Break, Exchange},
-    span::{Attributes, Span, SpanId, Trace, TraceId, key},
+    span::{Attributes, Origin, Span, SpanId, Trace, TraceId, key},
     trace_type::TraceType,
 };
 
 /// A request's draft gives one trace. Other work gives one for each outermost span.
 pub fn traces(
-    draft: Draft,
+    mut draft: Draft,
     server: &Server,
     clock: Moment,
     random: &mut fastrand::Rng,
 ) -> Vec<Trace> {
     let mut traces = Vec::new();
+    let origin = Origin {
+        began: draft.exchange.as_ref().map_or(draft.opened, |(exchange, _)| exchange.start),
+        draw: draft.draw,
+        caller: draft.exchange.as_mut().and_then(|(exchange, _)| exchange.caller.take()),
+        stuck_for: None,
+        profile: server.profile(),
+    };
+    let incomplete = draft.incomplete.or((!draft.draw.is_detailed()).then_some("summary"));
     let begin = |traces: &mut Vec<Trace>, mut root: Span, id| {
         if root.attributes.text(key::INCOMPLETE).is_none() {
-            root.attributes.set_some(key::INCOMPLETE, draft.incomplete);
+            root.attributes.set_some(key::INCOMPLETE, incomplete);
         }
-        let place = (traces.len(), root.id);
-        traces.push(Trace { id, resource: server.resource.clone(), spans: vec![root] });
+        let (place, resource) = ((traces.len(), root.id), server.resource.clone());
+        traces.push(Trace {
+            id,
+            resource,
+            spans: vec![root],
+            state: String::new(),
+            origin: origin.clone(),
+        });
         place
     };
     let root = draft.exchange.map(|(exchange, endpoints)| {
+        for total in draft.totals.into_iter().flatten() {
+            draft.tree.add_total(total, exchange.start, exchange.end);
+        }
         let span = request_span(*exchange, endpoints, server, clock, SpanId::from(random.u64(1..)));
-        begin(&mut traces, span, TraceId::from(random.u128(1..)))
+        begin(&mut traces, span, draft.id.unwrap_or_else(|| trace_id(draft.draw, random)))
     });
     let mut places = Vec::new();
     for node in draft.tree.into_nodes() {
@@ -40,10 +57,15 @@ pub fn traces(
         let span = node_span(node, clock, SpanId::from(random.u64(1..)), parent.map(|(_, id)| id));
         places.push(match parent {
             Some((trace, _)) => (trace, traces[trace].spans.push_mut(span).id),
-            None => begin(&mut traces, span, TraceId::from(random.u128(1..))),
+            None => begin(&mut traces, span, trace_id(draft.draw, random)),
         });
     }
     traces
+}
+
+/// Its low 56 bits are the value that sampling goes by.
+pub fn trace_id(draw: Draw, random: &mut fastrand::Rng) -> TraceId {
+    TraceId::from(random.u128(1..1 << 72) << 56 | u128::from(draw.random()))
 }
 
 #[derive(Clone, Copy)]
@@ -119,13 +141,14 @@ fn request_span(
         end: clock.to_unix(exchange.end),
         failed: status >= 500 || failed_late || exchange.broken.is_some(),
         attributes,
+        drive_length: None,
     }
 }
 
 fn node_span(node: Node, clock: Moment, id: SpanId, parent: Option<SpanId>) -> Span {
     let call = node.call;
     let mut attributes = Attributes::default();
-    let subject = if call.trace_type == TraceType::Disk { key::DEVICE } else { key::FILE_PATH };
+    let subject = if call.trace_type == TraceType::Os { key::FILE_PATH } else { key::DEVICE };
     attributes.set_some(subject, call.subject);
     attributes.set_some(key::DESTINATION, call.destination);
     attributes.set_some(key::DRIVE, node.drive.map(|drive| drive.to_string()));
@@ -134,10 +157,10 @@ fn node_span(node: Node, clock: Moment, id: SpanId, parent: Option<SpanId>) -> S
     attributes.set_some(key::LINK, parent.map(|_| call.link));
     attributes.set_some(key::TIMING, node.inferred.then_some("inferred"));
     attributes.set_some(key::INCOMPLETE, call.incomplete);
-    if node.count > 1 {
+    if node.count > 1 || (node.inferred && node.busy > 0) {
         attributes.set(key::COUNT, node.count);
-        attributes.set_some(key::BUSY, (!node.inferred).then_some(node.busy));
-        attributes.set_some(key::SLOWEST, (!node.inferred).then_some(node.slowest));
+        attributes.set_some(key::BUSY, Some(node.busy).filter(|busy| *busy > 0));
+        attributes.set_some(key::SLOWEST, Some(node.slowest).filter(|slowest| *slowest > 0));
     }
     Span {
         id,
@@ -149,5 +172,6 @@ fn node_span(node: Node, clock: Moment, id: SpanId, parent: Option<SpanId>) -> S
         end: clock.to_unix(call.end),
         failed: call.failure.is_some_and(|failure| failure.is_fault),
         attributes,
+        drive_length: call.drive_length,
     }
 }

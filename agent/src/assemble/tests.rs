@@ -1,3 +1,4 @@
+use borehole_common::policy::DETAILED;
 use bytemuck::Zeroable;
 
 use super::*;
@@ -31,6 +32,7 @@ struct Scene {
     lost: u64,
     positions: BTreeMap<u32, (u32, u32)>,
     goroutines: u64,
+    draw: u64,
 }
 
 fn frames(functions: &[&str]) -> Vec<[u8; 8]> {
@@ -68,7 +70,15 @@ impl Scene {
             domains: vec![],
         };
         assembler.add_server(Arc::new(server));
-        Self { assembler, losses, now: 0, lost: 0, positions: BTreeMap::new(), goroutines: 1000 }
+        Self {
+            assembler,
+            losses,
+            now: 0,
+            lost: 0,
+            positions: BTreeMap::new(),
+            goroutines: 1000,
+            draw: DETAILED,
+        }
     }
 
     fn feed(&mut self, body: Body) {
@@ -88,6 +98,7 @@ impl Scene {
         let (peer, data) = (([10, 0, 0, 1], 1).into(), text.as_bytes());
         self.feed(Body::Socket(SocketCall {
             task,
+            draw: Draw(self.draw),
             connection,
             peer,
             local_port: 1,
@@ -98,7 +109,7 @@ impl Scene {
             length,
             data,
         }));
-        Actor(task, Context { connection, read_to: read_at + length, branched: 0 })
+        Actor(task, Context { connection, read_to: read_at + length, branched: 0, draw: self.draw })
     }
 
     fn request_on(&mut self, task: Task, connection: u32, path: &str) -> Actor {
@@ -187,6 +198,8 @@ impl Scene {
             task: *task,
             context: *context,
             start,
+            span_name: "os.fsync",
+            path: None,
         });
         self.now += milliseconds * MILLISECOND;
         let now = Moment { kernel: KernelTime(self.now), unix_nanos: self.now };
@@ -276,7 +289,11 @@ fn work_that_no_request_caused_stands_alone() {
     let handler = scene.request(1, "/b/k");
     let started_in_passing = scene.spawn(handler, &["PutObject", "initManager"]);
     scene.write(started_in_passing, &["WriteAll"], "/d1/.minio.sys/cache");
-    scene.write(Actor(Task { slot: 9, goid: 9 }, Context::zeroed()), &[], "/d1/b/k");
+    scene.write(
+        Actor(Task { slot: 9, goid: 9 }, Context { draw: DETAILED, ..Context::zeroed() }),
+        &[],
+        "/d1/b/k",
+    );
     scene.answer(handler);
     insta::assert_snapshot!(scene.trees(), @r"
     s3.PutObject  b/k  204
@@ -407,4 +424,36 @@ fn tables_stop_at_their_bounds_and_empty_again() {
     scene.after(3_600_000, &[]);
     let budget = &scene.assembler.budget;
     assert_eq!([budget.connections, budget.connection_memory, budget.drafts, budget.nodes], [0; 4]);
+}
+
+#[test]
+fn a_slow_request_that_was_not_sampled_gets_its_totals_unless_it_shares_them() {
+    let mut scene = Scene::new();
+    scene.draw = 1;
+    let alone = scene.request(1, "/b/alone");
+    scene.write(alone, &["CreateFile"], "/d1/.minio.sys/slow");
+    scene.answer(alone);
+    scene.draw = 2;
+    let pipelined = scene.socket(
+        alone.0,
+        2,
+        SocketAction::Received,
+        &"PUT /b/piped HTTP/1.1\r\n\r\n".repeat(2),
+    );
+    scene.answer(pipelined);
+    scene.answer(pipelined);
+    let total = Total { of: TotalOf::Call("os.openat"), count: 4500, nanoseconds: 9, bytes: 0 };
+    scene.assembler.fetch_totals(
+        std::time::Duration::from_millis(1),
+        KernelTime(scene.now),
+        |_| Some(vec![total.clone()]),
+    );
+    insta::assert_snapshot!(scene.trees(), @r"
+    s3.PutObject  b/alone  204  (incomplete: summary)
+    ├─ storage.CreateFile  /d1
+    │  └─ os.write  /d1/.minio.sys/slow  10 B
+    └─ os.openat  ×4500  (incomplete: summary)
+    s3.PutObject  b/piped  204  (incomplete: summary)
+    s3.PutObject  b/piped  204  (incomplete: summary)
+    ");
 }

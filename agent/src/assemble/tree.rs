@@ -3,7 +3,13 @@
 use std::{collections::HashMap, rc::Rc};
 
 use super::{errno::Failure, lineage::Scope};
-use crate::{capture::KernelTime, trace_type::TraceType};
+use crate::{
+    capture::{
+        KernelTime,
+        event::{Total, TotalOf},
+    },
+    trace_type::TraceType,
+};
 
 /// How many calls of one name a span shows singly, before the rest fold into one.
 const SINGLE_CALLS: u32 = 16;
@@ -28,7 +34,33 @@ pub struct Leaf {
     /// A file's path or a device's name.
     pub subject: Option<String>,
     pub destination: Option<String>,
+    /// How many bytes of the path name the drive.
+    pub drive_length: Option<usize>,
     pub incomplete: Option<&'static str>,
+}
+
+impl Leaf {
+    pub fn new(
+        name: &'static str,
+        trace_type: TraceType,
+        link: &'static str,
+        start: KernelTime,
+        end: KernelTime,
+    ) -> Self {
+        Self {
+            name,
+            trace_type,
+            link,
+            start,
+            end,
+            bytes: None,
+            failure: None,
+            subject: None,
+            destination: None,
+            drive_length: None,
+            incomplete: None,
+        }
+    }
 }
 
 pub struct Node {
@@ -94,18 +126,7 @@ impl Tree {
         } else {
             scope.first_seen.max(floor)
         };
-        let call = Leaf {
-            name: scope.name,
-            trace_type: scope.trace_type,
-            link: "goroutine",
-            start,
-            end: floor,
-            bytes: None,
-            failure: None,
-            subject: None,
-            destination: None,
-            incomplete: None,
-        };
+        let call = Leaf::new(scope.name, scope.trace_type, "goroutine", start, floor);
         let node = Node {
             parent,
             call,
@@ -141,6 +162,28 @@ impl Tree {
             Node { parent, call, inferred: false, drive: None, count: 1, busy, slowest: busy },
             SINGLE_CALLS,
         )
+    }
+
+    /// Adds the sum of calls that the kernel did not report singly, as lasting `start` to `end`.
+    pub fn add_total(&mut self, total: Total, start: KernelTime, end: KernelTime) {
+        let mut call = match total.of {
+            TotalOf::Call(name) => Leaf::new(name, TraceType::Os, "goroutine", start, end),
+            TotalOf::Device(device) => Leaf {
+                subject: Some(device),
+                ..Leaf::new("storage.Totals", TraceType::Storage, "goroutine", start, end)
+            },
+        };
+        (call.bytes, call.incomplete) =
+            (Some(total.bytes).filter(|bytes| *bytes > 0), Some("summary"));
+        self.nodes.push(Node {
+            parent: ROOT,
+            call,
+            inferred: true,
+            drive: None,
+            count: total.count,
+            busy: total.nanoseconds,
+            slowest: 0,
+        });
     }
 
     fn insert(&mut self, node: Node, singles: u32) -> NodeId {
@@ -181,6 +224,7 @@ impl Node {
             all.failure.into_iter().chain(one.failure).max_by_key(|failure| failure.is_fault);
         if other.slowest > self.slowest {
             self.slowest = other.slowest;
+            all.drive_length = one.drive_length;
             (all.subject, all.destination, all.incomplete) =
                 (one.subject, one.destination, one.incomplete);
         }

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     capture::{
         KernelTime,
-        event::{BlockRequest, FileCall, Spawn, Task},
+        event::{BlockRequest, Draw, FileCall, Spawn, Task},
     },
     loss::Loss,
     trace_type::TraceType,
@@ -56,7 +56,9 @@ impl Process {
         let place = self.lineage.locate(&self.server, call.task, call.stack, request, start);
         let id = match request.filter(|_| !place.detached) {
             Some(request) => request,
-            None => self.background_draft(&place, call.task, start, budget)?,
+            None => {
+                self.background_draft(&place, call.task, Draw(call.context.draw), start, budget)?
+            }
         };
         let draft = self.drafts.get_mut(&id)?;
         let tree = &mut draft.tree;
@@ -93,6 +95,7 @@ impl Process {
             failure: errno::failure(call.result),
             subject: call.path,
             destination: call.destination,
+            drive_length: drive.map(|drive| drive.len()),
             incomplete: call.path_cut.then_some("path_cut"),
         };
         Some((id, self.add(id, parent, leaf, budget)?))
@@ -102,6 +105,7 @@ impl Process {
         &mut self,
         place: &Place,
         task: Task,
+        draw: Draw,
         time: KernelTime,
         budget: &mut Budget,
     ) -> Option<DraftId> {
@@ -112,7 +116,7 @@ impl Process {
         if let Some(id) = self.background.get(&group) {
             return Some(*id);
         }
-        let id = self.open(Origin::Background(group), time, budget)?;
+        let id = self.open(Origin::Background(group), draw, time, budget)?;
         self.background.insert(group, id);
         Some(id)
     }

@@ -2,8 +2,11 @@
 
 use std::net::{Ipv6Addr, SocketAddr};
 
-use borehole_common::events::{self as raw, action, kind};
 pub use borehole_common::events::{Context, Task};
+use borehole_common::{
+    events::{self as raw, action, kind},
+    policy,
+};
 use bytemuck::Pod;
 
 use super::{
@@ -41,6 +44,39 @@ pub struct UnfinishedCall {
     pub task: Task,
     pub context: Context,
     pub start: KernelTime,
+    pub span_name: &'static str,
+    /// Known for a call on a descriptor that has lasted a while.
+    pub path: Option<String>,
+}
+
+/// The kernel's sampling of a piece of work.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Draw(pub u64);
+
+impl Draw {
+    pub fn random(self) -> u64 {
+        self.0 & policy::RANDOM
+    }
+
+    /// Whether every call was reported, rather than only those that stood out.
+    pub fn is_detailed(self) -> bool {
+        self.0 & policy::DETAILED != 0
+    }
+}
+
+/// The sum of calls of one kind, or on one device, that were not reported singly.
+#[derive(Clone)]
+pub struct Total {
+    pub of: TotalOf,
+    pub count: u64,
+    pub nanoseconds: u64,
+    pub bytes: u64,
+}
+
+#[derive(Clone)]
+pub enum TotalOf {
+    Call(&'static str),
+    Device(String),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,6 +90,7 @@ pub enum SocketAction {
 
 pub struct SocketCall<'a> {
     pub task: Task,
+    pub draw: Draw,
     pub connection: u32,
     pub peer: SocketAddr,
     pub local_port: u16,
@@ -142,6 +179,7 @@ fn socket(record: &[u8]) -> Option<SocketCall<'_>> {
     let address = Ipv6Addr::from(bytemuck::cast::<_, [u8; 16]>(event.peer_address)).to_canonical();
     Some(SocketCall {
         task: event.task,
+        draw: Draw(event.draw),
         connection: event.connection,
         peer: SocketAddr::new(address, u16::from_be_bytes(event.peer_port)),
         local_port: event.local_port,

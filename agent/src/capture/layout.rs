@@ -37,6 +37,7 @@ pub fn settings(types: &KernelTypes, pid_namespace: u32) -> Result<Settings, Cap
         inode_ino: at("inode.i_ino")?,
         inode_sb: at("inode.i_sb")?,
         super_block_magic: at("super_block.s_magic")?,
+        super_block_dev: at("super_block.s_dev")?,
         dentry_parent: at("dentry.d_parent")?,
         dentry_name: at("dentry.d_name.name")?,
         vfsmount_root: at("vfsmount.mnt_root")?,

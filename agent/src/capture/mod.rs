@@ -11,7 +11,7 @@ mod probes;
 mod reader;
 pub mod syscalls;
 
-pub use clock::{KernelTime, Moment};
+pub use clock::{Clock, KernelTime, Moment};
 pub use error::CaptureError;
 pub use probes::{Depth, Probes};
 pub use reader::Reader;

@@ -4,13 +4,17 @@ use std::{collections::BTreeMap, num::NonZeroU32, os::fd::AsRawFd};
 
 use aya::{
     Btf, Ebpf, EbpfLoader, Endianness,
-    maps::{HashMap, MapData},
+    maps::{Array, HashMap, MapData},
     programs::{
         BtfTracePoint, Program, UProbe,
+        tp_btf::BtfTracePointLinkId,
         uprobe::{UProbeLinkId, UProbeScope},
     },
 };
-use borehole_common::maps::{MAX_PROCESSES, Process, TaskContext, TaskKey, wants};
+use borehole_common::{
+    maps::{MAX_PROCESSES, Process, TaskContext, TaskKey, wants},
+    policy::Policy,
+};
 
 use super::{
     CaptureError, Plain, Reader, btf::KernelTypes, event::Pid, host, layout, syscalls, take_map,
@@ -44,6 +48,8 @@ pub struct Probes {
     depth: Depth,
     processes: HashMap<MapData, Pid, Plain<Process>>,
     tasks: HashMap<MapData, Plain<TaskKey>, Plain<TaskContext>>,
+    policy: Array<MapData, Plain<Policy>>,
+    attached: BTreeMap<&'static str, BtfTracePointLinkId>,
     watched: BTreeMap<Pid, Option<UProbeLinkId>>,
 }
 
@@ -67,20 +73,51 @@ impl Probes {
         let mut probes = Self {
             processes: take_map(&mut program, "PROCESSES"),
             tasks: take_map(&mut program, "TASKS"),
+            policy: take_map(&mut program, "POLICY"),
+            attached: BTreeMap::new(),
             program,
             depth,
             watched: BTreeMap::new(),
         };
         let refused = |name, error| CaptureError::from_kernel(&format!("load {name}"), &error);
         probes.named::<UProbe>(SPAWN_PROBE).load().map_err(|error| refused(SPAWN_PROBE, error))?;
-        for (name, needed_from) in TRACEPOINTS {
-            let tracepoint = probes.named::<BtfTracePoint>(name);
-            tracepoint.load(name, &btf).map_err(|error| refused(name, error))?;
-            if depth >= needed_from {
-                tracepoint.attach().map_err(|error| refused(name, error))?;
-            }
+        for (name, _) in TRACEPOINTS {
+            probes
+                .named::<BtfTracePoint>(name)
+                .load(name, &btf)
+                .map_err(|error| refused(name, error))?;
         }
+        probes.set_depth(depth)?;
         Ok((probes, reader))
+    }
+
+    pub fn depth(&self) -> Depth {
+        self.depth
+    }
+
+    /// Attaches and detaches tracepoints. Each process must then be watched and followed again.
+    pub fn set_depth(&mut self, depth: Depth) -> Result<(), CaptureError> {
+        self.depth = depth;
+        for (name, needed_from) in TRACEPOINTS {
+            let link = match (self.attached.remove(name), depth >= needed_from) {
+                (Some(link), true) => Ok(Some(link)),
+                (Some(link), false) => {
+                    self.named::<BtfTracePoint>(name).detach(link).map(|()| None)
+                }
+                (None, true) => self.named::<BtfTracePoint>(name).attach().map(Some),
+                (None, false) => Ok(None),
+            };
+            let link =
+                link.map_err(|error| CaptureError::from_kernel(&format!("attach {name}"), &error))?;
+            self.attached.extend(link.map(|link| (name, link)));
+        }
+        Ok(())
+    }
+
+    pub fn set_policy(&mut self, policy: Policy) -> Result<(), CaptureError> {
+        self.policy
+            .set(0, Plain(policy), 0)
+            .map_err(|error| CaptureError::from_kernel("set the sampling", &error))
     }
 
     fn named<P>(&mut self, name: &str) -> &mut P
@@ -93,10 +130,11 @@ impl Probes {
 
     /// The most instructions that the verifier had to look at for one program, where it says.
     pub fn verified_instructions(&self) -> Option<u32> {
-        let counts = self
-            .program
-            .programs()
-            .map(|(_, program)| program.info().ok()?.verified_instruction_count());
+        let counts = self.program.programs().map(|(name, program)| {
+            let count = program.info().ok()?.verified_instruction_count()?;
+            log::debug!("{name}: {count} instructions verified");
+            Some(count)
+        });
         counts.max().flatten()
     }
 
@@ -140,8 +178,12 @@ impl Probes {
         offset: u64,
     ) -> Result<(), CaptureError> {
         let Some(process) = NonZeroU32::new(pid).filter(|_| self.depth >= Depth::Files) else {
+            self.unfollow(pid);
             return Ok(());
         };
+        if let Some(Some(_)) = self.watched.get(&pid) {
+            return Ok(());
+        }
         let path = format!("/proc/self/fd/{}", executable.as_raw_fd());
         let link = self
             .named::<UProbe>(SPAWN_PROBE)
@@ -156,12 +198,22 @@ impl Probes {
         self.watched.keys().copied().filter(|pid| self.processes.get(pid, 0).is_err()).collect()
     }
 
-    pub fn forget(&mut self, pid: Pid) {
-        // Each of these fails only when the kernel has already done it.
-        let _ = self.processes.remove(&pid);
-        if let Some(link) = self.watched.remove(&pid).flatten() {
+    fn unfollow(&mut self, pid: Pid) {
+        if let Some(link) = self.watched.get_mut(&pid).and_then(Option::take) {
             let _ = self.named::<UProbe>(SPAWN_PROBE).detach(link);
         }
+    }
+
+    /// Stops reporting a process, which then counts as departed.
+    pub fn unwatch(&mut self, pid: Pid) {
+        // This fails only when the kernel has already done it.
+        let _ = self.processes.remove(&pid);
+    }
+
+    pub fn forget(&mut self, pid: Pid) {
+        self.unwatch(pid);
+        self.unfollow(pid);
+        self.watched.remove(&pid);
         let keys = self.tasks.keys().flatten().take(1 << 20);
         for key in keys.filter(|key| key.0.pid == u64::from(pid)).collect::<Vec<_>>() {
             let _ = self.tasks.remove(&key);

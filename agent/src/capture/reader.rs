@@ -7,14 +7,17 @@ use aya::{
     maps::{Array, HashMap, MapData, RingBuf},
 };
 use aya_log::EbpfLogger;
-use borehole_common::maps::{Call, RING_BYTES, loss};
+use borehole_common::{
+    maps::{Call, RING_BYTES, loss},
+    policy::{self, Totals},
+};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::{
     KernelTime, Plain,
     clock::Clock,
-    event::{self, Event, Tick, UnfinishedCall},
-    take_map,
+    event::{self, Draw, Event, Tick, Total, TotalOf, UnfinishedCall},
+    syscalls, take_map,
 };
 use crate::loss::{Loss, Losses};
 
@@ -29,6 +32,7 @@ pub struct Reader {
     counters: Array<MapData, u64>,
     counted: [u64; loss::COUNT as usize],
     calls: HashMap<MapData, u32, Plain<Call>>,
+    totals: HashMap<MapData, u64, Plain<Totals>>,
     logger: Option<EbpfLogger<&'static dyn log::Log>>,
     clock: Clock,
     preflush_mask: u32,
@@ -41,10 +45,39 @@ impl Reader {
             counters: take_map(program, "LOSSES"),
             counted: Default::default(),
             calls: take_map(program, "CALLS"),
+            totals: take_map(program, "TOTALS"),
             logger: EbpfLogger::init(program).ok(),
             clock: Clock::new(),
             preflush_mask,
         }
+    }
+
+    /// What the kernel has added up for the request with this draw.
+    pub fn totals(&self, draw: Draw) -> Option<Vec<Total>> {
+        let Plain(totals) = self.totals.get(&draw.0, 0).ok()?;
+        let call = |key: u64| {
+            TotalOf::Call(
+                syscalls::by_number((key - 1) as u32).map_or("os.other", |call| call.span_name),
+            )
+        };
+        let device = |key: u64| {
+            TotalOf::Device(if key == policy::OTHERS {
+                "other".into()
+            } else {
+                device_name(key - 1)
+            })
+        };
+        let read = |table: &[policy::Total], of: &dyn Fn(u64) -> TotalOf| {
+            let used = table.iter().filter(|total| total.key != 0 && total.count > 0);
+            used.map(|total| Total {
+                of: of(total.key),
+                count: total.count,
+                nanoseconds: total.nanoseconds,
+                bytes: total.bytes,
+            })
+            .collect::<Vec<_>>()
+        };
+        Some([read(&totals.by_call, &call), read(&totals.by_device, &device)].concat())
     }
 
     /// Sleeps until the ring is filling up, or for `longest`.
@@ -68,12 +101,7 @@ impl Reader {
         let calls = sweep_calls.then(|| self.calls.iter().flatten()).into_iter().flatten();
         let in_flight = calls
             .filter(|(_, Plain(call))| call.start != 0 && call.files != 0)
-            .map(|(_, Plain(call))| UnfinishedCall {
-                pid: call.pid,
-                task: call.task,
-                context: call.context,
-                start: KernelTime(call.start),
-            })
+            .filter_map(|(_, Plain(call))| unfinished(&call, now.kernel))
             .collect();
         // One ring's worth covers all that was there at the start, however fast more arrives.
         let mut budget = RING_BYTES as usize;
@@ -96,4 +124,31 @@ impl Reader {
         }
         Tick { now, lost_before: self.counted[loss::RING_FULL as usize], in_flight }
     }
+}
+
+fn unfinished(call: &Call, now: KernelTime) -> Option<UnfinishedCall> {
+    let (start, kind) = (KernelTime(call.start), syscalls::by_number(call.number)?);
+    // Reading the link does not touch the file's mount, which may be why the call hangs.
+    let descriptor =
+        kind.descriptor_argument().filter(|_| now.since(start) > Duration::from_millis(100));
+    let link = descriptor.and_then(|index| {
+        std::fs::read_link(format!("/proc/{}/fd/{}", call.pid, *call.arguments.get(index)? as u32))
+            .ok()
+    });
+    let path = link.map(|path| path.to_string_lossy().into_owned());
+    Some(UnfinishedCall {
+        pid: call.pid,
+        task: call.task,
+        context: call.context,
+        start,
+        span_name: kind.span_name,
+        path,
+    })
+}
+
+/// Such as `nvme0n1p1`, or the numbers of a file system that has no block device.
+fn device_name(device: u64) -> String {
+    let numbers = format!("{}:{}", device >> 20, device & 0xf_ffff);
+    let link = std::fs::read_link(format!("/sys/dev/block/{numbers}")).ok();
+    link.and_then(|path| Some(path.file_name()?.to_string_lossy().into_owned())).unwrap_or(numbers)
 }

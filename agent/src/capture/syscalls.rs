@@ -23,7 +23,12 @@ impl SystemCall {
     }
 
     pub fn opens(&self) -> bool {
-        self.span_name.starts_with("os.open") || self.span_name == "os.creat"
+        self.shape.opens != 0
+    }
+
+    /// Which argument is the descriptor of the file, for a call that takes no path.
+    pub fn descriptor_argument(&self) -> Option<usize> {
+        (!self.takes_path()).then_some(self.shape.operands[0].descriptor.into())
     }
 
     pub fn takes_path(&self) -> bool {
@@ -46,11 +51,15 @@ const fn path(index: u8) -> Operand {
 }
 
 const fn two(effect: u8, first: Operand, second: Operand) -> CallShape {
-    CallShape { operands: [first, second], effect, buffer: buffer::NONE, flags: NONE, _padding: 0 }
+    CallShape { operands: [first, second], effect, buffer: buffer::NONE, flags: NONE, opens: 0 }
 }
 
 const fn one(operand: Operand) -> CallShape {
     two(METADATA, operand, UNUSED)
+}
+
+const fn opening(operand: Operand) -> CallShape {
+    CallShape { opens: 1, ..one(operand) }
 }
 
 const fn transfer(effect: u8, buffer: u8, flags: u8) -> CallShape {
@@ -82,7 +91,8 @@ fn listed() -> Vec<(&'static str, libc::c_long, CallShape)> {
             SYS_fgetxattr SYS_fsetxattr SYS_flistxattr SYS_fremovexattr,
         one(path(0)) => SYS_statfs SYS_truncate SYS_getxattr SYS_lgetxattr SYS_setxattr
             SYS_lsetxattr SYS_listxattr SYS_llistxattr SYS_removexattr SYS_lremovexattr,
-        one(at(0, 1)) => SYS_openat SYS_openat2 SYS_newfstatat SYS_statx SYS_faccessat
+        opening(at(0, 1)) => SYS_openat SYS_openat2,
+        one(at(0, 1)) => SYS_newfstatat SYS_statx SYS_faccessat
             SYS_faccessat2 SYS_unlinkat SYS_mkdirat SYS_readlinkat,
         one(at(1, 2)) => SYS_symlinkat,
         two(METADATA, at(0, 1), at(2, 3)) => SYS_renameat2 SYS_linkat,
@@ -91,7 +101,8 @@ fn listed() -> Vec<(&'static str, libc::c_long, CallShape)> {
     listed.extend(calls! {
         two(COPY, descriptor(1), descriptor(0)) => SYS_sendfile,
         one(descriptor(0)) => SYS_getdents SYS_fadvise64,
-        one(path(0)) => SYS_open SYS_creat SYS_stat SYS_lstat SYS_access SYS_unlink SYS_mkdir
+        opening(path(0)) => SYS_open SYS_creat,
+        one(path(0)) => SYS_stat SYS_lstat SYS_access SYS_unlink SYS_mkdir
             SYS_rmdir SYS_readlink,
         one(path(1)) => SYS_symlink,
         two(METADATA, path(0), path(1)) => SYS_rename SYS_link,

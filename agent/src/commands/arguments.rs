@@ -5,10 +5,10 @@ use std::{path::PathBuf, time::Duration};
 use clap::{Args, Parser, Subcommand};
 
 use crate::{
+    config::{Entry, Key, Scope, join_pairs},
+    control,
     discover::Selectors,
-    export::{Destination, Endpoint, Header, Protocol, Tls},
     text,
-    trace_type::TypeSet,
 };
 
 /// Traces unmodified storage servers from the S3 request to the drive
@@ -21,8 +21,14 @@ pub struct CommandLine {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Run as a long-lived agent: find servers and export their traces
+    /// Run as a long-lived agent: find servers, export to the targets, and take live changes
     Run {
+        /// Listen for `config` and `status` here [default: /run/borehole/control.sock]
+        #[arg(long, value_name = "PATH")]
+        control: Option<PathBuf>,
+        /// Keep live changes here [default: /var/lib/borehole/live.json, or beside --control]
+        #[arg(long, value_name = "FILE")]
+        state: Option<PathBuf>,
         #[command(flatten)]
         capture: Capture,
         #[command(flatten)]
@@ -44,6 +50,21 @@ pub enum Command {
         #[command(flatten)]
         export: Export,
     },
+    /// Read and change the running agent's settings
+    Config {
+        #[command(flatten)]
+        agent: RunningAgent,
+        #[command(subcommand)]
+        action: ConfigAction,
+    },
+    /// Show the running agent's servers, targets and losses
+    Status {
+        #[command(flatten)]
+        agent: RunningAgent,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
     /// Check whether this host and its servers can be traced, and say how to fix what cannot
     Doctor {
         #[command(flatten)]
@@ -54,17 +75,88 @@ pub enum Command {
 }
 
 #[derive(Args)]
+pub struct RunningAgent {
+    /// The agent's control socket
+    #[arg(long, global = true, value_name = "PATH", default_value = control::DEFAULT_PATH)]
+    pub control: PathBuf,
+}
+
+#[derive(Subcommand)]
+pub enum ConfigAction {
+    /// Show each value and where it came from
+    Get {
+        /// target, target:NAME or agent [default: all]
+        scope: Option<Scope>,
+        keys: Vec<Key>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Change settings now; the change survives a restart
+    Set {
+        /// target, target:NAME or agent
+        scope: String,
+        /// Such as enable=on endpoint=http://localhost:4318 type=s3 sample_rate=0.1
+        #[arg(required = true, value_name = "KEY=VALUE")]
+        pairs: Vec<String>,
+        /// Undo the change after this long, such as 15m
+        #[arg(long = "for", value_name = "TIME", value_parser = text::duration)]
+        lasting: Option<Duration>,
+    },
+    /// Undo live changes
+    Reset {
+        /// target, target:NAME or agent [default: all]
+        scope: Option<Scope>,
+        keys: Vec<Key>,
+    },
+}
+
+#[derive(Args)]
 pub struct Limit {
     /// Stop after this long, such as 30s or 5m
     #[arg(long, value_parser = text::duration)]
     pub duration: Option<Duration>,
 }
 
+/// Values stay text here: `config` parses every source alike.
 #[derive(Args)]
 pub struct Capture {
     /// Keep spans of these types, such as s3,storage,os [default: all]
     #[arg(long = "type", value_name = "TYPES")]
-    types: Vec<TypeSet>,
+    types: Vec<String>,
+    /// Keep this share of traces, such as 0.01 [default: 1]
+    #[arg(long, value_name = "RATE", allow_negative_numbers = true)]
+    sample_rate: Option<String>,
+    /// Give some operations a rate of their own, such as PutObject:1.0,GetObject:0.1
+    #[arg(long, value_name = "RULES")]
+    span_sampling: Vec<String>,
+    /// Keep requests that take this long at any rate, such as 500ms
+    #[arg(long, value_name = "TIME")]
+    keep_slow: Option<String>,
+    /// Keep 5xx answers, failed I/O and clients that gave up, at any rate
+    #[arg(long, value_name = "on|off", num_args = 0..=1, default_missing_value = "on")]
+    keep_errors: Option<String>,
+    /// Report a request that makes no progress for this long [default: 10s with --keep-slow]
+    #[arg(long, value_name = "TIME")]
+    stuck_after: Option<String>,
+    /// Join the trace of a caller that sends traceparent or B3 headers [default: on]
+    #[arg(long, value_name = "on|off")]
+    application_aware: Option<String>,
+    /// Keep only requests for these buckets
+    #[arg(long, value_name = "NAMES")]
+    bucket: Vec<String>,
+    /// Keep only requests for keys that start like this
+    #[arg(long, value_name = "PREFIXES")]
+    prefix: Vec<String>,
+    /// Keep only requests with these access key ids
+    #[arg(long, value_name = "IDS")]
+    user: Vec<String>,
+    /// Keep only requests from these addresses or networks
+    #[arg(long, value_name = "NETWORKS")]
+    client: Vec<String>,
+    /// Hash or drop names, such as bucket,key,user=drop,client=drop; alone, it hashes all four
+    #[arg(long, value_name = "FIELDS", num_args = 0..=1, default_missing_value = "all")]
+    redact: Vec<String>,
     /// Read the bucket from hosts below this domain; MinIO's MINIO_DOMAIN needs no flag
     #[arg(long = "s3-domain", value_name = "DOMAIN")]
     pub domains: Vec<String>,
@@ -72,9 +164,40 @@ pub struct Capture {
     pub selectors: Selectors,
 }
 
+/// The entries for the flags that were given.
+fn entries<const N: usize>(flags: [(Key, &[String]); N]) -> Vec<Entry> {
+    let entry = |(key, values): (Key, &[String])| {
+        let scope = if key.is_shared() { Scope::Agent } else { Scope::default_target() };
+        let values = values.iter().map(|value| text::unquote(value).to_owned());
+        match key {
+            Key::Headers => Entry::new(&scope, key, &join_pairs(values), "--header"),
+            _ => Entry::new(
+                &scope,
+                key,
+                &values.collect::<Vec<_>>().join(","),
+                &format!("--{}", key.name().replace('_', "-")),
+            ),
+        }
+    };
+    flags.into_iter().filter(|(_, values)| !values.is_empty()).map(entry).collect()
+}
+
 impl Capture {
-    pub fn types(&self) -> TypeSet {
-        self.types.iter().copied().reduce(TypeSet::union).unwrap_or(TypeSet::ALL)
+    pub fn entries(&self) -> Vec<Entry> {
+        entries([
+            (Key::Type, &self.types),
+            (Key::SampleRate, self.sample_rate.as_slice()),
+            (Key::SpanSampling, &self.span_sampling),
+            (Key::KeepSlow, self.keep_slow.as_slice()),
+            (Key::KeepErrors, self.keep_errors.as_slice()),
+            (Key::StuckAfter, self.stuck_after.as_slice()),
+            (Key::ApplicationAware, self.application_aware.as_slice()),
+            (Key::Bucket, &self.bucket),
+            (Key::Prefix, &self.prefix),
+            (Key::User, &self.user),
+            (Key::Client, &self.client),
+            (Key::Redact, &self.redact),
+        ])
     }
 }
 
@@ -83,41 +206,45 @@ impl Capture {
 pub struct Export {
     /// The collector's OTLP address, such as http://localhost:4318
     #[arg(long, value_name = "URL")]
-    endpoint: Option<String>,
-    /// http/protobuf or grpc
-    #[arg(long, default_value = "http/protobuf")]
-    protocol: Protocol,
+    pub endpoint: Option<String>,
+    /// http/protobuf or grpc [default: http/protobuf]
+    #[arg(long)]
+    protocol: Option<String>,
     /// Send this header with each request (repeatable)
     #[arg(long = "header", value_name = "NAME=VALUE")]
     headers: Vec<String>,
     /// Trust this authority instead of the system's
     #[arg(long, value_name = "PEM")]
-    tls_ca: Option<PathBuf>,
+    tls_ca: Option<String>,
     /// Present this client certificate
     #[arg(long, value_name = "PEM")]
-    tls_cert: Option<PathBuf>,
+    tls_cert: Option<String>,
     /// The client certificate's key
     #[arg(long, value_name = "PEM")]
-    tls_key: Option<PathBuf>,
+    tls_key: Option<String>,
+    /// Read targets from this TOML file
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// Read the ozone.tracing.* keys from this ozone-site.xml
+    #[arg(long, value_name = "FILE")]
+    pub ozone_site: Option<PathBuf>,
 }
 
 impl Export {
-    /// URLs and headers can hold secrets, so they are parsed here, where errors do not repeat them.
-    pub fn destination(&self) -> Result<Option<Destination>, String> {
-        let Some(endpoint) = &self.endpoint else { return Ok(None) };
-        let headers: Result<_, _> =
-            self.headers.iter().map(|header| header.parse::<Header>()).collect();
-        Ok(Some(Destination {
-            endpoint: endpoint
-                .parse::<Endpoint>()
-                .map_err(|fix| format!("invalid --endpoint: {fix}"))?,
-            protocol: self.protocol,
-            headers: headers.map_err(|fix| format!("invalid --header: {fix}"))?,
-            tls: Tls {
-                authority: self.tls_ca.clone(),
-                certificate: self.tls_cert.clone(),
-                key: self.tls_key.clone(),
-            },
-        }))
+    pub fn entries(&self) -> Vec<Entry> {
+        let mut entries = entries([
+            (Key::Endpoint, self.endpoint.as_slice()),
+            (Key::Protocol, self.protocol.as_slice()),
+            (Key::Headers, &self.headers),
+            (Key::TlsCa, self.tls_ca.as_slice()),
+            (Key::TlsCert, self.tls_cert.as_slice()),
+            (Key::TlsKey, self.tls_key.as_slice()),
+        ]);
+        entries.extend(
+            self.endpoint
+                .as_ref()
+                .map(|_| Entry::new(&Scope::default_target(), Key::Enable, "on", "--endpoint")),
+        );
+        entries
     }
 }

@@ -2,12 +2,12 @@
 
 use std::{fmt::Display, io::Write, process::ExitCode};
 
-use super::trace::nothing_found;
+use super::notices::nothing_found;
 use crate::{
     binary::BinaryError,
     capture::{Depth, Probes, host},
     discover::{Discovery, Found, Selectors},
-    export::{self, Destination},
+    export::{self, Link},
     text::Inert,
 };
 
@@ -38,7 +38,7 @@ impl Report {
     }
 }
 
-pub fn run(selectors: Selectors, destination: Option<Destination>) -> ExitCode {
+pub fn run(selectors: Selectors, links: &[Link]) -> ExitCode {
     let mut report = Report::default();
     let privileged = report.check("capabilities", host::check_privileges(), |()| {
         "CAP_BPF, CAP_PERFMON and CAP_SYS_PTRACE, or better".into()
@@ -69,8 +69,8 @@ pub fn run(selectors: Selectors, destination: Option<Destination>) -> ExitCode {
         Err(problem) => _ = report.check("server", Err::<(), _>(problem), |()| String::new()),
     }
 
-    if let Some(destination) = destination {
-        report.check("endpoint", export::check(&destination), |()| {
+    for link @ Link { destination, .. } in links {
+        report.check("endpoint", export::check(link), |()| {
             format!("{} accepts OTLP over {}", destination.endpoint, destination.protocol)
         });
     }

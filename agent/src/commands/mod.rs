@@ -2,26 +2,28 @@
 
 mod arguments;
 mod doctor;
+mod manager;
+mod notices;
 mod pipeline;
+mod remote;
 mod scanner;
 mod signals;
+mod targets;
 mod trace;
 
-use std::{io::Write, process::ExitCode, sync::Arc};
+use std::{io::Write, path::PathBuf, process::ExitCode};
 
-use arguments::{Command, CommandLine, Export};
+use arguments::{Capture, Command, CommandLine, Export};
 use clap::{Parser, error::ErrorKind};
+use manager::Manager;
 
 use crate::{
-    export::{Exporter, Outlet, terminal},
-    loss::Losses,
+    config::{ConfigError, Entry, Live, Scope, Sources, Target},
+    control::{self, Listener},
     text::{self, Inert},
 };
 
-/// A mistake in how the command was typed.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-struct Usage(String);
+const DEFAULT_STATE: &str = "/var/lib/borehole/live.json";
 
 /// Runs the command line of this process.
 pub fn main() -> ExitCode {
@@ -34,35 +36,92 @@ pub fn main() -> ExitCode {
         {
             help.exit()
         }
-        Err(mistake) => Err(Usage(one_line(&mistake)).into()),
+        Err(mistake) => Err(ConfigError(one_line(&mistake)).into()),
     };
     outcome.unwrap_or_else(|error| {
         log::error!("{}", text::with_causes(error.as_ref()));
-        ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
+        ExitCode::from(if error.is::<ConfigError>() { 2 } else { 1 })
     })
 }
 
 fn run(command: Command) -> anyhow::Result<ExitCode> {
-    let losses = Arc::<Losses>::default();
-    let (capture, limit, outlet) = match command {
+    match command {
         Command::Doctor { selectors, export } => {
-            return Ok(doctor::run(selectors, export.destination().map_err(Usage)?));
+            let targets = exporting_targets(Vec::new(), &export)?;
+            return Ok(doctor::run(
+                selectors,
+                &targets.into_iter().filter_map(|target| target.link).collect::<Vec<_>>(),
+            ));
         }
+        Command::Config { agent, action } => remote::config(&agent.control, action)?,
+        Command::Status { agent, json } => remote::status(&agent.control, json)?,
         Command::Watch { capture, limit } => {
-            (capture, limit.duration, terminal::start(losses.clone()))
+            // Of the environment, only what holds for every target applies to a terminal.
+            let mut environment = Sources::own_environment().unwrap_or_default();
+            environment.retain(|entry| entry.scope == Scope::Agent);
+            let sources = Sources { flags: capture.entries(), environment, ..Sources::default() };
+            let target = Target {
+                enabled: true,
+                ..sources.resolve(&Default::default(), &Live::default())?.targets.remove(0)
+            };
+            trace::run(capture, vec![target], limit.duration, None)?;
         }
         Command::Proxy { capture, limit, export } => {
-            (capture, limit.duration, collector(&export, &losses)?)
+            let targets = exporting_targets(capture.entries(), &export)?;
+            if targets.is_empty() {
+                return Err(ConfigError(
+                    "no collector to export to; add --endpoint URL, or use `borehole watch`".into(),
+                )
+                .into());
+            }
+            trace::run(capture, targets, limit.duration, None)?;
         }
-        Command::Run { capture, export } => (capture, None, collector(&export, &losses)?),
-    };
-    trace::run(capture, limit, outlet, &losses).map(|()| ExitCode::SUCCESS)
+        Command::Run { control, state, capture, export } => {
+            run_agent(control, state, capture, &export)?
+        }
+    }
+    Ok(ExitCode::SUCCESS)
 }
 
-fn collector(export: &Export, losses: &Arc<Losses>) -> anyhow::Result<Outlet> {
-    let missing = "no collector to export to; add --endpoint URL, or use `borehole watch`";
-    let destination = export.destination().map_err(Usage)?.ok_or_else(|| Usage(missing.into()))?;
-    Ok(Exporter::new(&destination)?.start(losses.clone()))
+fn sources(flags: Vec<Entry>, export: &Export) -> Result<Sources, ConfigError> {
+    Ok(Sources {
+        flags: [flags, export.entries()].concat(),
+        settings_file: export.config.clone(),
+        ozone_site: export.ozone_site.clone(),
+        environment: Sources::own_environment()?,
+    })
+}
+
+/// The enabled targets of a command that runs once. With `--endpoint`, that one alone.
+fn exporting_targets(flags: Vec<Entry>, export: &Export) -> Result<Vec<Target>, ConfigError> {
+    let sources = sources(flags, export)?;
+    let targets = sources.resolve(&sources.read_files()?, &Live::default())?.targets;
+    let most = if export.endpoint.is_some() { 1 } else { targets.len() };
+    Ok(targets.into_iter().take(most).filter(|target| target.enabled).collect())
+}
+
+fn run_agent(
+    control: Option<PathBuf>,
+    state: Option<PathBuf>,
+    capture: Capture,
+    export: &Export,
+) -> anyhow::Result<()> {
+    let sources = sources(capture.entries(), export)?;
+    crate::capture::host::check_privileges()?;
+    let (listener, usual_state) = match control {
+        Some(path) => (Some(Listener::bind(&path)?), Some(path.with_added_extension("state"))),
+        // An agent that was given no socket is still of use without one.
+        None => match Listener::bind(control::DEFAULT_PATH.as_ref()) {
+            Ok(listener) => (Some(listener), Some(DEFAULT_STATE.into())),
+            Err(error) => {
+                log::warn!("`config` and `status` cannot reach this agent: {error}");
+                (None, None)
+            }
+        },
+    };
+    let manager = Manager::new(sources, state.or(usual_state))?;
+    let targets = manager.settings.targets.clone();
+    trace::run(capture, targets, None, Some(manager.start(listener.as_ref())?))
 }
 
 fn one_line(mistake: &clap::Error) -> String {

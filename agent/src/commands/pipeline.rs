@@ -6,10 +6,12 @@ use std::{
     time::{Duration, Instant},
 };
 
+use borehole_common::policy::Policy;
+
 use crate::{
     assemble::Assembler,
     binary::BinaryError,
-    capture::{CaptureError, Depth, Probes, Reader, event::Pid},
+    capture::{CaptureError, Depth, KernelTime, Probes, Reader, event::Pid},
     discover::Found,
     loss::{Loss, Losses},
     span::Trace,
@@ -17,7 +19,18 @@ use crate::{
 
 const TICK: Duration = Duration::from_millis(100);
 
+/// What the targets need to be captured.
+pub struct Needs {
+    pub depth: Depth,
+    pub policy: Policy,
+    /// The shortest time after which a request counts as slow.
+    pub slow: Option<Duration>,
+    /// In rising order.
+    pub stuck_after: Vec<Duration>,
+}
+
 pub struct Pipeline {
+    needs: Needs,
     probes: Probes,
     reader: Reader,
     assembler: Assembler,
@@ -31,52 +44,99 @@ pub struct Pipeline {
 pub struct Yield {
     pub traces: Vec<Trace>,
     pub departed: Vec<Pid>,
+    pub events: u64,
 }
 
 impl Pipeline {
-    pub fn start(depth: Depth, losses: Arc<Losses>) -> Result<Self, CaptureError> {
-        let (probes, reader) = Probes::load(depth)?;
+    pub fn start(needs: Needs, losses: Arc<Losses>) -> Result<Self, CaptureError> {
+        let (mut probes, reader) = Probes::load(needs.depth)?;
+        probes.set_policy(needs.policy)?;
         // The standard library seeds its hashers from the operating system.
         let assembler = Assembler::new(std::hash::RandomState::new().hash_one(0), losses.clone());
-        Ok(Self { probes, reader, assembler, losses, last_tick: Instant::now(), skipped_runs: 0 })
+        Ok(Self {
+            needs,
+            probes,
+            reader,
+            assembler,
+            losses,
+            last_tick: Instant::now(),
+            skipped_runs: 0,
+        })
     }
 
-    pub fn is_idle(&self) -> bool {
-        self.assembler.servers().next().is_none()
+    pub fn configure<'a>(
+        &mut self,
+        needs: Needs,
+        servers: impl Iterator<Item = &'a Found>,
+    ) -> Result<(), CaptureError> {
+        self.probes.set_policy(needs.policy)?;
+        if needs.depth != self.probes.depth() {
+            self.probes.set_depth(needs.depth)?;
+            // One that has just left must not be put back.
+            let departed = self.probes.departed();
+            for found in servers.filter(|found| !departed.contains(&found.server.pid)) {
+                if self.traces(found.server.pid) {
+                    self.attach(found);
+                }
+            }
+        }
+        self.needs = needs;
+        Ok(())
+    }
+
+    pub fn traces(&self, pid: Pid) -> bool {
+        self.assembler.servers().any(|server| server.pid == pid)
+    }
+
+    pub fn oldest_open(&self) -> Option<KernelTime> {
+        self.assembler.oldest_open()
     }
 
     /// Starts tracing a server, and returns false if it has gone since it was found.
     pub fn add(&mut self, found: &Found) -> bool {
         let server = &found.server;
+        if self.traces(server.pid) {
+            return true;
+        }
+        if self.attach(found) {
+            self.assembler.add_server(server.clone());
+            log::info!("tracing {} (pid {})", server.name, server.pid);
+            return true;
+        }
+        self.probes.forget(server.pid);
+        found.is_current()
+    }
+
+    /// Returns whether the kernel now reports the server.
+    fn attach(&mut self, found: &Found) -> bool {
+        let server = &found.server;
         let (name, pid) = (&server.name, server.pid);
         if let Err(BinaryError::Foreign) = &*server.program {
             log::warn!("cannot trace {name} (pid {pid}): {}", BinaryError::Foreign);
-            return true;
-        }
-        let mut followed = Ok(());
-        if let Some(runtime) = server.runtime() {
-            followed = self.probes.follow_goroutines(pid, &found.executable, runtime.spawn_site);
-        }
-        let watched = self.probes.watch(pid, server.runtime(), server.has_named_code());
-        if !found.is_current() {
-            self.probes.forget(pid);
             return false;
         }
-        if let Err(error) = watched {
-            self.probes.forget(pid);
-            log::warn!("cannot trace {name} (pid {pid}): {error}");
-            return true;
+        let followed = server.runtime().map(|runtime| {
+            self.probes.follow_goroutines(pid, &found.executable, runtime.spawn_site)
+        });
+        let watched = self.probes.watch(pid, server.runtime(), server.has_named_code());
+        // Checked last: had it gone before it was watched, the kernel would never drop its pid.
+        if !found.is_current() {
+            self.probes.unwatch(pid);
+            return false;
         }
         let unreadable =
             server.go().and_then(|go| go.runtime.as_ref().err()).map(ToString::to_string);
-        if let Some(cause) = unreadable.or(followed.err().map(|error| error.to_string())) {
-            log::warn!(
+        match (
+            &watched,
+            unreadable.or(followed.and_then(Result::err).map(|error| error.to_string())),
+        ) {
+            (Err(error), _) => log::warn!("cannot trace {name} (pid {pid}): {error}"),
+            (_, Some(cause)) => log::warn!(
                 "the goroutines of {name} cannot be followed, so its file calls will not be under their requests: {cause}"
-            );
+            ),
+            _ => {}
         }
-        self.assembler.add_server(server.clone());
-        log::info!("tracing {name} (pid {pid})");
-        true
+        watched.is_ok()
     }
 
     /// Waits a little, and takes in what has happened.
@@ -86,18 +146,26 @@ impl Pipeline {
         // Asked before the ring is drained, so that a server's last events are not missed.
         let departed = if ticks { self.probes.departed() } else { Vec::new() };
         let sweep = ticks && self.assembler.has_open_traces();
-        let tick = self.reader.drain(sweep, &self.losses, |event| self.assembler.feed(event));
+        let mut events = 0;
+        let tick = self.reader.drain(sweep, &self.losses, |event| {
+            events += 1;
+            self.assembler.feed(event);
+        });
         if !ticks {
-            return Yield::default();
+            return Yield { events, ..Yield::default() };
         }
         self.last_tick = Instant::now();
-        let mut traces = self.assembler.tick(&tick);
+        if let Some(slow) = self.needs.slow {
+            self.assembler.fetch_totals(slow, tick.now.kernel, |draw| self.reader.totals(draw));
+        }
+        let mut traces = self.assembler.stuck(&tick, &self.needs.stuck_after);
+        traces.extend(self.assembler.tick(&tick));
         for pid in &departed {
             self.probes.forget(*pid);
             traces.extend(self.assembler.remove_server(*pid, "server_exited", tick.now));
             log::info!("process {pid} has exited or restarted");
         }
-        Yield { traces, departed }
+        Yield { traces, departed, events }
     }
 
     /// Brings the loss counters up to date with one that is costly to read.
@@ -108,14 +176,17 @@ impl Pipeline {
     }
 
     /// Detaches every probe, and closes every trace.
-    pub fn stop(mut self) -> Vec<Trace> {
+    pub fn stop(mut self, reason: &'static str) -> Vec<Trace> {
         self.count_skipped_runs();
-        let Self { probes, mut reader, mut assembler, losses, .. } = self;
+        let Self { probes, mut reader, mut assembler, losses, needs, .. } = self;
         drop(probes);
         let tick = reader.drain(false, &losses, |event| assembler.feed(event));
+        if let Some(slow) = needs.slow {
+            assembler.fetch_totals(slow, tick.now.kernel, |draw| reader.totals(draw));
+        }
         let mut traces = assembler.tick(&tick);
         for pid in assembler.servers().map(|server| server.pid).collect::<Vec<_>>() {
-            traces.extend(assembler.remove_server(pid, "agent_stopped", tick.now));
+            traces.extend(assembler.remove_server(pid, reason, tick.now));
         }
         traces
     }

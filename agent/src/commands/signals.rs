@@ -1,20 +1,17 @@
-//! Turns signals into flags that the capture loop polls.
+//! Turns signals into flags that loops poll.
 
 use std::{
     io,
     sync::{Arc, atomic::AtomicBool},
 };
 
-use signal_hook::{
-    consts::{SIGINT, SIGTERM},
-    flag,
-};
+pub use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
-/// Set by the first SIGINT or SIGTERM.
-pub fn stop_flag() -> io::Result<Arc<AtomicBool>> {
-    let stop = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM] {
-        flag::register(signal, stop.clone())?;
+/// Set whenever one of `signals` arrives.
+pub fn flag(signals: &[i32]) -> io::Result<Arc<AtomicBool>> {
+    let flag = Arc::new(AtomicBool::new(false));
+    for signal in signals {
+        signal_hook::flag::register(*signal, flag.clone())?;
     }
-    Ok(stop)
+    Ok(flag)
 }

@@ -1,66 +1,96 @@
 //! The loop behind `run`, `proxy` and `watch`.
 
 use std::{
-    sync::{Arc, atomic::Ordering::Relaxed},
+    collections::BTreeMap,
+    sync::{
+        Arc,
+        atomic::Ordering::Relaxed,
+        mpsc::{Receiver, Sender},
+    },
     time::{Duration, Instant},
 };
 
-use anyhow::ensure;
+use anyhow::{Result, ensure};
 
 use super::{
     arguments::Capture,
+    notices::{self, LossReporter},
     pipeline::Pipeline,
     scanner::{News, Scanner},
     signals,
+    targets::Targets,
 };
 use crate::{
-    capture::{Depth, host},
-    discover::{Discovery, Selectors, cgroup_folder},
-    export::Outlet,
-    loss::{Loss, Losses},
-    profile::PROFILES,
-    sample,
-    span::Trace,
-    trace_type::{TraceType, TypeSet},
+    capture::{Clock, event::Pid, host},
+    config::Target,
+    control::{ServerStatus, Status},
+    discover::{Discovery, Found},
+    loss::Losses,
 };
 
-const LONGEST_FLUSH: Duration = Duration::from_secs(10);
-const LOSS_REPORT_PERIOD: Duration = Duration::from_secs(10);
+/// How long the probes stay after the last target is turned off, for the requests in flight.
+const GRACE: Duration = Duration::from_millis(600);
+const IDLE_STEP: Duration = Duration::from_millis(100);
+
+/// What the settings' manager asks of the loop.
+pub enum Order {
+    Apply(Vec<Target>, Sender<Result<(), String>>),
+    Report(Sender<Status>),
+}
+
+struct Agent {
+    scanner: Scanner,
+    servers: BTreeMap<Pid, Found>,
+    /// Absent while no target is enabled.
+    pipeline: Option<Pipeline>,
+    targets: Targets,
+    changed: Instant,
+    events: u64,
+    clock: Clock,
+    losses: Arc<Losses>,
+}
 
 pub fn run(
     capture: Capture,
+    targets: Vec<Target>,
     duration: Option<Duration>,
-    outlet: Outlet,
-    losses: &Arc<Losses>,
-) -> anyhow::Result<()> {
-    let stop = signals::stop_flag()?;
+    orders: Option<Receiver<Order>>,
+) -> Result<()> {
+    let stop = signals::flag(&[signals::SIGINT, signals::SIGTERM])?;
     host::check_privileges()?;
     host::pid_namespace()?;
-    let types = capture.types();
-    warn_of_silent_types(types);
-    let nothing_found = nothing_found(&capture.selectors);
-    let scanner = Scanner::start(Discovery::new(capture.selectors, capture.domains)?);
-    let mut pipeline = Pipeline::start(depth_for(types), losses.clone())?;
-    let send = |traces: Vec<Trace>| {
-        outlet
-            .send(traces.into_iter().filter_map(|trace| sample::keep_types(trace, types)).collect())
+    let nothing_found = notices::nothing_found(&capture.selectors);
+    let losses = Arc::<Losses>::default();
+    let mut agent = Agent {
+        scanner: Scanner::start(Discovery::new(capture.selectors, capture.domains)?),
+        servers: BTreeMap::new(),
+        pipeline: None,
+        targets: Targets::new(losses.clone()),
+        changed: Instant::now(),
+        events: 0,
+        clock: Clock::new(),
+        losses: losses.clone(),
     };
+    agent.apply(targets)?;
+    if agent.pipeline.is_none() {
+        log::info!(
+            "no target is enabled, so no probe is attached; try `borehole config set target endpoint=URL`"
+        );
+    }
 
     let (mut started, mut found_any, mut exhausted) = (None, false, false);
-    let mut reporter =
-        LossReporter { at: Instant::now(), reported: String::new(), told_of_tls: false };
+    let mut reporter = LossReporter::new();
     let expired = |started: Option<Instant>| {
         started.zip(duration).is_some_and(|(started, limit)| started.elapsed() >= limit)
     };
     while !(stop.load(Relaxed)
         || expired(started)
-        || outlet.is_broken()
-        || exhausted && pipeline.is_idle())
+        || agent.targets.is_broken()
+        || exhausted && agent.servers.is_empty())
     {
-        for news in scanner.news.try_iter() {
+        while let Ok(news) = agent.scanner.news.try_recv() {
             match news {
-                News::Found(found) if pipeline.add(&found) => found_any |= !pipeline.is_idle(),
-                News::Found(found) => scanner.forget(found.server.pid),
+                News::Found(found) => found_any |= agent.add(found),
                 News::Scanned => {
                     started = Some(Instant::now());
                     if !found_any {
@@ -70,13 +100,13 @@ pub fn run(
                 News::Exhausted => exhausted = true,
             }
         }
-        let step = pipeline.step();
-        step.departed.into_iter().for_each(|pid| scanner.forget(pid));
-        send(step.traces);
-        reporter.report(&mut pipeline, losses);
+        orders.iter().flat_map(Receiver::try_iter).for_each(|order| agent.follow(order));
+        agent.step()?;
+        reporter.report(agent.pipeline.as_mut(), &losses);
     }
-    send(pipeline.stop());
-    let delivered = outlet.finish(Instant::now() + LONGEST_FLUSH);
+    drop(orders);
+    agent.detach("agent_stopped");
+    let delivered = agent.targets.finish();
     ensure!(found_any || stop.load(Relaxed), "stopped without finding a server");
     let lost = Some(losses.summary()).filter(|summary| !summary.is_empty());
     log::info!(
@@ -86,55 +116,108 @@ pub fn run(
     Ok(())
 }
 
-struct LossReporter {
-    at: Instant,
-    reported: String,
-    told_of_tls: bool,
-}
-
-impl LossReporter {
-    fn report(&mut self, pipeline: &mut Pipeline, losses: &Losses) {
-        if !self.told_of_tls && losses.get(Loss::TlsConnection) > 0 {
-            self.told_of_tls = true;
-            log::warn!(
-                "requests over TLS cannot be read; their Object, Storage, OS and Disk spans come without an S3 span"
-            );
-        }
-        if self.at.elapsed() >= LOSS_REPORT_PERIOD {
-            self.at = Instant::now();
-            pipeline.count_skipped_runs();
-            if std::mem::replace(&mut self.reported, losses.summary()) != self.reported {
-                log::warn!("lost so far: {}", self.reported);
+impl Agent {
+    fn follow(&mut self, order: Order) {
+        match order {
+            Order::Apply(targets, done) => {
+                _ = done.send(self.apply(targets).map_err(|error| error.to_string()))
             }
+            Order::Report(reply) => _ = reply.send(self.status()),
         }
     }
-}
 
-pub fn nothing_found(selectors: &Selectors) -> String {
-    match selectors.cgroups.iter().find(|cgroup| cgroup_folder(cgroup).is_none()) {
-        Some(cgroup) => format!("no server found: there is no cgroup {cgroup:?} (give its folder, or its path in /proc/PID/cgroup)"),
-        None if selectors.is_empty() => "no server found (start MinIO, or select another with --pid, --exe, --port or --cgroup)".into(),
-        None => "no server found that matches the selectors (check them, and that borehole shares the host's PID namespace)".into(),
+    /// The kernel is made ready first, so that no trace is promised more than was captured.
+    fn apply(&mut self, targets: Vec<Target>) -> Result<()> {
+        let needs = self.targets.needs(Some(&targets));
+        match &mut self.pipeline {
+            Some(pipeline) => pipeline.configure(needs, self.servers.values())?,
+            None if targets.iter().any(|target| target.enabled) => {
+                self.pipeline = Some(Pipeline::start(needs, self.losses.clone())?)
+            }
+            None => {}
+        }
+        targets
+            .iter()
+            .filter(|target| target.enabled)
+            .for_each(|target| notices::warn_of_silent_types(target.selection.types));
+        self.targets.change(targets, self.clock.now().kernel)?;
+        self.changed = Instant::now();
+        for found in std::mem::take(&mut self.servers).into_values() {
+            self.add(found);
+        }
+        Ok(())
     }
-}
 
-fn depth_for(types: TypeSet) -> Depth {
-    let layers: TypeSet = PROFILES.iter().flat_map(|profile| profile.layer_types()).collect();
-    let depth_of = |wanted| match wanted {
-        TraceType::Disk => Depth::Drives,
-        _ if wanted == TraceType::Os || layers.contains(wanted) => Depth::Files,
-        _ => Depth::Sockets,
-    };
-    types.iter().map(depth_of).max().unwrap_or(Depth::Sockets)
-}
+    /// Returns whether the server is still there.
+    fn add(&mut self, found: Found) -> bool {
+        let pid = found.server.pid;
+        let is_there = self.pipeline.as_mut().is_none_or(|pipeline| pipeline.add(&found));
+        if is_there {
+            self.servers.insert(pid, found);
+        } else {
+            self.scanner.forget(pid);
+        }
+        is_there
+    }
 
-fn warn_of_silent_types(types: TypeSet) {
-    let routes = PROFILES.iter().flat_map(|profile| &profile.routes).map(|route| route.trace_type);
-    let layers = PROFILES.iter().flat_map(|profile| profile.layer_types());
-    let produced: TypeSet =
-        routes.chain(layers).chain([TraceType::S3, TraceType::Os, TraceType::Disk]).collect();
-    let silent: TypeSet = types.iter().filter(|wanted| !produced.contains(*wanted)).collect();
-    if types != TypeSet::ALL && silent != TypeSet::NONE {
-        log::warn!("this version makes no spans of type {silent}; it has {produced}");
+    fn step(&mut self) -> Result<()> {
+        let mut departed = Vec::new();
+        match &mut self.pipeline {
+            Some(pipeline) => {
+                let step = pipeline.step();
+                self.events += step.events;
+                self.targets.send(&step.traces);
+                departed = step.departed;
+            }
+            None => std::thread::sleep(IDLE_STEP),
+        }
+        // The kernel tells of traced processes only.
+        let untraced = self.servers.iter().filter(|(pid, _)| !self.is_traced(**pid));
+        departed.extend(untraced.filter(|(_, found)| !found.is_current()).map(|(pid, _)| *pid));
+        for pid in departed {
+            self.servers.remove(&pid);
+            self.scanner.forget(pid);
+        }
+        let oldest_open = self.pipeline.as_ref().and_then(Pipeline::oldest_open);
+        if self.targets.tidy(oldest_open, self.clock.now().kernel)
+            && let Some(pipeline) = &mut self.pipeline
+        {
+            pipeline.configure(self.targets.needs(None), self.servers.values())?;
+        }
+        if !self.targets.any_enabled()
+            && self.changed.elapsed() >= GRACE
+            && self.detach("target_disabled")
+        {
+            log::info!("no target is enabled, so the probes are detached");
+        }
+        Ok(())
+    }
+
+    fn is_traced(&self, pid: Pid) -> bool {
+        self.pipeline.as_ref().is_some_and(|pipeline| pipeline.traces(pid))
+    }
+
+    /// Returns whether there was anything to detach.
+    fn detach(&mut self, reason: &'static str) -> bool {
+        self.pipeline.take().map(|pipeline| self.targets.send(&pipeline.stop(reason))).is_some()
+    }
+
+    fn status(&mut self) -> Status {
+        self.pipeline.iter_mut().for_each(Pipeline::count_skipped_runs);
+        let server = |(pid, found): (&Pid, &Found)| ServerStatus {
+            name: found.server.name.clone(),
+            pid: *pid,
+            traced: self.is_traced(*pid),
+        };
+        Status {
+            version: env!("CARGO_PKG_VERSION").into(),
+            pid: std::process::id(),
+            probes_attached: self.pipeline.is_some(),
+            settings_problem: None,
+            servers: self.servers.iter().map(server).collect(),
+            targets: self.targets.status(),
+            events: self.events,
+            losses: self.losses.iter().map(|(name, count)| (name.into(), count)).collect(),
+        }
     }
 }

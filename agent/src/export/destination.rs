@@ -1,6 +1,6 @@
 //! Where and how spans are sent, and how people write that down.
 
-use std::{fmt, str::FromStr};
+use std::{fmt, str::FromStr, time::Duration};
 
 use http::{HeaderName, HeaderValue, Uri};
 
@@ -13,6 +13,10 @@ pub struct Destination {
     pub protocol: Protocol,
     pub headers: Vec<Header>,
     pub tls: Tls,
+    pub gzip: bool,
+    pub timeout: Duration,
+    /// Attributes for every resource. A later one replaces an earlier one, and the agent's own.
+    pub resource: Vec<(String, String)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,8 +58,16 @@ impl Endpoint {
         &self.0
     }
 
-    /// Where OTLP/HTTP posts: a URL without a path gets the standard one.
+    /// Where OTLP/HTTP posts: a URL without a path gets the standard one, unless it ends in `/?`.
     pub fn traces_uri(&self) -> Uri {
+        if self.0.query() == Some("") {
+            return self
+                .0
+                .to_string()
+                .trim_end_matches('?')
+                .parse()
+                .unwrap_or_else(|_| self.0.clone());
+        }
         if self.0.path() != "/" {
             return self.0.clone();
         }

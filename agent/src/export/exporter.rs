@@ -1,16 +1,18 @@
 //! Sends a queue's traces to one collector, and says when that stops or starts working.
 
-use std::sync::Arc;
+use std::{io, sync::Arc};
 
-use tokio::runtime::{Builder, Runtime};
+use tokio::{
+    runtime::{Builder, Runtime},
+    sync::watch,
+};
 
 use super::{
-    Destination, Outlet,
+    Destination, Link, Outlet,
     encode::{self, Batch},
     queue::Queue,
     retry,
-    tls::TlsError,
-    transport::Transport,
+    transport::{Outcome, Transport},
 };
 use crate::{
     loss::{Loss, Losses},
@@ -19,64 +21,81 @@ use crate::{
 
 const BATCH_SPANS: usize = 4096;
 
-#[derive(Debug, thiserror::Error)]
-pub enum ExportError {
-    #[error(transparent)]
-    Tls(#[from] TlsError),
-    #[error("cannot start the exporter: {0}")]
-    Runtime(#[from] std::io::Error),
-    #[error("{0}")]
-    Unreachable(String),
-}
+/// Changes where an exporter sends, also what it has already queued. Dropping it ends the retries.
+pub struct Redirect(watch::Sender<Link>);
 
-pub struct Exporter {
-    runtime: Runtime,
-    transport: Transport,
-    destination: Destination,
-}
-
-impl Exporter {
-    pub fn new(destination: &Destination) -> Result<Self, ExportError> {
-        // The worker keeps connections alive while the exporter's own thread waits for traces.
-        let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
-        let transport = runtime.block_on(async { Transport::new(destination) })?;
-        Ok(Self { runtime, transport, destination: destination.clone() })
+impl Redirect {
+    pub fn to(&self, link: &Link) {
+        // Certificates may have been renewed under the same names.
+        if self.0.borrow().destination != link.destination
+            || link.destination.tls != Default::default()
+        {
+            self.0.send_replace(link.clone());
+        }
     }
+}
 
-    pub fn start(self, losses: Arc<Losses>) -> Outlet {
-        Outlet::spawn(losses, move |queue| {
-            let mut trouble = None;
-            while let Some(traces) = queue.take(BATCH_SPANS) {
-                for batch in encode::batches(traces) {
-                    self.runtime.block_on(self.deliver(batch, queue, &mut trouble));
-                }
+/// The worker keeps connections alive while the exporter's own thread waits for traces.
+fn runtime() -> io::Result<Runtime> {
+    Builder::new_multi_thread().worker_threads(1).enable_all().build()
+}
+
+pub fn start(link: Link, losses: Arc<Losses>) -> io::Result<(Outlet, Redirect)> {
+    let runtime = runtime()?;
+    let (redirect, links) = watch::channel(link.clone());
+    let outlet = Outlet::spawn(losses, move |queue| {
+        let mut exporter =
+            Exporter { transport: runtime.block_on(async { Transport::new(link) }), links, queue };
+        while let Some(traces) = queue.take(BATCH_SPANS) {
+            let resource = exporter.links.borrow().destination.resource.clone();
+            for batch in encode::batches(traces, &resource) {
+                runtime.block_on(exporter.deliver(batch));
             }
-        })
-    }
+        }
+    });
+    Ok((outlet, Redirect(redirect)))
+}
 
-    async fn deliver(&self, batch: Batch, queue: &Queue, trouble: &mut Option<String>) {
-        let outcome = retry::persist(async || {
-            let outcome = self.transport.send(&batch.request).await;
-            let now = match &outcome {
-                Ok(response) => response
-                    .partial_success
-                    .as_ref()
-                    .filter(|partial| partial.rejected_spans > 0)
-                    .map(|partial| {
+struct Exporter<'a> {
+    transport: Transport,
+    links: watch::Receiver<Link>,
+    queue: &'a Queue,
+}
+
+impl Exporter<'_> {
+    async fn attempt(&mut self, batch: &Batch) -> Outcome {
+        if self.links.has_changed().unwrap_or(false) {
+            self.transport = Transport::new(self.links.borrow_and_update().clone());
+        }
+        let outcome = self.transport.send(&batch.request).await;
+        let problem = match &outcome {
+            Ok(response) => {
+                response.partial_success.as_ref().filter(|partial| partial.rejected_spans > 0).map(
+                    |partial| {
                         format!(
                             "it rejected some spans: {}",
                             bounded(partial.error_message.as_bytes(), 200)
                         )
-                    }),
-                Err(error) => Some(error.cause.clone()),
-            };
-            match (std::mem::replace(trouble, now), &*trouble) {
-                (None, Some(cause)) => log::warn!("{}", advice(&self.destination, cause)),
-                (Some(_), None) => log::info!("{} accepts spans again", self.destination.endpoint),
-                _ => {}
+                    },
+                )
             }
-            outcome
-        });
+            Err(error) => Some(error.cause.clone()),
+        };
+        let destination = &self.transport.destination;
+        match (self.queue.swap_problem(problem.clone()), problem) {
+            (None, Some(cause)) => log::warn!("{}", advice(destination, &cause)),
+            (Some(_), None) => log::info!("{} accepts spans again", destination.endpoint),
+            _ => {}
+        }
+        outcome
+    }
+
+    async fn deliver(&mut self, batch: Batch) {
+        let (queue, mut links) = (self.queue, self.links.clone());
+        // A new destination ends a pause at once.
+        let pause =
+            async |wait| !matches!(tokio::time::timeout(wait, links.changed()).await, Ok(Err(_)));
+        let outcome = retry::persist(async || self.attempt(&batch).await, pause);
         match outcome.await {
             Ok(response) => {
                 let rejected = response.partial_success.map_or(0, |partial| partial.rejected_spans);
@@ -106,8 +125,9 @@ fn advice(destination: &Destination, cause: &str) -> String {
 }
 
 /// Sends one empty request, which a collector accepts and stores nothing of.
-pub fn check(destination: &Destination) -> Result<(), ExportError> {
-    let exporter = Exporter::new(destination)?;
-    let outcome = exporter.runtime.block_on(exporter.transport.send(&Default::default()));
-    outcome.map(drop).map_err(|error| ExportError::Unreachable(advice(destination, &error.cause)))
+pub fn check(link: &Link) -> Result<(), String> {
+    let runtime = runtime().map_err(|error| error.to_string())?;
+    let outcome =
+        runtime.block_on(async { Transport::new(link.clone()).send(&Default::default()).await });
+    outcome.map(drop).map_err(|error| advice(&link.destination, &error.cause))
 }

@@ -1,4 +1,4 @@
-//! OTLP over gRPC, gzipped.
+//! OTLP over gRPC.
 
 use std::error::Error;
 
@@ -36,11 +36,14 @@ impl Client {
         let endpoint = Channel::builder(destination.endpoint.uri().clone());
         let endpoint = endpoint.clone().user_agent(USER_AGENT).unwrap_or(endpoint);
         let client = TraceServiceClient::new(endpoint.connect_with_connector_lazy(connector));
+        // Collectors answer in the encoding of the request.
+        let client = client.accept_compressed(CompressionEncoding::Gzip);
         Self {
-            // Collectors answer in the encoding of the request.
-            client: client
-                .send_compressed(CompressionEncoding::Gzip)
-                .accept_compressed(CompressionEncoding::Gzip),
+            client: if destination.gzip {
+                client.send_compressed(CompressionEncoding::Gzip)
+            } else {
+                client
+            },
             headers: destination
                 .headers
                 .iter()

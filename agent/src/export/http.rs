@@ -1,4 +1,4 @@
-//! OTLP over HTTP, as gzipped protobuf.
+//! OTLP over HTTP, as protobuf.
 
 use std::{
     io::Write,
@@ -26,6 +26,7 @@ pub struct Client {
     client: legacy::Client<Connector, Full<Bytes>>,
     uri: Uri,
     headers: HeaderMap,
+    gzip: bool,
 }
 
 impl Client {
@@ -34,16 +35,23 @@ impl Client {
             destination.headers.iter().cloned().map(|Header(name, value)| (name, value)).collect();
         headers.entry(header::USER_AGENT).or_insert(HeaderValue::from_static(USER_AGENT));
         headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/x-protobuf"));
-        headers.insert(header::CONTENT_ENCODING, HeaderValue::from_static("gzip"));
+        if destination.gzip {
+            headers.insert(header::CONTENT_ENCODING, HeaderValue::from_static("gzip"));
+        }
         let client = legacy::Client::builder(TokioExecutor::new()).build(connector);
-        Self { client, uri: destination.endpoint.traces_uri(), headers }
+        Self { client, uri: destination.endpoint.traces_uri(), headers, gzip: destination.gzip }
     }
 
     pub async fn send(&self, message: &ExportTraceServiceRequest) -> Outcome {
-        let mut gzip = GzEncoder::new(Vec::new(), Compression::fast());
-        let body = gzip.write_all(&message.encode_to_vec()).and_then(|()| gzip.finish());
-        let mut request =
-            Request::new(Full::from(body.map_err(|error| SendError::connection(&error))?));
+        let mut body = message.encode_to_vec();
+        if self.gzip {
+            let mut gzip = GzEncoder::new(Vec::new(), Compression::fast());
+            body = gzip
+                .write_all(&body)
+                .and_then(|()| gzip.finish())
+                .map_err(|error| SendError::connection(&error))?;
+        }
+        let mut request = Request::new(Full::from(body));
         *request.method_mut() = Method::POST;
         *request.uri_mut() = self.uri.clone();
         *request.headers_mut() = self.headers.clone();

@@ -12,7 +12,8 @@ pub mod terminal;
 mod tls;
 mod transport;
 
-pub use destination::{Destination, Endpoint, Header, Protocol};
-pub use exporter::{Exporter, check};
+pub use destination::Destination;
+use destination::{Header, Protocol};
+pub use exporter::{Redirect, check, start};
 pub use queue::Outlet;
-pub use tls::Tls;
+pub use tls::{Link, Tls};

@@ -13,12 +13,19 @@ use crate::{
 
 const MOST_SPANS: usize = 200_000;
 
+#[derive(Clone, Default)]
+pub struct Progress {
+    /// Spans that are queued, or taken and not yet settled.
+    pub held: usize,
+    pub delivered: u64,
+    /// Why the last attempt failed.
+    pub problem: Option<String>,
+}
+
 #[derive(Default)]
 struct State {
     traces: VecDeque<Trace>,
-    /// Spans that are queued, or taken and not yet settled.
-    held: usize,
-    delivered: u64,
+    progress: Progress,
     closed: bool,
     reader_left: bool,
 }
@@ -52,15 +59,20 @@ impl Queue {
         (count > 0).then(|| state.traces.drain(..count).collect())
     }
 
+    /// Records how the last attempt went, and returns how the one before it did.
+    pub fn swap_problem(&self, problem: Option<String>) -> Option<String> {
+        std::mem::replace(&mut self.lock().progress.problem, problem)
+    }
+
     /// Accounts for spans that were taken: they arrived, or were lost in this way.
     pub fn settle(&self, spans: usize, loss: Option<Loss>) {
         let mut state = self.lock();
         // Those that `Outlet::finish` gave up on are counted already.
-        let spans = spans.min(state.held);
-        state.held -= spans;
+        let spans = spans.min(state.progress.held);
+        state.progress.held -= spans;
         match loss {
             Some(loss) => self.losses.add(loss, spans as u64),
-            None => state.delivered += spans as u64,
+            None => state.progress.delivered += spans as u64,
         }
         self.changed.notify_all();
     }
@@ -86,14 +98,18 @@ impl Outlet {
         }
         let mut state = self.0.lock();
         for trace in traces {
-            if state.held + trace.spans.len() > MOST_SPANS {
+            if state.progress.held + trace.spans.len() > MOST_SPANS {
                 self.0.losses.add(Loss::QueueFull, trace.spans.len() as u64);
             } else {
-                state.held += trace.spans.len();
+                state.progress.held += trace.spans.len();
                 state.traces.push_back(trace);
             }
         }
         self.0.changed.notify_all();
+    }
+
+    pub fn progress(&self) -> Progress {
+        self.0.lock().progress.clone()
     }
 
     /// Whether the destination has gone for good, as a closed pipe has.
@@ -108,14 +124,13 @@ impl Outlet {
         state.closed = true;
         self.0.changed.notify_all();
         let patience: Duration = deadline.saturating_duration_since(Instant::now());
-        let waited = self
-            .0
-            .changed
-            .wait_timeout_while(state, patience, |state| state.held > 0 && !state.reader_left);
+        let waited = self.0.changed.wait_timeout_while(state, patience, |state| {
+            state.progress.held > 0 && !state.reader_left
+        });
         let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
         state.traces.clear();
-        self.0.losses.add(Loss::ExportFailed, std::mem::take(&mut state.held) as u64);
-        state.delivered
+        self.0.losses.add(Loss::ExportFailed, std::mem::take(&mut state.progress.held) as u64);
+        state.progress.delivered
     }
 }
 

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
 use super::transport::Outcome;
 
@@ -11,7 +11,11 @@ const FIRST_WAIT: Duration = Duration::from_millis(250);
 const LONGEST_WAIT: Duration = Duration::from_secs(5);
 const PATIENCE: Duration = Duration::from_secs(300);
 
-pub async fn persist(mut attempt: impl AsyncFnMut() -> Outcome) -> Outcome {
+/// `pause` waits between attempts. It may return early, and returns false to give up.
+pub async fn persist(
+    mut attempt: impl AsyncFnMut() -> Outcome,
+    mut pause: impl AsyncFnMut(Duration) -> bool,
+) -> Outcome {
     let (start, mut backoff) = (Instant::now(), FIRST_WAIT);
     loop {
         let error = match attempt().await {
@@ -19,10 +23,9 @@ pub async fn persist(mut attempt: impl AsyncFnMut() -> Outcome) -> Outcome {
             settled => return settled,
         };
         let wait = backoff.mul_f64(0.5 + fastrand::f64()).max(error.wait.unwrap_or_default());
-        if wait > PATIENCE.saturating_sub(start.elapsed()) {
+        if wait > PATIENCE.saturating_sub(start.elapsed()) || !pause(wait).await {
             return Err(error);
         }
-        sleep(wait).await;
         backoff = (backoff * 2).min(LONGEST_WAIT);
     }
 }
@@ -34,10 +37,20 @@ mod tests {
     /// When each attempt is made, on a simulated clock, if all fail alike.
     async fn attempts(retryable: bool, wait: Option<u64>) -> Vec<Duration> {
         let (start, mut times) = (Instant::now(), Vec::new());
-        let outcome = persist(async || {
-            times.push(start.elapsed());
-            Err(SendError { cause: String::new(), retryable, wait: wait.map(Duration::from_secs) })
-        });
+        let outcome = persist(
+            async || {
+                times.push(start.elapsed());
+                Err(SendError {
+                    cause: String::new(),
+                    retryable,
+                    wait: wait.map(Duration::from_secs),
+                })
+            },
+            async |wait| {
+                tokio::time::sleep(wait).await;
+                true
+            },
+        );
         assert!(outcome.await.is_err());
         times
     }

@@ -1,6 +1,9 @@
 //! The connector that both transports dial with, in the clear or over TLS.
 
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    sync::LazyLock,
+};
 
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::connect::HttpConnector;
@@ -12,6 +15,9 @@ use rustls::{
 use super::{Destination, Protocol};
 
 pub type Connector = HttpsConnector<HttpConnector>;
+
+static SYSTEM_AUTHORITIES: LazyLock<Vec<CertificateDer>> =
+    LazyLock::new(|| rustls_native_certs::load_native_certs().certs);
 
 /// PEM files.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -43,7 +49,20 @@ fn read<T: PemObject>(path: &Path, wanted: &'static str) -> Result<Vec<T>, TlsEr
     if items.is_empty() { Err(error("it holds none".into())) } else { Ok(items) }
 }
 
-pub fn connector(destination: &Destination) -> Result<Connector, TlsError> {
+/// A destination whose TLS files have been read and found good.
+#[derive(Clone)]
+pub struct Link {
+    pub destination: Destination,
+    pub(super) connector: Connector,
+}
+
+impl Link {
+    pub fn new(destination: Destination) -> Result<Self, TlsError> {
+        Ok(Self { connector: connector(&destination)?, destination })
+    }
+}
+
+fn connector(destination: &Destination) -> Result<Connector, TlsError> {
     let (tls, secure) = (&destination.tls, destination.endpoint.is_secure());
     if !secure && *tls != Tls::default() {
         return Err(TlsError::Unused);
@@ -51,7 +70,7 @@ pub fn connector(destination: &Destination) -> Result<Connector, TlsError> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(match &tls.authority {
         Some(path) => read::<CertificateDer>(path, "certificate")?,
-        None if secure => rustls_native_certs::load_native_certs().certs,
+        None if secure => SYSTEM_AUTHORITIES.clone(),
         None => Vec::new(),
     });
     let config =

@@ -6,12 +6,8 @@ use opentelemetry_proto::tonic::collector::trace::v1::{
     ExportTraceServiceRequest, ExportTraceServiceResponse,
 };
 
-use super::{
-    Destination, Protocol, grpc, http,
-    tls::{self, TlsError},
-};
+use super::{Destination, Link, Protocol, grpc, http};
 
-const TIMEOUT: Duration = Duration::from_secs(10);
 pub const USER_AGENT: &str = concat!("borehole/", env!("CARGO_PKG_VERSION"));
 
 #[derive(Debug)]
@@ -31,33 +27,39 @@ impl SendError {
 
 pub type Outcome = Result<ExportTraceServiceResponse, SendError>;
 
-pub enum Transport {
+pub struct Transport {
+    pub destination: Destination,
+    client: Client,
+}
+
+enum Client {
     Http(Box<http::Client>),
     Grpc(Box<grpc::Client>),
 }
 
 impl Transport {
     /// Must be called inside a runtime. It connects at the first request.
-    pub fn new(destination: &Destination) -> Result<Self, TlsError> {
-        let connector = tls::connector(destination)?;
-        Ok(match destination.protocol {
-            Protocol::Http => Self::Http(http::Client::new(destination, connector).into()),
-            Protocol::Grpc => Self::Grpc(grpc::Client::new(destination, connector).into()),
-        })
+    pub fn new(Link { destination, connector }: Link) -> Self {
+        let client = match destination.protocol {
+            Protocol::Http => Client::Http(http::Client::new(&destination, connector).into()),
+            Protocol::Grpc => Client::Grpc(grpc::Client::new(&destination, connector).into()),
+        };
+        Self { destination, client }
     }
 
     pub async fn send(&self, request: &ExportTraceServiceRequest) -> Outcome {
         let attempt = async {
-            match self {
-                Self::Http(client) => client.send(request).await,
-                Self::Grpc(client) => client.send(request).await,
+            match &self.client {
+                Client::Http(client) => client.send(request).await,
+                Client::Grpc(client) => client.send(request).await,
             }
         };
+        let timeout = self.destination.timeout;
         let silent = || SendError {
-            cause: format!("no answer in {TIMEOUT:?}"),
+            cause: format!("no answer in {timeout:?}"),
             retryable: true,
             wait: None,
         };
-        tokio::time::timeout(TIMEOUT, attempt).await.unwrap_or_else(|_| Err(silent()))
+        tokio::time::timeout(timeout, attempt).await.unwrap_or_else(|_| Err(silent()))
     }
 }

@@ -66,10 +66,11 @@ fn traced_put(minio: &Minio, collector: &Collector, key: &str) -> Result<(String
 
 #[test]
 fn servers_are_found_when_they_start_and_restart() -> Result<()> {
-    let (namespace, collector) = (Namespace::new()?, Collector::start()?);
+    let (namespace, collector, folder) =
+        (Namespace::new()?, Collector::start()?, tempfile::tempdir()?);
     let mut agent = Agent(Running::start(&mut agent::command(
         &namespace.enter,
-        &format!("run --endpoint {}", collector.url),
+        &format!("run --control {}/control --endpoint {}", folder.path().display(), collector.url),
     )?)?);
     agent.0.wait_until("it found nothing", |agent| agent.stderr().contains("no server found"))?;
 

@@ -1,11 +1,9 @@
 //! Mistakes and unfit hosts: each gives one line with its fix.
 
-use std::process::Command;
-
 use anyhow::Result;
 use borehole_tests::{
     agent,
-    process::{Running, free_port},
+    process::{bystander, free_port},
 };
 
 use crate::discovery::Namespace;
@@ -29,10 +27,6 @@ fn assert_one_line(wrapper: &[&str], arguments: &str, code: i32, words: &[&str])
     );
     assert!(!said.contains("SECRET"), "{said}");
     Ok(())
-}
-
-fn bystander() -> Result<Running> {
-    Running::start(Command::new("sleep").arg("600"))
 }
 
 #[test]
@@ -90,7 +84,7 @@ fn an_unfit_host_or_a_missing_process_exits_1() -> Result<()> {
     assert_one_line(&[], "watch --pid 4194305", 1, &["no such process", "4194305"])?;
     let missing_file =
         format!("proxy --pid {} --endpoint https://localhost --tls-ca /missing.pem", process.pid());
-    assert_one_line(&[], &missing_file, 1, &["/missing.pem", "PEM"])
+    assert_one_line(&[], &missing_file, 2, &["/missing.pem", "PEM"])
 }
 
 #[test]

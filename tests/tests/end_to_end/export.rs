@@ -23,9 +23,14 @@ fn read_back_through_jaeger(protocol: &str, url: fn(&Jaeger) -> &str) -> Result<
     minio.s5cmd("cp file s3://photos/by-s5cmd")?;
     let log = minio.boto3("round_trip.py", "by-boto3")?;
     jaeger.await_request("s3.DeleteObject", "by-boto3")?;
-    assert!(agent.stop()?.ends_with("lost: nothing\n"));
+    let closing = agent.stop()?;
 
     let spans = jaeger.spans("minio")?;
+    assert!(
+        closing.contains(&format!("; {} spans delivered", spans.all.len()))
+            && !closing.contains("export_"),
+        "{closing}"
+    );
     assert_eq!(spans.dangling(), 0);
     for (key, client) in [("by-mc", "minio-go"), ("by-s5cmd", "aws-sdk-go"), ("by-boto3", "Boto3")]
     {
@@ -176,8 +181,10 @@ fn grpc_carries_headers_and_compression() -> Result<()> {
 #[test]
 fn spans_wait_for_a_collector_that_is_down() -> Result<()> {
     let (minio, port) = (Minio::start()?, free_port()?);
-    let mut agent =
-        Agent::start(&format!("proxy --pid {} --endpoint http://127.0.0.1:{port}", minio.pid()))?;
+    let mut agent = Agent::start(&format!(
+        "proxy --pid {} --type s3 --endpoint http://127.0.0.1:{port}",
+        minio.pid()
+    ))?;
     minio.put("patient", 1)?;
     agent.0.wait_until("it noticed", |agent| agent.stderr().contains("cannot export"))?;
     let collector = Collector::start_on(port)?;

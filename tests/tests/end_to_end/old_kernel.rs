@@ -6,6 +6,7 @@ use borehole_tests::{agent, tools, vm};
 const SCRIPT: &str = r#"
 export MINIO_CI_CD=1 MINIO_UPDATE=off MINIO_BROWSER=off MINIO_ROOT_USER=someone MINIO_ROOT_PASSWORD=password
 export MC_HOST_local=http://someone:password@127.0.0.1:9000
+borehole doctor --pid 1 || poweroff -f
 date -s "2030-01-01 03:00:00" >/dev/null
 minio server --address 127.0.0.1:9000 '/data/d{1...4}' >/dev/null 2>&1 &
 server=$!

@@ -13,7 +13,7 @@ use crate::{
         KernelTime,
         event::{SocketAction, SocketCall, Task},
     },
-    protocol::s3,
+    protocol::{caller::Caller, s3},
 };
 
 const MOST_PIPELINED: usize = 1024;
@@ -84,6 +84,11 @@ impl Connection {
 
     pub fn is_busy(&self) -> bool {
         !self.pending.is_empty()
+    }
+
+    /// The request that is being served.
+    pub fn current(&self) -> Option<&Exchange> {
+        self.pending.front().map(|exchange| &**exchange)
     }
 
     pub fn has_read_to(&self, sequence: u32) -> bool {
@@ -275,6 +280,7 @@ impl Connection {
             request: parsed
                 .as_ref()
                 .map_or_else(s3::Request::unreadable, |head| s3::Request::new(head, &self.domains)),
+            caller: parsed.as_ref().and_then(Caller::of),
             reader,
             start: self.request_start,
             end: time,

@@ -2,13 +2,15 @@
 
 use crate::{
     capture::{KernelTime, event::Task},
-    protocol::s3,
+    protocol::{caller::Caller, s3},
 };
 
+#[derive(Clone)]
 pub struct Exchange {
     /// Counts the requests of one connection.
     pub number: u64,
     pub request: s3::Request,
+    pub caller: Option<Caller>,
     /// The task that read the end of the head.
     pub reader: Task,
     pub start: KernelTime,
@@ -23,6 +25,7 @@ pub struct Exchange {
     pub incomplete: Option<&'static str>,
 }
 
+#[derive(Clone)]
 pub struct Response {
     pub status: u16,
     pub first_byte: KernelTime,
@@ -39,7 +42,10 @@ pub enum Break {
 impl Exchange {
     pub(super) fn memory(&self) -> usize {
         let reply = self.response.as_ref().map_or(0, |response| response.reply.memory());
-        size_of::<Self>() + self.request.memory() + reply
+        size_of::<Self>()
+            + self.request.memory()
+            + reply
+            + self.caller.as_ref().map_or(0, |caller| caller.state.len())
     }
 }
 

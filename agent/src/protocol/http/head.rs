@@ -85,9 +85,13 @@ impl<'a> Headers<'a> {
     }
 
     pub fn get(&self, name: &str) -> Option<&'a [u8]> {
+        self.all(name).next()
+    }
+
+    pub fn all(&self, name: &str) -> impl Iterator<Item = &'a [u8]> {
         self.0
             .iter()
-            .find(|header| header.name.eq_ignore_ascii_case(name))
+            .filter(|header| header.name.eq_ignore_ascii_case(name))
             .map(|header| header.value)
     }
 

@@ -5,5 +5,6 @@ mod operations;
 mod reply;
 mod request;
 
+pub use operations::method_of;
 pub use reply::Reply;
 pub use request::Request;

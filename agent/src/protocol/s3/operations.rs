@@ -22,6 +22,13 @@ pub fn name(scope: Scope, method: &str, has: impl Fn(&str) -> bool) -> &'static 
     rule.map_or(UNKNOWN, |(_, name)| name)
 }
 
+/// The method of the operation with this span name, in any case.
+pub fn method_of(span_name: &str) -> Option<&'static str> {
+    let has_it =
+        |rules: &[Rule]| rules.iter().any(|(_, name)| name.eq_ignore_ascii_case(span_name));
+    OPERATIONS.iter().find(|(_, _, rules)| has_it(rules)).map(|(_, method, _)| *method)
+}
+
 /// In each group the first rule whose query keys are all present wins.
 #[rustfmt::skip]
 const OPERATIONS: &[(Scope, &str, &[Rule])] = &[

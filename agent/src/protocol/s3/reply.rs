@@ -17,6 +17,7 @@ const LONGEST_CODE: usize = 64;
 /// Operations that can answer 200 and then fail.
 const FAIL_LATE: [&str; 3] = ["s3.CompleteMultipartUpload", "s3.CopyObject", "s3.UploadPartCopy"];
 
+#[derive(Clone)]
 pub struct Reply {
     pub request_id: Option<String>,
     pub server: Option<String>,

@@ -11,7 +11,7 @@ const LONGEST_FIELD: usize = 256;
 const METHODS: [&str; 9] =
     ["GET", "PUT", "HEAD", "POST", "DELETE", "OPTIONS", "PATCH", "TRACE", "CONNECT"];
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Request {
     pub method: &'static str,
     pub operation: &'static str,

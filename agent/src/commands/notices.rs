@@ -1,0 +1,60 @@
+//! What the capturing commands tell their user while they run.
+
+use std::time::{Duration, Instant};
+
+use super::pipeline::Pipeline;
+use crate::{
+    discover::{Selectors, cgroup_folder},
+    loss::{Loss, Losses},
+    profile::PROFILES,
+    trace_type::{TraceType, TypeSet},
+};
+
+const LOSS_REPORT_PERIOD: Duration = Duration::from_secs(10);
+
+pub struct LossReporter {
+    at: Instant,
+    reported: String,
+    told_of_tls: bool,
+}
+
+impl LossReporter {
+    pub fn new() -> Self {
+        Self { at: Instant::now(), reported: String::new(), told_of_tls: false }
+    }
+
+    pub fn report(&mut self, pipeline: Option<&mut Pipeline>, losses: &Losses) {
+        if !self.told_of_tls && losses.get(Loss::TlsConnection) > 0 {
+            self.told_of_tls = true;
+            log::warn!(
+                "requests over TLS cannot be read; their Object, Storage, OS and Disk spans come without an S3 span"
+            );
+        }
+        if self.at.elapsed() >= LOSS_REPORT_PERIOD {
+            self.at = Instant::now();
+            pipeline.into_iter().for_each(Pipeline::count_skipped_runs);
+            if std::mem::replace(&mut self.reported, losses.summary()) != self.reported {
+                log::warn!("lost so far: {}", self.reported);
+            }
+        }
+    }
+}
+
+pub fn nothing_found(selectors: &Selectors) -> String {
+    match selectors.cgroups.iter().find(|cgroup| cgroup_folder(cgroup).is_none()) {
+        Some(cgroup) => format!("no server found: there is no cgroup {cgroup:?} (give its folder, or its path in /proc/PID/cgroup)"),
+        None if selectors.is_empty() => "no server found (start MinIO, or select another with --pid, --exe, --port or --cgroup)".into(),
+        None => "no server found that matches the selectors (check them, and that borehole shares the host's PID namespace)".into(),
+    }
+}
+
+pub fn warn_of_silent_types(types: TypeSet) {
+    let routes = PROFILES.iter().flat_map(|profile| &profile.routes).map(|route| route.trace_type);
+    let layers = PROFILES.iter().flat_map(|profile| profile.layer_types());
+    let produced: TypeSet =
+        routes.chain(layers).chain([TraceType::S3, TraceType::Os, TraceType::Disk]).collect();
+    let silent: TypeSet = types.iter().filter(|wanted| !produced.contains(*wanted)).collect();
+    if types != TypeSet::ALL && silent != TypeSet::NONE {
+        log::warn!("this version makes no spans of type {silent}; it has {produced}");
+    }
+}

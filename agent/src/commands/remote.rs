@@ -1,0 +1,126 @@
+//! `config` and `status`: the commands that talk to a running agent.
+
+use std::{fmt::Write as _, io::Write as _, path::Path};
+
+use anyhow::{Result, bail};
+
+use super::arguments::ConfigAction;
+use crate::{
+    config::{ConfigError, Key, Scope, Shown},
+    control::{self, Answer, Request, Status},
+    text::Inert,
+    trace_type::TraceType,
+};
+
+fn ask(socket: &Path, request: &Request) -> Result<Answer> {
+    match control::ask(socket, request)? {
+        Answer::Refused(reason) => {
+            Err(ConfigError(format!("nothing was changed: {reason}")).into())
+        }
+        answer => Ok(answer),
+    }
+}
+
+/// A closed pipe is the reader's business, not an error.
+fn print(text: &str) {
+    let _ =
+        text.lines().try_for_each(|line| writeln!(std::io::stdout(), "{}", Inert(line.trim_end())));
+}
+
+pub fn config(socket: &Path, action: ConfigAction) -> Result<()> {
+    let request = match action {
+        ConfigAction::Get { scope, keys, json } => return get(socket, scope, &keys, json),
+        ConfigAction::Set { scope, pairs, lasting } => {
+            Request::Set { scope: scope.parse()?, pairs, lasting }
+        }
+        ConfigAction::Reset { scope, keys } => Request::Reset { scope, keys },
+    };
+    if let Answer::Changed { warning: Some(warning) } = ask(socket, &request)? {
+        log::warn!("{warning}");
+    }
+    Ok(())
+}
+
+fn get(socket: &Path, scope: Option<Scope>, keys: &[Key], json: bool) -> Result<()> {
+    let Answer::Settings(mut shown) = ask(socket, &Request::Get)? else {
+        bail!("the agent did not send its settings")
+    };
+    shown.retain(|shown| match &scope {
+        Some(Scope::Agent) => shown.key.is_shared(),
+        scope => scope.as_ref().is_none_or(|scope| *scope == shown.scope),
+    });
+    if let Some(scope) = scope.filter(|_| shown.is_empty()) {
+        bail!("there is no {scope}; `borehole config get` lists the targets");
+    }
+    shown.retain(|shown| keys.is_empty() || keys.contains(&shown.key));
+    if json {
+        return print_json(&shown);
+    }
+    let mut text = String::new();
+    for group in shown.chunk_by(|a, b| a.scope == b.scope) {
+        writeln!(text, "{}", group[0].scope)?;
+        for Shown { key, value, source, .. } in group {
+            writeln!(text, "  {:<52} # {source}", format!("{}={}", key.name(), Inert(value)))?;
+        }
+    }
+    print(&text);
+    Ok(())
+}
+
+fn print_json(value: &impl serde::Serialize) -> Result<()> {
+    let _ = writeln!(std::io::stdout(), "{}", serde_json::to_string_pretty(value)?);
+    Ok(())
+}
+
+pub fn status(socket: &Path, json: bool) -> Result<()> {
+    let Answer::Status(status) = ask(socket, &Request::Status)? else {
+        bail!("the agent did not send its status")
+    };
+    if json { print_json(&status) } else { Ok(print(&describe(&status)?)) }
+}
+
+fn describe(status: &Status) -> Result<String, std::fmt::Error> {
+    let state = if status.probes_attached { "probes attached" } else { "idle, no probe attached" };
+    let mut text = format!(
+        "borehole {} (pid {}): {state}; {} events\n",
+        status.version, status.pid, status.events
+    );
+    if let Some(problem) = &status.settings_problem {
+        writeln!(text, "keeping the old settings: {}", Inert(problem))?;
+    }
+    writeln!(text, "\nservers{}", if status.servers.is_empty() { ": none found" } else { "" })?;
+    for server in &status.servers {
+        writeln!(
+            text,
+            "  {} (pid {}): {}",
+            Inert(&server.name),
+            server.pid,
+            if server.traced { "traced" } else { "not traced" }
+        )?;
+    }
+    writeln!(text, "\ntargets")?;
+    for target in &status.targets {
+        let Some(endpoint) = target.endpoint.as_ref().filter(|_| target.enabled) else {
+            writeln!(text, "  {}: off", target.name)?;
+            continue;
+        };
+        let types = if target.types.len() == TraceType::ALL.len() {
+            "all".into()
+        } else {
+            target.types.join(",")
+        };
+        let lost: u64 = target.losses.values().sum();
+        writeln!(text, "  {}: {endpoint}, type {types}, rate {}", target.name, target.sample_rate)?;
+        writeln!(
+            text,
+            "    {} spans delivered, {} queued, {lost} lost",
+            target.spans_delivered, target.spans_queued
+        )?;
+        if let Some(problem) = &target.problem {
+            writeln!(text, "    failing: {}", Inert(problem))?;
+        }
+    }
+    writeln!(text, "\nlosses")?;
+    status.losses.iter().try_for_each(|(name, count)| writeln!(text, "  {name:<24}{count}"))?;
+    Ok(text)
+}

@@ -1,0 +1,212 @@
+//! Hands each trace to the targets that want it. A trace is judged by the settings that held when
+//! it began, so a change loses nothing in flight. It is delivered and redacted by the newest.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use super::pipeline::Needs;
+use crate::{
+    capture::{Depth, KernelTime},
+    config::Target,
+    control::TargetStatus,
+    export::{self, Outlet, Redirect, terminal},
+    loss::{Loss, Losses},
+    sample::{Allowance, Redaction, Selection, depth_for, kernel_policy},
+    span::Trace,
+};
+
+const LONGEST_FLUSH: Duration = Duration::from_secs(10);
+/// Earlier settings are forgotten after this long or this many changes, even if a trace is open.
+const LONGEST_MEMORY: Duration = Duration::from_secs(300);
+const MOST_ERAS: usize = 1024;
+/// Events are at most this old when the agent gets them, unless it is overrun.
+const EVENT_DELAY: Duration = Duration::from_secs(1);
+const TARGET_LOSSES: [Loss; 4] =
+    [Loss::CallerCapped, Loss::QueueFull, Loss::ExportRefused, Loss::ExportFailed];
+
+/// The time from one change to the next.
+struct Era {
+    since: KernelTime,
+    selections: Vec<(String, Selection)>,
+}
+
+struct Sink {
+    outlet: Outlet,
+    redirect: Option<Redirect>,
+    redaction: Redaction,
+    allowance: Allowance,
+    losses: Arc<Losses>,
+    last_wanted: Instant,
+}
+
+pub struct Targets {
+    current: Vec<Target>,
+    eras: VecDeque<Era>,
+    sinks: BTreeMap<String, Sink>,
+    losses: Arc<Losses>,
+    /// By sinks that are gone.
+    delivered: u64,
+    salt: u64,
+}
+
+impl Targets {
+    pub fn new(losses: Arc<Losses>) -> Self {
+        Self {
+            current: Vec::new(),
+            eras: VecDeque::new(),
+            sinks: BTreeMap::new(),
+            losses,
+            delivered: 0,
+            salt: fastrand::u64(..),
+        }
+    }
+
+    pub fn any_enabled(&self) -> bool {
+        self.current.iter().any(|target| target.enabled)
+    }
+
+    /// Whether standard output, as the only destination, has been closed.
+    pub fn is_broken(&self) -> bool {
+        self.sinks.values().any(|sink| sink.redirect.is_none() && sink.outlet.is_broken())
+    }
+
+    /// What `next`, and the traces in flight, need of the kernel. Without `next`, what is in force.
+    pub fn needs(&self, next: Option<&[Target]>) -> Needs {
+        let current = next.unwrap_or(&self.current).iter().filter(|target| target.enabled);
+        let current: Vec<_> = current.map(|target| &target.selection).collect();
+        let earlier: Vec<_> = self
+            .eras
+            .iter()
+            .flat_map(|era| &era.selections)
+            .map(|(_, selection)| selection)
+            .collect();
+        let all = || current.iter().chain(&earlier);
+        let mut stuck_after: Vec<_> = all().filter_map(|selection| selection.stuck_after).collect();
+        stuck_after.sort();
+        stuck_after.dedup();
+        Needs {
+            depth: all()
+                .map(|selection| depth_for(selection.types))
+                .max()
+                .unwrap_or(Depth::Sockets),
+            policy: kernel_policy(&current, &earlier, self.salt),
+            slow: all().filter_map(|selection| selection.slow_threshold()).min(),
+            stuck_after,
+        }
+    }
+
+    /// Traces that begin from `since` go by these targets.
+    pub fn change(&mut self, targets: Vec<Target>, since: KernelTime) -> std::io::Result<()> {
+        for target in &targets {
+            if target.enabled && !self.sinks.contains_key(&target.name) {
+                let losses = Arc::new(Losses::part_of(self.losses.clone()));
+                let (outlet, redirect) = match &target.link {
+                    Some(link) => export::start(link.clone(), losses.clone())
+                        .map(|(outlet, redirect)| (outlet, Some(redirect)))?,
+                    None => (terminal::start(losses.clone()), None),
+                };
+                let (redaction, allowance) = Default::default();
+                self.sinks.insert(
+                    target.name.clone(),
+                    Sink {
+                        outlet,
+                        redirect,
+                        redaction,
+                        allowance,
+                        losses,
+                        last_wanted: Instant::now(),
+                    },
+                );
+            }
+            if let Some(sink) = self.sinks.get_mut(&target.name) {
+                sink.redaction = target.redaction.clone();
+                sink.redirect
+                    .iter()
+                    .zip(&target.link)
+                    .for_each(|(redirect, link)| redirect.to(link));
+            }
+        }
+        let enabled = targets.iter().filter(|target| target.enabled);
+        self.eras.push_back(Era {
+            since,
+            selections: enabled
+                .map(|target| (target.name.clone(), target.selection.clone()))
+                .collect(),
+        });
+        self.current = targets;
+        Ok(())
+    }
+
+    pub fn send(&mut self, traces: &[Trace]) {
+        for (name, sink) in &mut self.sinks {
+            let chosen = traces.iter().filter_map(|trace| {
+                let era = self.eras.get(
+                    self.eras
+                        .partition_point(|era| era.since <= trace.origin.began)
+                        .saturating_sub(1),
+                )?;
+                let (_, selection) = era.selections.iter().find(|(owner, _)| owner == name)?;
+                let mut copy = selection.select(trace, &mut sink.allowance, &sink.losses)?;
+                sink.redaction.apply(&mut copy);
+                Some(copy)
+            });
+            sink.outlet.send(chosen.collect());
+        }
+    }
+
+    /// Forgets the settings that no open trace began under, and the sinks that only those had.
+    /// Returns whether any settings went.
+    pub fn tidy(&mut self, oldest_open: Option<KernelTime>, now: KernelTime) -> bool {
+        let before = self.eras.len();
+        while let Some(next) = self.eras.get(1)
+            && (oldest_open.unwrap_or(now).since(next.since) > EVENT_DELAY
+                || now.since(next.since) > LONGEST_MEMORY
+                || self.eras.len() > MOST_ERAS)
+        {
+            self.eras.pop_front();
+        }
+        let is_spent = |name: &String, sink: &mut Sink| {
+            if self.eras.iter().flat_map(|era| &era.selections).any(|(owner, _)| owner == name) {
+                sink.last_wanted = Instant::now();
+            }
+            sink.last_wanted.elapsed() > LONGEST_FLUSH
+        };
+        self.delivered += self
+            .sinks
+            .extract_if(.., is_spent)
+            .map(|(_, sink)| sink.outlet.finish(Instant::now()))
+            .sum::<u64>();
+        self.eras.len() != before
+    }
+
+    pub fn status(&self) -> Vec<TargetStatus> {
+        let status = |target: &Target| {
+            let sink = self.sinks.get(&target.name);
+            let progress = sink.map(|sink| sink.outlet.progress()).unwrap_or_default();
+            TargetStatus {
+                name: target.name.clone(),
+                enabled: target.enabled,
+                endpoint: target.link.as_ref().map(|link| link.destination.endpoint.to_string()),
+                types: target.selection.types.names(),
+                sample_rate: target.selection.rate.share,
+                spans_delivered: progress.delivered,
+                spans_queued: progress.held as u64,
+                problem: progress.problem,
+                losses: TARGET_LOSSES
+                    .map(|loss| (loss.name().into(), sink.map_or(0, |sink| sink.losses.get(loss))))
+                    .into(),
+            }
+        };
+        self.current.iter().map(status).collect()
+    }
+
+    /// Flushes every target, and returns how many spans were delivered in all.
+    pub fn finish(self) -> u64 {
+        let deadline = Instant::now() + LONGEST_FLUSH;
+        self.delivered
+            + self.sinks.into_values().map(|sink| sink.outlet.finish(deadline)).sum::<u64>()
+    }
+}

@@ -1,0 +1,261 @@
+//! Turns entries into targets, and says where each value came from.
+
+use std::{collections::BTreeSet, fmt::Display, str::FromStr, sync::LazyLock, time::Duration};
+
+use percent_encoding::percent_decode_str;
+use serde::{Deserialize, Serialize};
+
+use super::{ConfigError, DEFAULT_TARGET, Entry, Key, Scope, environment::MINIO_PREFIX};
+use crate::{
+    export::{Destination, Link, Tls},
+    sample::{Filter, Redaction, Selection},
+    text,
+};
+
+/// Each enabled one has two threads and a queue.
+const MOST_TARGETS: usize = 256;
+const STUCK_AFTER: Duration = Duration::from_secs(10);
+
+/// Without a key of the operator's, hashes match only within one run of the agent.
+static RUN_SECRET: LazyLock<[u8; 32]> = LazyLock::new(|| {
+    let mut secret = [0; 32];
+    rustix::rand::getrandom(&mut secret, rustix::rand::GetRandomFlags::empty())
+        .expect("the kernel has random bytes");
+    secret
+});
+
+#[derive(Clone)]
+pub struct Settings {
+    /// The default target comes first.
+    pub targets: Vec<Target>,
+    pub shown: Vec<Shown>,
+}
+
+#[derive(Clone)]
+pub struct Target {
+    pub name: String,
+    pub enabled: bool,
+    /// Present in an enabled target, unless its spans go to the terminal.
+    pub link: Option<Link>,
+    pub selection: Selection,
+    pub redaction: Redaction,
+}
+
+/// A value as `config get` shows it, with secrets masked.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Shown {
+    pub scope: Scope,
+    pub key: Key,
+    pub value: String,
+    pub source: String,
+}
+
+/// The earlier of two entries wins.
+pub fn resolve(entries: &[Entry]) -> Result<Settings, ConfigError> {
+    let named = entries.iter().filter_map(|entry| match &entry.scope {
+        Scope::Target(name) if name != DEFAULT_TARGET => Some(name.as_str()),
+        _ => None,
+    });
+    let named: BTreeSet<_> = named.collect();
+    if named.len() >= MOST_TARGETS {
+        return Err(ConfigError(format!("there can be {MOST_TARGETS} targets; remove some")));
+    }
+    let mut settings = Settings { targets: Vec::new(), shown: Vec::new() };
+    for name in [DEFAULT_TARGET].into_iter().chain(named) {
+        let values = Values::pick(Scope::Target(name.into()), entries);
+        settings.targets.push(values.target(name)?);
+        settings.shown.extend(Key::ALL.iter().map(|key| values.shown(*key)));
+    }
+    Ok(settings)
+}
+
+/// The winning entries for one target.
+struct Values {
+    scope: Scope,
+    entries: Vec<Entry>,
+}
+
+impl Values {
+    fn pick(scope: Scope, all: &[Entry]) -> Self {
+        // Within one source, a target's own value beats one for all targets.
+        let mut entries: Vec<Entry> = Vec::new();
+        for entry in all.iter().filter(|entry| entry.scope == scope || entry.scope == Scope::Agent)
+        {
+            match entries.iter_mut().find(|chosen| chosen.key == entry.key) {
+                Some(chosen)
+                    if chosen.scope == Scope::Agent
+                        && entry.scope == scope
+                        && is_same_source(chosen, entry) =>
+                {
+                    *chosen = entry.clone()
+                }
+                Some(_) => {}
+                None => entries.push(entry.clone()),
+            }
+        }
+        let mut values = Self { scope, entries };
+        let (endpoint, source) = values.get(Key::Endpoint);
+        if source.starts_with(MINIO_PREFIX) {
+            values.imply(Key::Enable, "off", "MinIO's default");
+            values.imply(Key::Type, "s3", "MinIO's default");
+        } else if !endpoint.is_empty() {
+            values.imply(Key::Enable, "on", "it has an endpoint");
+        }
+        if let Ok(Some(slow)) = optional_duration(values.get(Key::KeepSlow).0) {
+            values.imply(
+                Key::StuckAfter,
+                &humantime::format_duration(slow.max(STUCK_AFTER)).to_string(),
+                "it has keep_slow",
+            );
+        }
+        values
+    }
+
+    fn imply(&mut self, key: Key, value: &str, reason: &str) {
+        self.entries.push(Entry::new(&self.scope, key, value, reason));
+    }
+
+    fn get(&self, key: Key) -> (&str, &str) {
+        let entry = self.entries.iter().find(|entry| entry.key == key);
+        entry.map_or((key.default_value(), "default"), |entry| (&entry.value, &entry.source))
+    }
+
+    fn shown(&self, key: Key) -> Shown {
+        let (value, source) = self.get(key);
+        Shown { scope: self.scope.clone(), key, value: key.masked(value), source: source.into() }
+    }
+
+    fn invalid(&self, key: Key, reason: impl Display) -> ConfigError {
+        let Shown { scope, value, source, .. } = self.shown(key);
+        ConfigError(format!(
+            "invalid {} {:?} for {scope} (from {source}): {reason}",
+            key.name(),
+            text::bounded(value.as_bytes(), 100)
+        ))
+    }
+
+    fn read<T, E: Display>(
+        &self,
+        key: Key,
+        parse: impl FnOnce(&str) -> Result<T, E>,
+    ) -> Result<T, ConfigError> {
+        parse(self.get(key).0).map_err(|reason| self.invalid(key, reason))
+    }
+
+    fn optional<T: FromStr<Err: Display>>(&self, key: Key) -> Result<Option<T>, ConfigError> {
+        self.read(key, |value| (!value.is_empty()).then(|| value.parse()).transpose())
+    }
+
+    fn list<T: FromStr<Err: Display>>(&self, key: Key) -> Result<Vec<T>, ConfigError> {
+        self.read(key, |value| text::items(value).map(str::parse).collect())
+    }
+
+    fn target(&self, name: &str) -> Result<Target, ConfigError> {
+        let enabled = self.read(Key::Enable, switch)?;
+        let link = match (enabled, self.destination()?) {
+            (false, _) => None,
+            (true, None) => {
+                return Err(self.invalid(
+                    Key::Enable,
+                    "it has no endpoint; give endpoint too, such as http://localhost:4318",
+                ));
+            }
+            (true, Some(destination)) => Some(Link::new(destination).map_err(|error| {
+                ConfigError(format!("invalid TLS settings for {}: {error}", self.scope))
+            })?),
+        };
+        let secret = Some(self.get(Key::RedactKey).0.as_bytes())
+            .filter(|key| !key.is_empty())
+            .unwrap_or(&*RUN_SECRET);
+        let redaction = self.read(Key::Redact, |fields| Redaction::parse(fields, secret))?;
+        Ok(Target { name: name.into(), enabled, link, selection: self.selection()?, redaction })
+    }
+
+    fn selection(&self) -> Result<Selection, ConfigError> {
+        Ok(Selection {
+            types: self.read(Key::Type, str::parse)?,
+            rate: self.read(Key::SampleRate, str::parse)?,
+            rules: self.list(Key::SpanSampling)?,
+            keep_slow: self.read(Key::KeepSlow, optional_duration)?,
+            keep_errors: self.read(Key::KeepErrors, switch)?,
+            stuck_after: self.read(Key::StuckAfter, optional_duration)?,
+            filter: Filter {
+                buckets: self.list(Key::Bucket)?,
+                prefixes: self.list(Key::Prefix)?,
+                users: self.list(Key::User)?,
+                clients: self.list(Key::Client)?,
+            },
+            application_aware: self.read(Key::ApplicationAware, switch)?,
+            follow_caller: self.read(Key::FollowCaller, switch)?,
+            caller_limit: self.read(Key::CallerLimit, |limit| {
+                limit.parse().map_err(|_| "give a whole number of requests a second")
+            })?,
+        })
+    }
+
+    /// Checked even when the target is off, so that a mistake is found when it is made.
+    fn destination(&self) -> Result<Option<Destination>, ConfigError> {
+        let decoded =
+            |list| text::items(list).map(|pair| percent_decode_str(pair).decode_utf8_lossy());
+        let attribute = |pair: &str| {
+            let (name, value) = pair
+                .split_once('=')
+                .filter(|(name, _)| !name.trim().is_empty())
+                .ok_or("write each attribute as NAME=VALUE")?;
+            Ok::<_, &str>((text::unquote(name).to_owned(), text::unquote(value).to_owned()))
+        };
+        let attributes = decoded(self.get(Key::ResourceAttributes).0)
+            .map(|pair| attribute(&pair))
+            .collect::<Result<Vec<_>, _>>();
+        let mut resource =
+            attributes.map_err(|reason| self.invalid(Key::ResourceAttributes, reason))?;
+        resource
+            .extend(self.optional(Key::ServiceName)?.map(|name| ("service.name".to_owned(), name)));
+        let headers =
+            decoded(self.get(Key::Headers).0).map(|pair| pair.parse()).collect::<Result<_, _>>();
+        let headers = headers.map_err(|reason| self.invalid(Key::Headers, reason))?;
+        let tls = Tls {
+            authority: self.optional(Key::TlsCa)?,
+            certificate: self.optional(Key::TlsCert)?,
+            key: self.optional(Key::TlsKey)?,
+        };
+        let gzip = self.read(Key::Compression, |name| match text::fold(name).as_str() {
+            "gzip" => Ok(true),
+            "none" | "off" => Ok(false),
+            _ => Err("use gzip or none"),
+        })?;
+        let (protocol, timeout) =
+            (self.read(Key::Protocol, str::parse)?, self.read(Key::Timeout, text::duration)?);
+        Ok(self.optional(Key::Endpoint)?.map(|endpoint| Destination {
+            endpoint,
+            protocol,
+            headers,
+            tls,
+            gzip,
+            timeout,
+            resource,
+        }))
+    }
+}
+
+/// Variables are sources of their own by name, and one source by rank.
+fn is_same_source(a: &Entry, b: &Entry) -> bool {
+    let kind = |entry: &Entry| entry.source.split(['_', ' ']).next().map(str::to_owned);
+    kind(a) == kind(b)
+}
+
+pub fn switch(typed: &str) -> Result<bool, &'static str> {
+    match text::fold(typed).as_str() {
+        "on" | "true" | "yes" | "1" | "enable" | "enabled" => Ok(true),
+        "off" | "false" | "no" | "0" | "disable" | "disabled" => Ok(false),
+        _ => Err("use on or off"),
+    }
+}
+
+fn optional_duration(typed: &str) -> Result<Option<Duration>, &'static str> {
+    if typed.is_empty() || switch(typed) == Ok(false) {
+        Ok(None)
+    } else {
+        text::duration(typed).map(Some)
+    }
+}

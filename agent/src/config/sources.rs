@@ -1,0 +1,60 @@
+//! Puts the sources in their order: live changes, flags, files, environment.
+
+use std::path::PathBuf;
+
+use super::{
+    ConfigError, Entry, Live, Settings, environment, file::read_text, ozone, resolve::resolve,
+    toml_file,
+};
+
+#[derive(Clone, Default)]
+pub struct Sources {
+    pub flags: Vec<Entry>,
+    pub settings_file: Option<PathBuf>,
+    pub ozone_site: Option<PathBuf>,
+    pub environment: Vec<Entry>,
+}
+
+/// The text of the files at one moment.
+#[derive(Clone, Default, PartialEq)]
+pub struct Files {
+    pub(super) settings: String,
+    pub(super) ozone_site: Option<String>,
+}
+
+impl Sources {
+    pub fn own_environment() -> Result<Vec<Entry>, ConfigError> {
+        let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+        environment::read(std::env::vars_os().map(|(name, value)| (text(name), text(value))))
+    }
+
+    /// Opens each path anew, so a swapped symbolic link is followed.
+    pub fn read_files(&self) -> Result<Files, ConfigError> {
+        let read = |path: &Option<PathBuf>| path.as_deref().map(read_text).transpose();
+        Ok(Files {
+            settings: read(&self.settings_file)?.unwrap_or_default(),
+            ozone_site: read(&self.ozone_site)?,
+        })
+    }
+
+    pub fn resolve(&self, files: &Files, live: &Live) -> Result<Settings, ConfigError> {
+        let name = |path: &Option<PathBuf>| {
+            path.as_ref().map_or(String::new(), |path| path.display().to_string())
+        };
+        let own_file = toml_file::parse(&files.settings, &name(&self.settings_file))?;
+        let ozone =
+            files.ozone_site.as_ref().map(|text| ozone::parse(text, &name(&self.ozone_site)));
+        let [ozone, ozone_defaults] = ozone.transpose()?.unwrap_or_default();
+        resolve(
+            &[
+                live.entries().collect(),
+                self.flags.clone(),
+                own_file,
+                ozone,
+                self.environment.clone(),
+                ozone_defaults,
+            ]
+            .concat(),
+        )
+    }
+}

@@ -1,0 +1,58 @@
+//! What is asked of a running agent, and what it answers. `Status` is also `status --json`.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use crate::config::{Key, Scope, Shown};
+
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    Get,
+    Set { scope: Scope, pairs: Vec<String>, lasting: Option<Duration> },
+    Reset { scope: Option<Scope>, keys: Vec<Key> },
+    Status,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Answer {
+    Settings(Vec<Shown>),
+    Changed { warning: Option<String> },
+    Status(Status),
+    Refused(String),
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Status {
+    pub version: String,
+    pub pid: u32,
+    pub probes_attached: bool,
+    /// Why the settings files as they are now have not been taken.
+    pub settings_problem: Option<String>,
+    pub servers: Vec<ServerStatus>,
+    pub targets: Vec<TargetStatus>,
+    /// The events that the kernel has sent.
+    pub events: u64,
+    pub losses: BTreeMap<String, u64>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ServerStatus {
+    pub name: String,
+    pub pid: u32,
+    pub traced: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct TargetStatus {
+    pub name: String,
+    pub enabled: bool,
+    pub endpoint: Option<String>,
+    pub types: Vec<String>,
+    pub sample_rate: f64,
+    pub spans_delivered: u64,
+    pub spans_queued: u64,
+    /// Why its last request failed.
+    pub problem: Option<String>,
+    pub losses: BTreeMap<String, u64>,
+}

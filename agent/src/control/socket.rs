@@ -1,0 +1,124 @@
+//! Both ends of the control socket.
+
+use std::{
+    fs::{self, File},
+    io::{self, BufRead, BufReader, Read, Write},
+    os::unix::{
+        fs::{FileTypeExt, OpenOptionsExt, PermissionsExt},
+        net::{UnixListener, UnixStream},
+    },
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::{Answer, Request};
+
+pub const DEFAULT_PATH: &str = "/run/borehole/control.sock";
+const LARGEST_REQUEST: u64 = 64 << 10;
+const LARGEST_ANSWER: u64 = 64 << 20;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ControlError {
+    #[error("another agent is using {0}; stop it, or give this one its own --control PATH")]
+    InUse(PathBuf),
+    #[error(
+        "cannot listen at {path} ({cause}); give --control a short path, in a writable folder, that is not another file's"
+    )]
+    Listen { path: PathBuf, cause: io::Error },
+    #[error("no agent is listening at {0}; start `borehole run`, or give its --control PATH")]
+    NoAgent(PathBuf),
+    #[error("only the agent's user may open {0}; use sudo")]
+    Denied(PathBuf),
+    #[error("the agent gave no answer ({0}); see its log, and check that it is the same version")]
+    Silent(io::Error),
+}
+
+fn send(mut stream: &UnixStream, message: &impl Serialize) -> io::Result<()> {
+    stream.write_all(format!("{}\n", serde_json::to_string(message)?).as_bytes())
+}
+
+fn receive<T: DeserializeOwned>(
+    stream: &UnixStream,
+    limit: u64,
+    patience: Duration,
+) -> io::Result<T> {
+    stream.set_read_timeout(Some(patience))?;
+    stream.set_write_timeout(Some(patience))?;
+    let mut line = String::new();
+    BufReader::new(stream.take(limit)).read_line(&mut line)?;
+    Ok(serde_json::from_str(&line)?)
+}
+
+pub fn ask(path: &Path, request: &Request) -> Result<Answer, ControlError> {
+    let stream = UnixStream::connect(path).map_err(|error| match error.kind() {
+        io::ErrorKind::PermissionDenied => ControlError::Denied(path.into()),
+        _ => ControlError::NoAgent(path.into()),
+    })?;
+    // A request that is too long is refused before all of it has been written.
+    let _ = send(&stream, request);
+    receive(&stream, LARGEST_ANSWER, Duration::from_secs(30)).map_err(ControlError::Silent)
+}
+
+/// Owns the socket's path until it is dropped.
+pub struct Listener {
+    path: PathBuf,
+    socket: UnixListener,
+    _lock: File,
+}
+
+impl Listener {
+    pub fn bind(path: &Path) -> Result<Self, ControlError> {
+        let failed = |cause| ControlError::Listen { path: path.into(), cause };
+        path.parent().map_or(Ok(()), fs::create_dir_all).map_err(failed)?;
+        let mut options = File::options();
+        let lock = options
+            .create(true)
+            .append(true)
+            .mode(0o600)
+            .custom_flags(libc::O_NOFOLLOW)
+            .open(path.with_added_extension("lock"))
+            .map_err(failed)?;
+        lock.try_lock().map_err(|_| ControlError::InUse(path.into()))?;
+        // With the lock held, a socket there is one that a killed agent left.
+        if fs::symlink_metadata(path).is_ok_and(|old| old.file_type().is_socket()) {
+            fs::remove_file(path).map_err(failed)?;
+        }
+        let socket = UnixListener::bind(path).map_err(failed)?;
+        fs::set_permissions(path, fs::Permissions::from_mode(0o600)).map_err(failed)?;
+        Ok(Self { path: path.into(), socket, _lock: lock })
+    }
+
+    /// Answers requests one at a time, on a new thread.
+    pub fn serve(&self, answer: impl Fn(Request) -> Answer + Send + 'static) -> io::Result<()> {
+        let socket = self.socket.try_clone()?;
+        // Someone could have connected between the bind and the change of mode.
+        let is_own = |stream: &UnixStream| {
+            rustix::net::sockopt::socket_peercred(stream)
+                .is_ok_and(|peer| peer.uid == rustix::process::geteuid())
+        };
+        std::thread::spawn(move || {
+            for stream in socket.incoming().flatten().filter(is_own) {
+                let unreadable = |_| {
+                    Answer::Refused(
+                        "the request is larger than 64 KiB, or from another version of borehole"
+                            .into(),
+                    )
+                };
+                let _ = send(
+                    &stream,
+                    &receive(&stream, LARGEST_REQUEST, Duration::from_secs(2))
+                        .map_or_else(unreadable, &answer),
+                );
+            }
+        });
+        Ok(())
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}

@@ -1,0 +1,50 @@
+//! What the agent tells the kernel program to keep, and what it keeps of the rest.
+
+use bytemuck::{Pod, Zeroable};
+
+/// The bits of a draw that hold the trace's random value.
+pub const RANDOM: u64 = (1 << 56) - 1;
+/// Set in a draw whose calls are all reported.
+pub const DETAILED: u64 = 1 << 63;
+
+/// The first letters of the methods that can have their own threshold.
+pub const METHOD_LETTERS: [u8; 4] = *b"GHPD";
+
+/// A draw is detailed when its random value reaches the threshold. All zeroes keeps everything.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
+pub struct Policy {
+    /// For each of [`METHOD_LETTERS`].
+    pub by_method: [u64; 4],
+    pub unknown_method: u64,
+    pub background: u64,
+    /// Makes the draws of background work differ between agents.
+    pub salt: u64,
+    /// Any call that takes this many nanoseconds is reported, and the others are added up. 0 is off.
+    pub slow_call: u64,
+    /// Any failed call is reported, unless the bit of its error number is set here. 0 is off.
+    pub routine_errors: u64,
+    /// How many requests a second are detailed because their caller may want them.
+    pub caller_limit: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Total {
+    /// One more than the call's or the device's number; 0 while the slot is free.
+    pub key: u64,
+    pub count: u64,
+    pub nanoseconds: u64,
+    pub bytes: u64,
+}
+
+/// The key of a table's last slot, once that has had to take all the rest.
+pub const OTHERS: u64 = u64::MAX;
+
+/// The calls of one request that were not reported singly.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Totals {
+    pub by_call: [Total; 20],
+    pub by_device: [Total; 20],
+}

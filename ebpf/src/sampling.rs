@@ -1,0 +1,74 @@
+//! Decides which work is reported in detail. It errs towards keeping; the agent decides exactly.
+
+use aya_ebpf::{helpers::generated::bpf_get_prandom_u32, macros::map, maps::Array};
+use borehole_common::{
+    events::Context,
+    policy::{DETAILED, METHOD_LETTERS, Policy, RANDOM},
+};
+
+#[map]
+static POLICY: Array<Policy> = Array::with_max_entries(1, 0);
+
+/// The current second, and how many callers have been followed in it.
+#[map]
+static FOLLOWED: Array<[u64; 2]> = Array::with_max_entries(1, 0);
+
+#[inline(always)]
+pub fn policy() -> Option<&'static Policy> {
+    POLICY.get(0)
+}
+
+#[inline(always)]
+fn judged(random: u64, threshold: u64) -> u64 {
+    if random >= threshold { random | DETAILED } else { random }
+}
+
+#[inline(always)]
+pub fn draw_request(policy: &Policy, first_letter: u8) -> u64 {
+    // SAFETY: the helper takes no arguments.
+    let half = || u64::from(unsafe { bpf_get_prandom_u32() });
+    let mut threshold = policy.unknown_method;
+    for (letter, own) in METHOD_LETTERS.into_iter().zip(&policy.by_method) {
+        if letter == first_letter {
+            threshold = crate::memory::fresh(own);
+        }
+    }
+    judged((half() << 32 | half()) & RANDOM, threshold)
+}
+
+/// The draw that a task's work goes by. Background work has no beginning to draw at, so all of a
+/// process's shares one draw for about four seconds.
+#[inline(always)]
+pub fn draw_of(policy: &Policy, context: &Context, pid: u32, time: u64) -> u64 {
+    if context.connection != 0 {
+        // Judged again, so that a higher rate reaches work that outlives its request.
+        return context.draw | judged(context.draw & RANDOM, policy.background);
+    }
+    let mut mixed = policy.salt ^ (time >> 32 << 24) ^ u64::from(pid);
+    for _ in 0..2 {
+        mixed = (mixed ^ mixed >> 31).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    }
+    judged(mixed >> 8, policy.background)
+}
+
+/// Takes one from this second's allowance. CPUs can race, which lets a few more through.
+#[inline(always)]
+pub fn may_follow_caller(policy: &Policy, time: u64) -> bool {
+    let Some(entry) = FOLLOWED.get_ptr_mut(0) else { return false };
+    // SAFETY: an array's entry lives as long as the map, and it is plain numbers.
+    let [second, count] = unsafe { &mut *entry };
+    if *second != time >> 30 {
+        (*second, *count) = (time >> 30, 0);
+    }
+    *count += 1;
+    *count <= policy.caller_limit
+}
+
+/// Whether a call of work that is not detailed is reported all the same.
+#[inline(always)]
+pub fn stands_out(policy: &Policy, nanoseconds: u64, result: i64) -> bool {
+    let error = result.wrapping_neg() as u64;
+    let routine = error < 64 && policy.routine_errors >> error & 1 != 0;
+    (policy.slow_call != 0 && nanoseconds >= policy.slow_call)
+        || (policy.routine_errors != 0 && result < 0 && !routine)
+}

@@ -1,0 +1,69 @@
+//! A long-lived `borehole run`, with a control socket of its own.
+
+use std::{path::PathBuf, process::Command};
+
+use anyhow::Result;
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::{
+    agent::{self, Agent},
+    process::{Running, output},
+};
+
+pub struct Service {
+    pub agent: Agent,
+    /// Its working folder, which holds its socket.
+    pub folder: TempDir,
+    command: Command,
+}
+
+impl Service {
+    /// Returns once it answers.
+    pub fn start(folder: TempDir, arguments: &str, environment: &[(&str, &str)]) -> Result<Self> {
+        let mut command = agent::command(&[], &format!("run --control control {arguments}"))?;
+        command.current_dir(&folder).envs(environment.iter().copied());
+        let mut service = Self { agent: Agent(Running::start(&mut command)?), folder, command };
+        service.await_answer()?;
+        Ok(service)
+    }
+
+    /// Kills it, and starts it as before.
+    pub fn crash_and_restart(&mut self) -> Result<()> {
+        self.agent.0.signal(crate::process::Signal::KILL)?;
+        self.agent.0.wait()?;
+        self.agent = Agent(Running::start(&mut self.command)?);
+        self.await_answer()
+    }
+
+    fn await_answer(&mut self) -> Result<()> {
+        let mut status = self.client("status")?;
+        self.agent.0.wait_until("it answered", |_| output(&mut status).is_ok())
+    }
+
+    pub fn socket(&self) -> PathBuf {
+        self.folder.path().join("control")
+    }
+
+    /// A `config` or `status` command for it.
+    pub fn client(&self, arguments: &str) -> Result<Command> {
+        let mut command = agent::command(&[], arguments)?;
+        command.arg("--control").arg(self.socket());
+        Ok(command)
+    }
+
+    pub fn ask(&self, arguments: &str) -> Result<String> {
+        output(&mut self.client(arguments)?)
+    }
+
+    pub fn status(&self) -> Result<Value> {
+        Ok(serde_json::from_str(&self.ask("status --json")?)?)
+    }
+
+    /// A setting's value and its source.
+    pub fn setting(&self, scope_and_key: &str) -> Result<[String; 2]> {
+        let shown: Value =
+            serde_json::from_str(&self.ask(&format!("config get --json {scope_and_key}"))?)?;
+        Ok(["value", "source"].map(|field| shown[0][field].as_str().unwrap_or_default().into()))
+    }
+}
