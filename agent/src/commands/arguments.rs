@@ -238,7 +238,7 @@ impl Export {
             (Key::Headers, &self.headers),
             (Key::TlsCa, self.tls_ca.as_slice()),
             (Key::TlsCert, self.tls_cert.as_slice()),
-            (Key::TlsKey, self.tls_key.as_slice()),
+            (Key::TlsSecret, self.tls_key.as_slice()),
         ]);
         entries.extend(
             self.endpoint

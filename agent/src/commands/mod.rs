@@ -18,7 +18,7 @@ use clap::{Parser, error::ErrorKind};
 use manager::Manager;
 
 use crate::{
-    config::{ConfigError, Entry, Live, Scope, Sources, Target},
+    config::{ConfigError, Entry, Live, Sources, Target},
     control::{self, Listener},
     text::{self, Inert},
 };
@@ -56,9 +56,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Config { agent, action } => remote::config(&agent.control, action)?,
         Command::Status { agent, json } => remote::status(&agent.control, json)?,
         Command::Watch { capture, limit } => {
-            // Of the environment, only what holds for every target applies to a terminal.
-            let mut environment = Sources::own_environment().unwrap_or_default();
-            environment.retain(|entry| entry.scope == Scope::Agent);
+            let environment = Sources::shared_environment()?;
             let sources = Sources { flags: capture.entries(), environment, ..Sources::default() };
             let target = Target {
                 enabled: true,

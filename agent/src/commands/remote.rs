@@ -76,7 +76,11 @@ pub fn status(socket: &Path, json: bool) -> Result<()> {
     let Answer::Status(status) = ask(socket, &Request::Status)? else {
         bail!("the agent did not send its status")
     };
-    if json { print_json(&status) } else { Ok(print(&describe(&status)?)) }
+    if json {
+        return print_json(&status);
+    }
+    print(&describe(&status)?);
+    Ok(())
 }
 
 fn describe(status: &Status) -> Result<String, std::fmt::Error> {

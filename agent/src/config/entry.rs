@@ -41,7 +41,7 @@ keys! {
     Headers "headers" = "",
     TlsCa "tls_ca" = "",
     TlsCert "tls_cert" = "",
-    TlsKey "tls_key" = "",
+    TlsSecret "tls_key" = "",
     Compression "compression" = "gzip",
     Timeout "timeout" = "10s",
     Type "type" = "all",
@@ -58,7 +58,7 @@ keys! {
     FollowCaller "follow_caller" = "on",
     CallerLimit "caller_limit" = "100",
     Redact "redact" = "off",
-    RedactKey "redact_key" = "",
+    RedactSecret "redact_key" = "",
     ServiceName "service_name" = "",
     ResourceAttributes "resource_attributes" = "",
 }
@@ -68,7 +68,7 @@ impl Key {
     pub fn is_shared(self) -> bool {
         matches!(
             self,
-            Self::Redact | Self::RedactKey | Self::ServiceName | Self::ResourceAttributes
+            Self::Redact | Self::RedactSecret | Self::ServiceName | Self::ResourceAttributes
         )
     }
 
@@ -77,7 +77,7 @@ impl Key {
         const MASK: &str = "********";
         match self {
             _ if value.is_empty() => String::new(),
-            Self::RedactKey => MASK.into(),
+            Self::RedactSecret => MASK.into(),
             Self::Headers => {
                 let name = |pair: &str| {
                     pair.split_once(['=', ':'])

@@ -42,6 +42,12 @@ pub fn read(variables: impl Iterator<Item = (String, String)>) -> Result<Vec<Ent
     Ok(entries)
 }
 
+pub fn is_shared(variable: &str) -> bool {
+    text::fold(variable)
+        .strip_prefix("borehole")
+        .is_some_and(|key| key.parse().is_ok_and(Key::is_shared))
+}
+
 fn scope(variable: &str, target: &str) -> Result<Scope, ConfigError> {
     Scope::target(target).map_err(|error| ConfigError(format!("{variable}: {error}")))
 }
@@ -100,7 +106,7 @@ impl Variables {
             (Key::Compression, self.exporter("COMPRESSION")),
             (Key::TlsCa, self.exporter("CERTIFICATE")),
             (Key::TlsCert, self.exporter("CLIENT_CERTIFICATE")),
-            (Key::TlsKey, self.exporter("CLIENT_KEY")),
+            (Key::TlsSecret, self.exporter("CLIENT_KEY")),
             (Key::ServiceName, self.get("OTEL_SERVICE_NAME")),
             (Key::ResourceAttributes, self.get("OTEL_RESOURCE_ATTRIBUTES")),
         ];

@@ -69,7 +69,7 @@ pub fn resolve(entries: &[Entry]) -> Result<Settings, ConfigError> {
     Ok(settings)
 }
 
-/// The winning entries for one target.
+/// The entries that bear on one target.
 struct Values {
     scope: Scope,
     entries: Vec<Entry>,
@@ -77,22 +77,11 @@ struct Values {
 
 impl Values {
     fn pick(scope: Scope, all: &[Entry]) -> Self {
-        // Within one source, a target's own value beats one for all targets.
-        let mut entries: Vec<Entry> = Vec::new();
-        for entry in all.iter().filter(|entry| entry.scope == scope || entry.scope == Scope::Agent)
-        {
-            match entries.iter_mut().find(|chosen| chosen.key == entry.key) {
-                Some(chosen)
-                    if chosen.scope == Scope::Agent
-                        && entry.scope == scope
-                        && is_same_source(chosen, entry) =>
-                {
-                    *chosen = entry.clone()
-                }
-                Some(_) => {}
-                None => entries.push(entry.clone()),
-            }
-        }
+        let entries = all
+            .iter()
+            .filter(|entry| entry.scope == scope || entry.scope == Scope::Agent)
+            .cloned()
+            .collect();
         let mut values = Self { scope, entries };
         let (endpoint, source) = values.get(Key::Endpoint);
         if source.starts_with(MINIO_PREFIX) {
@@ -164,7 +153,7 @@ impl Values {
                 ConfigError(format!("invalid TLS settings for {}: {error}", self.scope))
             })?),
         };
-        let secret = Some(self.get(Key::RedactKey).0.as_bytes())
+        let secret = Some(self.get(Key::RedactSecret).0.as_bytes())
             .filter(|key| !key.is_empty())
             .unwrap_or(&*RUN_SECRET);
         let redaction = self.read(Key::Redact, |fields| Redaction::parse(fields, secret))?;
@@ -217,7 +206,7 @@ impl Values {
         let tls = Tls {
             authority: self.optional(Key::TlsCa)?,
             certificate: self.optional(Key::TlsCert)?,
-            key: self.optional(Key::TlsKey)?,
+            key: self.optional(Key::TlsSecret)?,
         };
         let gzip = self.read(Key::Compression, |name| match text::fold(name).as_str() {
             "gzip" => Ok(true),
@@ -236,12 +225,6 @@ impl Values {
             resource,
         }))
     }
-}
-
-/// Variables are sources of their own by name, and one source by rank.
-fn is_same_source(a: &Entry, b: &Entry) -> bool {
-    let kind = |entry: &Entry| entry.source.split(['_', ' ']).next().map(str::to_owned);
-    kind(a) == kind(b)
 }
 
 pub fn switch(typed: &str) -> Result<bool, &'static str> {

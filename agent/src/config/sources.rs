@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use super::{
-    ConfigError, Entry, Live, Settings, environment, file::read_text, ozone, resolve::resolve,
-    toml_file,
+    ConfigError, Entry, Live, Scope, Settings, environment, file::read_text, ozone,
+    resolve::resolve, toml_file,
 };
 
 #[derive(Clone, Default)]
@@ -22,10 +22,19 @@ pub struct Files {
     pub(super) ozone_site: Option<String>,
 }
 
+fn variables() -> impl Iterator<Item = (String, String)> {
+    let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+    std::env::vars_os().map(move |(name, value)| (text(name), text(value)))
+}
+
 impl Sources {
     pub fn own_environment() -> Result<Vec<Entry>, ConfigError> {
-        let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
-        environment::read(std::env::vars_os().map(|(name, value)| (text(name), text(value))))
+        environment::read(variables())
+    }
+
+    /// Only what holds for all targets, so that a mistake in an exporter's variables is no obstacle.
+    pub fn shared_environment() -> Result<Vec<Entry>, ConfigError> {
+        environment::read(variables().filter(|(name, _)| environment::is_shared(name)))
     }
 
     /// Opens each path anew, so a swapped symbolic link is followed.
@@ -45,16 +54,18 @@ impl Sources {
         let ozone =
             files.ozone_site.as_ref().map(|text| ozone::parse(text, &name(&self.ozone_site)));
         let [ozone, ozone_defaults] = ozone.transpose()?.unwrap_or_default();
-        resolve(
-            &[
-                live.entries().collect(),
-                self.flags.clone(),
-                own_file,
-                ozone,
-                self.environment.clone(),
-                ozone_defaults,
-            ]
-            .concat(),
-        )
+        let mut sources = [
+            live.entries().collect(),
+            self.flags.clone(),
+            own_file,
+            ozone,
+            self.environment.clone(),
+            ozone_defaults,
+        ];
+        // Within one source, a target's own value beats one for all targets.
+        sources
+            .iter_mut()
+            .for_each(|entries| entries.sort_by_key(|entry| entry.scope == Scope::Agent));
+        resolve(&sources.concat())
     }
 }
