@@ -198,13 +198,18 @@ fn a_slow_listing_of_many_keys_comes_with_its_totals() -> Result<()> {
     let minio = Minio::start()?;
     let mut client = RawClient::connect(&minio.address)?;
     (0..1000).try_for_each(|index| client.put(&format!("/photos/many/{index}"), "x").map(drop))?;
-    // Rate 0, because one time in a hundred a rate of 0.01 would keep it in detail.
-    let spans = capture(minio.pid(), "--sample-rate 0 --keep-slow 10ms", || {
-        client.send(&head("GET /photos?list-type=2&prefix=many/", "Connection: close\r\n"))?;
-        Ok(std::io::copy(&mut client.0, &mut std::io::sink()).map(drop)?)
+    // Several, because one in a hundred is sampled and comes in detail instead.
+    let spans = capture(minio.pid(), "--sample-rate 0.01 --keep-slow 10ms", || {
+        (0..4).try_for_each(|_| {
+            let mut client = RawClient::connect(&minio.address)?;
+            client.send(&head("GET /photos?list-type=2&prefix=many/", "Connection: close\r\n"))?;
+            Ok(std::io::copy(&mut client.0, &mut std::io::sink()).map(drop)?)
+        })
     })?;
-    let listing = named(&spans, "s3.ListObjectsV2").next().unwrap();
-    assert_eq!(listing.get("borehole.incomplete"), "summary");
+    let listings: Vec<_> = named(&spans, "s3.ListObjectsV2").collect();
+    assert_eq!(listings.len(), 4);
+    let listing =
+        listings.into_iter().find(|span| span.get("borehole.incomplete") == "summary").unwrap();
     let calls = |name: &str| {
         spans.below(listing).filter(|span| span.name == name).map(Span::count).sum::<u64>()
     };
