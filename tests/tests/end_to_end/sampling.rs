@@ -347,6 +347,8 @@ fn callers_are_found_anywhere_in_a_head_and_followed_up_to_the_limit() -> Result
     assert_eq!(spans.all[0].state, "a=b");
 
     service.ask("config set target caller_limit=5")?;
+    // The four callers above drew on the same allowance, which refills at the new limit.
+    std::thread::sleep(std::time::Duration::from_secs(1));
     get_often(&minio, 1000, |index| format!("traceparent: 00-{}-01\r\n", ids(100 + index)))?;
     let accounted = || {
         anyhow::Ok(
