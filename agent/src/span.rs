@@ -11,6 +11,9 @@ use crate::{
     trace_type::TraceType,
 };
 
+/// The reason in [`key::INCOMPLETE`] for work that the kernel did not report in detail.
+pub const SUMMARY: &str = "summary";
+
 /// Attribute names. They are a promise to users: docs/spans.md lists them.
 pub mod key {
     pub const BUCKET: &str = "aws.s3.bucket";

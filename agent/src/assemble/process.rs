@@ -23,6 +23,7 @@ use crate::{
     discover::Server,
     loss::Loss,
     protocol::http::{self, Progress},
+    span::SUMMARY,
 };
 
 /// A connection this quiet is forgotten. If it wakes, it is joined like one that was already open.
@@ -135,7 +136,7 @@ impl Process {
             && !call.draw.is_detailed()
             && !served.http.current()?.request_is_whole
         {
-            draft.incomplete.get_or_insert("summary");
+            draft.incomplete.get_or_insert(SUMMARY);
         }
         Some(())
     }

@@ -7,6 +7,7 @@ use super::{
     draft::Draft,
     spans,
     tree::{Leaf, ROOT},
+    work::link_through,
 };
 use crate::{
     capture::{
@@ -73,7 +74,7 @@ impl Assembler {
                 report.exchange = Some((exchange, endpoints));
                 for call in tick.in_flight.iter().filter(|call| call.pid == *pid) {
                     if process.request_of(call.task, call.context, call.start) == Some(id) {
-                        let link = if call.task.goid == 0 { "thread" } else { "goroutine" };
+                        let link = link_through(call.task);
                         let drive = call.path.as_ref().and_then(|path| process.drives.of(path));
                         let mut leaf =
                             Leaf::new(call.span_name, TraceType::Os, link, call.start, now);

@@ -10,7 +10,7 @@ use crate::{
     capture::{Moment, event::Draw},
     discover::Server,
     protocol::http::{Break, Exchange},
-    span::{Attributes, Origin, Span, SpanId, Trace, TraceId, key},
+    span::{Attributes, Origin, SUMMARY, Span, SpanId, Trace, TraceId, key},
     trace_type::TraceType,
 };
 
@@ -29,7 +29,7 @@ pub fn traces(
         stuck_for: None,
         profile: server.profile(),
     };
-    let incomplete = draft.incomplete.or((!draft.draw.is_detailed()).then_some("summary"));
+    let incomplete = draft.incomplete.or((!draft.draw.is_detailed()).then_some(SUMMARY));
     let begin = |traces: &mut Vec<Trace>, mut root: Span, id| {
         if root.attributes.text(key::INCOMPLETE).is_none() {
             root.attributes.set_some(key::INCOMPLETE, incomplete);

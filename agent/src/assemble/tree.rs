@@ -8,6 +8,7 @@ use crate::{
         KernelTime,
         event::{Total, TotalOf},
     },
+    span::SUMMARY,
     trace_type::TraceType,
 };
 
@@ -174,7 +175,7 @@ impl Tree {
             },
         };
         (call.bytes, call.incomplete) =
-            (Some(total.bytes).filter(|bytes| *bytes > 0), Some("summary"));
+            (Some(total.bytes).filter(|bytes| *bytes > 0), Some(SUMMARY));
         self.nodes.push(Node {
             parent: ROOT,
             call,

@@ -17,6 +17,11 @@ use crate::{
     trace_type::TraceType,
 };
 
+/// The evidence for a parent that was found through the task that made the call.
+pub fn link_through(task: Task) -> &'static str {
+    if task.goid == 0 { "thread" } else { "goroutine" }
+}
+
 impl Process {
     pub fn spawn(&mut self, spawn: &Spawn, time: KernelTime, budget: &Budget) {
         let request = self.request_of(spawn.parent, spawn.context, time);
@@ -84,11 +89,7 @@ impl Process {
         let leaf = Leaf {
             name: call.call.span_name,
             trace_type: TraceType::Os,
-            link: match (opener, call.task.goid) {
-                (Some(_), _) => "path",
-                (None, 0) => "thread",
-                (None, _) => "goroutine",
-            },
+            link: if opener.is_some() { "path" } else { link_through(call.task) },
             start,
             end,
             bytes: u64::try_from(call.result).ok().filter(|_| call.call.moves_bytes()),

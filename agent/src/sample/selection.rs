@@ -7,7 +7,7 @@ use crate::{
     capture::{Depth, KernelTime},
     loss::{Loss, Losses},
     protocol::caller::Caller,
-    span::{Span, Trace, key},
+    span::{SUMMARY, Span, Trace, key},
     trace_type::{TraceType, TypeSet},
 };
 
@@ -115,7 +115,7 @@ impl Selection {
         if !self.wants_detail() {
             copy.spans[0]
                 .attributes
-                .rewrite(key::INCOMPLETE, |reason| (reason != "summary").then(|| reason.into()));
+                .rewrite(key::INCOMPLETE, |reason| (reason != SUMMARY).then(|| reason.into()));
         }
         let mut sampled = HashSet::new();
         let mut copy = prune(copy, |span| {
