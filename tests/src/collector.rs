@@ -19,6 +19,7 @@ use prost::Message;
 use tiny_http::{Header, Request, Response, Server};
 
 use crate::{
+    agent::Agent,
     process::wait_for,
     spans::{Span, Spans},
 };
@@ -89,6 +90,14 @@ impl Collector {
         wait_for(&format!("{name} of {key}"), || {
             Ok(Some(self.spans()).filter(|spans| spans.request(name, key).is_some()))
         })
+    }
+
+    /// The spans of this request and of all before it. A trace that waits for a block request
+    /// arrives after later ones, so the agent is stopped, which flushes it.
+    pub fn through(&self, name: &str, key: &str, agent: &mut Agent) -> Result<Spans> {
+        self.await_request(name, key)?;
+        agent.stop()?;
+        Ok(self.spans())
     }
 
     /// Whether any byte that it was sent spells `text`.

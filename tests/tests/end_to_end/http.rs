@@ -261,8 +261,8 @@ fn other_routes_are_not_s3_and_secrets_are_not_exported() -> Result<()> {
     client.put("/photos/data", "SECRET object data")?;
     client.ask("GET /photos/data", "Cookie: SECRET\r\n")?;
     client.ask("GET /photos/v2?AWSAccessKeyId=someone&Expires=9999999999&Signature=SECRET&x-amz-security-token=SECRET", "")?;
-    let spans = collector.await_request("s3.GetObject", "v2")?;
-    let log = agent.stop()?;
+    let spans = collector.through("s3.GetObject", "v2", &mut agent)?;
+    let log = agent.0.stderr();
 
     let served: Vec<_> = spans
         .all
@@ -351,8 +351,8 @@ fn an_overrun_ring_is_counted_and_mixes_up_nothing() -> Result<()> {
             );
         }
     }
-    let spans = collector.await_request("s3.PutObject", "1-499-key")?;
-    assert!(agent.stop()?.contains("ring_full="));
+    let spans = collector.through("s3.PutObject", "1-499-key", &mut agent)?;
+    assert!(agent.0.stderr().contains("ring_full="));
     assert!(spans.of_type("S3").count() < 1000);
     assert!(spans.of_type("S3").any(|span| !span.get("borehole.incomplete").is_empty()));
     for span in spans.of_type("S3") {

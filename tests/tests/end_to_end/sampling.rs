@@ -110,7 +110,7 @@ fn the_kernel_drops_what_is_not_sampled_and_what_is_sampled_is_whole() -> Result
         client.send(&head(&format!("PUT /photos/{index}"), &headers))?.read_head()?;
         client.send(&body)?.read()?;
     }
-    let spans = collector.await_request("s3.PutObject", "29")?;
+    let spans = collector.through("s3.PutObject", "29", &mut service.agent)?;
     assert_share(named(&spans, "s3.GetObject").count(), 2000, 0.05);
     assert_eq!(named(&spans, "s3.PutObject").count(), 30);
     for request in spans.of_type("S3") {
@@ -259,8 +259,7 @@ fn at_rate_0_errors_are_kept_and_nothing_else() -> Result<()> {
             .args([&folder, &folder]),
     )?;
     minio.put("degraded", 10)?;
-    let spans = collector.await_request("s3.PutObject", "degraded")?;
-    agent.stop()?;
+    let spans = collector.through("s3.PutObject", "degraded", &mut agent)?;
 
     let kept: Vec<_> =
         spans.of_type("S3").map(|span| span.line(&["aws.s3.key", "error.type"])).collect();
