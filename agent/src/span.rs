@@ -43,6 +43,7 @@ pub mod key {
     pub const TIMING: &str = "borehole.timing";
     pub const INCOMPLETE: &str = "borehole.incomplete";
     pub const FIRST_BYTE: &str = "borehole.time_to_first_byte_ns";
+    pub const CLIENT_WAIT: &str = "borehole.client_wait_ns";
     pub const DESTINATION: &str = "borehole.destination_path";
     pub const DRIVE: &str = "borehole.drive";
     pub const BYTES: &str = "borehole.bytes";

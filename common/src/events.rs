@@ -71,6 +71,8 @@ pub struct SocketEvent {
     pub task: Task,
     /// The sampling of the request that the connection is on.
     pub draw: u64,
+    /// Since when the process has been waiting for the peer to let this call through, or 0.
+    pub waiting_since: u64,
     pub connection: u32,
     pub action: u16,
     /// 1 when this record continues the call of the one before it.

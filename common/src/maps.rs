@@ -60,7 +60,9 @@ pub struct Call {
     pub read_at: u32,
     pub write_at: u32,
     /// 1 when the call writes to the socket.
-    pub sends: u32,
+    pub sends: u16,
+    /// 1 when the socket makes its caller wait, rather than fail with `EAGAIN`.
+    pub blocks: u16,
     /// Bit `n` is set when operand `n` is a file.
     pub files: u32,
     pub wants: u32,

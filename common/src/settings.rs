@@ -23,6 +23,7 @@ pub struct Offsets {
     pub fdtable_max_fds: u32,
     pub fdtable_fd: u32,
     pub file_inode: u32,
+    pub file_flags: u32,
     pub file_path: u32,
     pub file_private_data: u32,
     pub fs_root: u32,

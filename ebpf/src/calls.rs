@@ -173,9 +173,12 @@ fn note_operand(call: &mut Call, shape: &CallShape, index: usize) {
                 call.files |= 1 << index;
                 call.device = device;
             }
-            Descriptor::Connection { socket, inode } if shape.effect != effect::METADATA => {
+            Descriptor::Connection { socket, inode, blocks }
+                if shape.effect != effect::METADATA =>
+            {
                 call.socket = socket;
                 call.connection = inode;
+                call.blocks = blocks.into();
                 call.sends = (shape.effect == effect::WRITE || index == 1).into();
             }
             _ => {}

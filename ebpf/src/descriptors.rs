@@ -8,6 +8,7 @@ const REGULAR: u16 = 0o100_000;
 const BLOCK_DEVICE: u16 = 0o060_000;
 const DIRECTORY: u16 = 0o040_000;
 const ANONYMOUS_INODE_MAGIC: u64 = 0x0904_1934;
+const O_NONBLOCK: u32 = 0o4000;
 const IPPROTO_TCP: u16 = 6;
 const AF_INET: u16 = 2;
 pub const AF_INET6: u16 = 10;
@@ -20,6 +21,7 @@ pub enum Descriptor {
     Connection {
         socket: u64,
         inode: u32,
+        blocks: bool,
     },
     Other,
 }
@@ -60,6 +62,7 @@ pub fn classify(descriptor: u64) -> Descriptor {
             Descriptor::Connection {
                 socket,
                 inode: kernel::<u64>(member!(inode, inode_ino)) as u32,
+                blocks: kernel::<u32>(member!(file, file_flags)) & O_NONBLOCK == 0,
             }
         }
         _ => Descriptor::Other,

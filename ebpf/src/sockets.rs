@@ -84,7 +84,11 @@ fn describe(call: &Call, workspace: &mut Workspace, end: u64, result: i64) {
     let shape = shape_of(call.number.into());
     let sends = call.sends != 0;
     let peeks = shape.flags != NO_ARGUMENT && argument(call, shape.flags) & NOT_CONSUMING != 0;
-    if peeks || result == -EAGAIN || result == -EINTR || (sends && result == 0) {
+    if peeks || result == -EINTR || (sends && result == 0) {
+        return;
+    }
+    record.event.waiting_since = turns::note_readiness(call, result != -EAGAIN);
+    if result == -EAGAIN {
         return;
     }
     let event = &mut record.event;
@@ -222,6 +226,7 @@ fn send(record: &mut Record, length: u64) {
         event.read_at = event.read_at.wrapping_add(length as u32);
     }
     event.continued = 1;
+    event.waiting_since = 0;
     record.unreported -= length;
     record.used = 0;
 }

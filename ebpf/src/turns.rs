@@ -15,6 +15,8 @@ const TLS_APPLICATION_DATA: u8 = 0x17;
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct Turn {
     draw: u64,
+    /// When a read, and a write, first found the peer not ready; or 0.
+    waiting_since: [u64; 2],
     sends: u32,
     window_left: u32,
     answered: u32,
@@ -41,7 +43,8 @@ pub fn advance(call: &Call, traffic: &Traffic, scan: &mut Scan) -> Option<(u64, 
         None => {
             let new = Turn {
                 draw: 0,
-                sends: call.sends,
+                waiting_since: [0; 2],
+                sends: call.sends.into(),
                 window_left: HEAD_WINDOW,
                 answered: 1,
                 scanned: 0,
@@ -52,8 +55,8 @@ pub fn advance(call: &Call, traffic: &Traffic, scan: &mut Scan) -> Option<(u64, 
     };
     // SAFETY: RCU keeps the entry's memory until the program ends, and it is plain numbers.
     let turn = unsafe { &mut *turn };
-    if turn.sends != call.sends {
-        (turn.sends, turn.window_left) = (call.sends, HEAD_WINDOW);
+    if turn.sends != u32::from(call.sends) {
+        (turn.sends, turn.window_left) = (call.sends.into(), HEAD_WINDOW);
     }
     let window = turn.window_left;
     turn.window_left = window.saturating_sub(traffic.length);
@@ -90,6 +93,21 @@ fn read(turn: &mut Turn, traffic: &Traffic, scan: &mut Scan) -> Option<()> {
         }
     }
     Some(())
+}
+
+/// Notes whether the peer was ready for a call. Returns since when the call has waited, or 0.
+#[inline(never)]
+pub fn note_readiness(call: &Call, was_ready: bool) -> u64 {
+    if call.blocks != 0 {
+        return call.start;
+    }
+    let Some(turn) = TURNS.get_ptr_mut(call.connection) else { return 0 };
+    // SAFETY: as in `advance`.
+    let since = unsafe { &mut (*turn).waiting_since[usize::from(call.sends) % 2] };
+    if !was_ready && *since == 0 {
+        *since = call.start;
+    }
+    if was_ready { core::mem::take(since) } else { 0 }
 }
 
 /// Has the connection's request reported in detail after all, if the limit allows.

@@ -113,6 +113,7 @@ fn request_span(
     attributes.set(key::CLIENT_ADDRESS, endpoints.client.ip().to_string());
     attributes.set(key::CLIENT_PORT, u64::from(endpoints.client.port()));
     attributes.set(key::SERVER_PORT, u64::from(endpoints.server_port));
+    attributes.set_some(key::CLIENT_WAIT, Some(exchange.client_wait).filter(|wait| *wait > 0));
     attributes.set_some(key::INCOMPLETE, exchange.incomplete);
 
     let status = response.as_ref().map_or(0, |response| response.status);

@@ -104,6 +104,7 @@ impl Scene {
             local_port: 1,
             action,
             starts_call: true,
+            waiting_since: None,
             read_at,
             write_at,
             length,

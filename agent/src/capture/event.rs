@@ -97,6 +97,8 @@ pub struct SocketCall<'a> {
     pub action: SocketAction,
     /// False for the later pieces of a large call.
     pub starts_call: bool,
+    /// Since when the process had been waiting for the peer to send, or to take, these bytes.
+    pub waiting_since: Option<KernelTime>,
     /// TCP sequence numbers just before these bytes.
     pub read_at: u32,
     pub write_at: u32,
@@ -192,6 +194,7 @@ fn socket(record: &[u8]) -> Option<SocketCall<'_>> {
             _ => return None,
         },
         starts_call: event.continued == 0,
+        waiting_since: (event.waiting_since != 0).then_some(KernelTime(event.waiting_since)),
         read_at: event.read_at,
         write_at: event.write_at,
         length: event.length,

@@ -27,6 +27,7 @@ pub fn settings(types: &KernelTypes, pid_namespace: u32) -> Result<Settings, Cap
         fdtable_max_fds: at("fdtable.max_fds")?,
         fdtable_fd: at("fdtable.fd")?,
         file_inode: at("file.f_inode")?,
+        file_flags: at("file.f_flags")?,
         file_path: at("file.f_path")?,
         file_private_data: at("file.private_data")?,
         fs_root: at("fs_struct.root")?,

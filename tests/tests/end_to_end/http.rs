@@ -228,6 +228,8 @@ fn a_download_lasts_until_a_slow_client_has_it_and_is_exported_while_the_socket_
     let spans = collector.await_request("s3.GetObject", "large")?;
     let span = spans.request("s3.GetObject", "large").unwrap();
     assert!(span.end > had_head + 2_000_000_000, "{span:?}");
+    let waited: u64 = span.get("borehole.client_wait_ns").parse()?;
+    assert!(waited > 1_000_000_000 && waited < span.end - span.start, "{span:?}");
     assert!(
         span.start + span.get("borehole.time_to_first_byte_ns").parse::<u64>()?
             < had_head + 2_000_000_000

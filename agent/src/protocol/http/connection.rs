@@ -121,6 +121,7 @@ impl Connection {
             let missed = gap(&mut self.written_to, call.write_at);
             self.send(missed, false, self.last_event, out);
         }
+        self.note_wait(call, time);
         let mut bytes =
             Stretch { seen: call.data, unseen: u64::from(call.length) - call.data.len() as u64 };
         let mut advance = |to: &mut u32, at: u32| {
@@ -152,6 +153,20 @@ impl Connection {
             SocketAction::Closed => self.close(time, out),
         }
         self.last_event = time;
+    }
+
+    /// A server also reads while it works, to notice a client that leaves. That is no wait.
+    fn note_wait(&mut self, call: &SocketCall, time: KernelTime) -> Option<()> {
+        let since = call.waiting_since?.max(self.last_event);
+        let (reads, writes) = (matches!(self.input, Input::Body(_)), self.response_body.is_some());
+        let exchange = match call.action {
+            SocketAction::Received | SocketAction::EndOfInput if reads => self.pending.back_mut(),
+            SocketAction::Failed if reads || writes => self.pending.front_mut(),
+            SocketAction::Sent => self.pending.front_mut(),
+            _ => None,
+        };
+        exchange?.client_wait += time.0.saturating_sub(since.0);
+        Some(())
     }
 
     pub fn tick(&mut self, now: KernelTime, out: &mut Vec<Progress>) {
@@ -286,6 +301,7 @@ impl Connection {
             end: time,
             request_bytes: 0,
             request_is_whole: false,
+            client_wait: 0,
             response: None,
             broken: None,
             incomplete: None,

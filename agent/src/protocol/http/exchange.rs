@@ -18,6 +18,8 @@ pub struct Exchange {
     pub end: KernelTime,
     pub request_bytes: u64,
     pub request_is_whole: bool,
+    /// Nanoseconds for which the server could not go on until the client sent or took more.
+    pub client_wait: u64,
     pub response: Option<Response>,
     /// The connection ended before the exchange did.
     pub broken: Option<Break>,

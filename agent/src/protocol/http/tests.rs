@@ -13,6 +13,7 @@ struct Wire {
     write_at: u32,
     time: u64,
     lost: u64,
+    waiting_since: Option<KernelTime>,
     out: Vec<Progress>,
 }
 
@@ -25,6 +26,7 @@ impl Wire {
             write_at: u32::MAX - 3,
             time: 0,
             lost: 0,
+            waiting_since: None,
             out: vec![],
         }
     }
@@ -38,6 +40,7 @@ impl Wire {
             local_port: 9000,
             action,
             starts_call: true,
+            waiting_since: self.waiting_since.take(),
             read_at: self.read_at,
             write_at: self.write_at,
             length: length as u32,
@@ -109,6 +112,24 @@ fn answer(status: u16, body: &str) -> String {
 }
 
 const CHUNKED_OK: &str = "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n";
+
+#[test]
+fn only_a_wait_that_holds_the_request_up_is_the_clients() {
+    let mut wire = Wire::new();
+    // Each call comes 100 after the one before, and claims to have waited since time 1.
+    let mut late = |action, text: &str| {
+        (wire.time, wire.waiting_since) = (wire.time + 99, Some(KernelTime(1)));
+        wire.call(action, text.as_bytes(), text.len());
+    };
+    late(Received, &put("k", "Content-Length: 2"));
+    late(Received, "h");
+    late(Received, "i");
+    late(Received, "G");
+    wire.write("HTTP/1.1 200 OK\r\nContent-Length: 1\r\n\r\n");
+    (wire.time, wire.waiting_since) = (499, Some(KernelTime(470)));
+    wire.write("x");
+    assert_eq!(wire.exchanges().map(|exchange| exchange.client_wait).collect::<Vec<_>>(), [230]);
+}
 
 #[test]
 fn continue_is_not_the_answer() {
