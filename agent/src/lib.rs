@@ -11,11 +11,14 @@ mod config;
 mod control;
 mod discover;
 mod export;
+mod figures;
 mod loss;
 mod profile;
 mod protocol;
+mod recording;
 mod sample;
 mod span;
+mod span_label;
 mod text;
 mod trace_type;
 

@@ -32,6 +32,7 @@ losses! {
     QueueFull "queue_full",
     ExportRefused "export_refused",
     ExportFailed "export_failed",
+    FileFull "file_full",
 }
 
 impl Loss {
@@ -63,6 +64,10 @@ impl Losses {
 
     pub fn iter(&self) -> impl Iterator<Item = (&'static str, u64)> {
         NAMES.iter().copied().zip(self.counts.iter().map(|count| count.load(Relaxed)))
+    }
+
+    pub fn in_words(&self) -> String {
+        Some(self.summary()).filter(|summary| !summary.is_empty()).unwrap_or("nothing".into())
     }
 
     /// The counters that are not zero, as `name=count`; empty when nothing was lost.

@@ -50,6 +50,11 @@ pub mod key {
     pub const COUNT: &str = "borehole.count";
     pub const BUSY: &str = "borehole.busy_ns";
     pub const SLOWEST: &str = "borehole.slowest_ns";
+
+    /// The conventions make every header a list.
+    pub fn is_list(name: &str) -> bool {
+        name == RANGE
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -98,6 +103,16 @@ impl Attributes {
         });
     }
 
+    /// These and the `added` ones, of which a later replaces an earlier of the same name.
+    pub fn overridden_by<'a>(&self, added: &'a [(String, String)]) -> Vec<(&'a str, Value)> {
+        let mut all: Vec<(&str, _)> = self.0.clone();
+        for (name, value) in added {
+            all.retain(|(known, _)| known != name);
+            all.push((name, value.clone().into()));
+        }
+        all
+    }
+
     pub fn remove(&mut self, key: &str) {
         self.0.retain(|(name, _)| *name != key);
     }
@@ -132,6 +147,13 @@ pub struct Span {
     pub attributes: Attributes,
     /// How many bytes at the start of its path name the drive.
     pub drive_length: Option<usize>,
+}
+
+impl Span {
+    /// OTLP's number for SERVER or INTERNAL.
+    pub fn otlp_kind(&self) -> i32 {
+        if self.served { 2 } else { 1 }
+    }
 }
 
 #[derive(Clone, Debug)]

@@ -2,6 +2,8 @@
 
 use std::fmt::{self, Write};
 
+use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
+
 /// A typed value without the spaces, byte-order mark and quotes around it.
 pub fn unquote(typed: &str) -> &str {
     let blank = |c: char| c.is_whitespace() || c == '\u{feff}';
@@ -30,6 +32,35 @@ pub fn duration(typed: &str) -> Result<std::time::Duration, &'static str> {
     let length = humantime::parse_duration(&unquote(typed).to_lowercase()).ok();
     let sane = length.filter(|length| !length.is_zero() && length.as_secs() <= 366 * 86_400);
     sane.ok_or("give a time of up to a year with its unit, such as 500ms, 30s or 5m")
+}
+
+/// A typed limit on a file's size, such as `100MB`, `1.5 gib` or `off`. `100M` is binary.
+pub fn size(typed: &str) -> Result<u64, &'static str> {
+    const FORM: &str = "give a size of at least 4KiB, such as 100MB or 2GiB; or off";
+    let typed = unquote(typed).to_lowercase();
+    let (number, unit) = typed.split_at(typed.find(char::is_alphabetic).unwrap_or(typed.len()));
+    let power = unit.chars().next().and_then(|letter| "kmgt".find(letter)).map_or(0, |at| at + 1);
+    let base = match &unit[power.min(1)..] {
+        _ if typed == "off" => return Ok(u64::MAX),
+        "b" => 1000_f64,
+        "" | "i" | "ib" => 1024.0,
+        _ => return Err(FORM),
+    };
+    let bytes = number.trim().parse::<f64>().map_err(|_| FORM)? * base.powi(power as i32);
+    (bytes >= 4096.0).then_some(bytes as u64).ok_or(FORM)
+}
+
+/// Cuts text to this many columns of a terminal, and says so with an ellipsis.
+pub fn fit(text: &str, columns: usize) -> String {
+    if text.width() <= columns {
+        return text.into();
+    }
+    let mut used = 1;
+    let kept = text.chars().take_while(|c| {
+        used += c.width().unwrap_or(0);
+        used <= columns
+    });
+    kept.chain((columns > 0).then_some('…')).collect()
 }
 
 /// Bytes from the wire as text of at most about `limit` bytes.
@@ -76,6 +107,18 @@ mod tests {
         {
             assert_eq!(items(typed).collect::<Vec<_>>(), ["a", "b"], "{typed:?}");
         }
+    }
+
+    #[test]
+    fn sizes_read_as_people_type_them() {
+        let typed = ["5000", "100MB", "\" 1.5 gib\"", "8k", "64Mi", "OFF"];
+        assert_eq!(typed.map(size), [5000, 100_000_000, 3 << 29, 8192, 64 << 20, u64::MAX].map(Ok));
+        assert!(
+            ["", "10", "-5MB", "MB", "1,5GB", "5 parsecs", "9é"]
+                .map(size)
+                .iter()
+                .all(Result::is_err)
+        );
     }
 
     #[test]

@@ -4,11 +4,13 @@ use std::{path::PathBuf, time::Duration};
 
 use clap::{Args, Parser, Subcommand};
 
+use super::trace::Plan;
 use crate::{
     config::{Entry, Key, Scope, join_pairs},
     control,
     discover::Selectors,
     text,
+    trace_type::TypeSet,
 };
 
 /// Traces unmodified storage servers from the S3 request to the drive
@@ -47,6 +49,29 @@ pub enum Command {
         limit: Limit,
         #[command(flatten)]
         capture: Capture,
+        #[command(flatten)]
+        export: Export,
+    },
+    /// Capture traces to a compressed file until Ctrl-C or --duration
+    Record {
+        #[command(flatten)]
+        limit: Limit,
+        #[command(flatten)]
+        recording: Recording,
+        #[command(flatten)]
+        capture: Capture,
+    },
+    /// Send recordings to a collector
+    Replay {
+        /// Recordings, or OTLP/JSON files of other producers
+        #[arg(required = true, value_name = "FILE")]
+        files: Vec<PathBuf>,
+        /// Send only spans of these types, such as s3,storage [default: all]
+        #[arg(long = "type", value_name = "TYPES")]
+        types: Vec<TypeSet>,
+        /// Move all times so that the last span ends now
+        #[arg(long)]
+        shift_to_now: bool,
         #[command(flatten)]
         export: Export,
     },
@@ -116,6 +141,25 @@ pub struct Limit {
     /// Stop after this long, such as 30s or 5m
     #[arg(long, value_parser = text::duration)]
     pub duration: Option<Duration>,
+}
+
+impl Limit {
+    pub fn plan(&self) -> Plan<'static> {
+        Plan { duration: self.duration, ..Plan::default() }
+    }
+}
+
+#[derive(Args)]
+pub struct Recording {
+    /// Write here, or with - to standard output [default: borehole-HOST-TIME.jsonl.gz]
+    #[arg(short, long, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+    /// Replace the file if it exists
+    #[arg(long)]
+    pub force: bool,
+    /// Stop before the file grows past this, such as 100MB; or off
+    #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = text::size)]
+    pub max_size: u64,
 }
 
 /// Values stay text here: `config` parses every source alike.

@@ -4,8 +4,13 @@ mod arguments;
 mod doctor;
 mod manager;
 mod notices;
+mod output_file;
 mod pipeline;
+mod progress;
+mod reading;
+mod record;
 mod remote;
+mod replay;
 mod scanner;
 mod signals;
 mod targets;
@@ -16,11 +21,13 @@ use std::{io::Write, path::PathBuf, process::ExitCode};
 use arguments::{Capture, Command, CommandLine, Export};
 use clap::{Parser, error::ErrorKind};
 use manager::Manager;
+use trace::Plan;
 
 use crate::{
-    config::{ConfigError, Entry, Live, Sources, Target},
+    config::{ConfigError, Entry, Live, Shown, Sources, Target},
     control::{self, Listener},
     text::{self, Inert},
+    trace_type::TypeSet,
 };
 
 const DEFAULT_STATE: &str = "/var/lib/borehole/live.json";
@@ -56,13 +63,22 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Config { agent, action } => remote::config(&agent.control, action)?,
         Command::Status { agent, json } => remote::status(&agent.control, json)?,
         Command::Watch { capture, limit } => {
-            let environment = Sources::shared_environment()?;
-            let sources = Sources { flags: capture.entries(), environment, ..Sources::default() };
-            let target = Target {
-                enabled: true,
-                ..sources.resolve(&Default::default(), &Live::default())?.targets.remove(0)
+            let (target, _) = local_target(capture.entries())?;
+            trace::run_and_report(capture, vec![target], limit.plan())?;
+        }
+        Command::Record { capture, limit, recording } => {
+            record::run(capture, limit.duration, &recording)?
+        }
+        Command::Replay { files, types, shift_to_now, export } => {
+            let Some(link) =
+                exporting_targets(Vec::new(), &export)?.into_iter().find_map(|target| target.link)
+            else {
+                return Err(
+                    ConfigError("no collector to send to; add --endpoint URL".into()).into()
+                );
             };
-            trace::run(capture, vec![target], limit.duration, None)?;
+            let types = types.into_iter().reduce(TypeSet::union).unwrap_or(TypeSet::ALL);
+            replay::run(&files, link, types, shift_to_now)?;
         }
         Command::Proxy { capture, limit, export } => {
             let targets = exporting_targets(capture.entries(), &export)?;
@@ -72,7 +88,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
                 )
                 .into());
             }
-            trace::run(capture, targets, limit.duration, None)?;
+            trace::run_and_report(capture, targets, limit.plan())?;
         }
         Command::Run { control, state, capture, export } => {
             run_agent(control, state, capture, &export)?
@@ -88,6 +104,14 @@ fn sources(flags: Vec<Entry>, export: &Export) -> Result<Sources, ConfigError> {
         ozone_site: export.ozone_site.clone(),
         environment: Sources::own_environment()?,
     })
+}
+
+/// The one target of a command that exports nothing, and its settings.
+fn local_target(flags: Vec<Entry>) -> Result<(Target, Vec<Shown>), ConfigError> {
+    let sources =
+        Sources { flags, environment: Sources::shared_environment()?, ..Sources::default() };
+    let mut settings = sources.resolve(&Default::default(), &Live::default())?;
+    Ok((Target { enabled: true, ..settings.targets.remove(0) }, settings.shown))
 }
 
 /// The enabled targets of a command that runs once. With `--endpoint`, that one alone.
@@ -119,7 +143,8 @@ fn run_agent(
     };
     let manager = Manager::new(sources, state.or(usual_state))?;
     let targets = manager.settings.targets.clone();
-    trace::run(capture, targets, None, Some(manager.start(listener.as_ref())?))
+    let orders = Some(manager.start(listener.as_ref())?);
+    trace::run_and_report(capture, targets, Plan { orders, ..Plan::default() })
 }
 
 fn one_line(mistake: &clap::Error) -> String {
@@ -146,6 +171,7 @@ fn start_logging() {
         )
         .format(|out, record| {
             let message = record.args().to_string();
+            write!(out, "{}", progress::eraser())?;
             match record.level() {
                 log::Level::Error => writeln!(out, "borehole: error: {}", Inert(&message)),
                 log::Level::Warn => writeln!(out, "borehole: warning: {}", Inert(&message)),

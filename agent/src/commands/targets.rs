@@ -12,7 +12,7 @@ use crate::{
     capture::{Depth, KernelTime},
     config::Target,
     control::TargetStatus,
-    export::{self, Outlet, Redirect, terminal},
+    export::{self, Outlet, Recorder, Redirect, terminal},
     loss::{Loss, Losses},
     sample::{Allowance, Redaction, Selection, depth_for, kernel_policy},
     span::Trace,
@@ -50,11 +50,14 @@ pub struct Targets {
     /// By sinks that are gone.
     delivered: u64,
     salt: u64,
+    /// Takes the spans of the target that has no link, in place of the terminal.
+    recorder: Option<Recorder>,
 }
 
 impl Targets {
-    pub fn new(losses: Arc<Losses>) -> Self {
+    pub fn new(losses: Arc<Losses>, recorder: Option<Recorder>) -> Self {
         Self {
+            recorder,
             current: Vec::new(),
             eras: VecDeque::new(),
             sinks: BTreeMap::new(),
@@ -106,7 +109,10 @@ impl Targets {
                 let (outlet, redirect) = match &target.link {
                     Some(link) => export::start(link.clone(), losses.clone())
                         .map(|(outlet, redirect)| (outlet, Some(redirect)))?,
-                    None => (terminal::start(losses.clone()), None),
+                    None => match self.recorder.take() {
+                        Some(recorder) => (recorder.start(losses.clone()), None),
+                        None => (terminal::start(losses.clone()), None),
+                    },
                 };
                 let (redaction, allowance) = Default::default();
                 self.sinks.insert(

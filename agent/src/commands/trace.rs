@@ -1,4 +1,4 @@
-//! The loop behind `run`, `proxy` and `watch`.
+//! The loop behind `run`, `proxy`, `record` and `watch`.
 
 use std::{
     collections::BTreeMap,
@@ -25,6 +25,7 @@ use crate::{
     config::Target,
     control::{ServerStatus, Status},
     discover::{Discovery, Found},
+    export::Recorder,
     loss::Losses,
 };
 
@@ -50,22 +51,39 @@ struct Agent {
     losses: Arc<Losses>,
 }
 
-pub fn run(
-    capture: Capture,
-    targets: Vec<Target>,
-    duration: Option<Duration>,
-    orders: Option<Receiver<Order>>,
-) -> Result<()> {
+/// Called often once a server is traced, with the time left. Returns whether to go on.
+type Observer<'a> = &'a mut dyn FnMut(Option<Duration>) -> Result<bool>;
+
+/// What differs between the commands.
+#[derive(Default)]
+pub struct Plan<'a> {
+    pub duration: Option<Duration>,
+    pub orders: Option<Receiver<Order>>,
+    pub recorder: Option<Recorder>,
+    pub observe: Option<Observer<'a>>,
+    pub losses: Arc<Losses>,
+}
+
+/// Runs, and closes with a line on what was delivered and lost.
+pub fn run_and_report(capture: Capture, targets: Vec<Target>, plan: Plan) -> Result<()> {
+    let losses = plan.losses.clone();
+    let delivered = run(capture, targets, plan)?;
+    log::info!("stopped; {delivered} spans delivered; lost: {}", losses.in_words());
+    Ok(())
+}
+
+/// Returns how many spans were delivered.
+pub fn run(capture: Capture, targets: Vec<Target>, plan: Plan) -> Result<u64> {
+    let Plan { duration, orders, recorder, mut observe, losses } = plan;
     let stop = signals::flag(&[signals::SIGINT, signals::SIGTERM])?;
     host::check_privileges()?;
     host::pid_namespace()?;
     let nothing_found = notices::nothing_found(&capture.selectors);
-    let losses = Arc::<Losses>::default();
     let mut agent = Agent {
         scanner: Scanner::start(Discovery::new(capture.selectors, capture.domains)?),
         servers: BTreeMap::new(),
         pipeline: None,
-        targets: Targets::new(losses.clone()),
+        targets: Targets::new(losses.clone(), recorder),
         changed: Instant::now(),
         events: 0,
         clock: Clock::new(),
@@ -80,11 +98,11 @@ pub fn run(
 
     let (mut started, mut found_any, mut exhausted) = (None, false, false);
     let mut reporter = LossReporter::new();
-    let expired = |started: Option<Instant>| {
-        started.zip(duration).is_some_and(|(started, limit)| started.elapsed() >= limit)
+    let left = |started: Option<Instant>| {
+        Some(duration?.saturating_sub(started.map(|started| started.elapsed()).unwrap_or_default()))
     };
     while !(stop.load(Relaxed)
-        || expired(started)
+        || left(started) == Some(Duration::ZERO)
         || agent.targets.is_broken()
         || exhausted && agent.servers.is_empty())
     {
@@ -101,6 +119,11 @@ pub fn run(
             }
         }
         orders.iter().flat_map(Receiver::try_iter).for_each(|order| agent.follow(order));
+        if let Some(observe) = observe.as_mut().filter(|_| found_any)
+            && !observe(left(started))?
+        {
+            break;
+        }
         agent.step()?;
         reporter.report(agent.pipeline.as_mut(), &losses);
     }
@@ -108,12 +131,7 @@ pub fn run(
     agent.detach("agent_stopped");
     let delivered = agent.targets.finish();
     ensure!(found_any || stop.load(Relaxed), "stopped without finding a server");
-    let lost = Some(losses.summary()).filter(|summary| !summary.is_empty());
-    log::info!(
-        "stopped; {delivered} spans delivered; lost: {}",
-        lost.as_deref().unwrap_or("nothing")
-    );
-    Ok(())
+    Ok(delivered)
 }
 
 impl Agent {

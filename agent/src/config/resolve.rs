@@ -1,6 +1,8 @@
 //! Turns entries into targets, and says where each value came from.
 
-use std::{collections::BTreeSet, fmt::Display, str::FromStr, sync::LazyLock, time::Duration};
+use std::{
+    borrow::Cow, collections::BTreeSet, fmt::Display, str::FromStr, sync::LazyLock, time::Duration,
+};
 
 use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
@@ -35,10 +37,12 @@ pub struct Settings {
 pub struct Target {
     pub name: String,
     pub enabled: bool,
-    /// Present in an enabled target, unless its spans go to the terminal.
+    /// Present in an enabled target, unless its spans go to the terminal or a file.
     pub link: Option<Link>,
     pub selection: Selection,
     pub redaction: Redaction,
+    /// Attributes for every resource.
+    pub resource: Vec<(String, String)>,
 }
 
 /// A value as `config get` shows it, with secrets masked.
@@ -157,7 +161,14 @@ impl Values {
             .filter(|key| !key.is_empty())
             .unwrap_or(&*RUN_SECRET);
         let redaction = self.read(Key::Redact, |fields| Redaction::parse(fields, secret))?;
-        Ok(Target { name: name.into(), enabled, link, selection: self.selection()?, redaction })
+        Ok(Target {
+            name: name.into(),
+            enabled,
+            link,
+            selection: self.selection()?,
+            redaction,
+            resource: self.resource()?,
+        })
     }
 
     fn selection(&self) -> Result<Selection, ConfigError> {
@@ -182,10 +193,7 @@ impl Values {
         })
     }
 
-    /// Checked even when the target is off, so that a mistake is found when it is made.
-    fn destination(&self) -> Result<Option<Destination>, ConfigError> {
-        let decoded =
-            |list| text::items(list).map(|pair| percent_decode_str(pair).decode_utf8_lossy());
+    fn resource(&self) -> Result<Vec<(String, String)>, ConfigError> {
         let attribute = |pair: &str| {
             let (name, value) = pair
                 .split_once('=')
@@ -200,6 +208,12 @@ impl Values {
             attributes.map_err(|reason| self.invalid(Key::ResourceAttributes, reason))?;
         resource
             .extend(self.optional(Key::ServiceName)?.map(|name| ("service.name".to_owned(), name)));
+        Ok(resource)
+    }
+
+    /// Checked even when the target is off, so that a mistake is found when it is made.
+    fn destination(&self) -> Result<Option<Destination>, ConfigError> {
+        let resource = self.resource()?;
         let headers =
             decoded(self.get(Key::Headers).0).map(|pair| pair.parse()).collect::<Result<_, _>>();
         let headers = headers.map_err(|reason| self.invalid(Key::Headers, reason))?;
@@ -225,6 +239,10 @@ impl Values {
             resource,
         }))
     }
+}
+
+fn decoded(list: &str) -> impl Iterator<Item = Cow<'_, str>> {
+    text::items(list).map(|pair| percent_decode_str(pair).decode_utf8_lossy())
 }
 
 pub fn switch(typed: &str) -> Result<bool, &'static str> {

@@ -6,7 +6,7 @@ use opentelemetry_proto::tonic::{
     collector::trace::v1::ExportTraceServiceRequest,
     common::v1::{AnyValue, ArrayValue, InstrumentationScope, KeyValue, any_value},
     resource::v1::Resource,
-    trace::v1::{self as otlp, ResourceSpans, ScopeSpans, span::SpanKind, status::StatusCode},
+    trace::v1::{self as otlp, ResourceSpans, ScopeSpans, status::StatusCode},
 };
 use prost::Message;
 
@@ -32,6 +32,10 @@ impl Batch {
                 self.request.resource_spans.push(empty_group(resource, added));
                 self.resources.len() - 1
             });
+        self.push_to(index, span);
+    }
+
+    fn push_to(&mut self, index: usize, span: otlp::Span) {
         self.spans += 1;
         self.bytes += span.encoded_len();
         self.request.resource_spans[index].scope_spans[0].spans.push(span);
@@ -42,22 +46,60 @@ pub fn batches(traces: Vec<Trace>, added: &[(String, String)]) -> Vec<Batch> {
     let mut batches: Vec<Batch> = Vec::new();
     for Trace { id, resource, spans, state, .. } in traces {
         for span in spans {
-            let batch = match batches.last_mut() {
-                Some(batch) if batch.bytes < BATCH_BYTES => batch,
-                _ => batches.push_mut(Batch::default()),
-            };
-            batch.push(&resource, added, encode_span(id, &state, span));
+            with_room(&mut batches).push(&resource, added, encode_span(id, &state, span));
         }
     }
     batches
 }
 
-fn empty_group(resource: &Attributes, added: &[(String, String)]) -> ResourceSpans {
-    let mut attributes: Vec<_> = resource.0.iter().cloned().map(attribute).collect();
-    for (name, value) in added {
-        attributes.retain(|known| known.key != *name);
-        attributes.push(attribute((name, value.clone().into())));
+/// Regroups requests of any size into batches, and drops groups that have no spans.
+#[derive(Default)]
+pub struct Batcher(Vec<Batch>);
+
+impl Batcher {
+    pub fn add(
+        &mut self,
+        request: ExportTraceServiceRequest,
+        mut keeps: impl FnMut(&mut otlp::Span) -> bool,
+    ) {
+        for mut group in request.resource_spans {
+            for mut scope in std::mem::take(&mut group.scope_spans) {
+                let spans = std::mem::take(&mut scope.spans);
+                let empty = ResourceSpans { scope_spans: vec![scope], ..group.clone() };
+                let mut is_open = false;
+                for span in
+                    spans.into_iter().filter_map(|mut span| keeps(&mut span).then_some(span))
+                {
+                    let batch = with_room(&mut self.0);
+                    if !std::mem::replace(&mut is_open, true) || batch.spans == 0 {
+                        batch.bytes += empty.encoded_len();
+                        batch.request.resource_spans.push(empty.clone());
+                    }
+                    batch.push_to(batch.request.resource_spans.len() - 1, span);
+                }
+            }
+        }
     }
+
+    pub fn take_full(&mut self) -> Vec<Batch> {
+        self.0.drain(..self.0.len().saturating_sub(1)).collect()
+    }
+
+    pub fn take_all(&mut self) -> Vec<Batch> {
+        std::mem::take(&mut self.0)
+    }
+}
+
+fn with_room(batches: &mut Vec<Batch>) -> &mut Batch {
+    if batches.last().is_none_or(|batch| batch.bytes >= BATCH_BYTES) {
+        batches.push(Batch::default());
+    }
+    let last = batches.len() - 1;
+    &mut batches[last]
+}
+
+fn empty_group(resource: &Attributes, added: &[(String, String)]) -> ResourceSpans {
+    let attributes = resource.overridden_by(added).into_iter().map(attribute).collect();
     let scope = InstrumentationScope {
         name: "borehole".into(),
         version: env!("CARGO_PKG_VERSION").into(),
@@ -76,14 +118,14 @@ fn attribute((name, value): (&str, Value)) -> KeyValue {
         Value::Text(text) => any_value::Value::StringValue(text.into_owned()),
         Value::Number(number) => any_value::Value::IntValue(number.try_into().unwrap_or(i64::MAX)),
     });
-    // The conventions make every header a list.
-    if name == key::RANGE {
+    if key::is_list(name) {
         value = any(any_value::Value::ArrayValue(ArrayValue { values: vec![value] }));
     }
     KeyValue { key: name.into(), value: Some(value), ..Default::default() }
 }
 
 fn encode_span(trace: TraceId, state: &str, span: Span) -> otlp::Span {
+    let kind = span.otlp_kind();
     let attributes =
         [(key::TYPE, span.trace_type.name().into())].into_iter().chain(span.attributes.0);
     otlp::Span {
@@ -93,7 +135,7 @@ fn encode_span(trace: TraceId, state: &str, span: Span) -> otlp::Span {
         trace_state: state.into(),
         flags: SAMPLED,
         name: span.name.into_owned(),
-        kind: if span.served { SpanKind::Server } else { SpanKind::Internal }.into(),
+        kind,
         start_time_unix_nano: span.start,
         end_time_unix_nano: span.end,
         attributes: attributes.map(attribute).collect(),

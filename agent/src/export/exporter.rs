@@ -36,7 +36,7 @@ impl Redirect {
 }
 
 /// The worker keeps connections alive while the exporter's own thread waits for traces.
-fn runtime() -> io::Result<Runtime> {
+pub(super) fn runtime() -> io::Result<Runtime> {
     Builder::new_multi_thread().worker_threads(1).enable_all().build()
 }
 
@@ -109,7 +109,7 @@ impl Exporter<'_> {
     }
 }
 
-fn advice(destination: &Destination, cause: &str) -> String {
+pub(super) fn advice(destination: &Destination, cause: &str) -> String {
     let fix = match cause.contains("certificate") {
         true => "give the collector's authority with --tls-ca, and a name that its certificate has",
         false => {

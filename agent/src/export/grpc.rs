@@ -77,6 +77,7 @@ fn failure(status: &Status) -> SendError {
             status.code(),
             crate::text::bounded(status.message().as_bytes(), 200)
         ),
+        answered: true,
         retryable: RETRYABLE.contains(&status.code())
             || (status.code() == Code::ResourceExhausted && advice.is_some()),
         wait: advice.and_then(|advice| advice.retry_delay),

@@ -65,6 +65,7 @@ impl Client {
         }
         Err(SendError {
             cause: format!("it answered HTTP {}", head.status),
+            answered: true,
             retryable: RETRYABLE.contains(&head.status.as_u16()),
             wait: head
                 .headers

@@ -1,19 +1,26 @@
-//! Delivers traces to a collector or a terminal. Each destination has a thread and a bounded
+//! Delivers traces to a collector, a file or a terminal. Each destination has a thread and a bounded
 //! queue of its own, so a slow one costs only its own spans.
 
+mod courier;
 mod destination;
 mod encode;
 mod exporter;
 mod grpc;
 mod http;
 mod queue;
+mod recorder;
 mod retry;
 pub mod terminal;
 mod tls;
 mod transport;
 
+pub use courier::{Courier, Receipt};
 pub use destination::Destination;
 use destination::{Header, Protocol};
+#[cfg(test)]
+pub use encode::batches;
+pub use encode::{Batch, Batcher};
 pub use exporter::{Redirect, check, start};
 pub use queue::Outlet;
+pub use recorder::{Full, Recorder, Tally};
 pub use tls::{Link, Tls};

@@ -30,6 +30,19 @@ struct State {
     reader_left: bool,
 }
 
+impl State {
+    fn take(&mut self, most_spans: usize) -> Option<Vec<Trace>> {
+        let mut spans = 0;
+        let fitting = self.traces.iter().take_while(|trace| {
+            let fits = spans < most_spans;
+            spans += trace.spans.len();
+            fits
+        });
+        let count = fitting.count();
+        (count > 0 || !self.closed).then(|| self.traces.drain(..count).collect())
+    }
+}
+
 pub struct Queue {
     state: Mutex<State>,
     changed: Condvar,
@@ -48,15 +61,16 @@ impl Queue {
     pub fn take(&self, most_spans: usize) -> Option<Vec<Trace>> {
         let waited =
             self.changed.wait_while(self.lock(), |state| state.traces.is_empty() && !state.closed);
-        let mut state = waited.unwrap_or_else(PoisonError::into_inner);
-        let mut spans = 0;
-        let fitting = state.traces.iter().take_while(|trace| {
-            let fits = spans < most_spans;
-            spans += trace.spans.len();
-            fits
+        waited.unwrap_or_else(PoisonError::into_inner).take(most_spans)
+    }
+
+    /// The same, but it waits for that many spans until `deadline`, and may then give none.
+    pub fn gather(&self, most_spans: usize, deadline: Instant) -> Option<Vec<Trace>> {
+        let patience = deadline.saturating_duration_since(Instant::now());
+        let waited = self.changed.wait_timeout_while(self.lock(), patience, |state| {
+            state.progress.held < most_spans && !state.closed
         });
-        let count = fitting.count();
-        (count > 0).then(|| state.traces.drain(..count).collect())
+        waited.unwrap_or_else(PoisonError::into_inner).0.take(most_spans)
     }
 
     /// Records how the last attempt went, and returns how the one before it did.
@@ -117,16 +131,14 @@ impl Outlet {
         self.0.lock().reader_left
     }
 
-    /// Waits until `deadline` for the queue to empty, counts the rest as lost, and returns how
+    /// Waits until `deadline` for the reader to finish, counts the rest as lost, and returns how
     /// many spans were delivered in all.
     pub fn finish(self, deadline: Instant) -> u64 {
         let mut state = self.0.lock();
         state.closed = true;
         self.0.changed.notify_all();
         let patience: Duration = deadline.saturating_duration_since(Instant::now());
-        let waited = self.0.changed.wait_timeout_while(state, patience, |state| {
-            state.progress.held > 0 && !state.reader_left
-        });
+        let waited = self.0.changed.wait_timeout_while(state, patience, |state| !state.reader_left);
         let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
         state.traces.clear();
         self.0.losses.add(Loss::ExportFailed, std::mem::take(&mut state.progress.held) as u64);

@@ -11,22 +11,28 @@ const FIRST_WAIT: Duration = Duration::from_millis(250);
 const LONGEST_WAIT: Duration = Duration::from_secs(5);
 const PATIENCE: Duration = Duration::from_secs(300);
 
+/// Never ends.
+pub fn backoffs() -> impl Iterator<Item = Duration> {
+    let doubling =
+        std::iter::successors(Some(FIRST_WAIT), |wait| Some((*wait * 2).min(LONGEST_WAIT)));
+    doubling.map(|wait| wait.mul_f64(0.5 + fastrand::f64()))
+}
+
 /// `pause` waits between attempts. It may return early, and returns false to give up.
 pub async fn persist(
     mut attempt: impl AsyncFnMut() -> Outcome,
     mut pause: impl AsyncFnMut(Duration) -> bool,
 ) -> Outcome {
-    let (start, mut backoff) = (Instant::now(), FIRST_WAIT);
+    let (start, mut backoffs) = (Instant::now(), backoffs());
     loop {
         let error = match attempt().await {
             Err(error) if error.retryable => error,
             settled => return settled,
         };
-        let wait = backoff.mul_f64(0.5 + fastrand::f64()).max(error.wait.unwrap_or_default());
+        let wait = backoffs.next().max(error.wait).unwrap_or_default();
         if wait > PATIENCE.saturating_sub(start.elapsed()) || !pause(wait).await {
             return Err(error);
         }
-        backoff = (backoff * 2).min(LONGEST_WAIT);
     }
 }
 
@@ -43,6 +49,7 @@ mod tests {
                 Err(SendError {
                     cause: String::new(),
                     retryable,
+                    answered: true,
                     wait: wait.map(Duration::from_secs),
                 })
             },

@@ -1,23 +1,16 @@
 //! Draws traces as trees.
 
-use std::{
-    collections::HashMap,
-    fmt::Write as _,
-    io::Write as _,
-    sync::Arc,
-    time::{Duration, UNIX_EPOCH},
-};
+use std::{collections::HashMap, fmt::Write as _, io::Write as _, sync::Arc};
 
 use super::Outlet;
 use crate::{
+    figures::{duration, time_of_day},
     loss::{Loss, Losses},
-    span::{Span, Trace, key},
-    text::Inert,
+    span::{Span, Trace},
+    span_label,
 };
 
 const LABEL_WIDTH: usize = 88;
-/// A longer path keeps its end, which is the part that differs.
-const LONGEST_PATH: usize = 44;
 
 /// Prints to standard output until that is closed.
 pub fn start(losses: Arc<Losses>) -> Outlet {
@@ -43,10 +36,7 @@ fn render(trace: &Trace) -> String {
             duration(span.end.saturating_sub(span.start))
         );
         if !label.starts_with(['├', '└', '│', ' ']) {
-            let start =
-                humantime::format_rfc3339_millis(UNIX_EPOCH + Duration::from_nanos(span.start))
-                    .to_string();
-            let _ = write!(text, "  {}", &start[11..]);
+            let _ = write!(text, "  {}Z", time_of_day(span.start));
         }
         text.push('\n');
     }
@@ -78,43 +68,6 @@ pub fn outline(trace: &Trace) -> Vec<(String, &Span)> {
 }
 
 fn label(span: &Span, is_root: bool) -> String {
-    let (text, number) = (|name| span.attributes.text(name), |name| span.attributes.number(name));
-    let object = text(key::BUCKET)
-        .map(|bucket| format!("{bucket}/{}", text(key::KEY).or(text(key::PREFIX)).unwrap_or("")));
-    let path =
-        text(key::FILE_PATH).map(|path| match path.char_indices().nth_back(LONGEST_PATH - 1) {
-            Some((at, _)) if at > 0 && !is_root => format!("…{}", &path[at..]),
-            _ => path.to_owned(),
-        });
-    let bytes = number(key::BYTES).or(number(key::REQUEST_SIZE).max(number(key::RESPONSE_SIZE)));
-    let parts = [
-        Some(span.name.to_string()),
-        number(key::COUNT).map(|count| format!("×{count}")),
-        object.or(path).or(text(key::DRIVE).or(text(key::DEVICE)).map(str::to_owned)),
-        number(key::STATUS).map(|status| status.to_string()),
-        bytes.filter(|bytes| *bytes > 0).map(size),
-        text(key::ERROR).map(str::to_owned),
-        number(key::SLOWEST).map(|slowest| format!("slowest {}", duration(slowest))),
-        text(key::INCOMPLETE).map(|reason| format!("(incomplete: {reason})")),
-    ];
-    Inert(&parts.into_iter().flatten().collect::<Vec<_>>().join("  ")).to_string()
-}
-
-fn size(bytes: u64) -> String {
-    match (bytes.max(1).ilog2() / 10).min(4) {
-        0 => format!("{bytes} B"),
-        unit => format!(
-            "{:.1} {}iB",
-            bytes as f64 / (1u64 << (10 * unit)) as f64,
-            ["K", "M", "G", "T"][unit as usize - 1]
-        ),
-    }
-}
-
-fn duration(nanoseconds: u64) -> String {
-    match nanoseconds as f64 / 1e6 {
-        milliseconds if milliseconds < 1.0 => format!("{milliseconds:.3} ms"),
-        milliseconds if milliseconds < 10_000.0 => format!("{milliseconds:.1} ms"),
-        milliseconds => format!("{:.1} s", milliseconds / 1e3),
-    }
+    let attributes = &span.attributes;
+    span_label::label(&span.name, is_root, |key| attributes.text(key), |key| attributes.number(key))
 }

@@ -15,13 +15,20 @@ pub struct SendError {
     pub cause: String,
     /// Whether the OTLP specification allows another attempt.
     pub retryable: bool,
+    /// Whether the collector itself said so, as a busy one does.
+    pub answered: bool,
     /// How long the collector asked us to wait.
     pub wait: Option<Duration>,
 }
 
 impl SendError {
     pub fn connection(error: &dyn std::error::Error) -> Self {
-        Self { cause: crate::text::with_causes(error), retryable: true, wait: None }
+        Self {
+            cause: crate::text::with_causes(error),
+            retryable: true,
+            answered: false,
+            wait: None,
+        }
     }
 }
 
@@ -58,6 +65,7 @@ impl Transport {
         let silent = || SendError {
             cause: format!("no answer in {timeout:?}"),
             retryable: true,
+            answered: false,
             wait: None,
         };
         tokio::time::timeout(timeout, attempt).await.unwrap_or_else(|_| Err(silent()))

@@ -83,8 +83,12 @@ impl Redaction {
         self.bucket.max(self.key).max(self.user)
     }
 
+    pub fn hides_any(&self) -> bool {
+        self.strictest().max(self.client) != Mode::Keep
+    }
+
     pub fn apply(&self, trace: &mut Trace) {
-        if self.strictest().max(self.client) == Mode::Keep {
+        if !self.hides_any() {
             return;
         }
         let profile = trace.origin.profile;

@@ -1,0 +1,15 @@
+//! Recordings: OTLP/JSON lines, as Borehole writes them and as other producers do.
+//! docs/recordings.md describes the format, which every later release must read.
+
+mod decompress;
+pub mod json;
+mod lines;
+pub mod notes;
+mod rewrite;
+#[cfg(test)]
+pub mod tests;
+mod write;
+
+pub use lines::{Line, Lines, ReadError};
+pub use rewrite::{Rewrite, Survey};
+pub use write::{compress, note_line, span_lines};
