@@ -1,8 +1,10 @@
 //! Borehole's agent. Data moves one way through its stages:
 //! `discover` → `capture` → `protocol` → `assemble` → `sample` → `export`.
+//! Recordings go through `recording` → `analyze` → `present`.
 //!
 //! The interface is the command line. This crate's only public item is [`main`].
 
+mod analyze;
 mod assemble;
 mod binary;
 mod capture;
@@ -13,6 +15,7 @@ mod discover;
 mod export;
 mod figures;
 mod loss;
+mod present;
 mod profile;
 mod protocol;
 mod recording;

@@ -74,15 +74,30 @@ pub struct Inert<'a>(pub &'a str);
 impl fmt::Display for Inert<'_> {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.chars().try_for_each(|c| {
-            let reorders = matches!(c, '\u{200e}' | '\u{200f}' | '\u{61c}')
-                || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-            if c.is_control() || reorders {
+            if drives_a_terminal(c) {
                 write!(out, "{}", c.escape_default())
             } else {
                 out.write_char(c)
             }
         })
     }
+}
+
+fn drives_a_terminal(c: char) -> bool {
+    let reorders = matches!(c, '\u{200e}' | '\u{200f}' | '\u{61c}')
+        || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    c.is_control() || reorders
+}
+
+/// The same JSON, with escapes for the characters that JSON allows and a terminal would obey.
+pub fn inert_json(json: &str) -> String {
+    json.chars().fold(String::with_capacity(json.len()), |mut text, c| {
+        match c != '\n' && drives_a_terminal(c) {
+            true => text += &format!("\\u{:04x}", c as u32),
+            false => text.push(c),
+        }
+        text
+    })
 }
 
 /// An error and its causes on one line.

@@ -61,6 +61,8 @@ pub enum Command {
         #[command(flatten)]
         capture: Capture,
     },
+    /// Explore recordings, and name what made their requests slow; needs no root
+    Analyze(Analyze),
     /// Send recordings to a collector
     Replay {
         /// Recordings, or OTLP/JSON files of other producers
@@ -160,6 +162,25 @@ pub struct Recording {
     /// Stop before the file grows past this, such as 100MB; or off
     #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = text::size)]
     pub max_size: u64,
+}
+
+#[derive(Args)]
+pub struct Analyze {
+    /// Recordings, or OTLP/JSON files of other producers; their traces are merged by id
+    #[arg(required = true, value_name = "FILE")]
+    pub files: Vec<PathBuf>,
+    /// Say what has changed since this recording (repeatable)
+    #[arg(long, value_name = "FILE")]
+    pub against: Vec<PathBuf>,
+    /// Print a report; the default when not in a terminal
+    #[arg(long, conflicts_with = "json")]
+    pub report: bool,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+    /// Write one self-contained web page
+    #[arg(long, value_name = "OUT")]
+    pub html: Option<PathBuf>,
 }
 
 /// Values stay text here: `config` parses every source alike.

@@ -1,5 +1,6 @@
 //! The commands. This is the edge where errors become one line and an exit code.
 
+mod analyze;
 mod arguments;
 mod doctor;
 mod manager;
@@ -80,6 +81,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
             let types = types.into_iter().reduce(TypeSet::union).unwrap_or(TypeSet::ALL);
             replay::run(&files, link, types, shift_to_now)?;
         }
+        Command::Analyze(arguments) => analyze::run(arguments)?,
         Command::Proxy { capture, limit, export } => {
             let targets = exporting_targets(capture.entries(), &export)?;
             if targets.is_empty() {

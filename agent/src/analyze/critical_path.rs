@@ -1,0 +1,38 @@
+//! The chain of spans that a span's end waited for.
+
+use std::cmp::Reverse;
+
+use super::tree::Tree;
+use crate::trace_type::TraceType::{Disk, Os, Storage};
+
+/// The nodes on the path, each with the nanoseconds that are its own. They add up to the length
+/// of `top`. Going back from a span's end, the child that ended last is the one it waited for.
+pub fn critical_path(tree: &Tree, top: usize) -> Vec<(usize, u64)> {
+    let answered = tree[top].end();
+    let (mut path, mut children) = (Vec::new(), Vec::new());
+    let mut waiting = vec![(top, tree[top].start, answered, tree[top].took)];
+    while let Some((index, from, until, mut own)) = waiting.pop() {
+        // A server that answers at quorum did not wait for the drives that were still at work.
+        let was_awaited = |child: &usize| {
+            let span = &tree[*child];
+            let is_io = span.is(Storage) || span.is(Os) || span.is(Disk);
+            !(is_io && (span.end() > answered || span.is_total()))
+        };
+        children.clear();
+        children.extend(tree.children(index).filter(was_awaited));
+        children.sort_by_key(|child| Reverse(tree[*child].end()));
+        let mut cursor = until;
+        for child in &children {
+            let span = &tree[*child];
+            let (start, end) = (span.start.max(from), span.end().min(until));
+            if end <= cursor && start < end {
+                // The gaps between the calls of a fold are its parent's.
+                let share = (end - start).min(span.busy()).min(own);
+                waiting.push((*child, start, end, share));
+                (own, cursor) = (own - share, start);
+            }
+        }
+        path.push((index, own));
+    }
+    path
+}

@@ -1,0 +1,194 @@
+//! Drives that fail, and drives that are slow.
+
+use std::collections::BTreeMap;
+
+use serde_json::json;
+
+use super::{Cause, MILLISECOND, SECOND, Suspicion, total};
+use crate::{
+    analyze::{
+        Analysis, Unit,
+        drives::{Drive, DriveId, Latencies},
+    },
+    figures::{count, counted, duration, percent, times},
+};
+
+/// Faults of the process or of its peer, which a file call reports all the same.
+const NOT_THE_DRIVES: [&str; 9] = [
+    "EBADF",
+    "ECONNRESET",
+    "EFAULT",
+    "EMFILE",
+    "ENAMETOOLONG",
+    "ENFILE",
+    "ENOMEM",
+    "EPIPE",
+    "ESPIPE",
+];
+
+/// A call is slow from this length, and from this many times its median on the other drives.
+const SLOW_CALL: (f64, f64) = (5.0 * MILLISECOND, 4.0);
+/// A drive is slow when its slow calls cost this many times what its peers' do, call for call.
+const TIMES_PEERS: f64 = 5.0;
+/// Less than this many slow calls, or this much time in them, can be chance.
+const ENOUGH: (u64, f64) = (5, 250.0 * MILLISECOND);
+/// A mean that is slow for any drive, whatever its peers do.
+const SLOW_FOR_ANY: f64 = 100.0 * MILLISECOND;
+
+fn described(analysis: &Analysis, id: DriveId) -> String {
+    match analysis.drives[id].device.as_ref().filter(|device| **device != analysis.drives[id].path)
+    {
+        Some(device) => format!("{} ({device})", analysis.drive_name(id)),
+        None => analysis.drive_name(id),
+    }
+}
+
+pub fn errors(analysis: &Analysis) -> Vec<Suspicion<'_>> {
+    let of_drive = |(id, drive): (DriveId, &Drive)| {
+        let faults =
+            drive.errors.iter().filter(|((_, error), _)| !NOT_THE_DRIVES.contains(&error.as_str()));
+        let failed: u64 = faults.clone().map(|(_, (count, _))| count).sum();
+        let ((call, error), (most, example)) = faults.max_by_key(|(_, (count, _))| *count)?;
+        let calls: u64 = drive.calls.values().map(Latencies::count).sum();
+        let meaning = match error.as_str() {
+            "ENOSPC" | "EDQUOT" => "it is full",
+            "EROFS" => "its file system is read-only",
+            "EACCES" | "EPERM" => "the server is not allowed to use it",
+            _ => "check the drive, and the kernel's log",
+        };
+        Some(Suspicion {
+            cause: Cause::DriveErrors,
+            subject: analysis.drive_name(id),
+            sentence: format!(
+                "Drive {} failed {} of {}, most often {call} with {error} ({}): {meaning}.",
+                described(analysis, id),
+                count(failed),
+                counted(calls, "call"),
+                counted(*most, "time"),
+            ),
+            figures: json!({ "failed_calls": failed, "calls": calls, "call": call, "error": error }),
+            victims: Vec::new(),
+            time_lost: 0.0,
+            example: Some(*example),
+        })
+    };
+    analysis.drives.iter().filter_map(of_drive).collect()
+}
+
+/// One kind of call on one drive, beside the same kind on the others.
+struct Lag<'a> {
+    call: &'a str,
+    own: &'a Latencies,
+    /// The count and total time of its slow calls.
+    slow: (u64, f64),
+    /// The median of the other drives' means; absent if they are slow too, or there are none.
+    peers_mean: Option<f64>,
+}
+
+fn median(mut values: Vec<f64>) -> Option<f64> {
+    values.sort_by(f64::total_cmp);
+    values.get(values.len().checked_sub(1)? / 2).copied()
+}
+
+fn lag<'a>(call: &'a str, own: &'a Latencies, peers: &[&Latencies]) -> Option<Lag<'a>> {
+    let of_peers = |figure: &dyn Fn(&Latencies) -> f64| {
+        median(peers.iter().map(|peer| figure(peer)).collect())
+    };
+    let beside_peers = || {
+        let threshold = SLOW_CALL.0.max(SLOW_CALL.1 * of_peers(&|peer| peer.quantile(0.5))?);
+        let cost = |calls: &Latencies| calls.from(threshold).1 / calls.count().max(1) as f64;
+        let slow = own.from(threshold);
+        // A few calls are enough if they are very slow.
+        let is_enough = slow.1 >= ENOUGH.1 && (slow.0 >= ENOUGH.0 || slow.1 >= SECOND);
+        let peers_mean = of_peers(&Latencies::mean)?;
+        (is_enough && cost(own) >= TIMES_PEERS * of_peers(&cost)? && own.mean() >= 2.0 * peers_mean)
+            .then_some(Lag { call, own, slow, peers_mean: Some(peers_mean) })
+    };
+    let slow = own.from(SLOW_FOR_ANY / 2.0);
+    beside_peers().or((own.mean() >= SLOW_FOR_ANY && slow.0 >= ENOUGH.0).then_some(Lag {
+        call,
+        own,
+        slow,
+        peers_mean: None,
+    }))
+}
+
+/// A drive that is slow only while background work competes for it is left to that finding.
+pub fn slow<'a>(analysis: &'a Analysis, competing: &[Suspicion<'a>]) -> Vec<Suspicion<'a>> {
+    let mut by_call = BTreeMap::<&str, Vec<(DriveId, &Latencies)>>::new();
+    for (id, drive) in analysis.drives.iter() {
+        drive.calls.iter().for_each(|(call, own)| by_call.entry(call).or_default().push((id, own)));
+    }
+    let of_drive = |(id, drive): (DriveId, &'a Drive)| {
+        let suspects = drive.calls.iter().filter(|(_, own)| own.from(SLOW_CALL.0).1 >= ENOUGH.1);
+        let lags = suspects.filter_map(|(call, own)| {
+            let peers = by_call[call.as_str()].iter().filter(|(other, _)| *other != id);
+            lag(call, own, &peers.map(|(_, peer)| *peer).collect::<Vec<_>>())
+        });
+        let lag = lags.max_by(|a, b| a.slow.1.total_cmp(&b.slow.1))?;
+        let was_held = |unit: &&Unit| {
+            unit.drive == Some(id)
+                && f64::from(unit.drive_time) >= SLOW_CALL.0.max(unit.took as f64 / 3.0)
+        };
+        let victims: Vec<_> = analysis.requests().filter(was_held).collect();
+        let waited = total(&victims, |unit| unit.drive_time);
+        let contested = competing.iter().flat_map(|it| &it.victims).filter(|unit| was_held(unit));
+        let time_lost = waited - total(contested, |unit| unit.drive_time);
+        if time_lost < waited / 5.0 {
+            return None;
+        }
+        let effect = match victims.len() {
+            0 => "No request was seen to wait for it.".into(),
+            held => format!(
+                "{} waited {} for it, {} of their time.",
+                counted(held as u64, "request"),
+                duration(waited as u64),
+                percent(waited, total(&victims, |unit| unit.took as f32))
+            ),
+        };
+        Some(Suspicion {
+            cause: Cause::SlowDrive,
+            subject: analysis.drive_name(id),
+            sentence: format!(
+                "Drive {} is slow: {}. {effect}",
+                described(analysis, id),
+                lag.in_words()
+            ),
+            figures: json!({
+                "call": lag.call,
+                "calls": lag.own.count(),
+                "slow_calls": lag.slow.0,
+                "mean_ns": lag.own.mean() as u64,
+                "peers_mean_ns": lag.peers_mean.map(|mean| mean as u64),
+            }),
+            example: drive.slowest.filter(|_| victims.is_empty()).map(|(_, example)| example),
+            victims,
+            time_lost,
+        })
+    };
+    analysis.drives.iter().filter_map(of_drive).collect()
+}
+
+impl Lag<'_> {
+    fn in_words(&self) -> String {
+        let mean = self.own.mean();
+        let own = format!("its {} takes {} on average", self.call, duration(mean as u64));
+        let compared = match self.peers_mean {
+            Some(peers) => format!(
+                "{own}, {} times the {} of its peers",
+                times(mean, peers),
+                duration(peers as u64)
+            ),
+            None => format!("{own}, and there is no faster drive to compare it with"),
+        };
+        if self.slow.0 * 2 >= self.own.count() {
+            return compared;
+        }
+        let (slow, each) =
+            (count(self.slow.0), duration((self.slow.1 / self.slow.0 as f64) as u64));
+        format!(
+            "{compared}, because {slow} of {} took about {each}",
+            counted(self.own.count(), "call")
+        )
+    }
+}

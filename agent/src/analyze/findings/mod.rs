@@ -1,0 +1,137 @@
+//! Names the causes that the data shows. docs/analysis.md gives each rule and its thresholds.
+
+mod background;
+mod drives;
+mod queueing;
+mod requests;
+
+use serde::Serialize;
+
+use super::{Analysis, Unit, drives::Example, groups, time_spent::Place};
+
+const MILLISECOND: f64 = 1e6;
+const SECOND: f64 = 1e9;
+/// Of one cause.
+const MOST_FINDINGS: usize = 5;
+
+/// Scripts depend on these names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Cause {
+    DriveErrors,
+    Hang,
+    SlowDrive,
+    BackgroundWork,
+    SlowClient,
+    LargeListing,
+    Lock,
+}
+
+impl Cause {
+    pub fn name(self) -> &'static str {
+        let names = [
+            "drive-errors",
+            "hang",
+            "slow-drive",
+            "background-work",
+            "slow-client",
+            "large-listing",
+            "lock",
+        ];
+        names[self as usize]
+    }
+}
+
+impl Serialize for Cause {
+    fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_str(self.name())
+    }
+}
+
+#[derive(Clone, Serialize)]
+pub struct Finding {
+    pub cause: Cause,
+    /// The drive, client, prefix, key or work that is blamed.
+    pub subject: String,
+    pub sentence: String,
+    pub evidence: Evidence,
+    #[serde(skip)]
+    pub example: Example,
+}
+
+#[derive(Clone, Serialize)]
+pub struct Evidence {
+    pub requests: usize,
+    pub time_lost_ns: u64,
+    pub example_trace_id: String,
+    pub time_spent: Vec<Place>,
+    /// The figures that the sentence gives, which differ by cause.
+    #[serde(flatten)]
+    pub figures: serde_json::Value,
+}
+
+/// A finding before it is ranked and its evidence gathered.
+struct Suspicion<'a> {
+    cause: Cause,
+    subject: String,
+    sentence: String,
+    figures: serde_json::Value,
+    /// The requests that it explains.
+    victims: Vec<&'a Unit>,
+    /// Nanoseconds of theirs.
+    time_lost: f64,
+    /// For when it has no victims, or they would not show it.
+    example: Option<Example>,
+}
+
+fn total<'a>(units: impl IntoIterator<Item = &'a &'a Unit>, part: impl Fn(&Unit) -> f32) -> f64 {
+    units.into_iter().map(|unit| f64::from(part(unit))).sum()
+}
+
+/// Sorts units into groups, in the order of their keys.
+fn grouped<K: Ord>(mut units: Vec<&Unit>, key: impl Fn(&Unit) -> K) -> Vec<Vec<&Unit>> {
+    units.sort_by_key(|unit| key(unit));
+    units.chunk_by(|a, b| key(a) == key(b)).map(<[_]>::to_vec).collect()
+}
+
+/// The weightiest first: failing drives, and then by the time that requests lost.
+pub fn find(analysis: &Analysis) -> Vec<Finding> {
+    let mut found = drives::errors(analysis);
+    found.extend(requests::hangs(analysis));
+    found.extend(requests::slow_clients(analysis));
+    found.extend(requests::large_listings(analysis));
+    let competing = background::competing(analysis);
+    found.extend(drives::slow(analysis, &competing));
+    found.extend(competing);
+    let queues = queueing::on_keys(analysis, &mut found);
+    found.extend(queues);
+
+    let rank =
+        |it: &Suspicion| (it.cause != Cause::DriveErrors, -it.time_lost as i64, it.subject.clone());
+    found.sort_by_cached_key(rank);
+    let mut counts = std::collections::BTreeMap::<_, usize>::new();
+    found.retain(|it| {
+        *counts.entry(it.cause).and_modify(|count| *count += 1).or_default() < MOST_FINDINGS
+    });
+    found.into_iter().filter_map(|suspicion| suspicion.confirm(analysis)).collect()
+}
+
+impl Suspicion<'_> {
+    fn confirm(self, analysis: &Analysis) -> Option<Finding> {
+        let worst = groups::slowest(self.victims.iter().copied(), 1);
+        let example = self.example.or(worst.first().map(|unit| (unit.trace, unit.node)))?;
+        let evidence = Evidence {
+            requests: self.victims.len(),
+            time_lost_ns: self.time_lost as u64,
+            example_trace_id: analysis.store.id(example.0).to_string(),
+            time_spent: analysis.time_spent(&self.victims),
+            figures: self.figures,
+        };
+        Some(Finding {
+            cause: self.cause,
+            subject: self.subject,
+            sentence: self.sentence,
+            evidence,
+            example,
+        })
+    }
+}

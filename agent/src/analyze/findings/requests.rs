@@ -1,0 +1,141 @@
+//! Causes that a request shows by itself: its client, its size, or a call that never returned.
+
+use std::collections::BTreeMap;
+
+use serde_json::json;
+
+use super::{Cause, MILLISECOND, SECOND, Suspicion, grouped, total};
+use crate::{
+    analyze::{Analysis, Unit, groups::slowest, index::Role},
+    figures::{count, counted, duration, percent, size},
+    span::key,
+};
+
+/// A request waited for its client if that took this long, and this share of it.
+const CLIENT_WAIT: (f64, f64) = (500.0 * MILLISECOND, 0.6);
+/// A client that moves this many bytes a second is not slow, however long it goes on.
+const FAST_CLIENT: f64 = 50e6;
+/// A listing is large from this many files and folders opened, and this length.
+const LARGE_LISTING: (u32, f64) = (3000, 50.0 * MILLISECOND);
+/// Reading the traces of more units than this would add nothing.
+const MOST_READ: usize = 2000;
+
+fn has_slow_client(unit: &Unit) -> bool {
+    let wait = f64::from(unit.client_wait);
+    wait >= CLIENT_WAIT.0.max(CLIENT_WAIT.1 * unit.took as f64)
+        && f64::from(unit.bytes) / wait * SECOND < FAST_CLIENT
+}
+
+fn is_large_listing(analysis: &Analysis, unit: &Unit) -> bool {
+    unit.opens >= LARGE_LISTING.0
+        && unit.took as f64 >= LARGE_LISTING.1
+        && analysis.labels[unit.name].contains(".List")
+}
+
+pub fn is_explained(analysis: &Analysis, unit: &Unit) -> bool {
+    has_slow_client(unit) || is_large_listing(analysis, unit)
+}
+
+pub fn slow_clients<'a>(analysis: &'a Analysis) -> Vec<Suspicion<'a>> {
+    let of_client = |victims: Vec<&'a Unit>| {
+        let client = Some(&analysis.labels[victims[0].client]).filter(|name| !name.is_empty());
+        let (waited, bytes) =
+            (total(&victims, |unit| unit.client_wait), total(&victims, |unit| unit.bytes));
+        let sending = total(victims.iter().filter(|unit| unit.writes), |unit| unit.client_wait);
+        let (rate, client) = ((bytes / waited * SECOND) as u64, client.unwrap_or("(redacted)"));
+        Suspicion {
+            cause: Cause::SlowClient,
+            subject: client.into(),
+            sentence: format!(
+                "Client {client}, or the network to it, is slow: it {} at {}/s. The server waited {} for it in {}, {} of their time.",
+                if sending > waited / 2.0 { "sends" } else { "reads" },
+                size(rate),
+                duration(waited as u64),
+                counted(victims.len() as u64, "request"),
+                percent(waited, total(&victims, |unit| unit.took as f32))
+            ),
+            figures: json!({ "bytes": bytes as u64, "bytes_per_second": rate }),
+            victims,
+            time_lost: waited,
+            example: None,
+        }
+    };
+    let victims = analysis.requests().filter(|unit| has_slow_client(unit)).collect();
+    grouped(victims, |unit| unit.client).into_iter().map(of_client).collect()
+}
+
+pub fn large_listings<'a>(analysis: &'a Analysis) -> Vec<Suspicion<'a>> {
+    let (mut reader, mut by_prefix) = (analysis.store.reader(), BTreeMap::<_, Vec<_>>::new());
+    for unit in
+        slowest(analysis.requests().filter(|unit| is_large_listing(analysis, unit)), MOST_READ)
+    {
+        let tree = reader.tree(unit.trace);
+        let prefix = tree[unit.node as usize].text(key::PREFIX).unwrap_or_default();
+        by_prefix
+            .entry(format!("{}/{prefix}", &analysis.labels[unit.bucket]))
+            .or_default()
+            .push(unit);
+    }
+    let of_prefix = |(subject, victims): (String, Vec<&'a Unit>)| {
+        let (took, opens) =
+            (total(&victims, |unit| unit.took as f32), total(&victims, |unit| unit.opens as f32));
+        Suspicion {
+            cause: Cause::LargeListing,
+            sentence: format!(
+                "Listing {subject} walks too many keys: {} opened {} files and folders and took {}. A longer prefix, or a delimiter, would walk fewer.",
+                counted(
+                    victims.len() as u64,
+                    &format!("{} request", &analysis.labels[victims[0].name])
+                ),
+                count(opens as u64),
+                duration(took as u64)
+            ),
+            subject,
+            figures: json!({ "files_opened": opens as u64 }),
+            victims,
+            time_lost: took,
+            example: None,
+        }
+    };
+    by_prefix.into_iter().map(of_prefix).collect()
+}
+
+/// Requests that were reported stuck in a file call, or with none in flight and no end in sight.
+pub fn hangs<'a>(analysis: &'a Analysis) -> Vec<Suspicion<'a>> {
+    let reports = analysis.units.iter().filter(|unit| unit.role == Role::Stuck);
+    let (mut reader, mut by_place) = (analysis.store.reader(), BTreeMap::<_, Vec<_>>::new());
+    for report in slowest(reports, MOST_READ) {
+        let tree = reader.tree(report.trace);
+        let is_answered = |node: &crate::analyze::tree::Node| {
+            node.span.served && node.span.text(key::INCOMPLETE).is_none()
+        };
+        let call =
+            tree.children(report.node as usize).next().map(|call| tree[call].name.to_owned());
+        // One that got its answer later is explained by its whole trace.
+        if !tree.0.iter().any(is_answered) {
+            let drive = report.drive.map(|drive| analysis.drive_name(drive));
+            by_place.entry((drive, call)).or_default().push(report);
+        }
+    }
+    let of_place = |((drive, call), victims): ((Option<String>, Option<String>), Vec<&'a Unit>)| {
+        let place = match (&call, &drive) {
+            (Some(call), Some(drive)) => format!("in {call} on {drive}"),
+            (Some(call), None) => format!("in {call}"),
+            (None, _) => "in no file call, so on the client, a lock or another service".into(),
+        };
+        Suspicion {
+            cause: Cause::Hang,
+            sentence: format!(
+                "{} hung {place}, with no answer when the recording ended. The longest had run for {} when it was reported.",
+                counted(victims.len() as u64, "request"),
+                duration(victims[0].took)
+            ),
+            figures: json!({ "call": call, "drive": drive }),
+            subject: drive.or(call).unwrap_or_default(),
+            time_lost: total(&victims, |unit| unit.took as f32),
+            victims,
+            example: None,
+        }
+    };
+    by_place.into_iter().map(of_place).collect()
+}

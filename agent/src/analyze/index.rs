@@ -1,0 +1,240 @@
+//! One pass over all traces, which leaves a small record of each request, and sums for the rest.
+
+use std::hash::BuildHasher;
+
+use super::{
+    activity::Activity,
+    critical_path,
+    drives::{DriveId, Drives},
+    labels::{Label, Labels},
+    load::{Extent, FileFacts, Loaded},
+    store::{Span, Store, TraceIndex},
+    tree::Tree,
+};
+use crate::{
+    span::key,
+    trace_type::TraceType::{self, Disk, Object, Os, Rpc, S3},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// Work that a client of the store waited for.
+    Request,
+    /// An administrator's or a monitor's request, which may rightly last for hours.
+    Service,
+    Background,
+    /// The report of a request that made no progress. The request has a unit of its own.
+    Stuck,
+}
+
+/// A request, or a piece of work that none caused. Times are in nanoseconds.
+pub struct Unit {
+    pub trace: TraceIndex,
+    /// Its span's place in the trace's tree.
+    pub node: u32,
+    pub start: u64,
+    pub took: u64,
+    pub name: Label,
+    pub host: Label,
+    pub bucket: Label,
+    pub client: Label,
+    pub user: Label,
+    /// A hash of its bucket and key, or 0.
+    pub object: u32,
+    /// The drive that has most of its critical path, and how much.
+    pub drive: Option<DriveId>,
+    pub drive_time: f32,
+    /// All of its critical path that is in file calls and block requests.
+    pub io_time: f32,
+    pub client_wait: f32,
+    pub bytes: f32,
+    pub opens: u32,
+    pub role: Role,
+    pub failed: bool,
+    pub writes: bool,
+    pub incomplete: bool,
+}
+
+impl Unit {
+    pub fn end(&self) -> u64 {
+        self.start + self.took
+    }
+
+    pub fn is_served(&self) -> bool {
+        matches!(self.role, Role::Request | Role::Service)
+    }
+
+    /// Requests of one class can be expected to take about as long as each other.
+    pub fn class(&self) -> (Label, u32) {
+        (self.name, (self.bytes as u64 >> 14).max(1).ilog2() / 2)
+    }
+}
+
+pub struct Analysis {
+    pub store: Store,
+    pub files: Vec<FileFacts>,
+    pub extent: Extent,
+    pub labels: Labels,
+    /// In order of their starts.
+    pub units: Vec<Unit>,
+    pub drives: Drives,
+    pub activity: Activity,
+    /// The host of each resource.
+    pub hosts: Vec<Label>,
+    pub spans: u64,
+    pub traces: u64,
+    pub cut_traces: u64,
+}
+
+impl Analysis {
+    pub fn new(Loaded { mut store, files, extent }: Loaded) -> Self {
+        let (traces, mut labels) = (store.merge(), Labels::new());
+        let mut analysis = Self {
+            hosts: host_names(&store.resources).iter().map(|name| labels.of(name)).collect(),
+            store: Store::default(),
+            files,
+            extent,
+            labels,
+            units: Vec::new(),
+            drives: Drives::new(),
+            activity: Activity::new(extent.start, extent.end),
+            spans: 0,
+            traces: traces.len() as u64,
+            cut_traces: 0,
+        };
+        let mut reader = store.reader();
+        for trace in traces {
+            analysis.add(trace, &reader.tree(trace));
+        }
+        analysis.cut_traces = reader.cut_traces;
+        analysis.units.sort_unstable_by_key(|unit| (unit.start, unit.trace, unit.node));
+        Self { store, ..analysis }
+    }
+
+    pub fn has(&self, trace_type: TraceType) -> bool {
+        self.extent.types.contains(trace_type)
+    }
+
+    pub fn requests(&self) -> impl Iterator<Item = &Unit> {
+        self.units.iter().filter(|unit| unit.role == Role::Request)
+    }
+
+    fn add(&mut self, trace: TraceIndex, tree: &Tree) {
+        self.spans += tree.0.len() as u64;
+        self.drives.learn(tree, &self.hosts);
+        let drives = self.drives.of_spans(tree, &self.hosts);
+        let (mut role, mut root) = (Role::Request, 0);
+        for (index, node) in tree.0.iter().enumerate() {
+            // Under an application's own spans, the server's request is a unit too.
+            let enters = node.span.is(S3)
+                && node.parent.is_some_and(|parent| tree[parent].type_index.is_none());
+            if node.parent.is_none() || enters {
+                (role, root) = (self.role_of(&node.span), index);
+                let unit = self.unit(trace, tree, index, role, &drives);
+                self.units.push(unit);
+            }
+            // A block request is part of the call that queued it.
+            let is_call = node.span.is(Os)
+                || node.span.is(Disk) && node.parent.is_none_or(|parent| !tree[parent].is(Os));
+            if is_call && role != Role::Stuck && !node.span.is_total() {
+                let cause = (role == Role::Background).then(|| self.labels.of(tree[root].name));
+                self.activity.add(self.hosts[node.span.resource as usize], &node.span, cause);
+                if let Some(drive) = drives[index] {
+                    let device =
+                        tree.children(index).find_map(|child| tree[child].text(key::DEVICE));
+                    self.drives.add(
+                        drive,
+                        &node.span,
+                        device,
+                        (trace, root as u32),
+                        cause.is_some(),
+                    );
+                }
+            }
+        }
+    }
+
+    fn role_of(&self, span: &Span) -> Role {
+        match span.trace_type() {
+            _ if span.text(key::INCOMPLETE) == Some("stuck") => Role::Stuck,
+            None | Some(S3) => Role::Request,
+            Some(Rpc) if span.served => Role::Request,
+            _ if span.served => Role::Service,
+            // The nearest thing to a request, when those were not recorded.
+            Some(Object) if !self.extent.has_served => Role::Request,
+            _ => Role::Background,
+        }
+    }
+
+    fn unit(
+        &mut self,
+        trace: TraceIndex,
+        tree: &Tree,
+        top: usize,
+        role: Role,
+        drives: &[Option<DriveId>],
+    ) -> Unit {
+        let span = &tree[top];
+        let (mut by_drive, mut io_time) = (Vec::<(DriveId, u64)>::new(), 0);
+        for (index, own) in critical_path(tree, top) {
+            if tree[index].is(Os) || tree[index].is(Disk) {
+                io_time += own;
+                match by_drive.iter_mut().find(|(drive, _)| Some(*drive) == drives[index]) {
+                    Some((_, time)) => *time += own,
+                    None => by_drive.extend(drives[index].map(|drive| (drive, own))),
+                }
+            }
+        }
+        if role == Role::Request {
+            by_drive.iter().for_each(|(drive, time)| self.drives[*drive].awaited += *time as f64);
+        }
+        let drive = by_drive.into_iter().max_by_key(|(_, time)| *time);
+        let opens = tree
+            .from(top)
+            .map(|index| &tree[index])
+            .filter(|span| span.name.starts_with("os.open"));
+        let (bucket, number) =
+            (span.text(key::BUCKET), |name| span.number(name).unwrap_or(0) as f32);
+        let hash =
+            |key| foldhash::quality::FixedState::default().hash_one((bucket, key)) as u32 | 1;
+        let mut label = |text: Option<&str>| text.map_or(Label::NONE, |text| self.labels.of(text));
+        Unit {
+            trace,
+            node: top as u32,
+            start: span.start,
+            took: span.took,
+            name: label(Some(span.name)),
+            host: self.hosts[span.resource as usize],
+            bucket: label(bucket),
+            client: label(span.text(key::CLIENT_ADDRESS)),
+            user: label(span.text(key::USER)),
+            object: span.text(key::KEY).map_or(0, hash),
+            drive: drive.map(|(drive, _)| drive),
+            drive_time: drive.map_or(0.0, |(_, time)| time as f32),
+            io_time: io_time as f32,
+            client_wait: number(key::CLIENT_WAIT).min(span.took as f32),
+            bytes: number(key::REQUEST_SIZE) + number(key::RESPONSE_SIZE),
+            opens: opens.map(Span::count).sum::<u64>().try_into().unwrap_or(u32::MAX),
+            role,
+            failed: span.failed,
+            writes: matches!(span.text(key::METHOD), Some("PUT" | "POST" | "DELETE")),
+            incomplete: span.text(key::INCOMPLETE).is_some(),
+        }
+    }
+}
+
+/// Each resource's host, with its process where a host has several.
+fn host_names(resources: &[Vec<(String, String)>]) -> Vec<String> {
+    let described = resources.iter().map(|resource| {
+        let get =
+            |name| resource.iter().find(|(key, _)| key == name).map(|(_, value)| value.as_str());
+        (get("host.name").or(get("service.name")).unwrap_or("unknown"), get("process.pid"))
+    });
+    let mut pids = std::collections::HashMap::<_, std::collections::HashSet<_>>::new();
+    described.clone().for_each(|(host, pid)| pids.entry(host).or_default().extend(pid));
+    let name = |(host, pid): (&str, Option<&str>)| match pid.filter(|_| pids[host].len() > 1) {
+        Some(pid) => format!("{host}[{pid}]"),
+        None => host.to_owned(),
+    };
+    described.map(name).collect()
+}

@@ -1,0 +1,40 @@
+//! Names that many spans share, held once each.
+
+use indexmap::IndexSet;
+
+const MOST_LABELS: usize = 1 << 20;
+const LONGEST_LABEL: usize = 256;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Label(u32);
+
+impl Label {
+    pub const NONE: Self = Self(0);
+    /// Stands for every name past the limit.
+    const OTHERS: Self = Self(1);
+}
+
+pub struct Labels(IndexSet<Box<str>, foldhash::fast::RandomState>);
+
+impl Labels {
+    pub fn new() -> Self {
+        Self(["".into(), "(others)".into()].into_iter().collect())
+    }
+
+    pub fn of(&mut self, name: &str) -> Label {
+        let name = &name[..name.floor_char_boundary(LONGEST_LABEL)];
+        match self.0.get_index_of(name) {
+            Some(index) => Label(index as u32),
+            None if self.0.len() >= MOST_LABELS => Label::OTHERS,
+            None => Label(self.0.insert_full(name.into()).0 as u32),
+        }
+    }
+}
+
+impl std::ops::Index<Label> for Labels {
+    type Output = str;
+
+    fn index(&self, label: Label) -> &str {
+        &self.0[label.0 as usize]
+    }
+}

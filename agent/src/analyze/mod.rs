@@ -1,0 +1,22 @@
+//! Reads recordings, sums them up, and says what made their requests slow.
+//! It knows span types and attributes, and nothing of how results are shown.
+
+mod activity;
+pub mod compare;
+mod critical_path;
+pub mod drives;
+pub mod filter;
+pub mod findings;
+pub mod groups;
+mod index;
+mod labels;
+pub mod load;
+pub mod overview;
+pub mod store;
+#[cfg(test)]
+pub mod tests;
+pub mod time_spent;
+pub mod tree;
+
+pub use critical_path::critical_path;
+pub use index::{Analysis, Unit};

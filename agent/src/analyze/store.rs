@@ -1,0 +1,218 @@
+//! Holds every span in compressed blocks, and gives them back by trace.
+
+use std::borrow::Cow;
+
+use serde::{Deserialize, Serialize};
+
+use super::tree::Tree;
+use crate::{
+    span::{TraceId, key},
+    trace_type::TraceType,
+};
+
+const BLOCK_BYTES: usize = 64 << 10;
+const COMPRESSION_LEVEL: i32 = -1;
+const CACHED_BLOCKS: usize = 256;
+/// The spans of one trace past this many bytes are left out.
+pub const LARGEST_TRACE: usize = 64 << 20;
+
+#[derive(Serialize, Deserialize, Default)]
+pub struct Span<'a> {
+    pub id: [u8; 8],
+    /// All zeroes for none.
+    pub parent: [u8; 8],
+    pub start: u64,
+    pub took: u64,
+    /// An index into [`Store::resources`].
+    pub resource: u32,
+    /// An index into [`TraceType::ALL`]; other producers' spans have none.
+    pub type_index: Option<u8>,
+    pub served: bool,
+    pub failed: bool,
+    pub name: &'a str,
+    #[serde(borrow)]
+    pub attributes: Vec<(&'a str, Value<'a>)>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Value<'a> {
+    Text(#[serde(borrow)] Cow<'a, str>),
+    Number(u64),
+}
+
+impl Span<'_> {
+    pub fn end(&self) -> u64 {
+        self.start + self.took
+    }
+
+    pub fn trace_type(&self) -> Option<TraceType> {
+        TraceType::ALL.get(usize::from(self.type_index?)).copied()
+    }
+
+    pub fn is(&self, trace_type: TraceType) -> bool {
+        self.type_index == Some(trace_type as u8)
+    }
+
+    pub fn text(&self, key: &str) -> Option<&str> {
+        self.attributes.iter().find_map(|(name, value)| match value {
+            Value::Text(text) if *name == key => Some(&**text),
+            _ => None,
+        })
+    }
+
+    pub fn number(&self, key: &str) -> Option<u64> {
+        self.attributes.iter().find_map(|(name, value)| match value {
+            Value::Number(number) if *name == key => Some(*number),
+            _ => None,
+        })
+    }
+
+    /// How many calls it stands for.
+    pub fn count(&self) -> u64 {
+        self.number(key::COUNT).unwrap_or(1).clamp(1, u32::MAX.into())
+    }
+
+    /// The time in its calls, which for a fold is less than its length.
+    pub fn busy(&self) -> u64 {
+        self.number(key::BUSY).unwrap_or(self.took)
+    }
+
+    /// Whether it adds up calls whose times are not known.
+    pub fn is_total(&self) -> bool {
+        self.text(key::TIMING).is_some() && self.number(key::BUSY).is_some()
+    }
+}
+
+/// Spans of one trace that lie together in a block.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Run {
+    trace: [u8; 16],
+    block: u32,
+    offset: u32,
+    length: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct TraceIndex(u32);
+
+#[derive(Default)]
+pub struct Store {
+    /// Each with its size before compression.
+    blocks: Vec<(Box<[u8]>, usize)>,
+    runs: Vec<Run>,
+    pub resources: Vec<Vec<(String, String)>>,
+}
+
+/// Fills blocks on one thread.
+pub struct Packer {
+    bytes: Vec<u8>,
+    runs: Vec<Run>,
+    compressor: zstd::bulk::Compressor<'static>,
+}
+
+pub struct Block {
+    packed: (Box<[u8]>, usize),
+    runs: Vec<Run>,
+}
+
+impl Packer {
+    pub fn new() -> std::io::Result<Self> {
+        let compressor = zstd::bulk::Compressor::new(COMPRESSION_LEVEL)?;
+        Ok(Self { bytes: Vec::new(), runs: Vec::new(), compressor })
+    }
+
+    pub fn push(&mut self, trace: [u8; 16], span: &Span) {
+        let offset = self.bytes.len() as u32;
+        self.bytes =
+            postcard::to_extend(span, std::mem::take(&mut self.bytes)).expect("a vector grows");
+        let length = self.bytes.len() as u32 - offset;
+        match self.runs.last_mut() {
+            Some(run) if run.trace == trace => run.length += length,
+            _ => self.runs.push(Run { trace, block: 0, offset, length }),
+        }
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.bytes.len() >= BLOCK_BYTES
+    }
+
+    pub fn seal(&mut self) -> std::io::Result<Block> {
+        // Copied, so that the room left over from compressing does not stay between the blocks.
+        let packed = (self.compressor.compress(&self.bytes)?[..].into(), self.bytes.len());
+        self.bytes.clear();
+        Ok(Block { packed, runs: std::mem::take(&mut self.runs) })
+    }
+}
+
+impl Store {
+    pub fn add(&mut self, Block { packed, runs }: Block) {
+        let block = self.blocks.len() as u32;
+        self.runs.extend(runs.into_iter().map(|run| Run { block, ..run }));
+        self.blocks.push(packed);
+    }
+
+    pub fn memory(&self) -> usize {
+        self.blocks.iter().map(|(bytes, _)| bytes.len()).sum::<usize>() + size_of_val(&*self.runs)
+    }
+
+    /// Brings the parts of each trace together, and lists the traces in an order that reads fast.
+    pub fn merge(&mut self) -> Vec<TraceIndex> {
+        self.runs.sort_unstable();
+        let is_first =
+            |index: &usize| *index == 0 || self.runs[index - 1].trace != self.runs[*index].trace;
+        let firsts = (0..self.runs.len()).filter(is_first);
+        let mut placed: Vec<_> =
+            firsts.map(|index| (self.runs[index].block, index as u32)).collect();
+        placed.sort_unstable();
+        placed.into_iter().map(|(_, index)| TraceIndex(index)).collect()
+    }
+
+    pub fn id(&self, trace: TraceIndex) -> TraceId {
+        TraceId::from_bytes(self.runs[trace.0 as usize].trace)
+    }
+
+    pub fn reader(&self) -> Reader<'_> {
+        Reader {
+            store: self,
+            cache: vec![(u32::MAX, Vec::new()); CACHED_BLOCKS],
+            decompressor: Default::default(),
+            bytes: Vec::new(),
+            cut_traces: 0,
+        }
+    }
+}
+
+pub struct Reader<'a> {
+    store: &'a Store,
+    cache: Vec<(u32, Vec<u8>)>,
+    decompressor: zstd::bulk::Decompressor<'static>,
+    bytes: Vec<u8>,
+    pub cut_traces: u64,
+}
+
+impl Reader<'_> {
+    pub fn tree(&mut self, trace: TraceIndex) -> Tree<'_> {
+        const OWN: &str = "this process packed the block";
+        let runs = &self.store.runs[trace.0 as usize..];
+        self.bytes.clear();
+        for run in runs.iter().take_while(|run| run.trace == runs[0].trace) {
+            if self.bytes.len() > LARGEST_TRACE {
+                self.cut_traces += 1;
+                break;
+            }
+            let (held, bytes) = &mut self.cache[run.block as usize % CACHED_BLOCKS];
+            if std::mem::replace(held, run.block) != run.block {
+                let (packed, size) = &self.store.blocks[run.block as usize];
+                *bytes = self.decompressor.decompress(packed, *size).expect(OWN);
+            }
+            self.bytes.extend(&bytes[run.offset as usize..][..run.length as usize]);
+        }
+        let (mut rest, mut spans) = (&self.bytes[..], Vec::new());
+        while !rest.is_empty() {
+            let span;
+            (span, rest) = postcard::take_from_bytes(rest).expect(OWN);
+            spans.push(span);
+        }
+        Tree::new(spans)
+    }
+}
