@@ -58,6 +58,13 @@ impl Agent {
         })
     }
 
+    pub fn stop_after(&mut self, traffic: impl FnOnce() -> Result<()>) -> Result<String> {
+        traffic()?;
+        // A client can have its answer before the server's write has returned.
+        std::thread::sleep(std::time::Duration::from_millis(300));
+        self.stop()
+    }
+
     /// Interrupts it as a user would, and returns its log.
     pub fn stop(&mut self) -> Result<String> {
         self.0.signal(Signal::INT)?;
@@ -70,9 +77,6 @@ impl Agent {
 /// All the spans that Borehole exports for a process while `traffic` runs.
 pub fn capture(pid: u32, arguments: &str, traffic: impl FnOnce() -> Result<()>) -> Result<Spans> {
     let (mut agent, collector) = Agent::proxy(pid, arguments)?;
-    traffic()?;
-    // A client can have its answer before the server's write has returned.
-    std::thread::sleep(std::time::Duration::from_millis(300));
-    agent.stop()?;
+    agent.stop_after(traffic)?;
     Ok(collector.spans())
 }

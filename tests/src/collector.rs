@@ -160,10 +160,14 @@ fn text(value: &AnyValue) -> String {
 }
 
 pub fn decode(body: &[u8]) -> Vec<Span> {
+    spans_of(ExportTraceServiceRequest::decode(body).expect("an OTLP request"))
+}
+
+pub fn spans_of(request: ExportTraceServiceRequest) -> Vec<Span> {
     let pair =
         |pair: &KeyValue| (pair.key.clone(), pair.value.as_ref().map(text).unwrap_or_default());
     let mut spans = Vec::new();
-    for group in ExportTraceServiceRequest::decode(body).expect("an OTLP request").resource_spans {
+    for group in request.resource_spans {
         let resource = group.resource.unwrap_or_default().attributes;
         spans.extend(group.scope_spans.iter().flat_map(|scope| &scope.spans).map(|span| Span {
             trace: hex(&span.trace_id),

@@ -3,13 +3,18 @@
 
 pub mod accuracy;
 pub mod agent;
+pub mod browser;
 pub mod collector;
 pub mod jaeger;
 pub mod minio;
+pub mod otel_collector;
 pub mod process;
+pub mod recording;
+pub mod scale;
 pub mod service;
 pub mod slow_drive;
 pub mod spans;
+pub mod terminal;
 pub mod tools;
 pub mod vm;
 

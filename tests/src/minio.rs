@@ -136,6 +136,20 @@ impl Minio {
         ureq::put(format!("{}/{BUCKET}/{key}", self.url())).send(vec![b'x'; bytes])?;
         Ok(())
     }
+
+    /// Stores one small object below `prefix`, and copies it on the drives, which is much faster.
+    pub fn put_many(&self, prefix: &str, count: usize) -> Result<()> {
+        self.put(&format!("{prefix}/0"), 10)?;
+        for drive in ["d1", "d2", "d3", "d4"] {
+            let folder =
+                |index: usize| self.drives.join(format!("{drive}/{BUCKET}/{prefix}/{index}"));
+            for index in 1..count {
+                fs::create_dir(folder(index))?;
+                fs::hard_link(folder(0).join("xl.meta"), folder(index).join("xl.meta"))?;
+            }
+        }
+        Ok(())
+    }
 }
 
 /// A request in a client's own log.

@@ -1,4 +1,4 @@
-//! A drive that can be made slow: XFS on a loop device whose backing file is served by FUSE.
+//! A drive that can be made slow, or to fail: XFS on a loop device whose backing file is served by FUSE.
 
 use std::{
     fs::{self, File},
@@ -7,9 +7,9 @@ use std::{
     process::Command,
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
-    time::{Duration, UNIX_EPOCH},
+    time::{Duration, Instant, UNIX_EPOCH},
 };
 
 use anyhow::{Context, Result};
@@ -23,11 +23,17 @@ use crate::{process::output, tools};
 
 const SIZE: u64 = 2 << 30;
 
+#[derive(Default)]
+struct Faults {
+    delay: AtomicU64,
+    fails: AtomicBool,
+}
+
 pub struct SlowDrive {
     /// Such as `loop0`.
     pub device: String,
     mount_point: PathBuf,
-    delay: Arc<AtomicU64>,
+    faults: Arc<Faults>,
     _fuse: BackgroundSession,
     _fuse_mount_point: NamedTempFile,
 }
@@ -38,9 +44,9 @@ impl SlowDrive {
         image.as_file().set_len(SIZE)?;
         let mkfs = tools::on_path("mkfs.xfs").context("mkfs.xfs is missing; install xfsprogs")?;
         output(Command::new(mkfs).arg("-q").arg(image.path()))?;
-        let (delay, served) = (Arc::<AtomicU64>::default(), NamedTempFile::new()?);
+        let (faults, served) = (Arc::<Faults>::default(), NamedTempFile::new()?);
         let fuse = fuser::spawn_mount2(
-            Backing { file: image.into_file(), delay: delay.clone() },
+            Backing { file: image.into_file(), faults: faults.clone() },
             served.path(),
             &[],
         )?;
@@ -52,7 +58,7 @@ impl SlowDrive {
         Ok(Self {
             device,
             mount_point: at.to_owned(),
-            delay,
+            faults,
             _fuse: fuse,
             _fuse_mount_point: served,
         })
@@ -60,7 +66,12 @@ impl SlowDrive {
 
     /// Makes each write and flush take this much longer.
     pub fn set_delay(&self, milliseconds: u64) {
-        self.delay.store(milliseconds, Relaxed);
+        self.faults.delay.store(milliseconds, Relaxed);
+    }
+
+    /// Makes each write fail from now on.
+    pub fn fail(&self) {
+        self.faults.fails.store(true, Relaxed);
     }
 }
 
@@ -75,12 +86,18 @@ impl Drop for SlowDrive {
 /// A file system whose root is one file.
 struct Backing {
     file: File,
-    delay: Arc<AtomicU64>,
+    faults: Arc<Faults>,
 }
 
 impl Backing {
     fn stall(&self) {
-        std::thread::sleep(Duration::from_millis(self.delay.load(Relaxed)));
+        // In steps, so that lowering the delay frees a write that hangs.
+        let start = Instant::now();
+        let left =
+            || Duration::from_millis(self.faults.delay.load(Relaxed)).checked_sub(start.elapsed());
+        while let Some(left) = left() {
+            std::thread::sleep(left.min(Duration::from_millis(50)));
+        }
     }
 }
 
@@ -137,6 +154,9 @@ impl Filesystem for Backing {
         reply: ReplyWrite,
     ) {
         self.stall();
+        if self.faults.fails.load(Relaxed) {
+            return reply.error(libc::EIO);
+        }
         match self.file.write_all_at(data, offset as u64) {
             Ok(()) => reply.written(data.len() as u32),
             Err(_) => reply.error(libc::EIO),

@@ -19,6 +19,7 @@ const PYTHON_PACKAGES: &[&str] = &[
 ];
 const JAEGER: &str = "github.com/jaegertracing/jaeger/cmd/jaeger";
 const JAEGER_VERSION: &str = "v1.75.0";
+const COLLECTOR_VERSION: &str = "v0.165.0";
 
 /// `$BOREHOLE_CACHE`, or `borehole` in the user's cache folder.
 pub fn cache() -> Result<PathBuf> {
@@ -126,6 +127,33 @@ pub fn jaeger() -> Result<PathBuf> {
         go(&["build", "-v", "-o", "jaeger", JAEGER])
     })?;
     Ok(folder.join("jaeger"))
+}
+
+/// The OpenTelemetry Collector, built with the few parts that the tests use.
+pub fn otel_collector() -> Result<PathBuf> {
+    if let Some(path) = on_path("otelcol-contrib") {
+        return Ok(path);
+    }
+    let folder = cached(&format!("otelcol-{COLLECTOR_VERSION}"), |folder| {
+        let go = on_path("go")
+            .context("put otelcol-contrib on PATH, or install Go so that it can be built")?;
+        let (core, contrib) = (
+            "go.opentelemetry.io/collector",
+            "github.com/open-telemetry/opentelemetry-collector-contrib",
+        );
+        let part = |module, name| serde_json::json!({ "gomod": format!("{module}/{name} {COLLECTOR_VERSION}") });
+        let parts = serde_json::json!({
+            "dist": { "name": "otelcol", "output_path": folder },
+            "receivers": [part(core, "receiver/otlpreceiver"), part(contrib, "receiver/filelogreceiver")],
+            "connectors": [part(contrib, "connector/otlpjsonconnector")],
+            "exporters": [part(contrib, "exporter/fileexporter")],
+        });
+        fs::create_dir_all(folder)?;
+        fs::write(folder.join("parts.yaml"), parts.to_string())?;
+        let builder = format!("{core}/cmd/builder@{COLLECTOR_VERSION}");
+        run(Command::new(go).args(["run", &builder, "--config", "parts.yaml"]).current_dir(folder))
+    })?;
+    Ok(folder.join("otelcol"))
 }
 
 /// conda-forge's Jaeger is older than OTLP, but it has the web interface.

@@ -11,13 +11,16 @@ use borehole_tests::{
 use crate::{cargo::cargo, ebpf, root};
 
 /// Programs that tests run, and their Debian packages.
-const PROGRAMS: [(&str, &str); 6] = [
+const PROGRAMS: [(&str, &str); 9] = [
     ("busybox", "busybox-static"),
+    ("chromedriver", "chromium-driver"),
+    ("chromium", "chromium"),
     ("mkfs.ext4", "e2fsprogs"),
     ("mkfs.xfs", "xfsprogs"),
     ("openssl", "openssl"),
     ("qemu-system-x86_64", "qemu-system-x86"),
     ("strace", "strace"),
+    ("tmux", "tmux"),
 ];
 
 pub fn apt_install(packages: &[&str]) -> Result<()> {
@@ -48,7 +51,15 @@ pub fn install_packages() -> Result<()> {
 pub fn run(filter: Option<String>) -> Result<()> {
     ebpf::check_stamp()?;
     install_packages()?;
-    for fetch in [tools::minio, tools::mc, tools::s5cmd, tools::python, tools::jaeger, vm::kernel] {
+    for fetch in [
+        tools::minio,
+        tools::mc,
+        tools::s5cmd,
+        tools::python,
+        tools::jaeger,
+        tools::otel_collector,
+        vm::kernel,
+    ] {
         fetch()?;
     }
     process::run(&mut cargo("build --workspace --all-targets --locked"))?;

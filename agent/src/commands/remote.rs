@@ -68,7 +68,11 @@ fn get(socket: &Path, scope: Option<Scope>, keys: &[Key], json: bool) -> Result<
 }
 
 fn print_json(value: &impl serde::Serialize) -> Result<()> {
-    let _ = writeln!(std::io::stdout(), "{}", crate::text::inert_json(&serde_json::to_string_pretty(value)?));
+    let _ = writeln!(
+        std::io::stdout(),
+        "{}",
+        crate::text::inert_json(&serde_json::to_string_pretty(value)?)
+    );
     Ok(())
 }
 

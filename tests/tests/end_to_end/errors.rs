@@ -9,7 +9,7 @@ use borehole_tests::{
 use crate::discovery::Namespace;
 
 /// The exit code, standard output and standard error.
-fn outcome(wrapper: &[&str], arguments: &str) -> Result<(i32, String, String)> {
+pub fn outcome(wrapper: &[&str], arguments: &str) -> Result<(i32, String, String)> {
     let wrapper: Vec<_> = wrapper.iter().map(|word| word.to_string()).collect();
     let done = agent::command(&wrapper, arguments)?.output()?;
     Ok((
@@ -19,7 +19,7 @@ fn outcome(wrapper: &[&str], arguments: &str) -> Result<(i32, String, String)> {
     ))
 }
 
-fn assert_one_line(wrapper: &[&str], arguments: &str, code: i32, words: &[&str]) -> Result<()> {
+pub fn assert_one_line(wrapper: &[&str], arguments: &str, code: i32, words: &[&str]) -> Result<()> {
     let (exit, _, said) = outcome(wrapper, arguments)?;
     assert!(
         exit == code && said.lines().count() == 1 && words.iter().all(|word| said.contains(word)),

@@ -4,10 +4,14 @@
 mod discovery;
 mod errors;
 mod export;
+mod findings;
 mod http;
+mod interface;
 mod live_settings;
 mod old_kernel;
 mod privacy;
 mod raw_client;
+mod record;
+mod replay;
 mod sampling;
 mod traces;

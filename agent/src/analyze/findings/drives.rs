@@ -173,22 +173,21 @@ impl Lag<'_> {
     fn in_words(&self) -> String {
         let mean = self.own.mean();
         let own = format!("its {} takes {} on average", self.call, duration(mean as u64));
-        let compared = match self.peers_mean {
+        let (slow, each) =
+            (count(self.slow.0), duration((self.slow.1 / self.slow.0 as f64) as u64));
+        let own = match self.own.count() {
+            calls if calls > 2 * self.slow.0 => {
+                format!("{own} ({slow} of {} took about {each})", counted(calls, "call"))
+            }
+            _ => own,
+        };
+        match self.peers_mean {
             Some(peers) => format!(
                 "{own}, {} times the {} of its peers",
                 times(mean, peers),
                 duration(peers as u64)
             ),
             None => format!("{own}, and there is no faster drive to compare it with"),
-        };
-        if self.slow.0 * 2 >= self.own.count() {
-            return compared;
         }
-        let (slow, each) =
-            (count(self.slow.0), duration((self.slow.1 / self.slow.0 as f64) as u64));
-        format!(
-            "{compared}, because {slow} of {} took about {each}",
-            counted(self.own.count(), "call")
-        )
     }
 }

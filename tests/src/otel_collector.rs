@@ -1,0 +1,68 @@
+//! The real OpenTelemetry Collector, with one pipeline that ends in its file exporter.
+
+use std::{fs, path::Path, process::Command};
+
+use anyhow::Result;
+use serde_json::{Value, json};
+use tempfile::NamedTempFile;
+
+use crate::{
+    process::{Running, Signal, free_port},
+    tools,
+};
+
+pub struct OtelCollector {
+    process: Running,
+    _settings: NamedTempFile,
+}
+
+impl OtelCollector {
+    /// Reads a recording as docs/recordings.md shows, and writes its spans to `to`.
+    pub fn reading(recording: &Path, to: &Path) -> Result<Self> {
+        Self::start(json!({
+            "receivers": { "file_log": { "include": [recording], "compression": "gzip", "start_at": "beginning" } },
+            "connectors": { "otlp_json": {} },
+            "exporters": { "file": { "path": to } },
+            "service": { "pipelines": {
+                "logs": { "receivers": ["file_log"], "exporters": ["otlp_json"] },
+                "traces": { "receivers": ["otlp_json"], "exporters": ["file"] },
+            } },
+        }))
+    }
+
+    /// Takes OTLP/HTTP at the address that it returns, and has a file exporter for each of `files`.
+    pub fn receiving(files: &[Value]) -> Result<(Self, String)> {
+        let address = format!("127.0.0.1:{}", free_port()?);
+        let named =
+            files.iter().enumerate().map(|(index, file)| (format!("file/{index}"), file.clone()));
+        let exporters: serde_json::Map<_, _> = named.collect();
+        let collector = Self::start(json!({
+            "receivers": { "otlp": { "protocols": { "http": { "endpoint": address } } } },
+            "service": { "pipelines": {
+                "traces": { "receivers": ["otlp"], "exporters": exporters.keys().collect::<Vec<_>>() },
+            } },
+            "exporters": exporters,
+        }))?;
+        Ok((collector, format!("http://{address}")))
+    }
+
+    fn start(mut settings: Value) -> Result<Self> {
+        settings["service"]["telemetry"] = json!({ "metrics": { "level": "none" } });
+        let file = NamedTempFile::new()?;
+        fs::write(&file, settings.to_string())?;
+        let mut process = Running::start(
+            Command::new(tools::otel_collector()?).arg("--config").arg(file.path()),
+        )?;
+        process.wait_until("the Collector was ready", |it| {
+            it.stderr().contains("Everything is ready")
+        })?;
+        Ok(Self { process, _settings: file })
+    }
+
+    /// Flushes its files, and returns its log.
+    pub fn stop(mut self) -> Result<String> {
+        self.process.signal(Signal::TERM)?;
+        self.process.wait()?;
+        Ok(self.process.stderr())
+    }
+}

@@ -1,0 +1,207 @@
+//! Faults injected into a real MinIO, and the cause that `analyze` names first.
+
+use std::{
+    fs,
+    thread::{scope, sleep},
+    time::Duration,
+};
+
+use anyhow::Result;
+use borehole_tests::{
+    minio::{Minio, Options},
+    process::wait_for,
+    recording::Recording,
+    slow_drive::SlowDrive,
+};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::raw_client::{RawClient, head};
+
+/// The fields drop in order: the server lets go of the drive before that is unmounted.
+pub struct Rigged {
+    pub minio: Minio,
+    pub drive: SlowDrive,
+    _folder: TempDir,
+}
+
+impl Rigged {
+    /// With this folder, among the drives or above them all, on a drive that can be made to misbehave.
+    pub fn start(folder: &str) -> Result<Self> {
+        let drives = tempfile::tempdir()?;
+        let drive = SlowDrive::mount(&drives.path().join("drives").join(folder))?;
+        let minio = Minio::start_with(&Options {
+            drives: Some(drives.path().join("drives")),
+            ..Options::default()
+        })?;
+        Ok(Self { minio, drive, _folder: drives })
+    }
+}
+
+pub fn everyday_traffic(minio: &Minio, rounds: usize) -> Result<()> {
+    let mut client = RawClient::connect(&minio.address)?;
+    (0..rounds).try_for_each(|round| {
+        minio.put(&format!("everyday-{round}"), 600_000)?;
+        client.ask(&format!("GET /photos/everyday-{round}"), "").map(drop)
+    })
+}
+
+/// Also checks that its example is a trace of the recording.
+fn first_finding(recording: &Recording, cause: &str) -> Result<Value> {
+    let analysis = recording.analyze("")?;
+    let first = analysis["findings"][0].clone();
+    assert_eq!(first["cause"], cause, "{:#} {:#}", analysis["findings"], analysis["verdict"]);
+    assert!(recording.text()?.contains(first["evidence"]["example_trace_id"].as_str().unwrap()));
+    println!("{:#}", analysis["findings"]);
+    Ok(first)
+}
+
+#[test]
+fn a_healthy_run_gives_no_finding() -> Result<()> {
+    let minio = Minio::start()?;
+    minio.boto3("mixed_load.py", "prepare 600 8")?;
+    let recording =
+        Recording::of(minio.pid(), "", || minio.boto3("mixed_load.py", "run 600 8").map(drop))?;
+    let analysis = recording.analyze("")?;
+    assert_eq!(analysis["findings"], serde_json::json!([]));
+    assert!(analysis["requests"].as_u64() >= Some(600));
+    Ok(())
+}
+
+#[test]
+fn a_slow_drive_is_named_and_is_what_changed() -> Result<()> {
+    let Rigged { minio, drive, .. } = &Rigged::start("d3")?;
+    let before = Recording::of(minio.pid(), "", || everyday_traffic(minio, 15))?;
+    drive.set_delay(3);
+    let recording = Recording::of(minio.pid(), "", || everyday_traffic(minio, 15))?;
+
+    let (found, path) = (first_finding(&recording, "slow-drive")?, minio.drives.join("d3"));
+    assert_eq!(found["subject"], path.to_str().unwrap());
+    assert!(
+        found["sentence"].to_string().contains(&drive.device)
+            && found["evidence"]["requests"].as_u64() >= Some(15)
+    );
+    assert!(found["evidence"]["time_spent"][0]["place"].as_str().unwrap().ends_with("/d3"));
+    let changes = recording.analyze(&format!("--against {before}"))?["changes"]["sentences"].take();
+    let is_about_uploads = |it: &Value| {
+        it.to_string().contains("s3.PutObject is") && it.to_string().contains("times slower")
+    };
+    assert!(changes.as_array().unwrap().iter().any(is_about_uploads), "{changes:#}");
+    Ok(())
+}
+
+#[test]
+fn a_failing_drive_is_named() -> Result<()> {
+    let Rigged { minio, drive, .. } = &Rigged::start("d2")?;
+    let recording = Recording::of(minio.pid(), "", || {
+        everyday_traffic(minio, 5)?;
+        drive.fail();
+        everyday_traffic(minio, 10)
+    })?;
+    let found = first_finding(&recording, "drive-errors")?;
+    assert_eq!(
+        [&found["subject"], &found["evidence"]["error"]],
+        [minio.drives.join("d2").to_str().unwrap(), "EIO"]
+    );
+    Ok(())
+}
+
+#[test]
+fn a_hung_drive_is_named() -> Result<()> {
+    let Rigged { minio, drive, .. } = &Rigged::start("d4")?;
+    let recording = Recording::reserve()?;
+    let mut agent = recording.start(minio.pid(), "--stuck-after 1s")?;
+    drive.set_delay(600_000);
+    let body = "x".repeat(600_000);
+    let mut client = RawClient::connect(&minio.address)?;
+    client.send(&head("PUT /photos/hangs", "Content-Length: 600000\r\n"))?.send(&body)?;
+    wait_for("the report", || {
+        Ok(recording.text().is_ok_and(|text| text.contains("\"stuck\"")).then_some(()))
+    })?;
+    agent.stop()?;
+    drive.set_delay(0);
+    assert_eq!(
+        first_finding(&recording, "hang")?["subject"],
+        minio.drives.join("d4").to_str().unwrap()
+    );
+    Ok(())
+}
+
+#[test]
+fn a_client_that_reads_or_sends_slowly_is_named() -> Result<()> {
+    let minio = Minio::start()?;
+    minio.put("large", 30 << 20)?;
+    let mut client = RawClient::connect(&minio.address)?;
+    let pause = || sleep(Duration::from_millis(100));
+    let download = Recording::of(minio.pid(), "", || {
+        everyday_traffic(&minio, 10)?;
+        client.send(&head("GET /photos/large", ""))?.read_head()?;
+        (0..30).try_for_each(|_| client.skip(1 << 20).map(|()| pause()))
+    })?;
+    let upload = Recording::of(minio.pid(), "--type s3", || {
+        client.send(&head("PUT /photos/trickle", "Content-Length: 20\r\n"))?;
+        (0..20).try_for_each(|_| client.send("x").map(|_| pause()))?;
+        client.read().map(drop)
+    })?;
+    for (recording, verb) in [(download, "it reads at"), (upload, "it sends at")] {
+        let found = first_finding(&recording, "slow-client")?;
+        assert!(found["subject"] == "127.0.0.1" && found["sentence"].to_string().contains(verb));
+        assert_eq!(found["evidence"]["time_spent"][0]["place"], "waiting for the client");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_huge_listing_is_named() -> Result<()> {
+    let minio = Minio::start()?;
+    minio.put_many("crowd", 6000)?;
+    let recording = Recording::of(minio.pid(), "", || {
+        everyday_traffic(&minio, 10)?;
+        assert_eq!(minio.mc("ls --recursive local/photos/crowd/")?.lines().count(), 6000);
+        Ok(())
+    })?;
+    assert_eq!(first_finding(&recording, "large-listing")?["subject"], "photos/crowd/");
+    Ok(())
+}
+
+#[test]
+fn healing_that_competes_for_the_drives_is_named() -> Result<()> {
+    let Rigged { minio, drive, .. } = &Rigged::start("")?;
+    for index in 0..24 {
+        minio.put(&format!("damaged/{index}"), 2 << 20)?;
+    }
+    fs::remove_dir_all(minio.drives.join("d1/photos/damaged"))?;
+    drive.set_delay(1);
+    let mut client = RawClient::connect(&minio.address)?;
+    let mut probe = || client.put("/photos/probe", "x").map(|_| sleep(Duration::from_millis(50)));
+    let recording = Recording::of(minio.pid(), "", || {
+        (0..40).try_for_each(|_| probe())?;
+        scope(|scope| {
+            let heal =
+                || minio.mc("admin heal --recursive --force --scan deep local/photos/damaged");
+            let healing = scope.spawn(heal);
+            while !healing.is_finished() {
+                probe()?;
+            }
+            healing.join().unwrap().map(drop)
+        })
+    })?;
+    assert_eq!(fs::read_dir(minio.drives.join("d1/photos/damaged"))?.count(), 24);
+    assert_eq!(first_finding(&recording, "background-work")?["subject"], "healing.Object");
+    Ok(())
+}
+
+#[test]
+fn requests_that_queue_on_one_key_are_named() -> Result<()> {
+    let minio = Minio::start()?;
+    let recording = Recording::of(minio.pid(), "", || {
+        (0..20).try_for_each(|index| minio.put(&format!("cold-{index}"), 10))?;
+        scope(|scope| {
+            let writers =
+                [(); 24].map(|()| scope.spawn(|| (0..15).try_for_each(|_| minio.put("hot", 10))));
+            writers.into_iter().try_for_each(|writer| writer.join().unwrap())
+        })
+    })?;
+    assert_eq!(first_finding(&recording, "lock")?["subject"], "photos/hot");
+    Ok(())
+}
