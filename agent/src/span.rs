@@ -16,40 +16,49 @@ pub const SUMMARY: &str = "summary";
 
 /// Attribute names. They are a promise to users: docs/spans.md lists them.
 pub mod key {
-    pub const BUCKET: &str = "aws.s3.bucket";
-    pub const KEY: &str = "aws.s3.key";
-    pub const PREFIX: &str = "aws.s3.prefix";
-    pub const COPY_SOURCE: &str = "aws.s3.copy_source";
-    pub const UPLOAD_ID: &str = "aws.s3.upload_id";
-    pub const PART_NUMBER: &str = "aws.s3.part_number";
-    pub const REQUEST_ID: &str = "aws.request_id";
-    pub const METHOD: &str = "http.request.method";
-    pub const RANGE: &str = "http.request.header.range";
-    pub const STATUS: &str = "http.response.status_code";
-    pub const REQUEST_SIZE: &str = "http.request.body.size";
-    pub const RESPONSE_SIZE: &str = "http.response.body.size";
-    pub const ROUTE: &str = "http.route";
-    pub const URL_SCHEME: &str = "url.scheme";
-    pub const USER_AGENT: &str = "user_agent.original";
-    pub const CLIENT_ADDRESS: &str = "client.address";
-    pub const CLIENT_PORT: &str = "client.port";
-    pub const SERVER_PORT: &str = "server.port";
-    pub const USER: &str = "user.id";
-    pub const ERROR: &str = "error.type";
-    pub const FILE_PATH: &str = "file.path";
-    pub const DEVICE: &str = "system.device";
-    pub const TYPE: &str = "borehole.type";
-    pub const LINK: &str = "borehole.link";
-    pub const TIMING: &str = "borehole.timing";
-    pub const INCOMPLETE: &str = "borehole.incomplete";
-    pub const FIRST_BYTE: &str = "borehole.time_to_first_byte_ns";
-    pub const CLIENT_WAIT: &str = "borehole.client_wait_ns";
-    pub const DESTINATION: &str = "borehole.destination_path";
-    pub const DRIVE: &str = "borehole.drive";
-    pub const BYTES: &str = "borehole.bytes";
-    pub const COUNT: &str = "borehole.count";
-    pub const BUSY: &str = "borehole.busy_ns";
-    pub const SLOWEST: &str = "borehole.slowest_ns";
+    macro_rules! keys {
+        ($($constant:ident = $name:literal,)+) => {
+            $(pub const $constant: &str = $name;)+
+            pub const ALL: &[&str] = &[$($name,)+];
+        };
+    }
+
+    keys! {
+        BUCKET = "aws.s3.bucket",
+        KEY = "aws.s3.key",
+        PREFIX = "aws.s3.prefix",
+        COPY_SOURCE = "aws.s3.copy_source",
+        UPLOAD_ID = "aws.s3.upload_id",
+        PART_NUMBER = "aws.s3.part_number",
+        REQUEST_ID = "aws.request_id",
+        METHOD = "http.request.method",
+        RANGE = "http.request.header.range",
+        STATUS = "http.response.status_code",
+        REQUEST_SIZE = "http.request.body.size",
+        RESPONSE_SIZE = "http.response.body.size",
+        ROUTE = "http.route",
+        URL_SCHEME = "url.scheme",
+        USER_AGENT = "user_agent.original",
+        CLIENT_ADDRESS = "client.address",
+        CLIENT_PORT = "client.port",
+        SERVER_PORT = "server.port",
+        USER = "user.id",
+        ERROR = "error.type",
+        FILE_PATH = "file.path",
+        DEVICE = "system.device",
+        TYPE = "borehole.type",
+        LINK = "borehole.link",
+        TIMING = "borehole.timing",
+        INCOMPLETE = "borehole.incomplete",
+        FIRST_BYTE = "borehole.time_to_first_byte_ns",
+        CLIENT_WAIT = "borehole.client_wait_ns",
+        DESTINATION = "borehole.destination_path",
+        DRIVE = "borehole.drive",
+        BYTES = "borehole.bytes",
+        COUNT = "borehole.count",
+        BUSY = "borehole.busy_ns",
+        SLOWEST = "borehole.slowest_ns",
+    }
 
     /// The conventions make every header a list.
     pub fn is_list(name: &str) -> bool {

@@ -16,33 +16,55 @@ use crate::{agent, recording::Recording};
 /// Longer than any recording that is repeated.
 const COPY_NANOSECONDS: u64 = 300_000_000_000;
 
+/// A line is text that each copy keeps, between values that it changes.
+enum Piece<'a> {
+    Text(&'a str),
+    /// The first eight digits.
+    Id(u32),
+    Time(u64),
+}
+
+fn pieces(line: &str) -> Result<Vec<Piece<'_>>> {
+    let (mut pieces, mut from) = (Vec::new(), 0);
+    for (at, between) in line.match_indices("\":\"") {
+        let (name, start) = (&line[..at], at + between.len());
+        let (piece, length) = match () {
+            _ if name.ends_with("Id") => {
+                (Piece::Id(u32::from_str_radix(&line[start..][..8], 16)?), 8)
+            }
+            _ if name.ends_with("UnixNano") => (Piece::Time(line[start..][..19].parse()?), 19),
+            _ => continue,
+        };
+        pieces.extend([Piece::Text(&line[from..start]), piece]);
+        from = start + length;
+    }
+    pieces.extend([Piece::Text(&line[from..]), Piece::Text("\n")]);
+    Ok(pieces)
+}
+
 /// At least `spans` spans. Each copy has ids of its own, and comes after the one before.
 pub fn repeat(seed: &Recording, spans: usize) -> Result<Recording> {
     let (text, repeated) = (seed.text()?, Recording::reserve()?);
     let mut file = BufWriter::new(File::create(&repeated.path)?);
-    let copies = (1_u64..).flat_map(|copy| text.lines().map(move |line| (copy, line)));
+    let lines: Vec<_> = text.lines().map(pieces).collect::<Result<_>>()?;
     let mut written = 0;
-    for (copy, line) in copies {
+    for (copy, pieces) in (1_u64..).flat_map(|copy| lines.iter().map(move |line| (copy, line))) {
         if written >= spans {
             break;
         }
-        let mut parts: Vec<_> = line.split('"').map(std::borrow::Cow::from).collect();
-        for index in 2..parts.len() {
-            parts[index] = match &*parts[index - 2] {
-                "traceId" | "spanId" | "parentSpanId" => {
-                    let start = u32::from_str_radix(&parts[index][..8], 16)?
-                        ^ (copy as u32).wrapping_mul(0x9e37_79b9);
-                    format!("{start:08x}{}", &parts[index][8..]).into()
+        let mut line = Vec::new();
+        for piece in pieces {
+            match piece {
+                Piece::Text(text) => line.write_all(text.as_bytes())?,
+                Piece::Id(start) => {
+                    write!(line, "{:08x}", start ^ (copy as u32).wrapping_mul(0x9e37_79b9))?
                 }
-                "startTimeUnixNano" | "endTimeUnixNano" => {
-                    (parts[index].parse::<u64>()? + copy * COPY_NANOSECONDS).to_string().into()
-                }
-                _ => continue,
-            };
+                Piece::Time(time) => write!(line, "{}", time + copy * COPY_NANOSECONDS)?,
+            }
         }
-        written += parts.iter().filter(|part| *part == "traceId").count();
+        written += pieces.iter().filter(|piece| matches!(piece, Piece::Time(_))).count() / 2;
         let mut member = GzEncoder::new(&mut file, Compression::new(3));
-        member.write_all((parts.join("\"") + "\n").as_bytes())?;
+        member.write_all(&line)?;
         member.finish()?;
     }
     file.flush()?;
@@ -57,6 +79,8 @@ pub struct Cost {
 
 /// Of `analyze --json`, from its start to its exit.
 pub fn measure(recording: &Recording) -> Result<Cost> {
+    // A child starts with its parent's peak, so that is reset.
+    std::fs::write("/proc/self/clear_refs", "5")?;
     let (result, start) = (recording.folder.path().join("result"), Instant::now());
     let mut command = agent::command(&[], &format!("analyze --json {recording}"))?;
     let pid = command.stdout(File::create(&result)?).stderr(Stdio::null()).spawn()?.id();

@@ -102,11 +102,8 @@ impl Analysis {
             traces: traces.len() as u64,
             cut_traces: 0,
         };
-        let mut reader = store.reader();
-        for trace in traces {
-            analysis.add(trace, &reader.tree(trace));
-        }
-        analysis.cut_traces = reader.cut_traces;
+        analysis.cut_traces =
+            store.visit(&traces, &mut |trace, tree: &Tree| analysis.add(trace, tree));
         analysis.units.sort_unstable_by_key(|unit| (unit.start, unit.trace, unit.node));
         Self { store, ..analysis }
     }

@@ -8,7 +8,7 @@ use std::{
 use indexmap::IndexSet;
 use serde::Serialize;
 
-use super::store::{Packer, Span, Store, Value};
+use super::store::{Name, Packer, Span, Store, Value};
 use crate::{
     recording::{Line, Lines, ReadError, json, notes},
     span::key,
@@ -164,13 +164,14 @@ fn convert<'a>(span: &'a json::Span, into: &mut Span<'a>) {
     (into.name, into.type_index) = (&span.name, None);
     into.attributes.clear();
     for pair in &span.attributes {
-        let value = pair.number().map_or_else(|| Value::Text(pair.text()), Value::Number);
+        let value =
+            pair.value.number().map_or_else(|| Value::Text(pair.value.text()), Value::Number);
         if let (key::TYPE, Value::Text(name)) = (&*pair.key, &value)
             && let Some(index) = TraceType::ALL.iter().position(|known| known.name() == name)
         {
             into.type_index = Some(index as u8);
         } else {
-            into.attributes.push((&pair.key, value));
+            into.attributes.push((Name(&pair.key), value));
         }
     }
 }
@@ -200,7 +201,8 @@ impl Shared {
         {
             return Err(LoadError::TooLarge);
         }
-        let pairs = attributes.iter().map(|pair| (pair.key.to_string(), pair.text().into_owned()));
+        let pairs =
+            attributes.iter().map(|pair| (pair.key.to_string(), pair.value.text().into_owned()));
         Ok(self.resources.insert_full(pairs.collect()).0 as u32)
     }
 }
@@ -208,19 +210,19 @@ impl Shared {
 impl FileFacts {
     fn note(&mut self, pair: &json::KeyValue) {
         const MOST_KEYS: usize = 256;
-        let text = || pair.text().into_owned();
+        let text = || pair.value.text().into_owned();
         match (
             &*pair.key,
             pair.key.strip_prefix(notes::SETTING),
             pair.key.strip_prefix(notes::LOSS),
         ) {
-            (notes::FORMAT, ..) => self.format = self.format.max(pair.number()),
+            (notes::FORMAT, ..) => self.format = self.format.max(pair.value.number()),
             (notes::HOST, ..) => self.host = Some(text()),
             (notes::END, ..) => self.end = Some(text()),
             _ if self.settings.len() + self.losses.len() >= MOST_KEYS => {}
             (_, Some(setting), _) => _ = self.settings.insert(setting.into(), text()),
             // Counters only rise, so the order in which notes are read does not matter.
-            (_, _, Some(loss)) if let Some(count @ 1..) = pair.number() => {
+            (_, _, Some(loss)) if let Some(count @ 1..) = pair.value.number() => {
                 let known = self.losses.entry(loss.into()).or_default();
                 *known = count.max(*known);
             }

@@ -14,7 +14,7 @@ pub mod load;
 pub mod overview;
 pub mod store;
 #[cfg(test)]
-pub mod tests;
+mod tests;
 pub mod time_spent;
 pub mod tree;
 

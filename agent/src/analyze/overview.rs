@@ -70,10 +70,15 @@ pub struct Entry {
 
 impl Analysis {
     pub fn overview(&self) -> Overview {
-        let (findings, units) = (findings::find(self), self.select(&Filter::default()));
-        let (verdict, time_spent) = self.verdict(&findings);
-        let [operations, buckets, clients, users, nodes] =
-            Dimension::ALL.map(|by| self.groups(&units, by));
+        let units = self.select(&Filter::default());
+        let mut groups = <[Vec<Group>; 5]>::default();
+        let (findings, (verdict, time_spent), timeline) = std::thread::scope(|scope| {
+            scope.spawn(|| groups = Dimension::ALL.map(|by| self.groups(&units, by)));
+            let findings = findings::find(self);
+            let verdict = self.verdict(&findings);
+            (findings, verdict, self.timeline(&units, PERIODS))
+        });
+        let [operations, buckets, clients, users, nodes] = groups;
         Overview {
             findings,
             verdict,
@@ -93,7 +98,7 @@ impl Analysis {
             drives: self.drive_figures(),
             background: self
                 .groups(&self.select(&Filter(vec![Term::Background])), Dimension::Operation),
-            timeline: self.timeline(&units, PERIODS),
+            timeline,
             slowest: self.slowest(&units, SLOWEST),
             changes: None,
         }
@@ -146,7 +151,7 @@ impl Analysis {
         };
         if failed > 0 {
             verdict += &format!(
-                " {} failed, for a cause that the data does not show.",
+                " {} failed, or lost the client; search for is:error.",
                 counted(failed, "request")
             );
         }

@@ -1,10 +1,11 @@
 //! Holds every span in compressed blocks, and gives them back by trace.
 
-use std::borrow::Cow;
+use std::sync::{LazyLock, mpsc};
 
 use serde::{Deserialize, Serialize};
 
 use super::tree::Tree;
+pub use crate::recording::json::Value;
 use crate::{
     span::{TraceId, key},
     trace_type::TraceType,
@@ -12,9 +13,12 @@ use crate::{
 
 const BLOCK_BYTES: usize = 64 << 10;
 const COMPRESSION_LEVEL: i32 = -1;
+const OWN: &str = "this process packed the block";
+/// About how much a thread decodes in one turn.
+const TURN_BYTES: usize = 256 << 10;
 const CACHED_BLOCKS: usize = 256;
 /// The spans of one trace past this many bytes are left out.
-pub const LARGEST_TRACE: usize = 64 << 20;
+const LARGEST_TRACE: usize = 64 << 20;
 
 #[derive(Serialize, Deserialize, Default)]
 pub struct Span<'a> {
@@ -31,13 +35,35 @@ pub struct Span<'a> {
     pub failed: bool,
     pub name: &'a str,
     #[serde(borrow)]
-    pub attributes: Vec<(&'a str, Value<'a>)>,
+    pub attributes: Vec<(Name<'a>, Value<'a>)>,
 }
 
+/// An attribute's name. Borehole's own are stored as one byte.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+#[serde(from = "StoredName<'a>", into = "StoredName")]
+pub struct Name<'a>(#[serde(borrow)] pub &'a str);
+
 #[derive(Serialize, Deserialize)]
-pub enum Value<'a> {
-    Text(#[serde(borrow)] Cow<'a, str>),
-    Number(u64),
+enum StoredName<'a> {
+    Own(u8),
+    Other(&'a str),
+}
+
+impl<'a> From<Name<'a>> for StoredName<'a> {
+    fn from(Name(name): Name<'a>) -> Self {
+        static OWN: LazyLock<foldhash::HashMap<&str, u8>> =
+            LazyLock::new(|| key::ALL.iter().copied().zip(0..).collect());
+        OWN.get(name).map_or(Self::Other(name), |index| Self::Own(*index))
+    }
+}
+
+impl<'a> From<StoredName<'a>> for Name<'a> {
+    fn from(stored: StoredName<'a>) -> Self {
+        match stored {
+            StoredName::Own(index) => Self(key::ALL[usize::from(index)]),
+            StoredName::Other(name) => Self(name),
+        }
+    }
 }
 
 impl Span<'_> {
@@ -55,14 +81,14 @@ impl Span<'_> {
 
     pub fn text(&self, key: &str) -> Option<&str> {
         self.attributes.iter().find_map(|(name, value)| match value {
-            Value::Text(text) if *name == key => Some(&**text),
+            Value::Text(text) if name.0 == key => Some(&**text),
             _ => None,
         })
     }
 
     pub fn number(&self, key: &str) -> Option<u64> {
         self.attributes.iter().find_map(|(name, value)| match value {
-            Value::Number(number) if *name == key => Some(*number),
+            Value::Number(number) if name.0 == key => Some(*number),
             _ => None,
         })
     }
@@ -123,8 +149,7 @@ impl Packer {
 
     pub fn push(&mut self, trace: [u8; 16], span: &Span) {
         let offset = self.bytes.len() as u32;
-        self.bytes =
-            postcard::to_extend(span, std::mem::take(&mut self.bytes)).expect("a vector grows");
+        postcard::to_io(span, &mut self.bytes).expect("a vector grows");
         let length = self.bytes.len() as u32 - offset;
         match self.runs.last_mut() {
             Some(run) if run.trace == trace => run.length += length,
@@ -171,6 +196,50 @@ impl Store {
         TraceId::from_bytes(self.runs[trace.0 as usize].trace)
     }
 
+    /// Visits the traces in order, while a second thread decodes those that come next.
+    /// Returns how many were too large to read whole.
+    pub fn visit<'v, Visitor: FnMut(TraceIndex, &Tree) + Send>(
+        &self,
+        traces: &[TraceIndex],
+        visitor: &'v mut Visitor,
+    ) -> u64 {
+        let mut bytes = 0;
+        let turns = traces.split_inclusive(|trace| {
+            bytes += self.runs_of(*trace).map(|run| run.length as usize).sum::<usize>();
+            bytes > TURN_BYTES && std::mem::take(&mut bytes) > 0
+        });
+        let turns: Vec<_> = turns.collect();
+        // The threads hand the visitor back and forth.
+        let [(to_first, at_first), (to_second, at_second)] = [(); 2].map(|()| mpsc::channel());
+        let _ = to_first.send(visitor);
+        let work = |first: usize,
+                    mine: mpsc::Receiver<&'v mut Visitor>,
+                    other: mpsc::Sender<&'v mut Visitor>| {
+            let mut reader = self.reader();
+            for traces in turns.iter().skip(first).step_by(2) {
+                reader.bytes.clear();
+                let ends = traces.iter().map(|trace| (reader.gather(*trace), reader.bytes.len()).1);
+                let ends: Vec<_> = [0].into_iter().chain(ends).collect();
+                let trees: Vec<_> =
+                    ends.windows(2).map(|ends| decode(&reader.bytes[ends[0]..ends[1]])).collect();
+                let Ok(visitor) = mine.recv() else { break };
+                traces.iter().zip(&trees).for_each(|(trace, tree)| visitor(*trace, tree));
+                let _ = other.send(visitor);
+            }
+            reader.cut_traces
+        };
+        std::thread::scope(|scope| {
+            let second = scope.spawn(|| work(1, at_second, to_first));
+            work(0, at_first, to_second)
+                + second.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })
+    }
+
+    fn runs_of(&self, trace: TraceIndex) -> impl Iterator<Item = &Run> {
+        let runs = &self.runs[trace.0 as usize..];
+        runs.iter().take_while(|run| run.trace == runs[0].trace)
+    }
+
     pub fn reader(&self) -> Reader<'_> {
         Reader {
             store: self,
@@ -187,16 +256,21 @@ pub struct Reader<'a> {
     cache: Vec<(u32, Vec<u8>)>,
     decompressor: zstd::bulk::Decompressor<'static>,
     bytes: Vec<u8>,
-    pub cut_traces: u64,
+    cut_traces: u64,
 }
 
 impl Reader<'_> {
     pub fn tree(&mut self, trace: TraceIndex) -> Tree<'_> {
-        const OWN: &str = "this process packed the block";
-        let runs = &self.store.runs[trace.0 as usize..];
         self.bytes.clear();
-        for run in runs.iter().take_while(|run| run.trace == runs[0].trace) {
-            if self.bytes.len() > LARGEST_TRACE {
+        self.gather(trace);
+        decode(&self.bytes)
+    }
+
+    /// Adds the trace's spans to `bytes`.
+    fn gather(&mut self, trace: TraceIndex) {
+        let before = self.bytes.len();
+        for run in self.store.runs_of(trace) {
+            if self.bytes.len() - before > LARGEST_TRACE {
                 self.cut_traces += 1;
                 break;
             }
@@ -207,12 +281,15 @@ impl Reader<'_> {
             }
             self.bytes.extend(&bytes[run.offset as usize..][..run.length as usize]);
         }
-        let (mut rest, mut spans) = (&self.bytes[..], Vec::new());
-        while !rest.is_empty() {
-            let span;
-            (span, rest) = postcard::take_from_bytes(rest).expect(OWN);
-            spans.push(span);
-        }
-        Tree::new(spans)
     }
+}
+
+fn decode(mut rest: &[u8]) -> Tree<'_> {
+    let mut spans = Vec::new();
+    while !rest.is_empty() {
+        let span;
+        (span, rest) = postcard::take_from_bytes(rest).expect(OWN);
+        spans.push(span);
+    }
+    Tree::new(spans)
 }

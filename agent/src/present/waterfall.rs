@@ -2,7 +2,7 @@
 
 use super::table::pad;
 use crate::{
-    analyze::{Analysis, critical_path, drives::Example, store::Value},
+    analyze::{Analysis, critical_path, drives::Example},
     figures::{duration, moment},
     span::{SpanId, key},
     span_label::label,
@@ -54,10 +54,8 @@ impl Waterfall {
                 ("own time on the critical path", own.map(duration)),
                 (key::TYPE, span.trace_type().map(|it| it.name().into())),
             ];
-            let attributes = span.attributes.iter().map(|(name, value)| match value {
-                Value::Text(text) => (name.to_string(), text.to_string()),
-                Value::Number(number) => (name.to_string(), number.to_string()),
-            });
+            let attributes =
+                span.attributes.iter().map(|(name, value)| (name.0.into(), value.text().into()));
             let facts =
                 facts.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?)));
             Row {

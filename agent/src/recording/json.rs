@@ -3,7 +3,7 @@
 use std::{borrow::Cow, fmt};
 
 use serde::{
-    Deserialize, Deserializer,
+    Deserialize, Deserializer, Serialize,
     de::{Error, Visitor},
 };
 
@@ -12,7 +12,9 @@ pub const ERROR_STATUS: u64 = 2;
 
 pub fn parse(line: &[u8]) -> Result<Document<'_>, String> {
     let text = str::from_utf8(line).map_err(|error| error.to_string())?;
-    serde_json::from_str(text).map_err(|error| explain(&error))
+    super::compact::parse(text)
+        .map_or_else(|| serde_json::from_str(text), Ok)
+        .map_err(|error| explain(&error))
 }
 
 /// Without serde's line number, which counts within the one line.
@@ -20,14 +22,14 @@ pub fn explain(error: &serde_json::Error) -> String {
     error.to_string().replace(" at line 1 column", " at column")
 }
 
-#[derive(Deserialize)]
+#[derive(Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Document<'a> {
     #[serde(borrow)]
     pub resource_spans: Vec<ResourceSpans<'a>>,
 }
 
-#[derive(Deserialize)]
+#[derive(Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ResourceSpans<'a> {
     #[serde(borrow)]
@@ -36,19 +38,19 @@ pub struct ResourceSpans<'a> {
     pub scope_spans: Vec<ScopeSpans<'a>>,
 }
 
-#[derive(Deserialize)]
+#[derive(Debug, PartialEq, Deserialize)]
 pub struct Resource<'a> {
     #[serde(borrow, default)]
     pub attributes: Vec<KeyValue<'a>>,
 }
 
-#[derive(Deserialize)]
+#[derive(Debug, PartialEq, Deserialize)]
 pub struct ScopeSpans<'a> {
     #[serde(borrow, default)]
     pub spans: Vec<Span<'a>>,
 }
 
-#[derive(Deserialize)]
+#[derive(Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Span<'a> {
     pub trace_id: Id<16>,
@@ -67,23 +69,38 @@ pub struct Span<'a> {
     pub status: Option<Status>,
 }
 
-#[derive(Deserialize)]
+#[derive(Debug, PartialEq, Deserialize)]
 pub struct Status {
     #[serde(default)]
     pub code: Integer,
 }
 
-#[derive(Deserialize)]
+#[derive(Debug, PartialEq, Deserialize)]
+#[serde(from = "WrittenPair<'a>")]
 pub struct KeyValue<'a> {
     #[serde(borrow)]
     pub key: Cow<'a, str>,
+    pub value: Value<'a>,
+}
+
+/// Any value that is not a count is text, as people would read it.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub enum Value<'a> {
+    Text(#[serde(borrow)] Cow<'a, str>),
+    Number(u64),
+}
+
+#[derive(Deserialize)]
+struct WrittenPair<'a> {
     #[serde(borrow)]
-    pub value: Option<AnyValue<'a>>,
+    key: Cow<'a, str>,
+    #[serde(borrow)]
+    value: Option<AnyValue<'a>>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct AnyValue<'a> {
+struct AnyValue<'a> {
     #[serde(borrow)]
     string_value: Option<Text<'a>>,
     int_value: Option<Integer>,
@@ -103,21 +120,54 @@ struct List<T> {
     values: Vec<T>,
 }
 
-impl KeyValue<'_> {
-    pub fn number(&self) -> Option<u64> {
-        self.value.as_ref()?.int_value?.0.try_into().ok()
-    }
-
-    /// Any value, as people would read it.
-    pub fn text(&self) -> Cow<'_, str> {
-        self.value.as_ref().map(AnyValue::text).unwrap_or_default()
+impl Document<'_> {
+    pub(super) fn without_spans(self) -> Document<'static> {
+        let owned = |KeyValue { key, value }: KeyValue| KeyValue {
+            key: key.into_owned().into(),
+            value: match value {
+                Value::Text(text) => Value::Text(text.into_owned().into()),
+                Value::Number(number) => Value::Number(number),
+            },
+        };
+        let group = |group: ResourceSpans| ResourceSpans {
+            resource: group
+                .resource
+                .map(|it| Resource { attributes: it.attributes.into_iter().map(owned).collect() }),
+            scope_spans: group
+                .scope_spans
+                .iter()
+                .map(|_| ScopeSpans { spans: Vec::new() })
+                .collect(),
+        };
+        Document { resource_spans: self.resource_spans.into_iter().map(group).collect() }
     }
 }
 
-impl AnyValue<'_> {
-    fn text(&self) -> Cow<'_, str> {
+impl Value<'_> {
+    pub fn number(&self) -> Option<u64> {
+        if let Self::Number(number) = self { Some(*number) } else { None }
+    }
+
+    pub fn text(&self) -> Cow<'_, str> {
+        match self {
+            Self::Text(text) => Cow::Borrowed(text),
+            Self::Number(number) => number.to_string().into(),
+        }
+    }
+}
+
+impl<'a> From<WrittenPair<'a>> for KeyValue<'a> {
+    fn from(WrittenPair { key, value }: WrittenPair<'a>) -> Self {
+        let number = value.as_ref().and_then(|value| value.int_value?.0.try_into().ok());
+        let text = || Value::Text(value.as_ref().map(AnyValue::text).unwrap_or_default());
+        Self { key, value: number.map_or_else(text, Value::Number) }
+    }
+}
+
+impl<'a> AnyValue<'a> {
+    fn text(&self) -> Cow<'a, str> {
         if let Some(Text(text)) = &self.string_value {
-            return Cow::Borrowed(text);
+            return text.clone();
         }
         let scalars = [
             self.int_value.map(|Integer(number)| number.to_string()),
@@ -129,16 +179,21 @@ impl AnyValue<'_> {
         let pairs = self.kvlist_value.iter().flat_map(|list| &list.values);
         let parts = (scalars.into_iter().flatten())
             .chain(items.map(|item| item.text().into_owned()))
-            .chain(pairs.map(|pair| format!("{}={}", pair.key, pair.text())));
+            .chain(pairs.map(|pair| format!("{}={}", pair.key, pair.value.text())));
         parts.collect::<Vec<_>>().join(", ").into()
     }
 }
 
 /// Written as a number or as text. It holds both signed and unsigned 64 bits.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Integer(i128);
 
 impl Integer {
+    pub(super) fn parse(text: &str) -> Option<Self> {
+        let number = text.parse::<u64>().map(i128::from);
+        number.or_else(|_| text.parse::<i64>().map(i128::from)).map(Self).ok()
+    }
+
     pub fn unsigned(self) -> u64 {
         self.0.try_into().unwrap_or(0)
     }
@@ -163,11 +218,8 @@ impl<'de> Deserialize<'de> for Integer {
             }
 
             fn visit_str<E: Error>(self, text: &str) -> Result<Integer, E> {
-                let number = text.parse::<u64>().map(i128::from);
-                number
-                    .or_else(|_| text.parse::<i64>().map(i128::from))
-                    .map(Integer)
-                    .map_err(E::custom)
+                Integer::parse(text)
+                    .ok_or_else(|| E::custom("a number is not an integer of 64 bits"))
             }
         }
         from.deserialize_any(Either)
@@ -175,16 +227,19 @@ impl<'de> Deserialize<'de> for Integer {
 }
 
 /// Written in hex. The empty text is all zeroes, which stands for none.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Id<const BYTES: usize>(pub [u8; BYTES]);
 
 impl<'de, const BYTES: usize> Deserialize<'de> for Id<BYTES> {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        let (Text(text), mut id) = (Text::deserialize(from)?, [0; BYTES]);
-        if !text.is_empty() {
-            const_hex::decode_to_slice(&*text, &mut id)
-                .map_err(|_| D::Error::custom(format!("an id is not {} hex digits", 2 * BYTES)))?;
-        }
-        Ok(Self(id))
+        Self::parse(&Text::deserialize(from)?.0)
+            .ok_or_else(|| D::Error::custom(format!("an id is not {} hex digits", 2 * BYTES)))
+    }
+}
+
+impl<const BYTES: usize> Id<BYTES> {
+    pub(super) fn parse(text: &str) -> Option<Self> {
+        let mut id = [0; BYTES];
+        (text.is_empty() || const_hex::decode_to_slice(text, &mut id).is_ok()).then_some(Self(id))
     }
 }

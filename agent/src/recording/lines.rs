@@ -144,8 +144,20 @@ impl Lines {
 
     fn read_line(&mut self, into: &mut Vec<u8>) -> io::Result<()> {
         self.number += 1;
-        let room = (LONGEST_LINE + 1).saturating_sub(into.len());
-        self.input.by_ref().take(room as u64).read_until(b'\n', into).map(drop)
+        // Not `read_until`, whose search is several times slower.
+        while into.len() <= LONGEST_LINE
+            && let held @ [_, ..] = self.input.fill_buf()?
+        {
+            let held = &held[..held.len().min(LONGEST_LINE + 1 - into.len())];
+            let end = memchr::memchr(b'\n', held);
+            let length = end.map_or(held.len(), |at| at + 1);
+            into.extend(&held[..length]);
+            self.input.consume(length);
+            if end.is_some() {
+                break;
+            }
+        }
+        Ok(())
     }
 
     /// Reports that a line from `read` could not be parsed.

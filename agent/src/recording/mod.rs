@@ -1,6 +1,7 @@
 //! Recordings: OTLP/JSON lines, as Borehole writes them and as other producers do.
 //! docs/recordings.md describes the format, which every later release must read.
 
+mod compact;
 mod decompress;
 pub mod json;
 mod lines;

@@ -33,7 +33,7 @@ impl Survey {
         let scopes = document.resource_spans.iter().flat_map(|group| &group.scope_spans);
         for span in scopes.flat_map(|scope| &scope.spans) {
             let named = span.attributes.iter().find(|pair| pair.key == key::TYPE);
-            let trace_type = named.and_then(|pair| pair.text().parse().ok());
+            let trace_type = named.and_then(|pair| pair.value.text().parse().ok());
             if self.types == TypeSet::ALL || trace_type.is_some_and(|it| self.types.contains(it)) {
                 self.last_end = self.last_end.max(span.end_time_unix_nano.unsigned());
             } else if let Some(key) = span_key(&span.trace_id.0, &span.span_id.0) {

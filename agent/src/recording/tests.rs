@@ -163,8 +163,22 @@ proptest! {
         }
         let added = [("service.name".to_owned(), text)];
         let line = span_lines(std::slice::from_ref(&trace), &added).unwrap().concat();
+        let line_text = str::from_utf8(&line)?;
+        prop_assert_eq!(super::compact::parse(line_text), Some(serde_json::from_str(line_text)?));
         let recorded: ExportTraceServiceRequest = serde_json::from_slice(&line).unwrap();
         prop_assert_eq!(&recorded, &export::batches(vec![trace], &added)[0].request);
+    }
+
+    #[test]
+    fn the_fast_way_agrees_with_serde_on_any_edit(at in 0..700usize, cut in 0..12usize, edit in r#"[]\[{}:,"\\ 1a-]{0,2}|"spans":\["#) {
+        let mut trace = Trace::chain(&[S3, Os]);
+        trace.spans[0].failed = true;
+        trace.spans[1].attributes.set(key::BYTES, 10);
+        let mut line = String::from_utf8(span_lines(&[trace], &[]).unwrap().concat())?;
+        line.replace_range(at.min(line.len())..(at + cut).min(line.len()), &edit);
+        if let Ok(document) = serde_json::from_str(&line) {
+            prop_assert_eq!(json::parse(line.as_bytes()), Ok(document));
+        }
     }
 
     #[test]
