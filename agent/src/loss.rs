@@ -25,6 +25,7 @@ losses! {
     StreamLost "stream_lost",
     ResponseUnpaired "response_unpaired",
     TlsConnection "tls_connection",
+    TlsUnplaced "tls_unplaced",
     TraceTableFull "trace_table_full",
     SpanLimit "span_limit",
     BlockUnmatched "block_unmatched",

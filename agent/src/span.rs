@@ -41,6 +41,8 @@ pub mod key {
         USER_AGENT = "user_agent.original",
         CLIENT_ADDRESS = "client.address",
         CLIENT_PORT = "client.port",
+        SERVER_ADDRESS = "server.address",
+        PROTOCOL_VERSION = "network.protocol.version",
         SERVER_PORT = "server.port",
         USER = "user.id",
         ERROR = "error.type",
@@ -147,8 +149,7 @@ pub struct Span {
     pub parent: Option<SpanId>,
     pub name: Cow<'static, str>,
     pub trace_type: TraceType,
-    /// Whether this is a call that the server answered.
-    pub served: bool,
+    pub kind: SpanKind,
     /// Nanoseconds since the Unix epoch.
     pub start: u64,
     pub end: u64,
@@ -158,11 +159,12 @@ pub struct Span {
     pub drive_length: Option<usize>,
 }
 
-impl Span {
-    /// OTLP's number for SERVER or INTERNAL.
-    pub fn otlp_kind(&self) -> i32 {
-        if self.served { 2 } else { 1 }
-    }
+/// With OTLP's numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SpanKind {
+    Internal = 1,
+    Server = 2,
+    Client = 3,
 }
 
 #[derive(Clone, Debug)]
@@ -197,7 +199,7 @@ impl Trace {
             parent: (id > 1).then(|| (id - 1).into()),
             name: trace_type.name().into(),
             trace_type: *trace_type,
-            served: id == 1,
+            kind: if id == 1 { SpanKind::Server } else { SpanKind::Internal },
             start: 0,
             end: 1,
             failed: false,

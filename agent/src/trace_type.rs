@@ -5,7 +5,7 @@ use std::{fmt, str::FromStr};
 use crate::text;
 
 macro_rules! trace_types {
-    ($($variant:ident $name:literal,)+) => {
+    ($($variant:ident $name:literal $meaning:literal,)+) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Deserialize)]
         #[serde(try_from = "String")]
         pub enum TraceType { $($variant,)+ }
@@ -16,17 +16,47 @@ macro_rules! trace_types {
             pub fn name(self) -> &'static str {
                 match self { $(Self::$variant => $name,)+ }
             }
+
+            pub fn meaning(self) -> &'static str {
+                match self { $(Self::$variant => $meaning,)+ }
+            }
         }
     };
 }
 
 trace_types! {
-    Admin "Admin", BatchExpire "BatchExpire", BatchKeyRotation "BatchKeyRotation",
-    BatchReplication "BatchReplication", Bootstrap "Bootstrap", Decommission "Decommission",
-    Disk "Disk", Formatting "Formatting", Ftp "FTP", Healing "Healing", Iam "IAM", Ilm "ILM",
-    Internal "Internal", Kms "KMS", Network "Network", Object "Object", Os "OS",
-    Rebalance "Rebalance", Replication "Replication", ReplicationResync "ReplicationResync",
-    Rpc "RPC", S3 "S3", Scanner "Scanner", Storage "Storage", Tables "Tables", Wait "Wait",
+    Admin "Admin" "requests to the admin API and the console",
+    BatchExpire "BatchExpire" "batch jobs that expire objects",
+    BatchKeyRotation "BatchKeyRotation" "batch jobs that rotate objects' encryption keys",
+    BatchReplication "BatchReplication" "batch jobs that copy objects to or from another server",
+    Bootstrap "Bootstrap" "the steps of a server's start",
+    Decommission "Decommission" "moving objects off a pool that is being retired",
+    Disk "Disk" "block requests, from queueing to completion",
+    Formatting "Formatting" "loading and writing the drives' format",
+    Ftp "FTP" "FTP and SFTP commands",
+    Healing "Healing" "checking and rebuilding objects, buckets and drives",
+    Iam "IAM" "policy checks, changes to users and policies, and STS requests",
+    Ilm "ILM" "lifecycle expiry, and transition to a tier",
+    Internal "Internal" "the server's own objects, health checks, and calls between nodes",
+    Kms "KMS" "key generation and decryption, and requests to the KMS API",
+    Network "Network" "webhooks, and other HTTP requests that the server sends",
+    Object "Object" "calls of the object layer",
+    Os "OS" "system calls on files",
+    Rebalance "Rebalance" "moving objects to even out pools",
+    Replication "Replication" "copying new objects and deletes to a replication target",
+    ReplicationResync "ReplicationResync" "copying a whole bucket to its replication target again",
+    Rpc "RPC" "Hadoop and gRPC calls",
+    S3 "S3" "S3 requests",
+    Scanner "Scanner" "the background scan of all objects",
+    Storage "Storage" "calls on one drive",
+    Tables "Tables" "requests to an Iceberg REST catalog",
+    Wait "Wait" "locks, sleeps and pauses",
+}
+
+impl TraceType {
+    pub fn span_name(self, operation: &str) -> String {
+        format!("{}.{operation}", self.name().to_lowercase())
+    }
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -8,6 +8,7 @@ pub mod kind {
     pub const FILE: u32 = 2;
     pub const SPAWN: u32 = 3;
     pub const BLOCK: u32 = 4;
+    pub const FUNCTION: u32 = 5;
 }
 
 /// Values of [`SocketEvent::action`].
@@ -53,14 +54,16 @@ pub struct Context {
     pub connection: u32,
     /// The TCP sequence number that the connection's reader had reached.
     pub read_to: u32,
-    /// When the reader started this line of goroutines; 0 in the reader itself.
+    /// The HTTP/2 stream, or 0.
+    pub stream: u64,
+    /// When this line of goroutines was started; 0 in the task that the context was made for.
     pub branched: u64,
     /// The sampling of the work; see [`crate::policy`].
     pub draw: u64,
 }
 
 impl Context {
-    pub const NONE: Self = Self { connection: 0, read_to: 0, branched: 0, draw: 0 };
+    pub const NONE: Self = Self { connection: 0, read_to: 0, stream: 0, branched: 0, draw: 0 };
 }
 
 /// Followed by the bytes that were copied, which may be fewer than `length`.
@@ -76,12 +79,20 @@ pub struct SocketEvent {
     pub connection: u32,
     pub action: u16,
     /// 1 when this record continues the call of the one before it.
-    pub continued: u16,
+    pub continued: u8,
+    /// 1 when the connection has TLS, and the bytes and their places are those of its plain text.
+    pub encrypted: u8,
     /// The TCP sequence number of each direction, just before these bytes.
     pub read_at: u32,
     pub write_at: u32,
     /// The bytes of the stream that this record accounts for.
     pub length: u32,
+    pub endpoints: Endpoints,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Endpoints {
     pub local_port: u16,
     /// In network byte order.
     pub peer_port: [u8; 2],
@@ -116,6 +127,25 @@ pub struct SpawnEvent {
     pub parent: Task,
     pub child: Task,
     pub context: Context,
+    pub stack_length: u64,
+    pub stack: [u64; SPAWN_FRAMES],
+}
+
+/// A probe in a Go function was passed. What the fields hold depends on its [`crate::hooks`].
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct FunctionEvent {
+    pub header: Header,
+    pub task: Task,
+    pub context: Context,
+    pub cookie: u64,
+    /// A request's method after a byte with its length, or a response's status.
+    pub value: u64,
+    pub endpoints: Endpoints,
+    pub padding: u32,
+    pub text_length: u64,
+    /// A string argument, or a request's host.
+    pub text: [u8; 128],
     pub stack_length: u64,
     pub stack: [u64; SPAWN_FRAMES],
 }

@@ -3,6 +3,7 @@
 #![no_std]
 
 pub mod events;
+pub mod hooks;
 pub mod maps;
 pub mod policy;
 pub mod settings;

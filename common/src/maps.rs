@@ -11,6 +11,7 @@ pub const RING_BYTES: u32 = 16 << 20;
 pub mod wants {
     pub const FILES: u32 = 1;
     pub const STACKS: u32 = 2;
+    pub const OPENSSL: u32 = 4;
 }
 
 /// Indexes of the loss counters.
@@ -18,7 +19,8 @@ pub mod loss {
     pub const RING_FULL: u32 = 0;
     pub const THREAD_TABLE_FULL: u32 = 1;
     pub const TASK_TABLE_FULL: u32 = 2;
-    pub const COUNT: u32 = 3;
+    pub const TLS_UNPLACED: u32 = 3;
+    pub const COUNT: u32 = 4;
 }
 
 /// A selected process. The offsets are 0 unless it is a Go program.
@@ -29,6 +31,25 @@ pub struct Process {
     pub g_goid: u32,
     pub g_m: u32,
     pub m_curg: u32,
+}
+
+/// Offsets in the structs of a Go program's standard library, each named `struct_field`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct GoLayout {
+    /// The address of the descriptor of `*net.TCPConn`.
+    pub tcp_connection_type: u64,
+    /// In `net.netFD`.
+    pub descriptor: u32,
+    pub server_connection: u32,
+    pub writer_state: u32,
+    pub state_stream: u32,
+    pub stream_id: u32,
+    pub client_connection: u32,
+    pub request_method: u32,
+    pub request_url: u32,
+    pub url_host: u32,
+    pub response_status: u32,
 }
 
 #[repr(C)]
@@ -62,7 +83,9 @@ pub struct Call {
     /// 1 when the call writes to the socket.
     pub sends: u16,
     /// 1 when the socket makes its caller wait, rather than fail with `EAGAIN`.
-    pub blocks: u16,
+    pub blocks: u8,
+    /// 1 when this is no system call, but a TLS library's read or write.
+    pub is_plain_text: u8,
     /// Bit `n` is set when operand `n` is a file.
     pub files: u32,
     pub wants: u32,

@@ -74,6 +74,9 @@ pub struct Registers {
     pub goroutine: u32,
     /// Where Go passes a function's second argument.
     pub go_second_argument: u32,
+    /// Go's first argument, and the first result of Go and of C.
+    pub first_word: u32,
+    pub c_arguments: [u32; 5],
 }
 
 #[repr(C)]
@@ -85,6 +88,8 @@ pub struct Settings {
     pub flush_sequence: u32,
     /// The inode of the agent's PID namespace, or 0 for the initial one.
     pub pid_namespace: u32,
+    /// 1 when the agent looks for servers that it was not given the pids of.
+    pub announces_every_exec: u32,
 }
 
 /// System call numbers are below this on every supported architecture.

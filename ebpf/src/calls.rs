@@ -21,7 +21,7 @@ use crate::{
     processes::{current_thread, selected},
     ring, sampling,
     settings::{setting, shape_of},
-    sockets, tasks, totals,
+    sockets, tasks, tls, totals,
     trace_headers::Scan,
 };
 
@@ -75,6 +75,14 @@ fn own_or_new<V: Pod>(table: &HashMap<u32, V>) -> Option<&'static mut V> {
     own(table)
 }
 
+/// The current thread's records, for a probe that runs between its system calls.
+#[inline(always)]
+pub fn scratch() -> Option<(&'static mut Call, &'static mut Workspace)> {
+    let call = own_or_new(&CALLS)?;
+    call.start = 0;
+    Some((call, own_or_new(&WORKSPACES)?))
+}
+
 #[inline(always)]
 pub fn in_flight() -> Option<&'static mut Call> {
     own(&CALLS).filter(|call| call.start != 0)
@@ -123,6 +131,7 @@ fn enter(registers: u64, number: u64) -> Option<()> {
     let call = own_or_new(&CALLS)?;
     call.start = 0;
     call.socket = 0;
+    call.is_plain_text = 0;
     call.files = 0;
     call.bios = 0;
     call.device = 0;
@@ -134,6 +143,9 @@ fn enter(registers: u64, number: u64) -> Option<()> {
     }
     note_operand(call, &shape, 0);
     note_operand(call, &shape, 1);
+    if call.wants & wants::OPENSSL != 0 && call.socket != 0 {
+        tls::note_socket(pid, call.arguments[0] as u32, call.connection);
+    }
     if call.wants & wants::FILES == 0 {
         call.files = 0;
     }

@@ -1,5 +1,7 @@
 //! What a file descriptor of the current process stands for.
 
+use borehole_common::events::Endpoints;
+
 use crate::{memory::kernel, processes::current_task_struct, settings::member};
 
 const TYPE_MASK: u16 = 0o170_000;
@@ -11,7 +13,7 @@ const ANONYMOUS_INODE_MAGIC: u64 = 0x0904_1934;
 const O_NONBLOCK: u32 = 0o4000;
 const IPPROTO_TCP: u16 = 6;
 const AF_INET: u16 = 2;
-pub const AF_INET6: u16 = 10;
+const AF_INET6: u16 = 10;
 
 pub enum Descriptor {
     File {
@@ -22,6 +24,10 @@ pub enum Descriptor {
         socket: u64,
         inode: u32,
         blocks: bool,
+    },
+    /// A TCP connection that the process made.
+    Dialled {
+        socket: u64,
     },
     Other,
 }
@@ -56,8 +62,13 @@ pub fn classify(descriptor: u64) -> Descriptor {
         SOCKET => {
             let socket =
                 kernel(member!(kernel::<u64>(member!(file, file_private_data)), socket_sk));
-            if !is_accepted_tcp(socket) {
+            if !is_tcp(socket) {
                 return Descriptor::Other;
+            }
+            // An accepted socket inherits its listener's backlog and a dialled one has none, which
+            // tells them apart even when they were opened before the agent started.
+            if kernel::<u32>(member!(socket, sock_max_ack_backlog)) == 0 {
+                return Descriptor::Dialled { socket };
             }
             Descriptor::Connection {
                 socket,
@@ -69,11 +80,18 @@ pub fn classify(descriptor: u64) -> Descriptor {
     }
 }
 
-/// An accepted socket inherits its listener's backlog and a dialled one has none, which tells
-/// them apart even when they were opened before the agent started.
 #[inline(always)]
-fn is_accepted_tcp(socket: u64) -> bool {
+fn is_tcp(socket: u64) -> bool {
     matches!(kernel(member!(socket, sock_family)), AF_INET | AF_INET6)
         && kernel::<u16>(member!(socket, sock_protocol)) == IPPROTO_TCP
-        && kernel::<u32>(member!(socket, sock_max_ack_backlog)) != 0
+}
+
+#[inline(always)]
+pub fn endpoints(socket: u64, into: &mut Endpoints) {
+    into.local_port = kernel(member!(socket, sock_num));
+    into.peer_port = kernel(member!(socket, sock_dport));
+    into.peer_address = match kernel(member!(socket, sock_family)) {
+        AF_INET6 => kernel(member!(socket, sock_v6_daddr)),
+        _ => [0, 0, 0xffff_u32.to_be(), kernel(member!(socket, sock_daddr))],
+    };
 }

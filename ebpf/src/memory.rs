@@ -3,9 +3,10 @@
 use core::mem::MaybeUninit;
 
 use aya_ebpf::{
+    EbpfContext,
     helpers::generated::{
-        bpf_ktime_get_boot_ns, bpf_probe_read_kernel, bpf_probe_read_kernel_str,
-        bpf_probe_read_user, bpf_probe_read_user_str,
+        bpf_get_attach_cookie, bpf_ktime_get_boot_ns, bpf_probe_read_kernel,
+        bpf_probe_read_kernel_str, bpf_probe_read_user, bpf_probe_read_user_str,
     },
     maps::HashMap,
 };
@@ -23,6 +24,13 @@ pub fn fresh<T: Copy>(value: &T) -> T {
 pub fn now() -> u64 {
     // SAFETY: the helper takes no arguments.
     unsafe { bpf_ktime_get_boot_ns() }
+}
+
+/// The number that the agent gave this probe.
+#[inline(always)]
+pub fn cookie(probe: &impl EbpfContext) -> u64 {
+    // SAFETY: the argument is the running program's own context.
+    unsafe { bpf_get_attach_cookie(probe.as_ptr()) }
 }
 
 #[inline(always)]

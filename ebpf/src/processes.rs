@@ -4,7 +4,7 @@
 use aya_ebpf::{
     helpers::{bpf_get_current_pid_tgid, generated::bpf_get_current_task},
     macros::{btf_tracepoint, map},
-    maps::HashMap,
+    maps::{HashMap, RingBuf},
     programs::BtfTracePointContext,
 };
 use aya_log_ebpf::debug;
@@ -22,6 +22,11 @@ const MAX_NAMESPACE_DEPTH: u64 = 32;
 #[map]
 static PROCESSES: HashMap<u32, Process> = HashMap::with_max_entries(MAX_PROCESSES, 0);
 
+/// The pids of processes that have started a program, so that a server is caught as it starts.
+/// The size is the largest page's.
+#[map]
+static EXECS: RingBuf = RingBuf::with_byte_size(64 << 10, 0);
+
 #[inline(always)]
 pub fn current_task_struct() -> u64 {
     // SAFETY: the helper takes no arguments.
@@ -34,11 +39,16 @@ pub fn current_thread() -> u32 {
 }
 
 #[inline(always)]
-pub fn selected() -> Option<(u32, Process)> {
-    let pid = match setting!(pid_namespace) {
+fn current_pid() -> u32 {
+    match setting!(pid_namespace) {
         0 => (bpf_get_current_pid_tgid() >> 32) as u32,
         namespace => pid_in(namespace),
-    };
+    }
+}
+
+#[inline(always)]
+pub fn selected() -> Option<(u32, Process)> {
+    let pid = current_pid();
     Some((pid, lookup(&PROCESSES, &pid)?))
 }
 
@@ -77,11 +87,16 @@ fn sched_process_exit(context: BtfTracePointContext) -> i32 {
 // sched_process_exec(struct task_struct *task, pid_t old_pid, struct linux_binprm *)
 #[btf_tracepoint(function = "sched_process_exec")]
 fn sched_process_exec(context: BtfTracePointContext) -> i32 {
-    let Some((pid, _)) = selected() else { return 0 };
-    // A thread that calls exec takes the leader's id, so its own would never be seen to exit.
-    calls::forget(context.arg::<u32>(1));
-    if PROCESSES.remove(pid).is_ok() {
+    let pid = current_pid();
+    let was_selected = PROCESSES.remove(pid).is_ok();
+    if was_selected {
+        // A thread that calls exec takes the leader's id, so its own would never be seen to exit.
+        calls::forget(context.arg::<u32>(1));
         debug!(&context, "process {} started another program", pid);
+    }
+    // A full ring loses nothing: the agent also looks for new processes on a timer.
+    if was_selected || (pid != 0 && setting!(announces_every_exec) != 0) {
+        let _ = EXECS.output::<u32>(pid, 0);
     }
     0
 }

@@ -24,23 +24,28 @@ fn judged(random: u64, threshold: u64) -> u64 {
 }
 
 #[inline(always)]
-pub fn draw_request(policy: &Policy, first_letter: u8) -> u64 {
+pub fn draw(threshold: u64) -> u64 {
     // SAFETY: the helper takes no arguments.
     let half = || u64::from(unsafe { bpf_get_prandom_u32() });
+    judged((half() << 32 | half()) & RANDOM, threshold)
+}
+
+#[inline(always)]
+pub fn draw_request(policy: &Policy, first_letter: u8) -> u64 {
     let mut threshold = policy.unknown_method;
     for (letter, own) in METHOD_LETTERS.into_iter().zip(&policy.by_method) {
         if letter == first_letter {
             threshold = crate::memory::fresh(own);
         }
     }
-    judged((half() << 32 | half()) & RANDOM, threshold)
+    draw(threshold)
 }
 
-/// The draw that a task's work goes by. Background work has no beginning to draw at, so all of a
-/// process's shares one draw for about four seconds.
+/// The draw that a task's work goes by. Background work that has no known beginning to draw at
+/// shares one draw for about four seconds.
 #[inline(always)]
 pub fn draw_of(policy: &Policy, context: &Context, pid: u32, time: u64) -> u64 {
-    if context.connection != 0 {
+    if context.connection != 0 || context.draw != 0 {
         // Judged again, so that a higher rate reaches work that outlives its request.
         return context.draw | judged(context.draw & RANDOM, policy.background);
     }

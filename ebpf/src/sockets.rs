@@ -4,13 +4,13 @@
 use borehole_common::{
     events::{Context, SocketEvent, action, kind},
     maps::Call,
-    settings::{NO_ARGUMENT, buffer, effect},
+    settings::{CallShape, NO_ARGUMENT, Operand, buffer, effect},
 };
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
     calls::{Workspace, argument},
-    descriptors::AF_INET6,
+    descriptors::endpoints,
     memory::{copy_user, fresh, kernel, user},
     ring,
     settings::{member, shape_of},
@@ -25,11 +25,17 @@ const MOST_STEPS: usize = 96;
 
 const UNREPORTED: u16 = 0;
 const EINTR: i64 = 4;
-const EAGAIN: i64 = 11;
 /// `MSG_OOB`, `MSG_PEEK` and `MSG_ERRQUEUE`: reads that do not advance the stream.
 const NOT_CONSUMING: u64 = 0x1 | 0x2 | 0x2000;
 const MSGHDR_IOV: u64 = 16;
 const IOVEC_SIZE: u64 = 16;
+const PLAIN_TEXT: CallShape = CallShape {
+    operands: [Operand { descriptor: NO_ARGUMENT, path: NO_ARGUMENT }; 2],
+    effect: effect::READ,
+    buffer: buffer::FLAT,
+    flags: NO_ARGUMENT,
+    opens: 0,
+};
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -54,13 +60,7 @@ pub fn begin(call: &mut Call, record: &mut Record) {
     let socket = call.socket;
     call.read_at = kernel(member!(socket, tcp_copied_seq));
     call.write_at = kernel(member!(socket, tcp_write_seq));
-    let event = &mut record.event;
-    event.local_port = kernel(member!(socket, sock_num));
-    event.peer_port = kernel(member!(socket, sock_dport));
-    event.peer_address = match kernel(member!(socket, sock_family)) {
-        AF_INET6 => kernel(member!(socket, sock_v6_daddr)),
-        _ => [0, 0, 0xffff_u32.to_be(), kernel(member!(socket, sock_daddr))],
-    };
+    endpoints(socket, &mut record.event.endpoints);
 }
 
 /// The steps share nothing but memory. Older verifiers would otherwise walk each loop once for
@@ -82,21 +82,19 @@ fn describe(call: &Call, workspace: &mut Workspace, end: u64, result: i64) {
     record.event.action = UNREPORTED;
     workspace.scan.aim(0, 0);
     let shape = shape_of(call.number.into());
+    let shape = if call.is_plain_text != 0 { PLAIN_TEXT } else { shape };
     let sends = call.sends != 0;
     let peeks = shape.flags != NO_ARGUMENT && argument(call, shape.flags) & NOT_CONSUMING != 0;
     if peeks || result == -EINTR || (sends && result == 0) {
         return;
     }
-    record.event.waiting_since = turns::note_readiness(call, result != -EAGAIN);
-    if result == -EAGAIN {
+    if !turns::place(call, &mut record.event, end, result) {
         return;
     }
     let event = &mut record.event;
     event.header = ring::header(kind::SOCKET, call.pid, end);
     event.task = call.task;
     event.connection = call.connection;
-    event.read_at = call.read_at;
-    event.write_at = call.write_at;
     event.continued = 0;
     event.action = match result {
         _ if shape.effect == effect::CLOSE => action::CLOSED,
@@ -162,7 +160,7 @@ fn moved(call: &Call) -> u32 {
 fn claim(call: &Call, length: u32, draw: u64) {
     if call.context.connection != call.connection || call.context.branched == 0 {
         let read_to = call.read_at.wrapping_add(length);
-        let context = Context { connection: call.connection, read_to, branched: 0, draw };
+        let context = Context { connection: call.connection, read_to, draw, ..Context::NONE };
         tasks::bind(call.pid, &call.task, context);
     }
 }

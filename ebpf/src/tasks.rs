@@ -28,7 +28,7 @@ use crate::{
 static TASKS: HashMap<TaskKey, TaskContext> = HashMap::with_max_entries(65_536, 0);
 
 #[inline(always)]
-fn key(pid: u32, slot: u64) -> TaskKey {
+pub fn key(pid: u32, slot: u64) -> TaskKey {
     TaskKey { pid: pid.into(), slot }
 }
 
@@ -98,7 +98,7 @@ fn goroutine_started(probe: ProbeContext) -> u32 {
     let parent = current(&process, registers);
     let child = goroutine(&process, kernel(registers + setting!(registers.go_second_argument)));
     let mut context = context_of(pid, &parent);
-    if context.connection == 0 {
+    if context.connection == 0 && context.draw == 0 {
         let _ = TASKS.remove(key(pid, child.slot));
     } else {
         if context.branched == 0 {

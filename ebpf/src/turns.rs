@@ -2,13 +2,15 @@
 //! after a response, and there its sampling is drawn.
 
 use aya_ebpf::{macros::map, maps::LruHashMap};
-use borehole_common::{maps::Call, policy::DETAILED};
+use borehole_common::{events::SocketEvent, maps::Call, policy::DETAILED};
 use bytemuck::{Pod, Zeroable};
 
-use crate::{memory::user, sampling, trace_headers::Scan};
+use crate::{calls::blank, memory::user, sampling, trace_headers::Scan};
 
 /// After the direction of traffic changes, this much is copied whole: the largest head, and more.
 const HEAD_WINDOW: u32 = 68 * 1024;
+const EAGAIN: i64 = 11;
+const FRAME_HEADER: u32 = 9;
 const TLS_APPLICATION_DATA: u8 = 0x17;
 
 #[repr(C)]
@@ -21,6 +23,16 @@ struct Turn {
     window_left: u32,
     answered: u32,
     scanned: u32,
+    /// Nanoseconds of such waiting that have not been reported.
+    waited: [u64; 2],
+    /// Set once plain text has been seen. From then on, that is the stream.
+    encrypted: u32,
+    /// Set once HTTP/2's preface has been seen.
+    framed: u32,
+    /// How far the plain text has been read, and written.
+    plain_text_at: [u32; 2],
+    /// What is left of an HTTP/2 DATA frame, in each direction.
+    data_left: [u32; 2],
 }
 
 // An evicted connection gets a new window and a new draw; the agent notices the second.
@@ -34,27 +46,76 @@ pub struct Traffic {
     pub contiguous: u64,
 }
 
-/// Returns the connection's draw, and how much of the head window was left before this call.
+#[inline(always)]
+fn known(connection: u32) -> Option<&'static mut Turn> {
+    // SAFETY: RCU keeps the entry's memory until the program ends, and it is plain numbers.
+    TURNS.get_ptr_mut(connection).map(|turn| unsafe { &mut *turn })
+}
+
+#[inline(always)]
+fn known_or_new(connection: u32) -> Option<&'static mut Turn> {
+    known(connection).or_else(|| {
+        let _ = TURNS.insert(connection, blank::<Turn>()?, 0);
+        let turn = known(connection)?;
+        (turn.window_left, turn.answered) = (HEAD_WINDOW, 1);
+        Some(turn)
+    })
+}
+
+/// Gives a TLS library's call its place in the plain text. That is counted from where TCP was,
+/// so it cannot seem to go back if the connection is evicted.
+#[inline(never)]
+pub fn place_plain_text(call: &mut Call, length: u32) -> Option<()> {
+    let turn = known_or_new(call.connection)?;
+    if turn.encrypted == 0 {
+        (turn.encrypted, turn.window_left, turn.answered) = (1, HEAD_WINDOW, 1);
+        turn.plain_text_at = [call.read_at, call.write_at];
+    }
+    [call.read_at, call.write_at] = turn.plain_text_at;
+    let at = &mut turn.plain_text_at[usize::from(call.sends) % 2];
+    *at = at.wrapping_add(length);
+    Some(())
+}
+
+/// Fills in a call's place in the stream, and how long it waited for the peer. Returns whether it
+/// is to be reported, which one that moved nothing yet, or only cipher text, is not.
+#[inline(never)]
+pub fn place(call: &Call, event: &mut SocketEvent, end: u64, result: i64) -> bool {
+    (event.read_at, event.write_at, event.waiting_since, event.encrypted) =
+        (call.read_at, call.write_at, 0, 0);
+    let Some(turn) = known(call.connection) else { return result != -EAGAIN };
+    let direction = usize::from(call.sends) % 2;
+    if call.is_plain_text == 0 {
+        let since = if call.blocks != 0 { call.start } else { turn.waiting_since[direction] };
+        if result == -EAGAIN {
+            turn.waiting_since[direction] = if since == 0 { call.start } else { since };
+            return false;
+        }
+        turn.waiting_since[direction] = 0;
+        turn.waited[direction] += if since == 0 { 0 } else { end - since };
+        if turn.encrypted != 0 {
+            [event.read_at, event.write_at] = turn.plain_text_at;
+            if result > 0 {
+                return false;
+            }
+        }
+    }
+    event.encrypted = turn.encrypted as u8;
+    let waited = core::mem::take(&mut turn.waited[direction]);
+    event.waiting_since = if waited == 0 { 0 } else { end - waited };
+    true
+}
+
+/// Returns the connection's draw, and how much of the call has to be copied for its heads.
 /// Aims `scan` at the call if it may hold a caller's wish.
 #[inline(always)]
 pub fn advance(call: &Call, traffic: &Traffic, scan: &mut Scan) -> Option<(u64, u32)> {
-    let turn = match TURNS.get_ptr_mut(call.connection) {
-        Some(turn) => turn,
-        None => {
-            let new = Turn {
-                draw: 0,
-                waiting_since: [0; 2],
-                sends: call.sends.into(),
-                window_left: HEAD_WINDOW,
-                answered: 1,
-                scanned: 0,
-            };
-            let _ = TURNS.insert(call.connection, new, 0);
-            TURNS.get_ptr_mut(call.connection)?
-        }
-    };
-    // SAFETY: RCU keeps the entry's memory until the program ends, and it is plain numbers.
-    let turn = unsafe { &mut *turn };
+    let turn = known_or_new(call.connection)?;
+    if turn.framed != 0 {
+        let is_data =
+            is_inside_data_frame(&mut turn.data_left[usize::from(call.sends) % 2], traffic);
+        return Some((turn.draw, if is_data { 0 } else { traffic.length }));
+    }
     if turn.sends != u32::from(call.sends) {
         (turn.sends, turn.window_left) = (call.sends.into(), HEAD_WINDOW);
     }
@@ -71,13 +132,31 @@ pub fn advance(call: &Call, traffic: &Traffic, scan: &mut Scan) -> Option<(u64, 
     Some((turn.draw, window))
 }
 
+/// HTTP/2 can have a head anywhere, so only a call that one DATA frame covers is spared a full
+/// copy. If a body passes for such a frame, the agent finds a gap and counts the loss.
+#[inline(never)]
+fn is_inside_data_frame(left: &mut u32, traffic: &Traffic) -> bool {
+    if *left == 0 && traffic.length >= FRAME_HEADER {
+        // A length below 1 MiB, type 0, no flag but END_STREAM, and an odd stream below 2^24.
+        let start = u64::from_be_bytes(user(traffic.address));
+        if start & 0xf000_00ff_feff_0000 == 0 && user::<u8>(traffic.address + 8) & 1 == 1 {
+            *left = (start >> 40) as u32 + FRAME_HEADER;
+        }
+    }
+    let is_inside = *left >= traffic.length;
+    *left = left.saturating_sub(traffic.length);
+    is_inside
+}
+
 #[inline(always)]
 fn read(turn: &mut Turn, traffic: &Traffic, scan: &mut Scan) -> Option<()> {
     let policy = sampling::policy()?;
     if turn.answered != 0 {
         turn.answered = 0;
         // With pipelining, what follows a response can be the body of a request that has begun.
-        let [first, second]: [u8; 2] = user(traffic.address);
+        let start: [u8; 4] = user(traffic.address);
+        let [first, second, ..] = start;
+        turn.framed = (u32::from_ne_bytes(start) == u32::from_ne_bytes(*b"PRI ")).into();
         let is_method =
             first.is_ascii_uppercase() && (traffic.length == 1 || second.is_ascii_uppercase());
         if is_method || turn.draw == 0 || first == TLS_APPLICATION_DATA {
@@ -95,27 +174,11 @@ fn read(turn: &mut Turn, traffic: &Traffic, scan: &mut Scan) -> Option<()> {
     Some(())
 }
 
-/// Notes whether the peer was ready for a call. Returns since when the call has waited, or 0.
-#[inline(never)]
-pub fn note_readiness(call: &Call, was_ready: bool) -> u64 {
-    if call.blocks != 0 {
-        return call.start;
-    }
-    let Some(turn) = TURNS.get_ptr_mut(call.connection) else { return 0 };
-    // SAFETY: as in `advance`.
-    let since = unsafe { &mut (*turn).waiting_since[usize::from(call.sends) % 2] };
-    if !was_ready && *since == 0 {
-        *since = call.start;
-    }
-    if was_ready { core::mem::take(since) } else { 0 }
-}
-
 /// Has the connection's request reported in detail after all, if the limit allows.
 #[inline(always)]
 pub fn follow_caller(connection: u32, time: u64) -> Option<u64> {
     sampling::may_follow_caller(sampling::policy()?, time).then_some(())?;
-    // SAFETY: as in `advance`.
-    let turn = unsafe { &mut *TURNS.get_ptr_mut(connection)? };
+    let turn = known(connection)?;
     turn.draw |= DETAILED;
     Some(turn.draw)
 }

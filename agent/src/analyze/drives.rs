@@ -10,7 +10,7 @@ use super::{
     tree::Tree,
 };
 use crate::{
-    profile::PROFILES,
+    profile,
     span::key,
     trace_type::TraceType::{Disk, Os},
 };
@@ -113,7 +113,9 @@ impl Drives {
                 continue;
             } else if is_outside_storage(tree, index) && self.by_path(host, &node.span).is_none() {
                 let path = node.span.text(key::FILE_PATH).unwrap_or_default();
-                let markers = PROFILES.iter().filter_map(|profile| profile.drive_marker.as_deref());
+                let markers = profile::all()
+                    .iter()
+                    .filter_map(|profile| profile.paths.drive_marker.as_deref());
                 let root = markers
                     .filter_map(|marker| path.split_once(marker)?.0.strip_suffix('/'))
                     .next();

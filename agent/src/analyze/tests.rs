@@ -6,7 +6,7 @@ use super::{critical_path, load::load, *};
 use crate::{
     present::{html, report},
     recording::{span_lines, tests::lines_of},
-    span::{Attributes, Trace, key},
+    span::{Attributes, SpanKind, Trace, key},
     trace_type::TraceType::{self, Os, S3, Scanner, Storage},
 };
 
@@ -20,7 +20,8 @@ impl Sketch {
     fn new(id: u64, name: &'static str, trace_type: TraceType, times: [u64; 2]) -> Self {
         let mut sketch = Self(Trace { id: u128::from(id).into(), ..Trace::chain(&[]) });
         sketch.add(None, name, trace_type, times);
-        sketch.0.spans[0].served = trace_type == S3;
+        sketch.0.spans[0].kind =
+            if trace_type == S3 { SpanKind::Server } else { SpanKind::Internal };
         sketch
     }
 
@@ -33,8 +34,8 @@ impl Sketch {
     ) -> u64 {
         let (id, mut span) =
             (self.0.spans.len() as u64 + 1, Trace::chain(&[trace_type]).spans.remove(0));
-        (span.id, span.parent, span.name, span.served) =
-            (id.into(), parent.map(Into::into), name.into(), false);
+        (span.id, span.parent, span.name, span.kind) =
+            (id.into(), parent.map(Into::into), name.into(), SpanKind::Internal);
         (span.start, span.end) = (EPOCH + start * MS, EPOCH + end * MS);
         self.0.spans.push(span);
         id

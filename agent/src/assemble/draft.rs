@@ -1,8 +1,13 @@
 //! A trace that can still grow, and when it stops doing so.
 
-use std::time::Duration;
+use std::{rc::Rc, time::Duration};
 
-use super::{spans::Endpoints, tree::Tree};
+use super::{
+    budget::Budget,
+    lineage::{Place, Scope},
+    spans::Endpoints,
+    tree::{NodeId, Tree},
+};
 use crate::{
     capture::{
         KernelTime,
@@ -25,12 +30,22 @@ pub type DraftId = u64;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Group {
     Scope(u64),
-    Task { slot: u64, goid: u64 },
+    /// A scope that will end, and so is not cut short.
+    Piece(u64),
+    Task {
+        slot: u64,
+        goid: u64,
+    },
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Origin {
-    Request { connection: u32 },
+    Request {
+        connection: u32,
+        stream: u64,
+    },
+    /// It was taken for a request, and is none.
+    Withdrawn,
     Background(Group),
 }
 
@@ -49,6 +64,13 @@ pub struct Draft {
     pub exchange: Option<(Box<Exchange>, Endpoints)>,
     pub tree: Tree,
     pub incomplete: Option<&'static str>,
+    /// Its timed calls that may not have returned.
+    timed_calls: Vec<Rc<Scope>>,
+    /// For a request that the process sent to itself: the client span that sent it.
+    pub adopter: Option<(DraftId, NodeId)>,
+    /// How many such requests of its own are still open, and those that have closed.
+    pub awaited: usize,
+    pub adopted: Vec<Draft>,
 }
 
 impl Draft {
@@ -64,11 +86,51 @@ impl Draft {
             exchange: None,
             tree: Tree::default(),
             incomplete: None,
+            timed_calls: Vec::new(),
+            adopter: None,
+            awaited: 0,
+            adopted: Vec::new(),
         }
     }
 
     pub fn touch(&mut self, time: KernelTime) {
         self.last_activity = self.last_activity.max(time);
+    }
+
+    /// The node for the scope at `place`, if there is room for more.
+    pub fn node_of(
+        &mut self,
+        place: &Place,
+        drive: Option<&Rc<str>>,
+        budget: &mut Budget,
+    ) -> Option<NodeId> {
+        self.has_room(budget).then_some(())?;
+        budget.nodes -= self.tree.len();
+        let node = self.tree.node_of(place.outwards().next(), drive, self.opened);
+        budget.nodes += self.tree.len();
+        Some(node)
+    }
+
+    pub fn has_room(&mut self, budget: &Budget) -> bool {
+        let has_room = budget.allows_node(self.tree.is_full());
+        if !has_room {
+            self.incomplete.get_or_insert("span_limit");
+        }
+        has_room
+    }
+
+    /// With those of the drafts that it has adopted.
+    pub fn nodes(&self) -> usize {
+        self.tree.len() + self.adopted.iter().map(Self::nodes).sum::<usize>()
+    }
+
+    pub fn await_return(&mut self, scope: Rc<Scope>) {
+        self.timed_calls.retain(|call| !call.has_returned());
+        self.timed_calls.extend(Some(scope).filter(|scope| scope.kind().is_timed()));
+    }
+
+    pub fn has_open_calls(&self) -> bool {
+        self.awaited > 0 || self.timed_calls.iter().any(|call| !call.has_returned())
     }
 
     /// `waits` says whether one of its calls or block requests is still in flight.
@@ -78,6 +140,8 @@ impl Draft {
         match (&self.exchange, self.origin) {
             (Some((exchange, _)), _) => quiet || now.since(exchange.end) >= LONGEST_LINGER,
             (None, Origin::Request { .. }) => false,
+            (None, Origin::Withdrawn) => true,
+            (None, Origin::Background(Group::Piece(_))) => quiet || age >= LONGEST_LINGER,
             (None, Origin::Background(_)) => {
                 quiet || age >= if waits { LONGEST_LINGER } else { LONGEST_BACKGROUND }
             }

@@ -1,7 +1,7 @@
 //! Which named functions each task is working under: those on its own stack, and those on its
 //! ancestors' stacks when they started it.
 
-use std::{collections::HashMap, rc::Rc};
+use std::{cell::Cell, collections::HashMap, rc::Rc};
 
 use crate::{
     capture::{
@@ -9,7 +9,7 @@ use crate::{
         event::{Stack, Task},
     },
     discover::Server,
-    profile::Mark,
+    profile::{Kind, Layer, Mark},
     trace_type::TraceType,
 };
 
@@ -19,15 +19,41 @@ const MOST_TASKS: usize = 65_536;
 #[derive(Debug)]
 pub struct Scope {
     pub id: u64,
+    layer: &'static Layer,
     pub name: &'static str,
     pub trace_type: TraceType,
     pub first_seen: KernelTime,
-    pub parent: Option<Rc<Scope>>,
+    /// Whether a probe saw it begin.
+    pub was_entered: bool,
+    parent: Option<Rc<Scope>>,
+    /// Only a timed call is known to return. After that it is nobody's parent.
+    has_returned: Cell<bool>,
+    /// How many calls of itself are open inside it.
+    reentries: Cell<u32>,
+}
+
+fn still_open(mut scope: Option<&Rc<Scope>>) -> Option<&Rc<Scope>> {
+    while let Some(ended) = scope.filter(|scope| scope.has_returned()) {
+        scope = ended.parent.as_ref();
+    }
+    scope
 }
 
 impl Scope {
+    pub fn kind(&self) -> Kind {
+        self.layer.kind
+    }
+
+    pub fn has_returned(&self) -> bool {
+        self.has_returned.get()
+    }
+
+    pub fn parent(&self) -> Option<&Scope> {
+        still_open(self.parent.as_ref()).map(|parent| &**parent)
+    }
+
     pub fn outwards(&self) -> impl Iterator<Item = &Scope> {
-        std::iter::successors(Some(self), |scope| scope.parent.as_deref())
+        std::iter::successors(Some(self), |scope| scope.parent())
     }
 }
 
@@ -39,14 +65,40 @@ pub struct Place {
     pub detached: bool,
 }
 
+impl Place {
+    pub fn outwards(&self) -> impl Iterator<Item = &Scope> {
+        still_open(self.scope.as_ref()).into_iter().flat_map(|scope| scope.outwards())
+    }
+}
+
+/// A scope that is on its task's own stack, and its caller's address.
+struct Frame(u64, Rc<Scope>);
+
+impl Drop for Frame {
+    fn drop(&mut self) {
+        self.1.has_returned.set(self.1.kind().is_timed());
+    }
+}
+
 #[derive(Default)]
 struct TaskState {
     goid: u64,
     inherited: Place,
     /// What the task worked for when it was last seen.
     purpose: Option<u64>,
-    /// The scopes that were on its own stack then, outermost first, with their callers' addresses.
-    open: Vec<(u64, Rc<Scope>)>,
+    /// Its frames then, outermost first.
+    open: Vec<Frame>,
+}
+
+/// A task, as one event shows it.
+pub struct Sighting<'a> {
+    pub task: Task,
+    pub stack: Stack<'a>,
+    /// The request that it works for.
+    pub purpose: Option<u64>,
+    pub time: KernelTime,
+    /// The function that it is entering, and the name that its argument gives.
+    pub entering: Option<(&'static Layer, Option<&'static str>)>,
 }
 
 /// Tasks are keyed as in the kernel, by a slot that later goroutines reuse.
@@ -69,20 +121,40 @@ impl Lineage {
         fits
     }
 
-    /// Where `task` is, going by `stack`. Returns are not seen, so a frame is taken for the same
-    /// call as last time while it has the same caller and serves the same `purpose`.
-    pub fn locate(
-        &mut self,
-        server: &Server,
-        task: Task,
-        stack: Stack,
-        purpose: Option<u64>,
-        time: KernelTime,
-    ) -> Place {
+    fn state(&self, task: Task) -> Option<&TaskState> {
+        self.tasks.get(&task.slot).filter(|state| state.goid == task.goid)
+    }
+
+    /// Where `task` was when it was last seen.
+    pub fn last_place(&self, task: Task) -> Place {
+        self.state(task).map_or_else(Place::default, |state| Place {
+            scope: state.open.last().map(|frame| frame.1.clone()).or(state.inherited.scope.clone()),
+            ..state.inherited
+        })
+    }
+
+    /// The scope that ends as `task` returns from `layer`. It stays open until [`Self::leave`].
+    pub fn returning(&self, task: Task, layer: &Layer) -> Option<Rc<Scope>> {
+        let Frame(_, scope) =
+            self.state(task)?.open.iter().rfind(|frame| std::ptr::eq(frame.1.layer, layer))?;
+        (scope.reentries.replace(scope.reentries.get().saturating_sub(1)) == 0)
+            .then(|| scope.clone())
+    }
+
+    pub fn leave(&mut self, task: Task, scope: &Scope) {
+        if let Some(state) = self.tasks.get_mut(&task.slot) {
+            state.open.retain(|frame| frame.1.id < scope.id);
+        }
+    }
+
+    /// Where a task is, going by its stack. Without a probe, a frame is taken for the same call
+    /// as last time while it has the same caller and serves the same purpose.
+    pub fn locate(&mut self, server: &Server, sighting: &Sighting) -> Place {
+        let Sighting { task, stack, purpose, time, entering } = *sighting;
         if stack.0.is_empty() && !self.tasks.contains_key(&task.slot) {
             return Place::default();
         }
-        if self.tasks.get(&task.slot).is_none_or(|state| state.goid != task.goid) {
+        if self.state(task).is_none() {
             self.started(task, Place::default());
         }
         let mut overflow = TaskState::default();
@@ -90,45 +162,64 @@ impl Lineage {
         if std::mem::replace(&mut state.purpose, purpose) != purpose {
             state.open.clear();
         }
-        let mut place = state.inherited.clone();
+        let mut place =
+            Place { scope: still_open(state.inherited.scope.as_ref()).cloned(), ..state.inherited };
         let mut depth = 0;
         if stack.is_cut() {
             // The outer frames are missing; they can only be the ones seen last.
             depth = state.open.len();
-            place.scope = state.open.last().map(|(_, scope)| scope.clone()).or(place.scope);
+            place.scope = state.open.last().map(|frame| frame.1.clone()).or(place.scope);
         }
         let mut caller = 0;
-        for address in stack.outermost_first() {
+        for (index, address) in stack.outermost_first().enumerate() {
             for mark in server.marks_before(address) {
-                let Mark::Span { name, trace_type } = mark else {
+                if mark.layer().map_or(matches!(mark, Mark::Detach), |layer| layer.detaches) {
                     place = Place { scope: None, detached: true };
-                    continue;
-                };
-                // A layer that calls itself is still one call of that layer.
-                if place
-                    .scope
+                }
+                let Some(layer) = mark.layer() else { continue };
+                let entry = entering.filter(|(entered, _)| {
+                    index + 1 == stack.0.len() && std::ptr::eq(*entered, layer)
+                });
+                let is_within =
+                    |trace_type| place.outwards().any(|scope| scope.trace_type == trace_type);
+                let named = layer
+                    .within
                     .iter()
-                    .flat_map(|scope| scope.outwards())
-                    .any(|scope| scope.trace_type == *trace_type)
-                {
+                    .find(|named| is_within(named.trace_type))
+                    .unwrap_or(&layer.named);
+                // A layer that calls itself is still one call of that layer. A unit can be part of a long job.
+                let is_repeat = |scope: &Scope| {
+                    scope.trace_type == named.trace_type
+                        && (layer.kind != Kind::Unit || scope.kind() == Kind::Unit)
+                };
+                if place.outwards().any(is_repeat) {
+                    let own = state.open[..depth]
+                        .iter()
+                        .rfind(|frame| entry.is_some() && std::ptr::eq(frame.1.layer, layer));
+                    own.inspect(|Frame(_, scope)| scope.reentries.update(|count| count + 1));
                     continue;
                 }
-                if state
-                    .open
-                    .get(depth)
-                    .is_none_or(|(from, scope)| *from != caller || scope.name != name)
-                {
+                let is_known = |Frame(from, scope): &Frame| {
+                    *from == caller && std::ptr::eq(scope.layer, layer)
+                };
+                if entry.is_some() || !state.open.get(depth).is_some_and(is_known) {
+                    let is_own_trace = layer.kind == Kind::Unit
+                        && (purpose.is_none() || place.detached)
+                        && place.outwards().all(|scope| scope.kind() != Kind::Unit);
                     self.scopes += 1;
-                    let parent = place.scope.take();
                     let scope = Scope {
                         id: self.scopes,
-                        name,
-                        trace_type: *trace_type,
+                        layer,
+                        name: entry.and_then(|(_, name)| name).unwrap_or(&named.name),
+                        trace_type: named.trace_type,
                         first_seen: time,
-                        parent,
+                        was_entered: entry.is_some(),
+                        parent: place.scope.take().filter(|_| !is_own_trace),
+                        has_returned: Cell::new(false),
+                        reentries: Cell::new(0),
                     };
                     state.open.truncate(depth);
-                    state.open.push((caller, Rc::new(scope)));
+                    state.open.push(Frame(caller, Rc::new(scope)));
                 }
                 place.scope = Some(state.open[depth].1.clone());
                 depth += 1;

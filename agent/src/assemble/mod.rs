@@ -6,7 +6,9 @@ mod budget;
 mod draft;
 mod drives;
 mod errno;
+mod functions;
 mod lineage;
+mod outgoing;
 mod process;
 mod requests;
 mod slow;
@@ -49,6 +51,11 @@ impl Assembler {
         self.processes.insert(server.pid, Process::new(server));
     }
 
+    /// Says whether the plain text of a server's TLS is reported.
+    pub fn set_reads_tls(&mut self, pid: Pid, reads_tls: bool) {
+        self.processes.entry(pid).and_modify(|process| process.reads_tls = reads_tls);
+    }
+
     pub fn servers(&self) -> impl Iterator<Item = &Arc<Server>> {
         self.processes.values().map(|process| &process.server)
     }
@@ -73,6 +80,7 @@ impl Assembler {
             Body::Socket(call) => process.socket_call(&call, time, event.lost_before, budget),
             Body::File(call) => process.file_call(call, time, budget),
             Body::Spawn(spawn) => process.spawn(&spawn, time, budget),
+            Body::Function(call) => _ = process.function_call(&call, time, budget),
             Body::Block(request) => process.block_request(request, time, budget),
         }
     }

@@ -12,8 +12,10 @@ use super::{
     draft::{Draft, DraftId, Group, Origin},
     drives::Drives,
     lineage::Lineage,
+    outgoing::Outgoing,
     requests::Served,
     spans::Endpoints,
+    work::group_of,
 };
 use crate::{
     capture::{
@@ -22,12 +24,14 @@ use crate::{
     },
     discover::Server,
     loss::Loss,
-    protocol::http::{self, Progress},
+    protocol::{Session, http::Progress},
     span::SUMMARY,
 };
 
 /// A connection this quiet is forgotten. If it wakes, it is joined like one that was already open.
 const LONGEST_SILENCE: Duration = Duration::from_secs(15 * 60);
+/// A handshake takes fewer calls than this, so the plain text of more is not being reported.
+const LONGEST_HANDSHAKE: u32 = 32;
 const BLOCK_PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Process {
@@ -38,6 +42,8 @@ pub struct Process {
     pub drafts: BTreeMap<DraftId, Draft>,
     pub background: HashMap<Group, DraftId>,
     pub connections: HashMap<u32, Served>,
+    pub outgoing: Outgoing,
+    pub reads_tls: bool,
     /// How many unanswered requests each plain thread has read.
     threads: HashMap<u64, u32>,
     domains: Arc<[String]>,
@@ -50,12 +56,14 @@ impl Process {
         Self {
             lineage: Lineage::default(),
             drives: Drives::new(
-                server.profile().and_then(|profile| profile.drive_marker.as_deref()),
+                server.profile().and_then(|profile| profile.paths.drive_marker.as_deref()),
             ),
             blocks: Blocks::default(),
             drafts: BTreeMap::new(),
             background: HashMap::new(),
             connections: HashMap::new(),
+            outgoing: Outgoing::new(),
+            reads_tls: false,
             threads: HashMap::new(),
             domains: server.domains.clone().into(),
             drafts_made: 0,
@@ -104,11 +112,26 @@ impl Process {
                 return;
             }
             budget.connections += 1;
-            let http = http::Connection::new(call, lost_before, self.domains.clone());
+            let endpoints = Endpoints {
+                client: call.peer,
+                server_port: call.local_port,
+                encrypted: call.encrypted,
+            };
             entry.insert(Served::new(
-                http,
-                Endpoints { client: call.peer, server_port: call.local_port },
+                Session::new(call, lost_before, self.domains.clone()),
+                endpoints,
             ));
+        }
+        let was_encrypted = self.connections[&call.connection].endpoints.encrypted;
+        if call.encrypted && !was_encrypted {
+            let session = Session::new(call, lost_before, self.domains.clone());
+            self.drive(call.connection, budget, |served, out| {
+                served.http.abandon("response_unseen", time, out);
+                (served.http, served.endpoints.encrypted, served.unread_calls) =
+                    (session, true, None);
+            });
+        } else if was_encrypted && !call.encrypted && moves_bytes {
+            return;
         }
         if call.action == SocketAction::Received {
             self.note_draw(call);
@@ -117,6 +140,12 @@ impl Process {
             served.closed = call.action == SocketAction::Closed;
             served.http.feed(call, time, lost_before, out);
         });
+        let patience = if self.reads_tls { LONGEST_HANDSHAKE } else { 0 };
+        if let Some(served) = self.connections.get_mut(&call.connection) {
+            served.unread_calls = served.unread_calls.map(|calls| calls + 1);
+            let is_lost = served.unread_calls.take_if(|calls| *calls > patience).is_some();
+            budget.losses.add(Loss::TlsConnection, is_lost.into());
+        }
         if self.connections.get(&call.connection).is_some_and(|served| served.http.memory() > 0)
             && !budget.allows_buffers()
         {
@@ -134,7 +163,7 @@ impl Process {
         let draft = self.drafts.get_mut(&served.current?.1)?;
         if draft.draw.is_detailed()
             && !call.draw.is_detailed()
-            && !served.http.current()?.request_is_whole
+            && !served.unanswered().next()?.1.request_is_whole
         {
             draft.incomplete.get_or_insert(SUMMARY);
         }
@@ -159,8 +188,21 @@ impl Process {
     }
 
     fn follow(&mut self, connection: u32, progress: Progress, budget: &mut Budget) -> Option<()> {
-        let origin = Origin::Request { connection };
+        let origin = Origin::Request { connection, stream: 0 };
         match progress {
+            Progress::Began { number, at, .. }
+                if self.connections.get(&connection)?.http.has_streams() =>
+            {
+                // Stands until the kernel has drawn for the stream's handler, if it can.
+                let draw = self.connections.get(&connection)?.draw.derived(number);
+                let draft =
+                    self.open(Origin::Request { connection, stream: number }, draw, at, budget)?;
+                self.connections.get_mut(&connection)?.streams.insert(number, draft);
+            }
+            Progress::Withdrawn(number) => {
+                let draft = self.connections.get_mut(&connection)?.streams.remove(&number)?;
+                self.drafts.get_mut(&draft)?.origin = Origin::Withdrawn;
+            }
             Progress::Began { number, reader, at } => {
                 let served = self.connections.get_mut(&connection)?;
                 served.end_turn(at);
@@ -195,6 +237,7 @@ impl Process {
                         }
                         draft
                     }
+                    None if exchange.is_http2 => *served.streams.get(&exchange.number)?,
                     None => self.open(origin, draw, exchange.start, budget)?,
                 };
                 let draft = self.drafts.get_mut(&draft)?;
@@ -207,7 +250,7 @@ impl Process {
             }
             Progress::Upgraded(at) => self.connections.get_mut(&connection)?.end_turn(at),
             Progress::Unpaired => budget.losses.add(Loss::ResponseUnpaired, 1),
-            Progress::Encrypted => budget.losses.add(Loss::TlsConnection, 1),
+            Progress::Encrypted => self.connections.get_mut(&connection)?.unread_calls = Some(0),
         }
         Some(())
     }
@@ -218,7 +261,8 @@ impl Process {
             .get(&connection)
             .is_some_and(|served| served.closed && !served.has_turns())
         {
-            self.connections.remove(&connection);
+            budget.connection_memory -=
+                self.connections.remove(&connection).map_or(0, |served| served.http.memory());
             budget.connections -= 1;
         }
     }
@@ -234,7 +278,9 @@ impl Process {
         for connection in self.connections_where(is_over) {
             self.drive(connection, budget, |served, out| {
                 served.http.abandon(reason, now, out);
-                out.retain(|progress| matches!(progress, Progress::Ended(_)));
+                out.retain(|progress| {
+                    matches!(progress, Progress::Ended(_) | Progress::Withdrawn(_))
+                });
                 served.closed = true;
             });
             self.drop_if_done(connection, budget);
@@ -254,18 +300,25 @@ impl Process {
     ) -> Vec<Draft> {
         if now.since(self.last_sweep) >= Duration::from_secs(1) {
             self.last_sweep = now;
-            for connection in self.connections_where(|served| served.http.is_busy()) {
+            for connection in self.connections_where(|served| served.http.needs_ticks()) {
                 self.drive(connection, budget, |served, out| served.http.tick(now, out));
             }
             self.end_connections("connection_silent", now, budget, |served| {
                 now.since(served.http.last_event()) > LONGEST_SILENCE
             });
         }
-        let waiting =
-            in_flight.filter_map(|call| self.request_of(call.task, call.context, call.start));
+        let waiting = in_flight.filter_map(|call| {
+            let in_background = || {
+                self.background
+                    .get(&group_of(&self.lineage.last_place(call.task), call.task))
+                    .copied()
+            };
+            self.request_of(call.task, call.context, call.start).or_else(in_background)
+        });
+        let waiting = waiting.chain(self.outgoing.values().filter_map(|open| open.draft));
         let waiting: HashSet<_> = waiting.chain(self.blocks.awaited(now, BLOCK_PATIENCE)).collect();
         self.take(now, budget, |id, draft| {
-            let waits = waiting.contains(&id);
+            let waits = waiting.contains(&id) || draft.has_open_calls();
             let due = draft.is_due(now, waits);
             if due && waits {
                 draft.incomplete.get_or_insert("call_in_flight");
@@ -286,24 +339,39 @@ impl Process {
         budget: &mut Budget,
         picks: impl Fn(DraftId, &mut Draft) -> bool,
     ) -> Vec<Draft> {
-        let taken: Vec<_> = self.drafts.extract_if(.., |id, draft| picks(*id, draft)).collect();
-        let close = |(id, mut draft): (DraftId, Draft)| {
+        let mut taken: BTreeMap<_, _> =
+            self.drafts.extract_if(.., |id, draft| picks(*id, draft)).collect();
+        let mut closed = Vec::new();
+        // The newest first, since a draft is newer than the one that adopts it.
+        while let Some((id, mut draft)) = taken.pop_last() {
             budget.drafts -= 1;
-            budget.nodes -= draft.tree.len();
             if self.blocks.give_up(id) {
                 draft.incomplete.get_or_insert("block_request_unseen");
             }
             match draft.origin {
                 Origin::Background(group) => _ = self.background.remove(&group),
-                Origin::Request { connection } => {
-                    self.connections.entry(connection).and_modify(|served| served.forget_turn(id));
+                Origin::Request { connection, stream } => {
+                    self.connections
+                        .entry(connection)
+                        .and_modify(|served| served.forget(id, stream));
                     self.drop_if_done(connection, budget);
                 }
+                Origin::Withdrawn => {}
             }
-            draft
-        };
-        let taken = taken.into_iter().map(close).collect();
+            match draft.adopter.and_then(|(id, _)| taken.get_mut(&id).or(self.drafts.get_mut(&id)))
+            {
+                Some(adopter) => {
+                    adopter.awaited -= 1;
+                    adopter.adopted.push(draft);
+                }
+                None => {
+                    budget.nodes -= draft.nodes();
+                    closed.push(draft);
+                }
+            }
+        }
+        closed.reverse();
         budget.losses.add(Loss::BlockUnmatched, self.blocks.sweep(now));
-        taken
+        closed
     }
 }

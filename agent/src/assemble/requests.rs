@@ -1,6 +1,6 @@
 //! Which request a connection was serving at each moment.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use super::{draft::DraftId, spans::Endpoints};
 use crate::{
@@ -8,7 +8,7 @@ use crate::{
         KernelTime,
         event::{Context, Draw, Task},
     },
-    protocol::http,
+    protocol::{Session, http::Exchange},
 };
 
 /// The time during which new work on a connection belongs to one request. It lasts past the
@@ -20,7 +20,7 @@ struct Turn {
 }
 
 pub struct Served {
-    pub http: http::Connection,
+    pub http: Session,
     pub endpoints: Endpoints,
     pub closed: bool,
     /// The sampling that the kernel gave its last read.
@@ -28,10 +28,14 @@ pub struct Served {
     /// The request that has begun and not ended: its number, its draft and its reader.
     pub current: Option<(u64, DraftId, Task)>,
     turns: VecDeque<Turn>,
+    /// With HTTP/2, each stream whose trace is still open.
+    pub streams: BTreeMap<u64, DraftId>,
+    /// How many calls have moved TLS that was not read, until that has been counted as a loss.
+    pub unread_calls: Option<u32>,
 }
 
 impl Served {
-    pub fn new(http: http::Connection, endpoints: Endpoints) -> Self {
+    pub fn new(http: Session, endpoints: Endpoints) -> Self {
         Self {
             http,
             endpoints,
@@ -39,6 +43,8 @@ impl Served {
             draw: Draw::default(),
             current: None,
             turns: VecDeque::new(),
+            streams: BTreeMap::new(),
+            unread_calls: None,
         }
     }
 
@@ -53,7 +59,8 @@ impl Served {
         }
     }
 
-    pub fn forget_turn(&mut self, draft: DraftId) {
+    pub fn forget(&mut self, draft: DraftId, stream: u64) {
+        self.streams.remove(&stream);
         if let Ok(index) = self.turns.binary_search_by_key(&draft, |turn| turn.draft) {
             self.turns.remove(index);
         }
@@ -64,11 +71,23 @@ impl Served {
     }
 
     pub fn has_turns(&self) -> bool {
-        !self.turns.is_empty()
+        !self.turns.is_empty() || !self.streams.is_empty()
+    }
+
+    /// Each unanswered request that is being served, and when it last moved a byte.
+    pub fn unanswered(&self) -> impl Iterator<Item = (DraftId, &Exchange, KernelTime)> {
+        let streams = self.streams.iter().map(|(number, draft)| (*number, *draft));
+        let all = self.current.map(|(number, draft, _)| (number, draft)).into_iter().chain(streams);
+        all.filter_map(|(number, draft)| {
+            self.http.exchange(number).map(|(exchange, moved)| (draft, exchange, moved))
+        })
     }
 
     /// The request that a task with this context works for at `time`.
     pub fn request_of(&self, context: Context, time: KernelTime) -> Option<DraftId> {
+        if context.stream != 0 {
+            return self.streams.get(&context.stream).copied();
+        }
         // The reader is ahead of the events, so a request's head may have been lost.
         if !self.http.has_read_to(context.read_to) {
             return None;

@@ -28,10 +28,9 @@ impl Assembler {
         fetch: impl Fn(Draw) -> Option<Vec<Total>>,
     ) {
         for process in self.processes.values_mut() {
-            let unanswered = process
-                .connections
-                .values()
-                .filter_map(|served| Some((served.current?.1, served.http.current()?.start)));
+            let unanswered = process.connections.values().flat_map(|served| {
+                served.unanswered().map(|(id, exchange, _)| (id, exchange.start))
+            });
             let unanswered: std::collections::HashMap<_, _> = unanswered.collect();
             for (id, draft) in
                 process.drafts.iter_mut().filter(|(_, draft)| !draft.draw.is_detailed())
@@ -54,14 +53,17 @@ impl Assembler {
     pub fn stuck(&mut self, tick: &Tick, limits: &[Duration]) -> Vec<Trace> {
         let (now, mut reports) = (tick.now.kernel, Vec::new());
         for (pid, process) in self.processes.iter_mut().filter(|_| !limits.is_empty()) {
-            let stalled = process.connections.values().filter_map(|served| {
-                let id = served.current?.1;
+            let unanswered = process
+                .connections
+                .values()
+                .flat_map(|served| served.unanswered().map(|it| (it, served.endpoints)));
+            let stalled = unanswered.filter_map(|((id, exchange, moved), endpoints)| {
                 let reported = process.drafts.get(&id)?.stuck_for;
                 let limit = limits
                     .iter()
                     .find(|limit| **limit > reported)
-                    .filter(|limit| now.since(served.http.last_event()) >= **limit)?;
-                Some((id, *limit, Box::new(served.http.current()?.clone()), served.endpoints))
+                    .filter(|limit| now.since(moved) >= **limit)?;
+                Some((id, *limit, Box::new(exchange.clone()), endpoints))
             });
             for (id, limit, mut exchange, endpoints) in stalled.collect::<Vec<_>>() {
                 let Some(draft) = process.drafts.get_mut(&id) else { continue };

@@ -9,8 +9,11 @@ use super::{
 use crate::{
     capture::{Moment, event::Draw},
     discover::Server,
-    protocol::http::{Break, Exchange},
-    span::{Attributes, Origin, SUMMARY, Span, SpanId, Trace, TraceId, key},
+    protocol::{
+        http::{Break, Exchange},
+        iceberg,
+    },
+    span::{Attributes, Origin, SUMMARY, Span, SpanId, SpanKind, Trace, TraceId, key},
     trace_type::TraceType,
 };
 
@@ -60,7 +63,28 @@ pub fn traces(
             None => begin(&mut traces, span, trace_id(draft.draw, random)),
         });
     }
+    for adopted in draft.adopted {
+        let Some((trace, parent)) = adopted.adopter.map(|(_, node)| places[node - 1]) else {
+            continue;
+        };
+        for inner in self::traces(adopted, server, clock, random) {
+            graft(&mut traces[trace], parent, inner.spans);
+        }
+    }
     traces
+}
+
+/// Hangs the serving of a request from the span that sent it. The work that began it all is
+/// then known to be about that request's object.
+fn graft(trace: &mut Trace, parent: SpanId, mut spans: Vec<Span>) {
+    spans[0].parent = Some(parent);
+    spans[0].attributes.set(key::LINK, "connection");
+    let root = &mut trace.spans[0];
+    for name in [key::BUCKET, key::KEY].into_iter().filter(|_| root.kind == SpanKind::Internal) {
+        let value = spans[0].attributes.text(name).filter(|_| root.attributes.text(name).is_none());
+        root.attributes.set_some(name, value.map(str::to_owned));
+    }
+    trace.spans.extend(spans);
 }
 
 /// Its low 56 bits are the value that sampling goes by.
@@ -72,6 +96,7 @@ pub fn trace_id(draw: Draw, random: &mut fastrand::Rng) -> TraceId {
 pub struct Endpoints {
     pub client: SocketAddr,
     pub server_port: u16,
+    pub encrypted: bool,
 }
 
 fn request_span(
@@ -85,9 +110,19 @@ fn request_span(
     let announced = response.as_ref().and_then(|response| response.reply.server.as_deref());
     let mut routes = server.profile().into_iter().flat_map(|profile| &profile.routes);
     let route = routes.find(|route| route.matches(request.method, &request.route, announced));
+    let table = iceberg::request(request.method, &request.route);
+    let (name, trace_type) = match (&table, route) {
+        (Some(table), _) => (table.operation, TraceType::Tables),
+        (_, Some(route)) => (&*route.name, route.trace_type),
+        _ => (request.operation, TraceType::S3),
+    };
 
     let mut attributes = Attributes::default();
-    if route.is_some() {
+    if let Some(table) = table {
+        attributes.set_some(key::BUCKET, table.warehouse);
+        attributes.set_some(key::KEY, table.subject);
+    } else if route.is_some() {
+        attributes.set_some(key::BUCKET, request.queried_bucket);
         // Only the fixed part: the rest of a path can hold a user's name or a token.
         attributes.set_some(
             key::ROUTE,
@@ -103,7 +138,8 @@ fn request_span(
         attributes.set_some(key::RANGE, request.range);
     }
     attributes.set(key::METHOD, request.method);
-    attributes.set(key::URL_SCHEME, "http");
+    attributes.set(key::URL_SCHEME, if endpoints.encrypted { "https" } else { "http" });
+    attributes.set_some(key::PROTOCOL_VERSION, exchange.is_http2.then_some("2"));
     let decoded_size = request
         .decoded_size
         .filter(|size| exchange.request_is_whole && *size <= exchange.request_bytes);
@@ -127,7 +163,7 @@ fn request_span(
     };
     attributes.set_some(key::ERROR, error);
     if let Some(response) = response {
-        attributes.set(key::STATUS, u64::from(status));
+        attributes.set_some(key::STATUS, (status != 0).then_some(u64::from(status)));
         attributes.set(key::RESPONSE_SIZE, response.bytes);
         attributes.set(key::FIRST_BYTE, response.first_byte.0.saturating_sub(exchange.start.0));
         attributes.set_some(key::REQUEST_ID, response.reply.request_id);
@@ -135,9 +171,9 @@ fn request_span(
     Span {
         id,
         parent: None,
-        name: route.map_or(request.operation, |route| &route.name).into(),
-        trace_type: route.map_or(TraceType::S3, |route| route.trace_type),
-        served: true,
+        name: name.into(),
+        trace_type,
+        kind: SpanKind::Server,
         start: clock.to_unix(exchange.start),
         end: clock.to_unix(exchange.end),
         failed: status >= 500 || failed_late || exchange.broken.is_some(),
@@ -153,10 +189,26 @@ fn node_span(node: Node, clock: Moment, id: SpanId, parent: Option<SpanId>) -> S
     attributes.set_some(subject, call.subject);
     attributes.set_some(key::DESTINATION, call.destination);
     attributes.set_some(key::DRIVE, node.drive.map(|drive| drive.to_string()));
+    if let Some(object) = node.object {
+        attributes.set_some(key::BUCKET, object.bucket);
+        attributes.set_some(key::KEY, object.key);
+    }
+    let kind = if call.sent.is_some() { SpanKind::Client } else { SpanKind::Internal };
+    if let Some(sent) = call.sent {
+        let with_port = sent
+            .host
+            .rsplit_once(':')
+            .and_then(|(host, port)| Some((host, Some(port.parse::<u64>().ok()?))));
+        let (host, port) = with_port.unwrap_or((&sent.host, None));
+        attributes.set(key::METHOD, sent.method);
+        attributes.set(key::SERVER_ADDRESS, host.trim_matches(['[', ']']).to_owned());
+        attributes.set_some(key::SERVER_PORT, port);
+        attributes.set_some(key::STATUS, sent.status.map(u64::from));
+    }
     attributes.set_some(key::BYTES, call.bytes);
     attributes.set_some(key::ERROR, call.failure.map(|failure| failure.name));
     attributes.set_some(key::LINK, parent.map(|_| call.link));
-    attributes.set_some(key::TIMING, node.inferred.then_some("inferred"));
+    attributes.set_some(key::TIMING, (node.inferred && !node.is_timed).then_some("inferred"));
     attributes.set_some(key::INCOMPLETE, call.incomplete);
     if node.count > 1 || (node.inferred && node.busy > 0) {
         attributes.set(key::COUNT, node.count);
@@ -168,7 +220,7 @@ fn node_span(node: Node, clock: Moment, id: SpanId, parent: Option<SpanId>) -> S
         parent,
         name: call.name.into(),
         trace_type: call.trace_type,
-        served: false,
+        kind,
         start: clock.to_unix(call.start.min(call.end)),
         end: clock.to_unix(call.end),
         failed: call.failure.is_some_and(|failure| failure.is_fault),

@@ -3,11 +3,11 @@ use bytemuck::Zeroable;
 
 use super::*;
 use crate::{
-    binary::{CodeMap, GoProgram},
+    binary::{CodeMap, GoProgram, Purpose, Sites},
     capture::{KernelTime, event::*, syscalls},
     export::terminal,
     loss::Loss,
-    profile::PROFILES,
+    profile,
     span::key,
 };
 
@@ -35,6 +35,10 @@ struct Scene {
     draw: u64,
 }
 
+fn mark_of(function: &str) -> &'static profile::Mark {
+    &profile::all()[0].marks.0[&format!("github.com/minio/minio/cmd.{function}")]
+}
+
 fn frames(functions: &[&str]) -> Vec<[u8; 8]> {
     let index = |name: &&str| {
         FUNCTIONS.iter().position(|function| function.ends_with(&format!(".{name}"))).unwrap()
@@ -46,18 +50,22 @@ impl Scene {
     fn new() -> Self {
         let mut code = CodeMap::default();
         for (start, function) in (0..).step_by(100).zip(FUNCTIONS) {
-            code.push(
-                start..start + 100,
-                vec![&PROFILES[0].marks.0[&format!("github.com/minio/minio/cmd.{function}")]],
-            );
+            code.push(start..start + 100, vec![mark_of(function)]);
         }
+        let mut probes = crate::binary::Probes::default();
+        probes.sets.extend(FUNCTIONS.iter().map(|function| Sites {
+            purpose: mark_of(function).layer().map_or(Purpose::Tls, Purpose::Layer),
+            sites: Vec::new(),
+        }));
         let runtime = Err(crate::binary::BinaryError::NotGo);
         let program = Arc::new(Ok(GoProgram {
             entry: 0,
-            profile: Some(&PROFILES[0]),
+            profile: Some(&profile::all()[0]),
             runtime,
             code,
             unmatched: vec![],
+            probes,
+            layout: Zeroable::zeroed(),
         }));
         let losses = Arc::<Losses>::default();
         let mut assembler = Assembler::new(1, losses.clone());
@@ -104,13 +112,17 @@ impl Scene {
             local_port: 1,
             action,
             starts_call: true,
+            encrypted: false,
             waiting_since: None,
             read_at,
             write_at,
             length,
             data,
         }));
-        Actor(task, Context { connection, read_to: read_at + length, branched: 0, draw: self.draw })
+        Actor(
+            task,
+            Context { connection, read_to: read_at + length, draw: self.draw, ..Context::NONE },
+        )
     }
 
     fn request_on(&mut self, task: Task, connection: u32, path: &str) -> Actor {

@@ -2,12 +2,13 @@
 
 use std::{collections::HashMap, rc::Rc};
 
-use super::{errno::Failure, lineage::Scope};
+use super::{errno::Failure, lineage::Scope, outgoing::Sent};
 use crate::{
     capture::{
         KernelTime,
         event::{Total, TotalOf},
     },
+    profile::Kind,
     span::SUMMARY,
     trace_type::TraceType,
 };
@@ -23,7 +24,7 @@ const MOST_REMEMBERED: usize = 16_384;
 pub type NodeId = usize;
 pub const ROOT: NodeId = 0;
 
-/// A finished system call or block request.
+/// A finished system call, block request or outgoing request.
 pub struct Leaf {
     pub name: &'static str,
     pub trace_type: TraceType,
@@ -38,6 +39,7 @@ pub struct Leaf {
     /// How many bytes of the path name the drive.
     pub drive_length: Option<usize>,
     pub incomplete: Option<&'static str>,
+    pub sent: Option<Box<Sent>>,
 }
 
 impl Leaf {
@@ -60,6 +62,7 @@ impl Leaf {
             destination: None,
             drive_length: None,
             incomplete: None,
+            sent: None,
         }
     }
 }
@@ -70,10 +73,22 @@ pub struct Node {
     pub call: Leaf,
     /// Whether its ends are those of the calls below it.
     pub inferred: bool,
+    /// Whether probes saw both of its ends all the same.
+    pub is_timed: bool,
+    /// For a span that stands for work on an object.
+    pub object: Option<Box<Object>>,
     pub drive: Option<Rc<str>>,
     pub count: u64,
     pub busy: u64,
     pub slowest: u64,
+}
+
+/// What all the paths below a span have in common.
+#[derive(Default)]
+pub struct Object {
+    is_known: bool,
+    pub bucket: Option<String>,
+    pub key: Option<String>,
 }
 
 #[derive(Default)]
@@ -121,22 +136,16 @@ impl Tree {
                 return id;
             }
         }
-        let parent = self.node_of(scope.parent.as_deref(), drive, floor);
+        let parent = self.node_of(scope.parent(), drive, floor);
         let start = if self.scopes.contains_key(&scope.id) {
             KernelTime(u64::MAX)
         } else {
             scope.first_seen.max(floor)
         };
         let call = Leaf::new(scope.name, scope.trace_type, "goroutine", start, floor);
-        let node = Node {
-            parent,
-            call,
-            inferred: true,
-            drive: own_drive.cloned(),
-            count: 1,
-            busy: 0,
-            slowest: 0,
-        };
+        let is_on_object = scope.kind() == Kind::Unit || scope.trace_type == TraceType::Internal;
+        let object = is_on_object.then(Box::default);
+        let node = Node { drive: own_drive.cloned(), object, ..Node::new(parent, call) };
         let id = self.insert(node, SINGLE_SCOPES);
         if self.scopes.len() >= MOST_REMEMBERED {
             // Scopes are numbered in order, and the old ones that still matter are the outer ones.
@@ -151,18 +160,45 @@ impl Tree {
     }
 
     pub fn add(&mut self, parent: NodeId, call: Leaf) -> NodeId {
-        let mut above = parent;
-        while above != ROOT && self.nodes[above - 1].inferred {
-            let node = &mut self.nodes[above - 1];
-            node.call.start = node.call.start.min(call.start);
-            node.call.end = node.call.end.max(call.end);
-            above = node.parent;
-        }
+        self.extend(parent, call.start, call.end);
         let busy = call.end.0.saturating_sub(call.start.0);
         self.insert(
-            Node { parent, call, inferred: false, drive: None, count: 1, busy, slowest: busy },
+            Node { inferred: false, busy, slowest: busy, ..Node::new(parent, call) },
             SINGLE_CALLS,
         )
+    }
+
+    /// Makes a scope's node, and those above it, cover this time.
+    pub fn extend(&mut self, mut above: NodeId, start: KernelTime, end: KernelTime) {
+        while above != ROOT && self.nodes[above - 1].inferred {
+            let node = &mut self.nodes[above - 1];
+            node.call.start = node.call.start.min(start);
+            node.call.end = node.call.end.max(end);
+            above = node.parent;
+        }
+    }
+
+    pub fn note_return(&mut self, scope: &Scope) {
+        if let Some(id) = self.scopes.get(&scope.id) {
+            let node = &mut self.nodes[id - 1];
+            node.is_timed = scope.was_entered && node.call.start == scope.first_seen;
+        }
+    }
+
+    /// A call below this node has touched an object. Only Internal spans take the product's own.
+    pub fn note_object(&mut self, mut above: NodeId, (bucket, key): (&str, &str), is_own: bool) {
+        while above != ROOT {
+            let node = &mut self.nodes[above - 1];
+            above = node.parent;
+            let takes_it = is_own == (node.call.trace_type == TraceType::Internal);
+            let Some(object) = node.object.as_mut().filter(|_| takes_it) else { continue };
+            if !std::mem::replace(&mut object.is_known, true) {
+                (object.bucket, object.key) = (Some(bucket.into()), Some(key.into()));
+            }
+            object.bucket.take_if(|known| known != bucket);
+            let has_bucket = object.bucket.is_some();
+            object.key.take_if(|known| known != key || !has_bucket);
+        }
     }
 
     /// Adds the sum of calls that the kernel did not report singly, as lasting `start` to `end`.
@@ -177,13 +213,9 @@ impl Tree {
         (call.bytes, call.incomplete) =
             (Some(total.bytes).filter(|bytes| *bytes > 0), Some(SUMMARY));
         self.nodes.push(Node {
-            parent: ROOT,
-            call,
-            inferred: true,
-            drive: None,
             count: total.count,
             busy: total.nanoseconds,
-            slowest: 0,
+            ..Node::new(ROOT, call)
         });
     }
 
@@ -211,6 +243,20 @@ impl Tree {
 }
 
 impl Node {
+    fn new(parent: NodeId, call: Leaf) -> Self {
+        Self {
+            parent,
+            call,
+            inferred: true,
+            is_timed: false,
+            object: None,
+            drive: None,
+            count: 1,
+            busy: 0,
+            slowest: 0,
+        }
+    }
+
     fn absorb(&mut self, other: Node) {
         self.count += 1;
         if self.inferred {
@@ -226,8 +272,8 @@ impl Node {
         if other.slowest > self.slowest {
             self.slowest = other.slowest;
             all.drive_length = one.drive_length;
-            (all.subject, all.destination, all.incomplete) =
-                (one.subject, one.destination, one.incomplete);
+            (all.subject, all.destination, all.incomplete, all.sent) =
+                (one.subject, one.destination, one.incomplete, one.sent);
         }
     }
 }

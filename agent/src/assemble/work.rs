@@ -4,16 +4,17 @@ use super::{
     budget::Budget,
     draft::{DraftId, Group, Origin},
     errno,
-    lineage::Place,
+    lineage::{Place, Sighting},
     process::Process,
     tree::{Leaf, NodeId},
 };
 use crate::{
     capture::{
         KernelTime,
-        event::{BlockRequest, Draw, FileCall, Spawn, Task},
+        event::{BlockRequest, Context, Draw, FileCall, Spawn, Stack, Task},
     },
     loss::Loss,
+    profile::Kind,
     trace_type::TraceType,
 };
 
@@ -22,10 +23,34 @@ pub fn link_through(task: Task) -> &'static str {
     if task.goid == 0 { "thread" } else { "goroutine" }
 }
 
+pub fn group_of(place: &Place, task: Task) -> Group {
+    match place.outwards().last() {
+        Some(scope) if scope.kind() == Kind::Layer => Group::Scope(scope.id),
+        Some(scope) => Group::Piece(scope.id),
+        None => Group::Task { slot: task.slot, goid: task.goid },
+    }
+}
+
 impl Process {
+    pub fn sighting<'a>(
+        &self,
+        task: Task,
+        context: Context,
+        stack: Stack<'a>,
+        time: KernelTime,
+    ) -> Sighting<'a> {
+        Sighting {
+            task,
+            stack,
+            purpose: self.request_of(task, context, time),
+            time,
+            entering: None,
+        }
+    }
+
     pub fn spawn(&mut self, spawn: &Spawn, time: KernelTime, budget: &Budget) {
-        let request = self.request_of(spawn.parent, spawn.context, time);
-        let place = self.lineage.locate(&self.server, spawn.parent, spawn.stack, request, time);
+        let sighting = self.sighting(spawn.parent, spawn.context, spawn.stack, time);
+        let (request, place) = (sighting.purpose, self.lineage.locate(&self.server, &sighting));
         if let Some(draft) =
             request.filter(|_| !place.detached).and_then(|id| self.drafts.get_mut(&id))
         {
@@ -57,32 +82,38 @@ impl Process {
         budget: &mut Budget,
     ) -> Option<(DraftId, NodeId)> {
         let start = call.id.start;
-        let request = self.request_of(call.task, call.context, start);
-        let place = self.lineage.locate(&self.server, call.task, call.stack, request, start);
-        let id = match request.filter(|_| !place.detached) {
-            Some(request) => request,
-            None => {
-                self.background_draft(&place, call.task, Draw(call.context.draw), start, budget)?
-            }
-        };
+        let sighting = self.sighting(call.task, call.context, call.stack, start);
+        let place = self.lineage.locate(&self.server, &sighting);
+        let id = self.draft_for(
+            sighting.purpose,
+            &place,
+            call.task,
+            Draw(call.context.draw),
+            start,
+            budget,
+        )?;
         let draft = self.drafts.get_mut(&id)?;
-        let tree = &mut draft.tree;
-        if !budget.allows_node(tree.is_full()) {
-            draft.incomplete.get_or_insert("span_limit");
-            return None;
-        }
         let path = call.path.as_deref();
         let in_storage =
             place.scope.as_ref().is_some_and(|scope| scope.trace_type == TraceType::Storage);
         // A stream is opened by a Storage call and read by whoever it was handed to.
         let opener = path
             .filter(|_| !in_storage && !call.call.takes_path())
-            .and_then(|path| tree.opener_of(path));
+            .and_then(|path| draft.tree.opener_of(path));
         let drive = path.and_then(|path| self.drives.of(path));
-        budget.nodes -= tree.len();
-        let parent = opener
-            .unwrap_or_else(|| tree.node_of(place.scope.as_deref(), drive.as_ref(), draft.opened));
-        budget.nodes += tree.len();
+        let parent = match opener {
+            Some(opener) => draft.has_room(budget).then_some(opener)?,
+            None => draft.node_of(&place, drive.as_ref(), budget)?,
+        };
+        let tree = &mut draft.tree;
+        if let Some((drive, profile)) = drive.as_ref().zip(self.server.profile()) {
+            let paths = path.into_iter().chain(call.destination.as_deref());
+            for object in
+                paths.filter_map(|path| profile.paths.object_at(path.strip_prefix(&**drive)?))
+            {
+                tree.note_object(parent, object, profile.paths.is_own_bucket(object.0));
+            }
+        }
         if let Some(path) = path.filter(|_| in_storage && call.call.opens() && call.result >= 0) {
             tree.note_opened(path, parent);
         }
@@ -98,22 +129,25 @@ impl Process {
             destination: call.destination,
             drive_length: drive.map(|drive| drive.len()),
             incomplete: call.path_cut.then_some("path_cut"),
+            sent: None,
         };
         Some((id, self.add(id, parent, leaf, budget)?))
     }
 
-    fn background_draft(
+    /// That of the request, unless the work has shed it; or else the one that gathers such work.
+    pub fn draft_for(
         &mut self,
+        request: Option<DraftId>,
         place: &Place,
         task: Task,
         draw: Draw,
         time: KernelTime,
         budget: &mut Budget,
     ) -> Option<DraftId> {
-        let outermost = place.scope.as_ref().and_then(|scope| scope.outwards().last());
-        let group = outermost.map_or(Group::Task { slot: task.slot, goid: task.goid }, |scope| {
-            Group::Scope(scope.id)
-        });
+        if request.is_some() && !place.detached {
+            return request;
+        }
+        let group = group_of(place, task);
         if let Some(id) = self.background.get(&group) {
             return Some(*id);
         }
@@ -122,7 +156,7 @@ impl Process {
         Some(id)
     }
 
-    fn add(
+    pub fn add(
         &mut self,
         draft: DraftId,
         parent: NodeId,
@@ -132,8 +166,7 @@ impl Process {
         let draft = self.drafts.get_mut(&draft)?;
         draft.touch(leaf.end);
         // A call that was let in is finished even at the limit, or its new scopes would be empty.
-        if leaf.trace_type == TraceType::Disk && !budget.allows_node(draft.tree.is_full()) {
-            draft.incomplete.get_or_insert("span_limit");
+        if leaf.trace_type == TraceType::Disk && !draft.has_room(budget) {
             return None;
         }
         budget.nodes -= draft.tree.len();

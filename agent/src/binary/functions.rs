@@ -1,11 +1,12 @@
 //! Go's function table: each function's name, addresses and inlining tables.
 
-use std::ops::Range;
+use std::{collections::HashMap, ops::Range};
 
 use super::{Image, Module, u32_at};
 
 /// Field offsets in the runtime's `_func`.
 const NAME: usize = 4;
+const STACK_SIZES: usize = 16;
 const VALUE_TABLE_COUNT: usize = 28;
 const DATA_COUNT: usize = 43;
 const TABLES: usize = 44;
@@ -55,13 +56,30 @@ impl Functions {
         })
     }
 
-    pub fn find(&self, name: &str) -> Option<Function<'_>> {
-        let (offset, _) = self.names().find(|(_, found)| *found == name.as_bytes())?;
-        self.iter().find(|function| function.name == offset)
+    /// Those of the named functions that have code of their own.
+    pub fn find_all<'n>(
+        &self,
+        names: impl Iterator<Item = &'n str>,
+    ) -> HashMap<&'n str, Function<'_>> {
+        let wanted: foldhash::HashMap<_, _> = names.map(|name| (name.as_bytes(), name)).collect();
+        let by_offset: foldhash::HashMap<_, _> =
+            self.names().filter_map(|(offset, name)| Some((offset, *wanted.get(name)?))).collect();
+        let mut found = HashMap::new();
+        for function in self.iter() {
+            if let Some(name) = by_offset.get(&function.name) {
+                found.entry(*name).or_insert(function);
+            }
+        }
+        found
     }
 }
 
 impl Function<'_> {
+    /// Where its table of the stack's size by address is.
+    pub fn stack_sizes(&self) -> Option<u64> {
+        u32_at(self.record, STACK_SIZES).filter(|offset| *offset != 0).map(u64::from)
+    }
+
     /// Where its table of inlined calls by address is, and where the calls are described.
     pub fn inlining(&self) -> Option<(usize, u64)> {
         let value_tables = u32_at(self.record, VALUE_TABLE_COUNT)? as usize;

@@ -1,21 +1,28 @@
-//! Reads what tracing needs from a Go executable, stripped or not, using only the metadata that
-//! Go's own runtime depends on. The file is untrusted: every read is checked and bounded.
+//! Reads what tracing needs from an executable. For Go, stripped or not, that is only the metadata
+//! that its own runtime depends on. The file is untrusted: every read is checked and bounded.
 
 mod code_map;
+mod frame;
 mod functions;
 mod image;
 mod module;
+pub mod openssl;
+mod sites;
 mod spawn_site;
 mod types;
 
 use std::fs::File;
 
+use borehole_common::{hooks, maps::GoLayout};
 pub use code_map::CodeMap;
 use functions::Functions;
 use image::Image;
 use module::Module;
+use sites::Site;
+pub use sites::{Probes, Purpose, Sites};
+use types::Types;
 
-use crate::profile::{Marks, PROFILES, Profile};
+use crate::profile::{self, Marks, Profile};
 
 #[derive(Debug, thiserror::Error)]
 pub enum BinaryError {
@@ -29,14 +36,12 @@ pub enum BinaryError {
     Layout(&'static str),
 }
 
-/// Offsets in the Go runtime's structs, and where it starts goroutines.
+/// Offsets in the Go runtime's structs.
 #[derive(Debug)]
 pub struct GoRuntime {
     pub g_goid: u32,
     pub g_m: u32,
     pub m_curg: u32,
-    /// The file offset of the instruction to probe.
-    pub spawn_site: u64,
 }
 
 #[derive(Debug)]
@@ -48,6 +53,9 @@ pub struct GoProgram {
     pub code: CodeMap,
     /// The profile's functions that this program does not have.
     pub unmatched: Vec<&'static str>,
+    pub probes: Probes,
+    /// Its address is as linked.
+    pub layout: GoLayout,
 }
 
 impl GoProgram {
@@ -55,24 +63,38 @@ impl GoProgram {
         let image = Image::open(file)?;
         let module = Module::find(&image).ok_or(BinaryError::NotGo)?;
         let functions = Functions::read(&image, &module).ok_or(BinaryError::Layout("functions"))?;
-        let profile = PROFILES
+        let signs = functions
+            .find_all(profile::all().iter().map(|profile| &*profile.recognise.go_function));
+        let profile = profile::all()
             .iter()
-            .find(|profile| functions.find(&profile.recognise.go_function).is_some());
+            .find(|profile| signs.contains_key(&*profile.recognise.go_function));
         let (code, unmatched) = match profile {
             Some(Profile { marks: Marks(marks), .. }) => {
                 CodeMap::build(&image, &module, &functions, marks)
             }
             None => Default::default(),
         };
-        let spawn_site = spawn_site::find(&image, &functions);
-        drop(functions);
-        let runtime = types::runtime_offsets(&image, &module)
-            .ok_or(BinaryError::Layout("runtime.g"))
-            .and_then(|[g_goid, g_m, m_curg]| {
-                let spawn_site = spawn_site.ok_or(BinaryError::Layout("runtime.newproc"))?;
-                Ok(GoRuntime { g_goid, g_m, m_curg, spawn_site })
-            });
-        Ok(Self { entry: image.entry, profile, runtime, code, unmatched })
+        let types = Types::read(&image, &module).ok_or(BinaryError::Layout("types"))?;
+        let library = types.library();
+        let mut probes = sites::find(&image, &module, &functions, library, profile);
+        probes.unprobed.retain(|function| !unmatched.contains(function));
+        let spawn = spawn_site::find(&image, &functions).map(|file_offset| {
+            vec![Site { file_offset, hook: hooks::GOROUTINE_STARTED, detail: 0 }]
+        });
+        let runtime = match (types.runtime(), probes.add(Purpose::Goroutines, &[spawn])) {
+            (Some([g_goid, g_m, m_curg]), true) => Ok(GoRuntime { g_goid, g_m, m_curg }),
+            (None, _) => Err(BinaryError::Layout("runtime.g")),
+            (_, false) => Err(BinaryError::Layout("runtime.newproc")),
+        };
+        Ok(Self {
+            entry: image.entry,
+            profile,
+            runtime,
+            code,
+            unmatched,
+            probes,
+            layout: library.layout,
+        })
     }
 }
 

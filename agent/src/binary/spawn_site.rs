@@ -8,8 +8,9 @@ const LONGEST_FUNCTION: u64 = 1024;
 /// The file offset of the call. A probe in the wrong place would crash the server, so the bytes
 /// there must be a call of the right function, and the only one.
 pub fn find(image: &Image, functions: &Functions) -> Option<u64> {
-    let caller = functions.find("runtime.newproc.func1")?.addresses;
-    let callee = functions.find("runtime.runqput")?.addresses.start;
+    let names = ["runtime.newproc.func1", "runtime.runqput"];
+    let found = functions.find_all(names.into_iter());
+    let (caller, callee) = (&found.get(names[0])?.addresses, found.get(names[1])?.addresses.start);
     let code = image.read(caller.start, (caller.end - caller.start).min(LONGEST_FUNCTION))?;
     let target = if cfg!(target_arch = "aarch64") { arm64_call } else { x86_call };
     let mut sites = (caller.start..)

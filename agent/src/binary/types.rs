@@ -1,4 +1,8 @@
-//! Reads field offsets of the Go runtime's structs from its type descriptors.
+//! Reads field offsets of Go's structs from their type descriptors.
+
+use std::collections::HashMap;
+
+use borehole_common::maps::GoLayout;
 
 use super::{Image, Module, u32_at, u64_at};
 
@@ -9,41 +13,154 @@ const POINTEE: usize = 48;
 const FIELDS: usize = 56;
 const DESCRIPTOR_SIZE: usize = 80;
 const FIELD_SIZE: u64 = 24;
+const POINTER: u8 = 22;
 const STRUCT: u8 = 25;
 const MOST_FIELDS: u64 = 512;
+/// Packages in different folders can share a name.
+const MOST_NAMESAKES: usize = 16;
 
-/// The offsets of `g.goid`, `g.m` and `m.curg`.
-pub fn runtime_offsets(image: &Image, module: &Module) -> Option<[u32; 3]> {
-    let types =
-        image.read(module.types.start, module.types.end.checked_sub(module.types.start)?)?;
-    // A name is a byte of flags, a length and the text. A type shares its pointer's name.
-    let names = memchr::memmem::find_iter(&types, b"\x0a*runtime.g").take(8);
-    let names: Vec<_> = names.filter_map(|at| Some(at.checked_sub(1)? as u32)).collect();
-    let descriptors =
-        (0..types.len()).step_by(8).filter_map(|at| types.get(at..at + DESCRIPTOR_SIZE));
-    let named = descriptors.filter(|descriptor| {
-        descriptor[KIND] & 0x1f == STRUCT
-            && u32_at(descriptor, NAME).is_some_and(|name| names.contains(&name))
-    });
-    named.take(8).find_map(|g| {
-        let read = |address| image.read(address, DESCRIPTOR_SIZE as u64);
-        // The kernel program expects the stack's bounds at the start.
-        field(image, g, "stack").filter(|(offset, _)| *offset == 0)?;
-        let (m_offset, m_pointer) = field(image, g, "m")?;
-        let m = read(u64_at(&read(m_pointer)?, POINTEE)?)?;
-        Some([field(image, g, "goid")?.0, m_offset, field(image, &m, "curg")?.0])
-    })
+/// A type shares its pointer's name.
+const WANTED: [&str; 8] = [
+    "*runtime.g",
+    "*net.TCPConn",
+    "*tls.Conn",
+    "*http.Request",
+    "*http.Response",
+    "*http.persistConn",
+    "*http.http2serverConn",
+    "*http.http2responseWriter",
+];
+
+pub struct Types<'a> {
+    image: &'a Image<'a>,
+    /// The addresses of the descriptors of each name and kind.
+    found: HashMap<(&'static str, u8), Vec<u64>>,
 }
 
-/// A field's offset, and the address of its type.
-fn field(image: &Image, descriptor: &[u8], wanted: &str) -> Option<(u32, u64)> {
-    let count = u64_at(descriptor, FIELDS + 8)?.min(MOST_FIELDS);
-    let fields = image.read(u64_at(descriptor, FIELDS)?, count * FIELD_SIZE)?;
-    fields.chunks_exact(FIELD_SIZE as usize).find_map(|field| {
-        let name = image.read(u64_at(field, 0)?, 2 + wanted.len() as u64)?;
-        if usize::from(name[1]) != wanted.len() || &name[2..] != wanted.as_bytes() {
-            return None;
+/// Which parts of a [`GoLayout`] are filled in.
+#[derive(Clone, Copy, Debug)]
+pub struct Library {
+    pub layout: GoLayout,
+    pub tls: bool,
+    pub http_client: bool,
+    pub http2_server: bool,
+}
+
+impl<'a> Types<'a> {
+    pub fn read(image: &'a Image, module: &Module) -> Option<Self> {
+        let types =
+            image.read(module.types.start, module.types.end.checked_sub(module.types.start)?)?;
+        // A name is a byte of flags, a length and the text.
+        let places = |name: &'static str| {
+            let text = [&[name.len() as u8], name.as_bytes()].concat();
+            let places = memchr::memmem::find_iter(&types, &text).take(MOST_NAMESAKES);
+            places.filter_map(|at| Some((at.checked_sub(1)? as u32, name))).collect::<Vec<_>>()
+        };
+        let mut names: Vec<_> = WANTED.into_iter().flat_map(places).collect();
+        names.sort_unstable();
+        let mut found = HashMap::<_, Vec<_>>::new();
+        for at in (0..types.len().saturating_sub(DESCRIPTOR_SIZE)).step_by(8) {
+            let kind = types[at + KIND] & 0x1f;
+            if matches!(kind, POINTER | STRUCT)
+                && let Ok(index) =
+                    names.binary_search_by_key(&u32_at(&types, at + NAME)?, |(at, _)| *at)
+            {
+                let known = found.entry((names[index].1, kind)).or_default();
+                known.extend(
+                    (known.len() < MOST_NAMESAKES).then_some(module.types.start + at as u64),
+                );
+            }
         }
-        Some((u64_at(field, 16)?.try_into().ok()?, u64_at(field, 8)?))
-    })
+        Some(Self { image, found })
+    }
+
+    /// The offsets of `g.goid`, `g.m` and `m.curg`.
+    pub fn runtime(&self) -> Option<[u32; 3]> {
+        self.structs("*runtime.g").find_map(|g| {
+            // The kernel program expects the stack's bounds at the start.
+            self.offsets(g, ["stack"]).filter(|offsets| *offsets == [0])?;
+            let ([goid], [m, curg]) = (self.offsets(g, ["goid"])?, self.offsets(g, ["m", "curg"])?);
+            Some([goid, m, curg])
+        })
+    }
+
+    pub fn library(&self) -> Library {
+        let mut layout: GoLayout = bytemuck::Zeroable::zeroed();
+        let connections = self.found.get(&("*net.TCPConn", POINTER)).into_iter().flatten();
+        let tcp = connections.copied().find_map(|pointer| {
+            let [0, 0, file, descriptor] = self.offsets(pointer, ["conn", "fd", "pfd", "Sysfd"])?
+            else {
+                return None;
+            };
+            Some((pointer, file.checked_add(descriptor)?))
+        });
+        (layout.tcp_connection_type, layout.descriptor) = tcp.unwrap_or_default();
+        let mut http_client = || {
+            [layout.request_method] = self.of("*http.Request", ["Method"])?;
+            [layout.request_url, layout.url_host] = self.of("*http.Request", ["URL", "Host"])?;
+            [layout.response_status] = self.of("*http.Response", ["StatusCode"])?;
+            [layout.client_connection] = self.of("*http.persistConn", ["conn"])?;
+            tcp
+        };
+        let http_client = http_client().is_some();
+        let mut http2_server = || {
+            [layout.server_connection] = self.of("*http.http2serverConn", ["conn"])?;
+            [layout.writer_state, layout.state_stream, layout.stream_id] =
+                self.of("*http.http2responseWriter", ["rws", "stream", "id"])?;
+            tcp
+        };
+        let http2_server = http2_server().is_some();
+        let tls = tcp.is_some() && self.of("*tls.Conn", ["conn"]) == Some([0]);
+        Library { layout, tls, http_client, http2_server }
+    }
+
+    fn structs(&self, name: &'static str) -> impl Iterator<Item = u64> {
+        self.found.get(&(name, STRUCT)).into_iter().flatten().copied()
+    }
+
+    /// Nothing if namesakes disagree, since there is then no telling which is meant.
+    fn of<const N: usize>(&self, name: &'static str, path: [&str; N]) -> Option<[u32; N]> {
+        let is_standard = |address: &u64| {
+            let witness = match name {
+                "*http.Request" => "GetBody",
+                "*http.Response" => "Uncompressed",
+                _ => path[0],
+            };
+            self.offsets(*address, [witness]).is_some()
+        };
+        let mut answers = self
+            .structs(name)
+            .filter(is_standard)
+            .filter_map(|address| self.offsets(address, path));
+        let first = answers.next()?;
+        answers.all(|other| other == first).then_some(first)
+    }
+
+    /// The offset of each field in the struct that the one before is, or points to.
+    fn offsets<const N: usize>(&self, mut address: u64, path: [&str; N]) -> Option<[u32; N]> {
+        let (mut offsets, read) =
+            ([0; N], |address| self.image.read(address, DESCRIPTOR_SIZE as u64));
+        for (offset, name) in offsets.iter_mut().zip(path) {
+            let mut descriptor = read(address)?;
+            if descriptor[KIND] & 0x1f == POINTER {
+                descriptor = read(u64_at(&descriptor, POINTEE)?)?;
+            }
+            (*offset, address) =
+                self.field(&descriptor, name).filter(|_| descriptor[KIND] & 0x1f == STRUCT)?;
+        }
+        Some(offsets)
+    }
+
+    /// A field's offset, and the address of its type.
+    fn field(&self, descriptor: &[u8], wanted: &str) -> Option<(u32, u64)> {
+        let count = u64_at(descriptor, FIELDS + 8)?.min(MOST_FIELDS);
+        let fields = self.image.read(u64_at(descriptor, FIELDS)?, count * FIELD_SIZE)?;
+        fields.chunks_exact(FIELD_SIZE as usize).find_map(|field| {
+            let name = self.image.read(u64_at(field, 0)?, 2 + wanted.len() as u64)?;
+            if usize::from(name[1]) != wanted.len() || &name[2..] != wanted.as_bytes() {
+                return None;
+            }
+            Some((u64_at(field, 16)?.try_into().ok()?, u64_at(field, 8)?))
+        })
+    }
 }

@@ -1,11 +1,14 @@
 //! Typed events, and how they are read from the kernel program's records.
 
-use std::net::{Ipv6Addr, SocketAddr};
+use std::{
+    mem::offset_of,
+    net::{Ipv6Addr, SocketAddr},
+};
 
 pub use borehole_common::events::{Context, Task};
 use borehole_common::{
     events::{self as raw, action, kind},
-    policy,
+    hooks, policy,
 };
 use bytemuck::Pod;
 
@@ -30,6 +33,7 @@ pub enum Body<'a> {
     File(FileCall<'a>),
     Spawn(Spawn<'a>),
     Block(BlockRequest),
+    Function(FunctionCall<'a>),
 }
 
 /// Lets the pure stages know the time. All events before `now` have been delivered.
@@ -56,6 +60,15 @@ pub struct Draw(pub u64);
 impl Draw {
     pub fn random(self) -> u64 {
         self.0 & policy::RANDOM
+    }
+
+    /// Another draw, for one of the many requests that share this one.
+    pub fn derived(self, number: u64) -> Self {
+        let mixed = std::hash::BuildHasher::hash_one(
+            &foldhash::quality::FixedState::with_seed(self.0),
+            number,
+        );
+        Self(mixed & policy::RANDOM | policy::DETAILED)
     }
 
     /// Whether every call was reported, rather than only those that stood out.
@@ -97,6 +110,8 @@ pub struct SocketCall<'a> {
     pub action: SocketAction,
     /// False for the later pieces of a large call.
     pub starts_call: bool,
+    /// The connection has TLS. The bytes and their places are those of its plain text.
+    pub encrypted: bool,
     /// Since when the process had been waiting for the peer to send, or to take, these bytes.
     pub waiting_since: Option<KernelTime>,
     /// TCP sequence numbers just before these bytes.
@@ -132,6 +147,38 @@ pub struct Spawn<'a> {
     pub child: Task,
     pub context: Context,
     pub stack: Stack<'a>,
+}
+
+pub struct FunctionCall<'a> {
+    pub task: Task,
+    pub context: Context,
+    pub stack: Stack<'a>,
+    pub passage: Passage<'a>,
+}
+
+/// Which probe a task has passed. `set` is the index of its set among the program's.
+#[derive(Clone, Copy)]
+pub enum Passage<'a> {
+    Entered {
+        set: u32,
+        argument: &'a [u8],
+    },
+    Returned {
+        set: u32,
+    },
+    RequestSent {
+        method: &'a [u8],
+        host: &'a [u8],
+    },
+    RequestConnected {
+        local_port: u16,
+        peer: SocketAddr,
+    },
+    RequestAnswered {
+        status: Option<u16>,
+    },
+    /// The task has begun to serve the stream in its context.
+    StreamStarted,
 }
 
 pub struct BlockRequest {
@@ -170,21 +217,56 @@ pub fn decode(record: &[u8], preflush_mask: u32) -> Option<Event<'_>> {
         kind::FILE => Body::File(file(record)?),
         kind::SPAWN => Body::Spawn(spawn(record)?),
         kind::BLOCK => Body::Block(block(record, preflush_mask)?),
+        kind::FUNCTION => Body::Function(function(record)?),
         _ => return None,
     };
     let time = KernelTime(header.time);
     Some(Event { pid: header.pid, time, lost_before: header.ring_losses, body })
 }
 
+fn peer(endpoints: raw::Endpoints) -> SocketAddr {
+    let address = Ipv6Addr::from(bytemuck::cast::<_, [u8; 16]>(endpoints.peer_address));
+    SocketAddr::new(address.to_canonical(), u16::from_be_bytes(endpoints.peer_port))
+}
+
+fn function(record: &[u8]) -> Option<FunctionCall<'_>> {
+    let (event, _) = split::<raw::FunctionEvent>(record)?;
+    let part = |start: usize, length: u64| record[start..].get(..usize::try_from(length).ok()?);
+    let text = part(offset_of!(raw::FunctionEvent, text), event.text_length)?;
+    let set = (event.cookie >> 32) as u32;
+    let passage = match event.cookie as u32 {
+        hooks::ENTERED | hooks::NAMED_ENTERED | hooks::UNIT_ENTERED => {
+            Passage::Entered { set, argument: text }
+        }
+        hooks::RETURNED => Passage::Returned { set },
+        hooks::REQUEST_SENT => {
+            let method =
+                part(offset_of!(raw::FunctionEvent, value) + 1, (event.value & 0xff).min(7))?;
+            Passage::RequestSent { method, host: text }
+        }
+        hooks::REQUEST_CONNECTED => Passage::RequestConnected {
+            local_port: event.endpoints.local_port,
+            peer: peer(event.endpoints),
+        },
+        hooks::REQUEST_ANSWERED => Passage::RequestAnswered {
+            status: event.value.try_into().ok().filter(|status| *status != 0),
+        },
+        hooks::STREAM_STARTED => Passage::StreamStarted,
+        _ => return None,
+    };
+    let stack =
+        Stack(part(offset_of!(raw::FunctionEvent, stack), event.stack_length)?.as_chunks().0);
+    Some(FunctionCall { task: event.task, context: event.context, stack, passage })
+}
+
 fn socket(record: &[u8]) -> Option<SocketCall<'_>> {
     let (event, data) = split::<raw::SocketEvent>(record)?;
-    let address = Ipv6Addr::from(bytemuck::cast::<_, [u8; 16]>(event.peer_address)).to_canonical();
     Some(SocketCall {
         task: event.task,
         draw: Draw(event.draw),
         connection: event.connection,
-        peer: SocketAddr::new(address, u16::from_be_bytes(event.peer_port)),
-        local_port: event.local_port,
+        peer: peer(event.endpoints),
+        local_port: event.endpoints.local_port,
         action: match event.action {
             action::RECEIVED => SocketAction::Received,
             action::SENT => SocketAction::Sent,
@@ -194,6 +276,7 @@ fn socket(record: &[u8]) -> Option<SocketCall<'_>> {
             _ => return None,
         },
         starts_call: event.continued == 0,
+        encrypted: event.encrypted != 0,
         waiting_since: (event.waiting_since != 0).then_some(KernelTime(event.waiting_since)),
         read_at: event.read_at,
         write_at: event.write_at,
@@ -248,8 +331,7 @@ fn join_path(pieces: &[u8], cut: bool) -> String {
 
 fn spawn(record: &[u8]) -> Option<Spawn<'_>> {
     let (event, _) = split::<raw::SpawnEvent>(record)?;
-    let stack = record[std::mem::offset_of!(raw::SpawnEvent, stack)..]
-        .get(..event.stack_length as usize)?;
+    let stack = record[offset_of!(raw::SpawnEvent, stack)..].get(..event.stack_length as usize)?;
     let stack = Stack(stack.as_chunks().0);
     Some(Spawn { parent: event.parent, child: event.child, context: event.context, stack })
 }
@@ -291,13 +373,14 @@ mod tests {
     proptest! {
         #![proptest_config(crate::seeded())]
         #[test]
-        fn a_record_never_claims_more_than_it_holds(kind in 0..6u32, tail in prop::collection::vec(0..3u8, 0..700)) {
+        fn a_record_never_claims_more_than_it_holds(kind in 0..7u32, tail in prop::collection::vec(0..3u8, 0..900)) {
             let record = [&kind.to_ne_bytes()[..], &tail].concat();
             match decode(&record, 0).map(|event| event.body) {
                 Some(Body::Socket(call)) => prop_assert!(call.data.len() <= call.length as usize),
                 Some(Body::File(call)) => prop_assert!(call.stack.0.len() * 8 < record.len()),
                 Some(Body::Spawn(spawn)) => prop_assert!(spawn.stack.0.len() * 8 < record.len()),
                 Some(Body::Block(request)) => prop_assert!(request.device.len() <= 3 * 32),
+                Some(Body::Function(call)) => prop_assert!(call.stack.0.len() * 8 < record.len()),
                 None => {}
             }
         }

@@ -74,6 +74,8 @@ pub fn settings(types: &KernelTypes, pid_namespace: u32) -> Result<Settings, Cap
             stack_pointer: at("pt_regs.sp")?,
             goroutine: x(28),
             go_second_argument: x(1),
+            first_word: x(0),
+            c_arguments: [0, 1, 2, 3, 4].map(x),
         }
     } else {
         Registers {
@@ -87,10 +89,24 @@ pub fn settings(types: &KernelTypes, pid_namespace: u32) -> Result<Settings, Cap
             stack_pointer: at("pt_regs.sp")?,
             goroutine: at("pt_regs.r14")?,
             go_second_argument: at("pt_regs.bx")?,
+            first_word: at("pt_regs.ax")?,
+            c_arguments: [
+                at("pt_regs.di")?,
+                at("pt_regs.si")?,
+                at("pt_regs.dx")?,
+                at("pt_regs.cx")?,
+                at("pt_regs.r8")?,
+            ],
         }
     };
     let flush_bit = types.enum_value("__RQF_FLUSH_SEQ").unwrap_or(FLUSH_SEQUENCE_BIT_AS_MACRO);
-    Ok(Settings { offsets, registers, flush_sequence: 1 << flush_bit, pid_namespace })
+    Ok(Settings {
+        offsets,
+        registers,
+        flush_sequence: 1 << flush_bit,
+        pid_namespace,
+        announces_every_exec: 0,
+    })
 }
 
 /// The mask of `REQ_PREFLUSH` in a bio's operation.

@@ -7,9 +7,11 @@ mod error;
 pub mod event;
 pub mod host;
 mod layout;
+mod multi;
 mod probes;
 mod reader;
 pub mod syscalls;
+mod uprobes;
 
 pub use clock::{Clock, KernelTime, Moment};
 pub use error::CaptureError;
@@ -28,4 +30,13 @@ unsafe impl<T: bytemuck::Pod> aya::Pod for Plain<T> {}
 fn take_map<M: TryFrom<aya::maps::Map>>(program: &mut aya::Ebpf, name: &str) -> M {
     let map = program.take_map(name).and_then(|map| map.try_into().ok());
     map.unwrap_or_else(|| panic!("the kernel program's map {name} does not match the agent"))
+}
+
+/// A program that the compiled object is known to have.
+fn program_named<'a, P>(object: &'a mut aya::Ebpf, name: &str) -> &'a mut P
+where
+    &'a mut P: TryFrom<&'a mut aya::programs::Program>,
+{
+    let found = object.program_mut(name).and_then(|program| program.try_into().ok());
+    found.unwrap_or_else(|| panic!("the kernel program {name} does not match the agent"))
 }

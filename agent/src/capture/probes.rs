@@ -1,29 +1,30 @@
 //! The loaded kernel program: its probes, and the processes that it watches.
 
-use std::{collections::BTreeMap, num::NonZeroU32, os::fd::AsRawFd};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs::File,
+    os::fd::AsRawFd,
+};
 
 use aya::{
     Btf, Ebpf, EbpfLoader, Endianness,
     maps::{Array, HashMap, MapData},
-    programs::{
-        BtfTracePoint, Program, UProbe,
-        tp_btf::BtfTracePointLinkId,
-        uprobe::{UProbeLinkId, UProbeScope},
-    },
+    programs::{BtfTracePoint, Program, tp_btf::BtfTracePointLinkId},
 };
 use borehole_common::{
-    maps::{MAX_PROCESSES, Process, TaskContext, TaskKey, wants},
+    maps::{GoLayout, MAX_PROCESSES, Process, TaskContext, TaskKey, wants},
     policy::Policy,
+    settings::Settings,
 };
 
 use super::{
-    CaptureError, Plain, Reader, btf::KernelTypes, event::Pid, host, layout, syscalls, take_map,
+    CaptureError, Plain, Reader, btf::KernelTypes, event::Pid, host, layout, program_named,
+    syscalls, take_map, uprobes::Uprobes,
 };
-use crate::binary::GoRuntime;
+use crate::{binary::Sites, discover::Found};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../ebpf/borehole.bpf.o");
 
-const SPAWN_PROBE: &str = "goroutine_started";
 /// Each program has its tracepoint's name. Ends are attached before their beginnings.
 const TRACEPOINTS: [(&str, Depth); 7] = [
     ("sched_process_exit", Depth::Sockets),
@@ -45,23 +46,28 @@ pub enum Depth {
 
 pub struct Probes {
     program: Ebpf,
+    uprobes: Uprobes,
+    layouts: HashMap<MapData, Pid, Plain<GoLayout>>,
     depth: Depth,
     processes: HashMap<MapData, Pid, Plain<Process>>,
     tasks: HashMap<MapData, Plain<TaskKey>, Plain<TaskContext>>,
     policy: Array<MapData, Plain<Policy>>,
     attached: BTreeMap<&'static str, BtfTracePointLinkId>,
-    watched: BTreeMap<Pid, Option<UProbeLinkId>>,
+    watched: BTreeSet<Pid>,
 }
 
 impl Probes {
     /// Passes every program through the verifier and attaches the tracepoints that `depth` needs.
-    /// Nothing is reported until a process is watched.
-    pub fn load(depth: Depth) -> Result<(Self, Reader), CaptureError> {
+    /// Nothing is reported until a process is watched, but for the pid of each new program if `searches`.
+    pub fn load(depth: Depth, searches: bool) -> Result<(Self, Reader), CaptureError> {
         host::check_privileges()?;
         let bytes = host::read_btf()?;
         let unreadable = || CaptureError::OldKernel("its BTF cannot be parsed".into());
         let types = KernelTypes::parse(&bytes).ok_or_else(unreadable)?;
-        let settings = Plain(layout::settings(&types, host::pid_namespace()?)?);
+        let settings = Plain(Settings {
+            announces_every_exec: searches.into(),
+            ..layout::settings(&types, host::pid_namespace()?)?
+        });
         let btf = Btf::parse(&bytes, Endianness::default()).map_err(|_| unreadable())?;
         let mut program = EbpfLoader::new()
             .btf(None)
@@ -69,18 +75,20 @@ impl Probes {
             .override_global("CALL_SHAPES", &Plain(syscalls::shapes()), true)
             .load(OBJECT)
             .map_err(|error| CaptureError::from_kernel("create BPF maps", &error))?;
+        let uprobes = Uprobes::load(OBJECT, &mut program)?;
         let reader = Reader::new(&mut program, layout::preflush_mask(&types));
         let mut probes = Self {
             processes: take_map(&mut program, "PROCESSES"),
+            layouts: take_map(&mut program, "GO_LAYOUTS"),
             tasks: take_map(&mut program, "TASKS"),
             policy: take_map(&mut program, "POLICY"),
             attached: BTreeMap::new(),
             program,
             depth,
-            watched: BTreeMap::new(),
+            watched: BTreeSet::new(),
+            uprobes,
         };
         let refused = |name, error| CaptureError::from_kernel(&format!("load {name}"), &error);
-        probes.named::<UProbe>(SPAWN_PROBE).load().map_err(|error| refused(SPAWN_PROBE, error))?;
         for (name, _) in TRACEPOINTS {
             probes
                 .named::<BtfTracePoint>(name)
@@ -91,11 +99,7 @@ impl Probes {
         Ok((probes, reader))
     }
 
-    pub fn depth(&self) -> Depth {
-        self.depth
-    }
-
-    /// Attaches and detaches tracepoints. Each process must then be watched and followed again.
+    /// Attaches and detaches tracepoints. Each process must then be watched again.
     pub fn set_depth(&mut self, depth: Depth) -> Result<(), CaptureError> {
         self.depth = depth;
         for (name, needed_from) in TRACEPOINTS {
@@ -124,8 +128,7 @@ impl Probes {
     where
         for<'a> &'a mut P: TryFrom<&'a mut Program>,
     {
-        let found = self.program.program_mut(name).and_then(|program| program.try_into().ok());
-        found.unwrap_or_else(|| panic!("the kernel program {name} does not match the agent"))
+        program_named(&mut self.program, name)
     }
 
     /// The most instructions that the verifier had to look at for one program, where it says.
@@ -149,59 +152,49 @@ impl Probes {
         self.program.programs().filter_map(|(_, program)| of(program)).sum()
     }
 
-    /// Starts reporting a process. `stacks` says whether anything in them can be named.
-    pub fn watch(
-        &mut self,
-        pid: Pid,
-        go: Option<&GoRuntime>,
-        stacks: bool,
-    ) -> Result<(), CaptureError> {
-        let files = self.depth >= Depth::Files;
+    /// Starts reporting a process.
+    pub fn watch(&mut self, found: &Found) -> Result<(), CaptureError> {
+        let (server, files) = (&found.server, self.depth >= Depth::Files);
+        let go = server.runtime();
+        let flags = [
+            (files, wants::FILES),
+            (files && server.has_named_code(), wants::STACKS),
+            (found.openssl.is_some(), wants::OPENSSL),
+        ];
         let process = Process {
-            wants: if files { wants::FILES | if stacks { wants::STACKS } else { 0 } } else { 0 },
+            wants: flags.into_iter().filter(|(holds, _)| *holds).map(|(_, flag)| flag).sum(),
             g_goid: go.map_or(0, |go| go.g_goid),
             g_m: go.map_or(0, |go| go.g_m),
             m_curg: go.map_or(0, |go| go.m_curg),
         };
         let full = |_| CaptureError::TooManyProcesses(MAX_PROCESSES);
-        self.processes.insert(pid, Plain(process), 0).map_err(full)?;
-        self.watched.entry(pid).or_default();
+        if let Some(mut layout) = server.go().map(|go| go.layout) {
+            layout.tcp_connection_type = layout.tcp_connection_type.wrapping_add(server.load_bias);
+            self.layouts.insert(server.pid, Plain(layout), 0).map_err(full)?;
+        }
+        self.processes.insert(server.pid, Plain(process), 0).map_err(full)?;
+        self.watched.insert(server.pid);
         Ok(())
     }
 
-    /// Follows the goroutines that a process starts, through a probe at `offset` in the
-    /// very file that was analysed.
-    pub fn follow_goroutines(
+    /// Puts a set of probes in a process's code, unless it has the set with this number.
+    pub fn attach(
         &mut self,
         pid: Pid,
-        executable: &std::fs::File,
-        offset: u64,
+        number: usize,
+        file: &File,
+        set: &Sites,
     ) -> Result<(), CaptureError> {
-        let Some(process) = NonZeroU32::new(pid).filter(|_| self.depth >= Depth::Files) else {
-            self.unfollow(pid);
-            return Ok(());
-        };
-        if let Some(Some(_)) = self.watched.get(&pid) {
-            return Ok(());
-        }
-        let path = format!("/proc/self/fd/{}", executable.as_raw_fd());
-        let link = self
-            .named::<UProbe>(SPAWN_PROBE)
-            .attach(offset, path, UProbeScope::OneProcess(process))
-            .map_err(|error| CaptureError::from_kernel("attach a uprobe", &error))?;
-        self.watched.insert(pid, Some(link));
-        Ok(())
+        self.uprobes.attach(&mut self.program, (pid, number), file, set)
+    }
+
+    pub fn detach(&mut self, pid: Pid, number: usize) {
+        self.uprobes.detach(|owner, own| (owner, own) == (pid, number));
     }
 
     /// Watched processes that have exited or started another program.
     pub fn departed(&self) -> Vec<Pid> {
-        self.watched.keys().copied().filter(|pid| self.processes.get(pid, 0).is_err()).collect()
-    }
-
-    fn unfollow(&mut self, pid: Pid) {
-        if let Some(link) = self.watched.get_mut(&pid).and_then(Option::take) {
-            let _ = self.named::<UProbe>(SPAWN_PROBE).detach(link);
-        }
+        self.watched.iter().copied().filter(|pid| self.processes.get(pid, 0).is_err()).collect()
     }
 
     /// Stops reporting a process, which then counts as departed.
@@ -212,7 +205,8 @@ impl Probes {
 
     pub fn forget(&mut self, pid: Pid) {
         self.unwatch(pid);
-        self.unfollow(pid);
+        self.uprobes.detach(|owner, _| owner == pid);
+        let _ = self.layouts.remove(&pid);
         self.watched.remove(&pid);
         let keys = self.tasks.keys().flatten().take(1 << 20);
         for key in keys.filter(|key| key.0.pid == u64::from(pid)).collect::<Vec<_>>() {

@@ -16,7 +16,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use super::{
     KernelTime, Plain,
     clock::Clock,
-    event::{self, Draw, Event, Tick, Total, TotalOf, UnfinishedCall},
+    event::{self, Draw, Event, Pid, Tick, Total, TotalOf, UnfinishedCall},
     syscalls, take_map,
 };
 use crate::loss::{Loss, Losses};
@@ -25,10 +25,12 @@ const KERNEL_COUNTERS: [(u32, Loss); loss::COUNT as usize] = [
     (loss::RING_FULL, Loss::RingFull),
     (loss::THREAD_TABLE_FULL, Loss::ThreadTableFull),
     (loss::TASK_TABLE_FULL, Loss::TaskTableFull),
+    (loss::TLS_UNPLACED, Loss::TlsUnplaced),
 ];
 
 pub struct Reader {
     ring: RingBuf<MapData>,
+    execs: RingBuf<MapData>,
     counters: Array<MapData, u64>,
     counted: [u64; loss::COUNT as usize],
     calls: HashMap<MapData, u32, Plain<Call>>,
@@ -42,6 +44,7 @@ impl Reader {
     pub(super) fn new(program: &mut Ebpf, preflush_mask: u32) -> Self {
         Self {
             ring: take_map(program, "EVENTS"),
+            execs: take_map(program, "EXECS"),
             counters: take_map(program, "LOSSES"),
             counted: Default::default(),
             calls: take_map(program, "CALLS"),
@@ -80,13 +83,22 @@ impl Reader {
         Some([read(&totals.by_call, &call), read(&totals.by_device, &device)].concat())
     }
 
-    /// Sleeps until the ring is filling up, or for `longest`.
+    /// Sleeps until the ring is filling up or a program starts, or for `longest`.
     pub fn wait(&self, longest: Duration) {
         // A ring with anything in it counts as readable, which would turn this into a busy loop.
         let nap = longest.min(Duration::from_millis(10));
         std::thread::sleep(nap);
         let timeout = Timespec::try_from(longest - nap).unwrap_or_default();
-        let _ = poll(&mut [PollFd::new(&self.ring, PollFlags::IN)], Some(&timeout));
+        let _ = poll(
+            &mut [&self.ring, &self.execs].map(|ring| PollFd::new(ring, PollFlags::IN)),
+            Some(&timeout),
+        );
+    }
+
+    /// The processes that have started a program since last time.
+    pub fn started(&mut self) -> Vec<Pid> {
+        let next = || Some(Pid::from_ne_bytes(*self.execs.next()?.first_chunk()?));
+        std::iter::from_fn(next).take(4096).collect()
     }
 
     /// Delivers what is in the ring. The tick that it returns is safe to act on: calls are swept

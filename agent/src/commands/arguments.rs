@@ -19,6 +19,9 @@ use crate::{
 pub struct CommandLine {
     #[command(subcommand)]
     pub command: Command,
+    /// Also use this profile of a Go server, before the built-in ones (repeatable)
+    #[arg(long = "profile", global = true, value_name = "FILE", help_heading = "Profiles")]
+    pub profiles: Vec<PathBuf>,
 }
 
 #[derive(Subcommand)]
@@ -92,6 +95,8 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// List the types of span
+    Types,
     /// Check whether this host and its servers can be traced, and say how to fix what cannot
     Doctor {
         #[command(flatten)]

@@ -47,7 +47,7 @@ pub fn run(selectors: Selectors, links: &[Link]) -> ExitCode {
     let kernel = format!("Linux {} on {}", host::kernel_release(), std::env::consts::ARCH);
     let mut probes = None;
     if privileged.is_some() && btf.is_some() {
-        probes = report.check("kernel", Probes::load(Depth::Drives), |(probes, _)| {
+        probes = report.check("kernel", Probes::load(Depth::Drives, false), |(probes, _)| {
             let verified = probes
                 .verified_instructions()
                 .map(|count| format!(" (at most {count} instructions verified)"));
@@ -90,24 +90,43 @@ fn check_server(report: &mut Report, found: &Found, probes: Option<&mut Probes>)
         (Err(error @ BinaryError::Layout(_)), _) | (_, Some(Err(error))) => {
             Err(unlinked(&format!("{error}; upgrade borehole")))
         }
-        (Ok(go), Some(Ok(runtime))) => {
-            let attached = probes.map_or(Ok(()), |probes| {
-                probes.follow_goroutines(server.pid, &found.executable, runtime.spawn_site)
-            });
+        (Ok(go), Some(Ok(_))) => {
             let layers = if go.code.is_empty() { "" } else { "Object, Storage, " };
-            attached
-                .map(|()| format!("S3, with {layers}OS and Disk under each request"))
-                .map_err(|error| unlinked(&error))
+            Ok(format!("S3, with {layers}OS and Disk under each request"))
         }
         (Err(error), _) => {
             Err(format!("{title} cannot be traced: {error}; select another process"))
         }
         (Ok(_), None) => return,
     };
-    report.check("server", seen, |seen| format!("{title}: {seen}; plain HTTP/1.x only, not TLS"));
-    if let Some(go) = server.go().filter(|go| !go.unmatched.is_empty()) {
-        let names: Vec<_> =
-            go.unmatched.iter().filter_map(|name| name.rsplit('/').next()).collect();
-        report.line("note", "server", format!("{title} lacks these functions of its profile, which costs only their own spans: {}", names.join(", ")));
+    let attached = probes.map_or(Ok(()), |probes| {
+        found
+            .probes()
+            .enumerate()
+            .try_for_each(|(number, (file, set))| probes.attach(server.pid, number, file, set))
+    });
+    let seen = seen.and_then(|seen| attached.map(|()| seen).map_err(|error| unlinked(&error)));
+    report.check("server", seen, |seen| format!("{title}: {seen}"));
+    match found.tls() {
+        Ok(library) => report.line("ok", "TLS", format!("{title}: read through {library}")),
+        Err(cause) => report.line(
+            "note",
+            "TLS",
+            format!(
+                "{title}: requests over TLS cannot be read, as {cause}; the other types still flow"
+            ),
+        ),
+    }
+    let Some(go) = server.go() else { return };
+    let remarks = [
+        (&go.unmatched, "lacks these functions of its profile, which costs only their own spans"),
+        (
+            &go.probes.unprobed,
+            "has these functions in a form that takes no probe, so they are seen only at system calls",
+        ),
+    ];
+    for (functions, remark) in remarks.into_iter().filter(|(functions, _)| !functions.is_empty()) {
+        let names: Vec<_> = functions.iter().filter_map(|name| name.rsplit('/').next()).collect();
+        report.line("note", "profile", format!("{title} {remark}: {}", names.join(", ")));
     }
 }

@@ -16,6 +16,7 @@ mod scanner;
 mod signals;
 mod targets;
 mod trace;
+mod types;
 
 use std::{io::Write, path::PathBuf, process::ExitCode};
 
@@ -25,8 +26,9 @@ use manager::Manager;
 use trace::Plan;
 
 use crate::{
-    config::{ConfigError, Entry, Live, Shown, Sources, Target},
+    config::{self, ConfigError, Entry, Live, Shown, Sources, Target},
     control::{self, Listener},
+    profile::{self, Profile},
     text::{self, Inert},
     trace_type::TypeSet,
 };
@@ -37,7 +39,7 @@ const DEFAULT_STATE: &str = "/var/lib/borehole/live.json";
 pub fn main() -> ExitCode {
     start_logging();
     let outcome = match CommandLine::try_parse() {
-        Ok(line) => run(line.command),
+        Ok(line) => add_profiles(&line.profiles).and_then(|()| run(line.command)),
         Err(help)
             if !help.use_stderr()
                 || help.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand =>
@@ -52,6 +54,15 @@ pub fn main() -> ExitCode {
     })
 }
 
+fn add_profiles(paths: &[PathBuf]) -> anyhow::Result<()> {
+    let read = |path: &PathBuf| {
+        Profile::parse(&config::read_text(path)?)
+            .map_err(|problem| ConfigError(format!("invalid profile {path:?}: {problem}")))
+    };
+    profile::add(paths.iter().map(read).collect::<Result<_, _>>()?);
+    Ok(())
+}
+
 fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Doctor { selectors, export } => {
@@ -61,6 +72,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
                 &targets.into_iter().filter_map(|target| target.link).collect::<Vec<_>>(),
             ));
         }
+        Command::Types => types::run(),
         Command::Config { agent, action } => remote::config(&agent.control, action)?,
         Command::Status { agent, json } => remote::status(&agent.control, json)?,
         Command::Watch { capture, limit } => {

@@ -6,8 +6,8 @@ use super::pipeline::Pipeline;
 use crate::{
     discover::{Selectors, cgroup_folder},
     loss::{Loss, Losses},
-    profile::PROFILES,
-    trace_type::{TraceType, TypeSet},
+    profile,
+    trace_type::TypeSet,
 };
 
 const LOSS_REPORT_PERIOD: Duration = Duration::from_secs(10);
@@ -27,7 +27,7 @@ impl LossReporter {
         if !self.told_of_tls && losses.get(Loss::TlsConnection) > 0 {
             self.told_of_tls = true;
             log::warn!(
-                "requests over TLS cannot be read; their Object, Storage, OS and Disk spans come without an S3 span"
+                "some requests over TLS cannot be read, so their other spans come without an S3 span; `borehole doctor` says why"
             );
         }
         if self.at.elapsed() >= LOSS_REPORT_PERIOD {
@@ -49,10 +49,7 @@ pub fn nothing_found(selectors: &Selectors) -> String {
 }
 
 pub fn warn_of_silent_types(types: TypeSet) {
-    let routes = PROFILES.iter().flat_map(|profile| &profile.routes).map(|route| route.trace_type);
-    let layers = PROFILES.iter().flat_map(|profile| profile.layer_types());
-    let produced: TypeSet =
-        routes.chain(layers).chain([TraceType::S3, TraceType::Os, TraceType::Disk]).collect();
+    let produced = profile::produced_types();
     let silent: TypeSet = types.iter().filter(|wanted| !produced.contains(*wanted)).collect();
     if types != TypeSet::ALL && silent != TypeSet::NONE {
         log::warn!("this version makes no spans of type {silent}; it has {produced}");

@@ -10,23 +10,47 @@ use borehole_common::policy::Policy;
 
 use crate::{
     assemble::Assembler,
-    binary::BinaryError,
+    binary::{BinaryError, Purpose},
     capture::{CaptureError, Depth, KernelTime, Probes, Reader, event::Pid},
     discover::Found,
     loss::{Loss, Losses},
+    sample::depth_for,
     span::Trace,
+    trace_type::{TraceType, TypeSet},
 };
 
 const TICK: Duration = Duration::from_millis(100);
+/// For this long after a program has started, steps are short: it may be a server.
+const ALERT: Duration = Duration::from_millis(500);
 
 /// What the targets need to be captured.
 pub struct Needs {
-    pub depth: Depth,
+    pub types: TypeSet,
     pub policy: Policy,
     /// The shortest time after which a request counts as slow.
     pub slow: Option<Duration>,
     /// In rising order.
     pub stuck_after: Vec<Duration>,
+}
+
+impl Needs {
+    fn depth(&self) -> Depth {
+        depth_for(self.types)
+    }
+
+    fn wants(&self, purpose: Purpose) -> bool {
+        use TraceType::{Disk, Object, Os, S3, Storage};
+        match purpose {
+            Purpose::Tls => true,
+            Purpose::Goroutines | Purpose::Streams => self.depth() >= Depth::Files,
+            // An outgoing request has the type of the work that sent it.
+            Purpose::Requests => {
+                self.depth() >= Depth::Files
+                    && self.types.iter().any(|it| !matches!(it, S3 | Object | Storage | Os | Disk))
+            }
+            Purpose::Layer(layer) => layer.types().any(|it| self.types.contains(it)),
+        }
+    }
 }
 
 pub struct Pipeline {
@@ -36,6 +60,7 @@ pub struct Pipeline {
     assembler: Assembler,
     losses: Arc<Losses>,
     last_tick: Instant,
+    last_start: Instant,
     skipped_runs: u64,
 }
 
@@ -44,12 +69,14 @@ pub struct Pipeline {
 pub struct Yield {
     pub traces: Vec<Trace>,
     pub departed: Vec<Pid>,
+    /// Processes that have started a program.
+    pub started: Vec<Pid>,
     pub events: u64,
 }
 
 impl Pipeline {
-    pub fn start(needs: Needs, losses: Arc<Losses>) -> Result<Self, CaptureError> {
-        let (mut probes, reader) = Probes::load(needs.depth)?;
+    pub fn start(needs: Needs, searches: bool, losses: Arc<Losses>) -> Result<Self, CaptureError> {
+        let (mut probes, reader) = Probes::load(needs.depth(), searches)?;
         probes.set_policy(needs.policy)?;
         // The standard library seeds its hashers from the operating system.
         let assembler = Assembler::new(std::hash::RandomState::new().hash_one(0), losses.clone());
@@ -60,6 +87,7 @@ impl Pipeline {
             assembler,
             losses,
             last_tick: Instant::now(),
+            last_start: Instant::now(),
             skipped_runs: 0,
         })
     }
@@ -70,8 +98,8 @@ impl Pipeline {
         servers: impl Iterator<Item = &'a Found>,
     ) -> Result<(), CaptureError> {
         self.probes.set_policy(needs.policy)?;
-        if needs.depth != self.probes.depth() {
-            self.probes.set_depth(needs.depth)?;
+        if std::mem::replace(&mut self.needs, needs).types != self.needs.types {
+            self.probes.set_depth(self.needs.depth())?;
             // One that has just left must not be put back.
             let departed = self.probes.departed();
             for found in servers.filter(|found| !departed.contains(&found.server.pid)) {
@@ -80,7 +108,6 @@ impl Pipeline {
                 }
             }
         }
-        self.needs = needs;
         Ok(())
     }
 
@@ -96,14 +123,19 @@ impl Pipeline {
     pub fn add(&mut self, found: &Found) -> bool {
         let server = &found.server;
         if self.traces(server.pid) {
+            // It may have loaded OpenSSL since.
+            if found.openssl.is_some() && !self.probes.departed().contains(&server.pid) {
+                self.attach(found);
+            }
             return true;
         }
+        self.assembler.add_server(server.clone());
         if self.attach(found) {
-            self.assembler.add_server(server.clone());
             log::info!("tracing {} (pid {})", server.name, server.pid);
             return true;
         }
         self.probes.forget(server.pid);
+        self.assembler.remove_server(server.pid, "server_exited", Default::default());
         found.is_current()
     }
 
@@ -115,24 +147,36 @@ impl Pipeline {
             log::warn!("cannot trace {name} (pid {pid}): {}", BinaryError::Foreign);
             return false;
         }
-        let followed = server.runtime().map(|runtime| {
-            self.probes.follow_goroutines(pid, &found.executable, runtime.spawn_site)
-        });
-        let watched = self.probes.watch(pid, server.runtime(), server.has_named_code());
+        // Watched first, so that none of a starting server's work is missed while probes go in.
+        let watched = self.probes.watch(found);
+        let (mut refusal, mut reads_tls) = (None, false);
+        let mut sets: Vec<_> = found.probes().enumerate().filter(|_| watched.is_ok()).collect();
+        sets.sort_by_key(|(_, (_, set))| set.purpose != Purpose::Goroutines);
+        for (number, (file, set)) in sets {
+            if !(self.needs.wants(set.purpose)
+                && (set.purpose == Purpose::Tls || server.runtime().is_some()))
+            {
+                self.probes.detach(pid, number);
+                continue;
+            }
+            match self.probes.attach(pid, number, file, set) {
+                Ok(()) => reads_tls |= set.purpose == Purpose::Tls,
+                Err(error) => refusal = refusal.or(Some(error)),
+            }
+        }
+        self.assembler.set_reads_tls(pid, reads_tls);
         // Checked last: had it gone before it was watched, the kernel would never drop its pid.
         if !found.is_current() {
             self.probes.unwatch(pid);
             return false;
         }
-        let unreadable =
-            server.go().and_then(|go| go.runtime.as_ref().err()).map(ToString::to_string);
-        match (
-            &watched,
-            unreadable.or(followed.and_then(Result::err).map(|error| error.to_string())),
-        ) {
-            (Err(error), _) => log::warn!("cannot trace {name} (pid {pid}): {error}"),
-            (_, Some(cause)) => log::warn!(
+        match (&watched, server.go().and_then(|go| go.runtime.as_ref().err()), refusal) {
+            (Err(error), ..) => log::warn!("cannot trace {name} (pid {pid}): {error}"),
+            (_, Some(cause), _) => log::warn!(
                 "the goroutines of {name} cannot be followed, so its file calls will not be under their requests: {cause}"
+            ),
+            (.., Some(error)) => log::warn!(
+                "some spans of {name} will be missing, or without their request: {error}"
             ),
             _ => {}
         }
@@ -141,8 +185,12 @@ impl Pipeline {
 
     /// Waits a little, and takes in what has happened.
     pub fn step(&mut self) -> Yield {
-        self.reader.wait(TICK);
-        let ticks = self.last_tick.elapsed() >= TICK;
+        self.reader.wait(if self.last_start.elapsed() < ALERT { TICK / 10 } else { TICK });
+        let started = self.reader.started();
+        if !started.is_empty() {
+            self.last_start = Instant::now();
+        }
+        let ticks = self.last_tick.elapsed() >= TICK || started.iter().any(|pid| self.traces(*pid));
         // Asked before the ring is drained, so that a server's last events are not missed.
         let departed = if ticks { self.probes.departed() } else { Vec::new() };
         let sweep = ticks && self.assembler.has_open_traces();
@@ -152,7 +200,7 @@ impl Pipeline {
             self.assembler.feed(event);
         });
         if !ticks {
-            return Yield { events, ..Yield::default() };
+            return Yield { events, started, ..Yield::default() };
         }
         self.last_tick = Instant::now();
         if let Some(slow) = self.needs.slow {
@@ -165,7 +213,7 @@ impl Pipeline {
             traces.extend(self.assembler.remove_server(*pid, "server_exited", tick.now));
             log::info!("process {pid} has exited or restarted");
         }
-        Yield { traces, departed, events }
+        Yield { traces, departed, started, events }
     }
 
     /// Brings the loss counters up to date with one that is costly to read.

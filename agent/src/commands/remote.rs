@@ -105,6 +105,14 @@ fn describe(status: &Status) -> Result<String, std::fmt::Error> {
             server.pid,
             if server.traced { "traced" } else { "not traced" }
         )?;
+        server
+            .tls
+            .iter()
+            .try_for_each(|library| writeln!(text, "    TLS is read through {library}"))?;
+        server
+            .tls_problem
+            .iter()
+            .try_for_each(|cause| writeln!(text, "    TLS cannot be read: {cause}"))?;
     }
     writeln!(text, "\ntargets")?;
     for target in &status.targets {

@@ -1,8 +1,12 @@
 //! Runs discovery on its own thread.
 
 use std::{
-    sync::mpsc::{self, Receiver, RecvTimeoutError, Sender},
-    time::Duration,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+        mpsc::{self, Receiver, RecvTimeoutError, Sender},
+    },
+    time::{Duration, Instant},
 };
 
 use crate::{
@@ -20,34 +24,67 @@ pub enum News {
     Exhausted,
 }
 
+enum Hint {
+    Departed(Pid),
+    /// These have started a program.
+    Started(Vec<Pid>),
+}
+
 pub struct Scanner {
     pub news: Receiver<News>,
-    departures: Sender<Pid>,
+    hints: Sender<Hint>,
+    /// Keeps the queue of hints short while a dead mount holds the thread up.
+    is_hinted: Arc<AtomicBool>,
 }
 
 impl Scanner {
     pub fn start(mut discovery: Discovery) -> Self {
         let (tell, news) = mpsc::sync_channel(64);
-        let (departures, departed) = mpsc::channel();
+        let (hints, hinted) = mpsc::channel();
+        let is_hinted = Arc::<AtomicBool>::default();
+        let has_hint = is_hinted.clone();
         std::thread::spawn(move || {
-            let mut first = Some(News::Scanned);
+            let (mut first, mut next_scan) = (Some(News::Scanned), Instant::now());
             loop {
-                let found = discovery.scan().into_iter().map(News::Found);
-                let exhausted = discovery.is_exhausted().then_some(News::Exhausted);
-                if found.chain(first.take()).chain(exhausted).any(|news| tell.send(news).is_err()) {
-                    return;
-                }
-                match departed.recv_timeout(SCAN_PERIOD) {
-                    Ok(pid) => discovery.forget(pid),
-                    Err(RecvTimeoutError::Timeout) => {}
+                let hint = hinted.recv_timeout(next_scan.saturating_duration_since(Instant::now()));
+                has_hint.fetch_and(!matches!(hint, Ok(Hint::Started(_))), Relaxed);
+                let found = match hint {
+                    Ok(Hint::Departed(pid)) => {
+                        discovery.forget(pid);
+                        continue;
+                    }
+                    Ok(Hint::Started(pids)) if Instant::now() < next_scan => {
+                        discovery.scan_among(&pids.into_iter().collect())
+                    }
+                    Ok(_) | Err(RecvTimeoutError::Timeout) => {
+                        next_scan = Instant::now() + SCAN_PERIOD;
+                        discovery.scan()
+                    }
                     Err(RecvTimeoutError::Disconnected) => return,
+                };
+                let exhausted = discovery.is_exhausted().then_some(News::Exhausted);
+                if found
+                    .into_iter()
+                    .map(News::Found)
+                    .chain(first.take())
+                    .chain(exhausted)
+                    .any(|news| tell.send(news).is_err())
+                {
+                    return;
                 }
             }
         });
-        Self { news, departures }
+        Self { news, hints, is_hinted }
     }
 
     pub fn forget(&self, pid: Pid) {
-        let _ = self.departures.send(pid);
+        let _ = self.hints.send(Hint::Departed(pid));
+    }
+
+    /// Has these processes looked at now. If the thread is busy, its timer finds them.
+    pub fn look_at(&self, pids: Vec<Pid>) {
+        if !pids.is_empty() && !self.is_hinted.swap(true, Relaxed) {
+            let _ = self.hints.send(Hint::Started(pids));
+        }
     }
 }

@@ -9,13 +9,14 @@ use std::{
 
 use super::pipeline::Needs;
 use crate::{
-    capture::{Depth, KernelTime},
+    capture::KernelTime,
     config::Target,
     control::TargetStatus,
     export::{self, Outlet, Recorder, Redirect, terminal},
     loss::{Loss, Losses},
-    sample::{Allowance, Redaction, Selection, depth_for, kernel_policy},
+    sample::{Allowance, Redaction, Selection, kernel_policy},
     span::Trace,
+    trace_type::TypeSet,
 };
 
 const LONGEST_FLUSH: Duration = Duration::from_secs(10);
@@ -91,10 +92,7 @@ impl Targets {
         stuck_after.sort();
         stuck_after.dedup();
         Needs {
-            depth: all()
-                .map(|selection| depth_for(selection.types))
-                .max()
-                .unwrap_or(Depth::Sockets),
+            types: all().fold(TypeSet::NONE, |types, selection| types.union(selection.types)),
             policy: kernel_policy(&current, &earlier, self.salt),
             slow: all().filter_map(|selection| selection.slow_threshold()).min(),
             stuck_after,

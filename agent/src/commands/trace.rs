@@ -41,6 +41,7 @@ pub enum Order {
 
 struct Agent {
     scanner: Scanner,
+    searches: bool,
     servers: BTreeMap<Pid, Found>,
     /// Absent while no target is enabled.
     pipeline: Option<Pipeline>,
@@ -80,6 +81,7 @@ pub fn run(capture: Capture, targets: Vec<Target>, plan: Plan) -> Result<u64> {
     host::pid_namespace()?;
     let nothing_found = notices::nothing_found(&capture.selectors);
     let mut agent = Agent {
+        searches: capture.selectors.searches(),
         scanner: Scanner::start(Discovery::new(capture.selectors, capture.domains)?),
         servers: BTreeMap::new(),
         pipeline: None,
@@ -150,7 +152,7 @@ impl Agent {
         match &mut self.pipeline {
             Some(pipeline) => pipeline.configure(needs, self.servers.values())?,
             None if targets.iter().any(|target| target.enabled) => {
-                self.pipeline = Some(Pipeline::start(needs, self.losses.clone())?)
+                self.pipeline = Some(Pipeline::start(needs, self.searches, self.losses.clone())?)
             }
             None => {}
         }
@@ -179,13 +181,13 @@ impl Agent {
     }
 
     fn step(&mut self) -> Result<()> {
-        let mut departed = Vec::new();
+        let (mut departed, mut started) = (Vec::new(), Vec::new());
         match &mut self.pipeline {
             Some(pipeline) => {
                 let step = pipeline.step();
                 self.events += step.events;
                 self.targets.send(&step.traces);
-                departed = step.departed;
+                (departed, started) = (step.departed, step.started);
             }
             None => std::thread::sleep(IDLE_STEP),
         }
@@ -196,6 +198,7 @@ impl Agent {
             self.servers.remove(&pid);
             self.scanner.forget(pid);
         }
+        self.scanner.look_at(started);
         let oldest_open = self.pipeline.as_ref().and_then(Pipeline::oldest_open);
         if self.targets.tidy(oldest_open, self.clock.now().kernel)
             && let Some(pipeline) = &mut self.pipeline
@@ -226,6 +229,8 @@ impl Agent {
             name: found.server.name.clone(),
             pid: *pid,
             traced: self.is_traced(*pid),
+            tls: found.tls().ok().map(str::to_owned),
+            tls_problem: found.tls().err().map(str::to_owned),
         };
         Status {
             version: env!("CARGO_PKG_VERSION").into(),

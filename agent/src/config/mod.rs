@@ -14,6 +14,7 @@ mod toml_file;
 
 use entry::DEFAULT_TARGET;
 pub use entry::{ConfigError, Entry, Key, Scope, join_pairs};
+pub use file::read_text;
 pub use live::Live;
 pub use resolve::{Settings, Shown, Target};
 pub use sources::{Files, Sources};

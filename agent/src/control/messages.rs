@@ -41,6 +41,9 @@ pub struct ServerStatus {
     pub name: String,
     pub pid: u32,
     pub traced: bool,
+    /// The library through which its TLS is read; or else why it cannot be.
+    pub tls: Option<String>,
+    pub tls_problem: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -17,7 +17,7 @@ pub use selectors::{Selectors, cgroup_folder};
 pub use server::Server;
 
 use crate::{
-    binary::{BinaryError, GoProgram},
+    binary::{BinaryError, GoProgram, Purpose, Sites, openssl},
     capture::event::Pid,
     span::Attributes,
     text,
@@ -46,10 +46,31 @@ pub struct Found {
     pub server: Arc<Server>,
     /// The very file that was analysed.
     pub executable: File,
+    /// The file that has OpenSSL, and where to probe it.
+    pub openssl: Option<(File, Arc<Sites>)>,
     incarnation: Incarnation,
 }
 
 impl Found {
+    /// Each set of probes that it can take, with the file that they go in.
+    pub fn probes(&self) -> impl Iterator<Item = (&File, &Sites)> {
+        let own = self.server.go().into_iter().flat_map(|go| &go.probes.sets);
+        own.map(|set| (&self.executable, set))
+            .chain(self.openssl.iter().map(|(file, set)| (file, &**set)))
+    }
+
+    /// The library through which its TLS is read, or why it cannot be.
+    pub fn tls(&self) -> Result<&'static str, &'static str> {
+        match (self.server.go(), self.probes().any(|(_, set)| set.purpose == Purpose::Tls)) {
+            (Some(_), true) => Ok("Go's crypto/tls"),
+            (None, true) => Ok("OpenSSL"),
+            (Some(go), _) if go.probes.has_odd_tls => {
+                Err("its crypto/tls has an unknown layout; upgrade borehole")
+            }
+            _ => Err("it has neither Go's crypto/tls nor an OpenSSL with symbols"),
+        }
+    }
+
     /// Whether the pid still stands for the program that was found.
     pub fn is_current(&self) -> bool {
         Process(self.server.pid).incarnation().as_ref() == Some(&self.incarnation)
@@ -64,6 +85,10 @@ pub struct Discovery {
     first_seen: HashMap<Pid, Instant>,
     last_full_scan: Option<Instant>,
     reported: BTreeSet<Pid>,
+    /// Reported programs that may yet load OpenSSL, and since when.
+    without_tls: BTreeMap<Pid, Instant>,
+    last_library_scan: Instant,
+    libraries: HashMap<FileIdentity, Option<Arc<Sites>>>,
     programs: HashMap<FileIdentity, Arc<Result<GoProgram, BinaryError>>>,
 }
 
@@ -86,35 +111,58 @@ impl Discovery {
             first_seen: HashMap::new(),
             last_full_scan: None,
             reported: BTreeSet::new(),
+            without_tls: BTreeMap::new(),
+            last_library_scan: Instant::now(),
+            libraries: HashMap::new(),
             programs: HashMap::new(),
         })
     }
 
-    /// The selected processes that have not been reported yet.
+    /// The selected processes that have not been reported yet, or have loaded OpenSSL since.
     pub fn scan(&mut self) -> Vec<Found> {
+        let is_full = self.last_library_scan.elapsed() >= FULL_SCAN_PERIOD;
+        if is_full {
+            self.last_library_scan = Instant::now();
+        }
+        let due = self.without_tls.iter().filter(|(_, since)| is_full || since.elapsed() < YOUTH);
+        for pid in due.map(|(pid, _)| *pid).collect::<Vec<_>>() {
+            if Process(pid).openssl_library().and_then(|file| self.openssl_in(file)).is_some() {
+                self.forget(pid);
+            }
+        }
+        let candidates =
+            if self.selectors.searches() { self.candidates() } else { BTreeSet::new() };
+        self.scan_among(&candidates)
+    }
+
+    /// The same, with a search of these processes only.
+    pub fn scan_among(&mut self, candidates: &BTreeSet<Pid>) -> Vec<Found> {
         self.named.retain(|pid, started| Process(*pid).started().as_ref() == Some(started));
         let mut selected: BTreeSet<_> = self.named.keys().copied().collect();
         selected.extend(self.selectors.cgroup_members());
-        if self.selectors.is_empty() || !self.selectors.only_pids() {
-            let candidates = self.candidates();
-            selected.extend(self.selectors.matching(&candidates));
+        if self.selectors.searches() {
+            selected.extend(self.selectors.matching(candidates));
         }
         selected.remove(&std::process::id());
         let new = &selected - &self.reported;
         let found: Vec<_> = new.into_iter().filter_map(|pid| self.examine(Process(pid))).collect();
         self.reported.extend(found.iter().map(|found| found.server.pid));
+        let lacking =
+            found.iter().filter(|found| found.server.go().is_none() && found.openssl.is_none());
+        self.without_tls.extend(lacking.map(|found| (found.server.pid, Instant::now())));
         found
     }
 
     /// Lets a pid be reported again: its process has exited or become another program.
     pub fn forget(&mut self, pid: Pid) {
         self.reported.remove(&pid);
+        self.without_tls.remove(&pid);
         self.first_seen.insert(pid, Instant::now());
     }
 
     /// Whether only pids were asked for, and all of them are gone.
     pub fn is_exhausted(&self) -> bool {
-        !self.selectors.is_empty() && self.selectors.only_pids() && self.named.is_empty()
+        !self.selectors.searches() && self.named.is_empty()
     }
 
     fn candidates(&mut self) -> BTreeSet<Pid> {
@@ -129,6 +177,15 @@ impl Discovery {
             (young || full) && !self.reported.contains(pid)
         });
         pids
+    }
+
+    fn openssl_in(&mut self, file: File) -> Option<(File, Arc<Sites>)> {
+        if self.libraries.len() >= MOST_CACHED_PROGRAMS {
+            self.libraries.clear();
+        }
+        let known = self.libraries.entry(file.metadata().ok()?.into());
+        let sites = known.or_insert_with(|| openssl::sites(&file).map(Arc::new)).clone()?;
+        Some((file, sites))
     }
 
     fn examine(&mut self, process: Process) -> Option<Found> {
@@ -154,6 +211,8 @@ impl Discovery {
         resource.set("process.pid", u64::from(process.0));
         resource.set("process.executable.name", file_name);
         resource.set_some("container.id", process.container_id());
+        let files = go.is_none().then(|| [process.openssl_library(), executable.try_clone().ok()]);
+        let openssl = files.into_iter().flatten().flatten().find_map(|file| self.openssl_in(file));
         let own_domains =
             profile.and_then(|profile| process.variable(profile.domain_variable.as_ref()?));
         let domains = own_domains.iter().chain(&self.domains).flat_map(|list| text::items(list));
@@ -165,6 +224,6 @@ impl Discovery {
             domains: domains.map(|domain| domain.trim_matches('.').to_ascii_lowercase()).collect(),
             program,
         };
-        Some(Found { server: Arc::new(server), executable, incarnation })
+        Some(Found { server: Arc::new(server), executable, openssl, incarnation })
     }
 }

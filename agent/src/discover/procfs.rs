@@ -109,6 +109,25 @@ impl Process {
             .map(str::to_owned)
     }
 
+    /// The OpenSSL library that it has loaded, even if that has since been replaced on disk.
+    pub fn openssl_library(self) -> Option<fs::File> {
+        let maps = self.text("maps");
+        let line = maps.lines().find(|line| {
+            line.rsplit('/')
+                .next()
+                .is_some_and(|name| name.starts_with("libssl.so") || name.starts_with("libssl-"))
+        })?;
+        let mut fields = line.split_whitespace();
+        let (start, end) = fields.next()?.split_once('-')?;
+        let range = [start, end].map(|address| address.trim_start_matches('0')).join("-");
+        let inode: u64 = fields.nth(3)?.parse().ok()?;
+        fs::File::open(self.path(&format!("map_files/{range}"))).ok().or_else(|| {
+            let file =
+                fs::File::open(self.path(&format!("root{}", &line[line.find('/')?..]))).ok()?;
+            (file.metadata().ok()?.ino() == inode).then_some(file)
+        })
+    }
+
     pub fn container_id(self) -> Option<String> {
         let cgroups = self.text("cgroup");
         cgroups

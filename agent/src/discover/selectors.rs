@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::procfs::Process;
-use crate::{capture::event::Pid, profile::PROFILES, text};
+use crate::{capture::event::Pid, profile, text};
 
 const CGROUP_ROOTS: [&str; 3] =
     ["/sys/fs/cgroup", "/sys/fs/cgroup/unified", "/sys/fs/cgroup/systemd"];
@@ -46,6 +46,11 @@ fn path(typed: &str) -> Result<PathBuf, &'static str> {
 }
 
 impl Selectors {
+    /// Whether it can pick a process whose pid was not given.
+    pub fn searches(&self) -> bool {
+        self.is_empty() || !self.only_pids()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.pids.is_empty() && self.only_pids()
     }
@@ -113,7 +118,7 @@ impl Selectors {
 
 fn may_be_recognised(process: Process) -> bool {
     let arguments = process.arguments();
-    PROFILES.iter().any(|profile| arguments.contains(&profile.recognise.argument))
+    profile::all().iter().any(|profile| arguments.contains(&profile.recognise.argument))
 }
 
 /// Takes a cgroup's folder, or its path as `/proc/PID/cgroup` shows it.

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use crate::{
-    binary::{BinaryError, GoProgram, GoRuntime},
+    binary::{BinaryError, GoProgram, GoRuntime, Purpose},
     capture::event::Pid,
-    profile::{Mark, Profile},
+    profile::{Layer, Mark, Profile},
     span::Attributes,
 };
 
@@ -32,6 +32,13 @@ impl Server {
 
     pub fn profile(&self) -> Option<&'static Profile> {
         self.go()?.profile
+    }
+
+    pub fn layer_of(&self, set: u32) -> Option<&'static Layer> {
+        match self.go()?.probes.sets.get(set as usize)?.purpose {
+            Purpose::Layer(layer) => Some(layer),
+            _ => None,
+        }
     }
 
     pub fn has_named_code(&self) -> bool {

@@ -125,7 +125,6 @@ fn attribute((name, value): (&str, Value)) -> KeyValue {
 }
 
 fn encode_span(trace: TraceId, state: &str, span: Span) -> otlp::Span {
-    let kind = span.otlp_kind();
     let attributes =
         [(key::TYPE, span.trace_type.name().into())].into_iter().chain(span.attributes.0);
     otlp::Span {
@@ -135,7 +134,7 @@ fn encode_span(trace: TraceId, state: &str, span: Span) -> otlp::Span {
         trace_state: state.into(),
         flags: SAMPLED,
         name: span.name.into_owned(),
-        kind,
+        kind: span.kind as i32,
         start_time_unix_nano: span.start,
         end_time_unix_nano: span.end,
         attributes: attributes.map(attribute).collect(),

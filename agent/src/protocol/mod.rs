@@ -3,4 +3,9 @@
 
 pub mod caller;
 pub mod http;
+mod http2;
+pub mod iceberg;
 pub mod s3;
+mod session;
+
+pub use session::Session;

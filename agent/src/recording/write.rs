@@ -73,9 +73,7 @@ fn write_span(out: &mut Vec<u8>, trace: &Trace, span: &Span) -> io::Result<()> {
     write!(
         out,
         r#","kind":{},"startTimeUnixNano":"{}","endTimeUnixNano":"{}","attributes":["#,
-        span.otlp_kind(),
-        span.start,
-        span.end
+        span.kind as i32, span.start, span.end
     )?;
     let trace_type = span.trace_type.name().into();
     let own = span.attributes.0.iter().map(|(name, value)| (*name, value));

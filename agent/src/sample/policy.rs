@@ -6,7 +6,7 @@ use super::{Allowance, Rate, Selection};
 use crate::{
     assemble::routine_errors,
     capture::Depth,
-    profile::PROFILES,
+    profile,
     trace_type::{TraceType, TypeSet},
 };
 
@@ -14,12 +14,13 @@ use crate::{
 const SLOW_CALL_DIVISOR: u32 = 20;
 
 pub fn depth_for(types: TypeSet) -> Depth {
-    static LAYERS: std::sync::LazyLock<TypeSet> = std::sync::LazyLock::new(|| {
-        PROFILES.iter().flat_map(|profile| profile.layer_types()).collect()
-    });
     let depth_of = |wanted| match wanted {
         TraceType::Disk => Depth::Drives,
-        _ if wanted == TraceType::Os || LAYERS.contains(wanted) => Depth::Files,
+        _ if matches!(wanted, TraceType::Os | TraceType::Network)
+            || profile::layer_types().contains(wanted) =>
+        {
+            Depth::Files
+        }
         _ => Depth::Sockets,
     };
     types.iter().map(depth_of).max().unwrap_or(Depth::Sockets)

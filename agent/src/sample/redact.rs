@@ -94,9 +94,16 @@ impl Redaction {
         let profile = trace.origin.profile;
         for span in &mut trace.spans {
             let attributes = &mut span.attributes;
+            // The key of one of the product's own objects can name a bucket or a user.
+            let is_own = attributes
+                .text(key::BUCKET)
+                .zip(profile)
+                .is_some_and(|(bucket, it)| it.paths.is_own_bucket(bucket));
             let named = [
                 (key::BUCKET, self.bucket),
-                (key::KEY, self.key),
+                (key::KEY, if is_own { self.strictest() } else { self.key }),
+                // A host's name can start with a bucket's.
+                (key::SERVER_ADDRESS, self.bucket),
                 (key::PREFIX, self.key),
                 (key::USER, self.user),
                 (key::CLIENT_ADDRESS, self.client),
@@ -133,11 +140,11 @@ impl Redaction {
     }
 
     fn hide_below_drive(&self, path: &str, profile: &Profile) -> String {
-        if path.split('/').next() != profile.drive_marker.as_deref() {
-            return self.hide_object(path, &profile.own_names);
+        if path.split('/').next() != profile.paths.drive_marker.as_deref() {
+            return self.hide_object(path, &profile.paths.own_names);
         }
         let hide = |name| {
-            if is_own(name, &profile.own_names) {
+            if is_own(name, &profile.paths.own_names) {
                 name.into()
             } else {
                 self.hide_part(self.strictest(), name)

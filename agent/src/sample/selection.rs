@@ -7,7 +7,7 @@ use crate::{
     capture::{Depth, KernelTime},
     loss::{Loss, Losses},
     protocol::caller::Caller,
-    span::{SUMMARY, Span, Trace, key},
+    span::{SUMMARY, Span, SpanKind, Trace, key},
     trace_type::{TraceType, TypeSet},
 };
 
@@ -66,7 +66,8 @@ impl Selection {
 
     fn stands_out(&self, trace: &Trace) -> bool {
         // Background work lasts as long as it likes; only a single call of it can be slow.
-        let is_timed = |span: &&Span| span.served || span.trace_type == TraceType::Os;
+        let is_timed =
+            |span: &&Span| span.kind != SpanKind::Internal || span.trace_type == TraceType::Os;
         let took = |span: &Span| {
             span.attributes.number(key::SLOWEST).unwrap_or(span.end.saturating_sub(span.start))
         };

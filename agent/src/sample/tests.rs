@@ -5,7 +5,7 @@ use crate::{
     capture::{KernelTime, event::Draw},
     config,
     loss::Losses,
-    profile::PROFILES,
+    profile,
     protocol::caller::Caller,
     span::{Trace, key},
     trace_type::TraceType::*,
@@ -148,7 +148,7 @@ fn the_kernel_keeps_only_what_a_target_with_children_may_want() {
 fn paths_keep_only_the_drive_and_the_products_own_names() {
     let redacted = |fields: &str, path: &'static str, drive_length| {
         let mut trace = Trace::chain(&[Os]);
-        trace.origin.profile = Some(&PROFILES[0]);
+        trace.origin.profile = Some(&profile::all()[0]);
         trace.spans[0].attributes.set(key::FILE_PATH, path);
         trace.spans[0].drive_length = drive_length;
         Redaction::parse(fields, b"key").unwrap().apply(&mut trace);

@@ -1,5 +1,7 @@
 //! Finds where an HTTP/1.x body ends, from bytes that were mostly not copied.
 
+use crate::capture::event::SocketCall;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Body {
     /// This many bytes are left.
@@ -35,6 +37,10 @@ pub struct Stretch<'a> {
 }
 
 impl<'a> Stretch<'a> {
+    pub fn of(call: &SocketCall<'a>) -> Self {
+        Self { seen: call.data, unseen: u64::from(call.length) - call.data.len() as u64 }
+    }
+
     pub fn len(&self) -> u64 {
         self.seen.len() as u64 + self.unseen
     }

@@ -78,8 +78,8 @@ impl Connection {
         self.request_head.memory() + self.response_head.memory() + self.pending_memory
     }
 
-    pub fn last_event(&self) -> KernelTime {
-        self.last_event
+    pub fn has_had_request(&self) -> bool {
+        self.requests > 0
     }
 
     pub fn is_busy(&self) -> bool {
@@ -122,8 +122,7 @@ impl Connection {
             self.send(missed, false, self.last_event, out);
         }
         self.note_wait(call, time);
-        let mut bytes =
-            Stretch { seen: call.data, unseen: u64::from(call.length) - call.data.len() as u64 };
+        let mut bytes = Stretch::of(call);
         let mut advance = |to: &mut u32, at: u32| {
             let repeated = bytes.take(to.wrapping_sub(at).into());
             *to = to.wrapping_add(bytes.len() as u32);
@@ -290,22 +289,11 @@ impl Connection {
         }
         let parsed = RequestHead::parse(&head);
         self.requests += 1;
-        let exchange = Box::new(Exchange {
-            number: self.requests,
-            request: parsed
-                .as_ref()
-                .map_or_else(s3::Request::unreadable, |head| s3::Request::new(head, &self.domains)),
-            caller: parsed.as_ref().and_then(Caller::of),
-            reader,
-            start: self.request_start,
-            end: time,
-            request_bytes: 0,
-            request_is_whole: false,
-            client_wait: 0,
-            response: None,
-            broken: None,
-            incomplete: None,
-        });
+        let mut exchange = Box::new(Exchange::new(self.requests, reader, self.request_start, time));
+        if let Some(head) = &parsed {
+            (exchange.request, exchange.caller) =
+                (s3::Request::new(head, &self.domains), Caller::of(head));
+        }
         if self.pending.is_empty() {
             out.push(Progress::Began { number: exchange.number, reader, at: time });
         }

@@ -7,8 +7,9 @@ use crate::{
 
 #[derive(Clone)]
 pub struct Exchange {
-    /// Counts the requests of one connection.
+    /// Its place among the requests of its connection, or its stream.
     pub number: u64,
+    pub is_http2: bool,
     pub request: s3::Request,
     pub caller: Option<Caller>,
     /// The task that read the end of the head.
@@ -29,6 +30,7 @@ pub struct Exchange {
 
 #[derive(Clone)]
 pub struct Response {
+    /// 0 when it is not known.
     pub status: u16,
     pub first_byte: KernelTime,
     pub bytes: u64,
@@ -42,7 +44,26 @@ pub enum Break {
 }
 
 impl Exchange {
-    pub(super) fn memory(&self) -> usize {
+    /// Of a request that nothing is known of yet.
+    pub fn new(number: u64, reader: Task, start: KernelTime, end: KernelTime) -> Self {
+        Self {
+            number,
+            is_http2: false,
+            request: s3::Request::unreadable(),
+            caller: None,
+            reader,
+            start,
+            end,
+            request_bytes: 0,
+            request_is_whole: false,
+            client_wait: 0,
+            response: None,
+            broken: None,
+            incomplete: None,
+        }
+    }
+
+    pub fn memory(&self) -> usize {
         let reply = self.response.as_ref().map_or(0, |response| response.reply.memory());
         size_of::<Self>()
             + self.request.memory()
@@ -61,6 +82,8 @@ pub enum Progress {
         at: KernelTime,
     },
     Ended(Box<Exchange>),
+    /// What began as this stream may not have been an S3 request after all.
+    Withdrawn(u64),
     /// From this time it is not known what the server works on.
     LostTrack(KernelTime),
     /// From this time the connection speaks another protocol.

@@ -80,6 +80,10 @@ impl HeadBuffer {
 pub struct Headers<'a>(Vec<Header<'a>>);
 
 impl<'a> Headers<'a> {
+    pub fn new(fields: impl Iterator<Item = (&'a str, &'a [u8])>) -> Self {
+        Self(fields.map(|(name, value)| Header { name, value }).collect())
+    }
+
     fn room_for(head: &[u8]) -> Vec<Header<'a>> {
         vec![EMPTY_HEADER; memchr::memchr_iter(b'\n', head).count()]
     }

@@ -9,5 +9,5 @@ mod tests;
 
 pub use body::Stretch;
 pub use connection::Connection;
-pub use exchange::{Break, Exchange, Progress};
-pub use head::{RequestHead, ResponseHead};
+pub use exchange::{Break, Exchange, Progress, Response};
+pub use head::{Headers, RequestHead, ResponseHead};

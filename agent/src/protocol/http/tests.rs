@@ -40,6 +40,7 @@ impl Wire {
             local_port: 9000,
             action,
             starts_call: true,
+            encrypted: false,
             waiting_since: self.waiting_since.take(),
             read_at: self.read_at,
             write_at: self.write_at,

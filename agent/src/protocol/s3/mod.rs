@@ -5,6 +5,6 @@ mod operations;
 mod reply;
 mod request;
 
-pub use operations::method_of;
+pub use operations::{UNKNOWN, method_of};
 pub use reply::Reply;
 pub use request::Request;

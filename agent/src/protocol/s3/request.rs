@@ -19,6 +19,8 @@ pub struct Request {
     pub route: String,
     pub bucket: Option<String>,
     pub key: Option<String>,
+    /// The bucket that a request to another API names in its query.
+    pub queried_bucket: Option<String>,
     pub prefix: Option<String>,
     pub copy_source: Option<String>,
     pub upload_id: Option<String>,
@@ -100,6 +102,7 @@ impl Request {
             },
             bucket: present(bucket),
             key: present(key),
+            queried_bucket: query.get("bucket").filter(|bucket| !bucket.is_empty()),
             prefix: query.get("prefix").filter(|_| scope == Scope::Bucket),
             copy_source: copy_source
                 .and_then(|source| source.split('?').next())
@@ -115,7 +118,7 @@ impl Request {
 
     pub fn memory(&self) -> usize {
         let names = [&self.bucket, &self.key, &self.prefix, &self.copy_source, &self.upload_id];
-        let fields = [&self.range, &self.access_key, &self.user_agent];
+        let fields = [&self.queried_bucket, &self.range, &self.access_key, &self.user_agent];
         self.route.len() + names.into_iter().chain(fields).flatten().map(String::len).sum::<usize>()
     }
 }

@@ -1,0 +1,106 @@
+//! Where a Go function can be probed. A probe inside an instruction would crash the server, so a
+//! site must be where Go's table of stack sizes has a boundary, and hold the expected bytes.
+
+use super::{
+    Image, Module,
+    functions::{Function, value_runs},
+};
+
+const LONGEST_FUNCTION: u64 = 256 << 10;
+const LONGEST_TABLE: u64 = 4096;
+const MOST_RETURNS: usize = 32;
+const IS_ARM: bool = cfg!(target_arch = "aarch64");
+
+/// `push %rbp; mov %rsp,%rbp`.
+const X86_PROLOGUE: [u8; 4] = [0x55, 0x48, 0x89, 0xe5];
+const X86_RETURN: [u8; 1] = [0xc3];
+/// `sub x29, sp, #8`.
+const ARM_SET_FRAME: [u8; 4] = 0xd100_23fd_u32.to_le_bytes();
+const ARM_RETURN: [u8; 4] = 0xd65f_03c0_u32.to_le_bytes();
+
+pub struct Frame {
+    file_offset: u64,
+    code: Vec<u8>,
+    /// Where each run of one stack size starts, and that size.
+    runs: Vec<(usize, i32)>,
+}
+
+impl Frame {
+    pub fn read(image: &Image, module: &Module, function: &Function) -> Option<Self> {
+        let addresses = &function.addresses;
+        let code = image.read(
+            addresses.start,
+            Some(addresses.end - addresses.start).filter(|it| *it <= LONGEST_FUNCTION)?,
+        )?;
+        let table = image.read_up_to(
+            module.value_tables.start.checked_add(function.stack_sizes()?)?,
+            LONGEST_TABLE,
+        )?;
+        let mut start = 0;
+        let runs = value_runs(&table, module.quantum)
+            .map(|(end, size)| (std::mem::replace(&mut start, end as usize), size));
+        Some(Self { file_offset: image.file_offset(addresses.start)?, runs: runs.collect(), code })
+    }
+
+    fn has(&self, at: usize, bytes: &[u8]) -> bool {
+        self.code.get(at..).is_some_and(|code| code.starts_with(bytes))
+    }
+
+    /// Past the check for stack room, which can run twice, and with the frame pointer set.
+    /// The arguments are still in their registers there.
+    pub fn entry(&self) -> Option<u64> {
+        let (start, _) = *self.runs.iter().find(|(_, size)| *size > 0)?;
+        let site = match IS_ARM {
+            true => (start..start + 16).step_by(4).find(|at| self.has(*at, &ARM_SET_FRAME))? + 4,
+            false => {
+                start.checked_sub(1).filter(|at| self.has(*at, &X86_PROLOGUE))? + X86_PROLOGUE.len()
+            }
+        };
+        (site < self.code.len()).then_some(self.file_offset + site as u64)
+    }
+
+    /// A return is the first instruction after the frame has been taken down.
+    pub fn returns(&self) -> Option<Vec<u64>> {
+        let instruction: &[u8] = if IS_ARM { &ARM_RETURN } else { &X86_RETURN };
+        let unframed = self.runs.iter().skip(1).filter(|(_, size)| *size == 0);
+        // Otherwise it is the call that grows the stack.
+        let returns = unframed.filter(|(start, _)| self.has(*start, instruction));
+        let returns: Vec<_> = returns.map(|(start, _)| self.file_offset + *start as u64).collect();
+        (1..=MOST_RETURNS).contains(&returns.len()).then_some(returns)
+    }
+
+    /// Whether it stores its first two arguments in the places that its caller keeps for them.
+    pub fn keeps_arguments(&self) -> bool {
+        let size = self.runs.iter().map(|(_, size)| *size).max().unwrap_or(0) as u32;
+        let store = |index: u32| {
+            let offset = size.saturating_add(8 + 8 * index);
+            // `str xN, [sp, #offset]`, or `mov %rax` or `%rbx` to `offset(%rsp)`.
+            match (IS_ARM, [0x44, 0x5c][index as usize]) {
+                (true, _) => (0xf900_03e0 | (offset / 8) << 10 | index).to_le_bytes().to_vec(),
+                (false, operands) if offset < 0x80 => {
+                    vec![0x48, 0x89, operands, 0x24, offset as u8]
+                }
+                (false, operands) => {
+                    [[0x48, 0x89, operands + 0x40, 0x24], offset.to_le_bytes()].concat()
+                }
+            }
+        };
+        [0, 1].into_iter().all(|index| memchr::memmem::find(&self.code, &store(index)).is_some())
+    }
+}
+
+#[cfg(all(test, target_arch = "x86_64"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_site_needs_both_a_boundary_and_the_right_bytes() {
+        // A stack check, the prologue, an operand that looks like a return, a return, and a call.
+        let code = vec![0x76, 9, 0x55, 0x48, 0x89, 0xe5, 0xb0, 0xc3, 0x5d, 0xc3, 0x90, 0xe8];
+        let mut frame =
+            Frame { file_offset: 100, code, runs: vec![(0, 0), (3, 8), (9, 0), (10, 8), (11, 0)] };
+        assert_eq!((frame.entry(), frame.returns()), (Some(106), Some(vec![109])));
+        frame.runs = vec![(0, 0), (4, 8), (8, 0)];
+        assert_eq!((frame.entry(), frame.returns(), frame.keeps_arguments()), (None, None, false));
+    }
+}

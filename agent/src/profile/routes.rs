@@ -1,0 +1,64 @@
+//! Requests that are not S3.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+use crate::trace_type::TraceType;
+
+/// A route matches when all the tests that it has hold.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Route {
+    pub name: String,
+    #[serde(rename = "type")]
+    pub trace_type: TraceType,
+    pub method: Option<String>,
+    pub path: Option<String>,
+    pub prefix: Option<String>,
+    /// The response's `Server` header.
+    pub server: Option<String>,
+}
+
+impl Route {
+    pub fn matches(&self, method: &str, path: &str, server: Option<&str>) -> bool {
+        self.method.as_deref().is_none_or(|wanted| wanted.eq_ignore_ascii_case(method))
+            && self.path.as_deref().is_none_or(|wanted| wanted == path)
+            && self.prefix.as_deref().is_none_or(|wanted| path.starts_with(wanted))
+            && self.server.as_deref().is_none_or(|wanted| Some(wanted) == server)
+    }
+}
+
+/// Many routes of one type, below one prefix.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Api {
+    #[serde(rename = "type")]
+    trace_type: TraceType,
+    prefix: String,
+    /// From `METHOD path` to a name. A path that ends in `*` is a prefix.
+    operations: BTreeMap<String, String>,
+}
+
+impl Api {
+    /// A longer path comes before a prefix of it.
+    pub fn routes(self) -> impl Iterator<Item = Route> {
+        let route = move |(request, name): (String, String)| {
+            let (method, path) = request
+                .split_once(' ')
+                .map_or((None, &*request), |(method, path)| (Some(method.into()), path));
+            let path = format!("{}{}", self.prefix, path.trim());
+            let prefix = path.strip_suffix('*').map(str::to_owned);
+            let (name, trace_type) = (self.trace_type.span_name(&name), self.trace_type);
+            Route {
+                name,
+                trace_type,
+                method,
+                path: Some(path).filter(|_| prefix.is_none()),
+                prefix,
+                server: None,
+            }
+        };
+        self.operations.into_iter().rev().map(route)
+    }
+}

@@ -1,0 +1,26 @@
+//! What a uprobe stands for: the low half of its cookie. The high half is the agent's, except
+//! where it is described here.
+
+// These four come with a stack.
+pub const ENTERED: u32 = 0;
+/// The function's first argument is a string.
+pub const NAMED_ENTERED: u32 = 1;
+pub const UNIT_ENTERED: u32 = 2;
+pub const REQUEST_SENT: u32 = 3;
+
+pub const RETURNED: u32 = 4;
+pub const REQUEST_CONNECTED: u32 = 5;
+pub const REQUEST_ANSWERED: u32 = 6;
+pub const STREAM_STARTED: u32 = 7;
+
+pub const GO_TLS_READ: u32 = 8;
+pub const GO_TLS_WROTE: u32 = 9;
+pub const OPENSSL_READ: u32 = 10;
+pub const OPENSSL_WROTE: u32 = 11;
+
+/// The high half is the index of the argument that points to the count of bytes, or 0.
+pub const OPENSSL_ENTERED: u32 = 12;
+pub const OPENSSL_GIVEN_SOCKET: u32 = 13;
+pub const GO_TLS_WRITING: u32 = 14;
+
+pub const GOROUTINE_STARTED: u32 = 15;

@@ -1,0 +1,168 @@
+//! Reports the plain text that a TLS library has read or written, as if the socket had moved it.
+//! Every probe is on an instruction of the library. None changes a return address.
+
+use aya_ebpf::{
+    EbpfContext,
+    macros::{map, uprobe},
+    maps::LruHashMap,
+    programs::ProbeContext,
+};
+use borehole_common::{
+    hooks,
+    maps::{Call, TaskKey, loss},
+};
+
+use crate::{
+    calls,
+    descriptors::{Descriptor, classify},
+    go_values,
+    memory::{cookie, kernel, now, user},
+    processes::{current_thread, selected},
+    ring,
+    settings::setting,
+    sockets,
+    tasks::{self, key},
+    turns,
+};
+
+/// The read or write that a goroutine or thread is in.
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct LibraryCall {
+    session: u64,
+    buffer: u64,
+    /// Where it will put the count of bytes, or 0 if it returns that.
+    count: u64,
+}
+
+#[map]
+static LIBRARY_CALLS: LruHashMap<TaskKey, LibraryCall> = LruHashMap::with_max_entries(16_384, 0);
+
+/// Each session's descriptor, and that socket's inode. OpenSSL's structs differ by version, so
+/// this is learnt from `SSL_set_fd`, and from the system calls that a session makes.
+#[map]
+static OPENSSL_SOCKETS: LruHashMap<TaskKey, [u32; 2]> = LruHashMap::with_max_entries(32_768, 0);
+
+#[inline(always)]
+fn take_call(call: &Call) -> Option<LibraryCall> {
+    // SAFETY: RCU keeps the entry's memory until the program ends, and it is plain numbers.
+    let entry = unsafe { *LIBRARY_CALLS.get_ptr(key(call.pid, call.task.slot))? };
+    let _ = LIBRARY_CALLS.remove(key(call.pid, call.task.slot));
+    Some(entry)
+}
+
+/// For a system call on a socket, in a process that has OpenSSL.
+#[inline(never)]
+pub fn note_socket(pid: u32, descriptor: u32, inode: u32) {
+    if let Some(call) = LIBRARY_CALLS.get_ptr(key(pid, current_thread().into())) {
+        // SAFETY: as in `take_call`.
+        let _ =
+            OPENSSL_SOCKETS.insert(key(pid, unsafe { (*call).session }), [descriptor, inode], 0);
+    }
+}
+
+// At the entry of crypto/tls.(*Conn).Write, SSL_read(ssl, buffer, size), its kin, or SSL_set_fd(ssl, descriptor)
+#[uprobe]
+fn tls_entered(probe: ProbeContext) -> u32 {
+    let Some((pid, process)) = selected() else { return 0 };
+    let (registers, cookie) = (probe.as_ptr() as u64, cookie(&probe));
+    let argument = |index: usize| kernel::<u64>(registers + setting!(registers.c_arguments[index]));
+    let is_go = cookie as u32 == hooks::GO_TLS_WRITING;
+    let [session, second] =
+        if is_go { go_values::words(registers) } else { [argument(0), argument(1)] };
+    if cookie as u32 == hooks::OPENSSL_GIVEN_SOCKET {
+        let inode = match classify(second) {
+            Descriptor::Connection { inode, .. } => inode,
+            _ => 0,
+        };
+        let _ = OPENSSL_SOCKETS.insert(key(pid, session), [second as u32, inode], 0);
+    } else {
+        let count = match cookie >> 32 {
+            3 => argument(3),
+            4 => argument(4),
+            _ => 0,
+        };
+        let _ = LIBRARY_CALLS.insert(
+            key(pid, tasks::current(&process, registers).slot),
+            LibraryCall { session, buffer: second, count },
+            0,
+        );
+    }
+    0
+}
+
+// At a return of crypto/tls.(*Conn).Read or Write, or of SSL_read, SSL_write or their kin
+#[uprobe]
+fn tls_returned(probe: ProbeContext) -> u32 {
+    let _ = report(&probe);
+    0
+}
+
+#[inline(always)]
+fn report(probe: &ProbeContext) -> Option<()> {
+    let (pid, process) = selected()?;
+    let (registers, hook) = (probe.as_ptr() as u64, cookie(probe) as u32);
+    let (call, workspace) = calls::scratch()?;
+    call.pid = pid;
+    call.task = tasks::current(&process, registers);
+    call.sends = (hook == hooks::GO_TLS_WROTE || hook == hooks::OPENSSL_WROTE).into();
+    let length = match hook {
+        hooks::GO_TLS_READ | hooks::GO_TLS_WROTE => go_transfer(call, registers),
+        _ => openssl_transfer(call, registers),
+    };
+    if length == 0 {
+        return None;
+    }
+    call.is_plain_text = 1;
+    call.context = tasks::context_of(pid, &call.task);
+    sockets::begin(call, &mut workspace.socket);
+    turns::place_plain_text(call, length)?;
+    sockets::finish(call, workspace, now(), length.into());
+    Some(())
+}
+
+/// Points `call` at the socket and the buffer, and returns how many bytes are to be reported.
+#[inline(never)]
+fn go_transfer(call: &mut Call, registers: u64) -> u32 {
+    let [connection, buffer]: [u64; 2] = match call.sends {
+        // The agent has checked that a read keeps its arguments in their places on the stack.
+        0 => user(kernel::<u64>(registers + setting!(registers.stack_pointer)) + 8),
+        _ => take_call(call).map_or([0; 2], |write| [write.session, write.buffer]),
+    };
+    let [length, _] = go_values::words(registers);
+    let Some(layout) = go_values::layout_of(call.pid).filter(|_| length as i32 > 0 && buffer != 0)
+    else {
+        return 0;
+    };
+    let descriptor = go_values::descriptor_under(layout, connection);
+    if descriptor < 0 {
+        ring::count_loss(loss::TLS_UNPLACED);
+    }
+    aim(call, descriptor as u64, buffer, length as u32)
+}
+
+#[inline(never)]
+fn openssl_transfer(call: &mut Call, registers: u64) -> u32 {
+    let Some(LibraryCall { session, buffer, count }) = take_call(call) else { return 0 };
+    let result: i32 = kernel(registers + setting!(registers.first_word));
+    if result <= 0 {
+        return 0;
+    }
+    let Some(socket) = OPENSSL_SOCKETS.get_ptr(key(call.pid, session)) else {
+        ring::count_loss(loss::TLS_UNPLACED);
+        return 0;
+    };
+    // SAFETY: as in `take_call`.
+    let [descriptor, inode] = unsafe { *socket };
+    let length =
+        aim(call, descriptor.into(), buffer, if count == 0 { result as u32 } else { user(count) });
+    // A session that was freed can leave its address to one on another socket.
+    if call.connection == inode { length } else { 0 }
+}
+
+#[inline(always)]
+fn aim(call: &mut Call, descriptor: u64, buffer: u64, length: u32) -> u32 {
+    let Descriptor::Connection { socket, inode, .. } = classify(descriptor) else { return 0 };
+    (call.socket, call.connection, call.arguments[1]) = (socket, inode, buffer);
+    length
+}
