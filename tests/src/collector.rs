@@ -175,6 +175,7 @@ pub fn spans_of(request: ExportTraceServiceRequest) -> Vec<Span> {
             parent: hex(&span.parent_span_id),
             name: span.name.clone(),
             state: span.trace_state.clone(),
+            outgoing: span.kind() == SpanKind::Client,
             served: span.kind() == SpanKind::Server,
             failed: span.status.as_ref().is_some_and(|status| status.code() == StatusCode::Error),
             start: span.start_time_unix_nano,

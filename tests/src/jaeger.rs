@@ -156,5 +156,6 @@ fn read_span(span: &Value, processes: &Value) -> Span {
         ..Span::default()
     };
     (read.served, read.failed) = (read.get("span.kind") == "server", read.get("error") == "true");
+    read.outgoing = read.get("span.kind") == "client";
     read
 }

@@ -5,6 +5,7 @@ pub mod accuracy;
 pub mod agent;
 pub mod browser;
 pub mod collector;
+pub mod cycles;
 pub mod jaeger;
 pub mod minio;
 pub mod otel_collector;
@@ -15,6 +16,7 @@ pub mod service;
 pub mod slow_drive;
 pub mod spans;
 pub mod terminal;
+pub mod tls;
 pub mod tools;
 pub mod vm;
 

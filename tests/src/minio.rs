@@ -7,7 +7,7 @@ use tempfile::TempDir;
 
 use crate::{
     process::{Running, free_port, output, wrapped},
-    tools, workspace,
+    tls, tools, workspace,
 };
 
 pub const USER: &str = "borehole-user";
@@ -23,6 +23,11 @@ pub struct Options {
     /// The folder that holds `d1` to `d4`, as the server sees it.
     pub drives: Option<PathBuf>,
     pub environment: Vec<(&'static str, String)>,
+    /// Another release's program.
+    pub program: Option<PathBuf>,
+    /// More flags, or more pools.
+    pub arguments: Vec<String>,
+    pub tls: bool,
 }
 
 impl Default for Options {
@@ -33,6 +38,9 @@ impl Default for Options {
             port: None,
             drives: None,
             environment: Vec::new(),
+            program: None,
+            arguments: Vec::new(),
+            tls: false,
         }
     }
 }
@@ -42,6 +50,9 @@ pub struct Minio {
     pub address: String,
     pub drives: PathBuf,
     pub folder: TempDir,
+    /// Where boto3 and s5cmd send their requests, which can be a proxy.
+    pub endpoint: String,
+    scheme: &'static str,
 }
 
 impl Minio {
@@ -54,11 +65,17 @@ impl Minio {
         let folder = tempfile::Builder::new().prefix("minio").tempdir()?;
         let drives = options.drives.clone().unwrap_or_else(|| folder.path().to_owned());
         let address = format!("{}:{}", options.host, options.port.map_or_else(free_port, Ok)?);
-        let mut command = wrapped(&options.wrapper, tools::minio()?);
+        if options.tls {
+            tls::certify(&folder.path().join("certs"))?;
+        }
+        let mut command =
+            wrapped(&options.wrapper, options.program.clone().map_or_else(tools::minio, Ok)?);
         command
             .args(["server", "--address", &address, "--certs-dir"])
             .arg(folder.path().join("certs"))
-            .arg(drives.join("d{1...4}"));
+            .args(options.arguments.iter().filter(|argument| argument.starts_with("--")))
+            .arg(drives.join("d{1...4}"))
+            .args(options.arguments.iter().filter(|argument| !argument.starts_with("--")));
         command.envs([
             ("MINIO_ROOT_USER", USER),
             ("MINIO_ROOT_PASSWORD", PASSWORD),
@@ -67,7 +84,15 @@ impl Minio {
         // Drives may be plain folders, and nothing may leave the machine.
         command.envs([("MINIO_CI_CD", "1"), ("MINIO_UPDATE", "off"), ("MINIO_BROWSER", "off")]);
         let process = Running::start(command.envs(options.environment.clone()))?;
-        let mut minio = Self { process, address, drives, folder };
+        let scheme = if options.tls { "https" } else { "http" };
+        let mut minio = Self {
+            process,
+            endpoint: format!("{scheme}://{address}"),
+            address,
+            drives,
+            folder,
+            scheme,
+        };
         minio.await_ready()?;
         minio.mc(&format!("mb --ignore-existing local/{BUCKET}"))?;
         minio.mc(&format!("anonymous set public local/{BUCKET}"))?;
@@ -75,8 +100,8 @@ impl Minio {
     }
 
     pub fn await_ready(&mut self) -> Result<()> {
-        let health = format!("{}/minio/health/cluster", self.url());
-        self.process.wait_until("MinIO was ready", |_| ureq::get(&health).call().is_ok())
+        let mut health = self.curl("--fail", &format!("{}/minio/health/cluster", self.url()));
+        self.process.wait_until("MinIO was ready", |_| output(&mut health).is_ok())
     }
 
     pub fn pid(&self) -> u32 {
@@ -84,7 +109,7 @@ impl Minio {
     }
 
     pub fn url(&self) -> String {
-        format!("http://{}", self.address)
+        format!("{}://{}", self.scheme, self.address)
     }
 
     /// Makes a file for clients to upload by this name.
@@ -95,15 +120,31 @@ impl Minio {
     fn client(&self, program: PathBuf) -> Command {
         let mut command = Command::new(program);
         command.current_dir(&self.folder).envs([
-            ("MC_HOST_local", format!("http://{USER}:{PASSWORD}@{}", self.address).as_str()),
+            (
+                "MC_HOST_local",
+                format!("{}://{USER}:{PASSWORD}@{}", self.scheme, self.address).as_str(),
+            ),
             ("MC_CONFIG_DIR", "mc"),
-            ("S3_ENDPOINT_URL", &self.url()),
+            ("S3_ENDPOINT_URL", &self.endpoint),
             ("AWS_ACCESS_KEY_ID", USER),
             ("AWS_SECRET_ACCESS_KEY", PASSWORD),
             ("AWS_REGION", "us-east-1"),
             ("AWS_EC2_METADATA_DISABLED", "true"),
             ("PYTHONDONTWRITEBYTECODE", "1"),
         ]);
+        let trust = ["AWS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"]
+            .map(|name| (name, "certs/public.crt"));
+        command.envs(trust.into_iter().filter(|_| self.scheme == "https"));
+        command
+    }
+
+    /// An unsigned request, with `flags` split at spaces.
+    pub fn curl(&self, flags: &str, url: &str) -> Command {
+        let mut command = self.client("curl".into());
+        command
+            .args(["--silent", "--show-error", "--noproxy", "*"])
+            .args(flags.split_whitespace())
+            .arg(url);
         command
     }
 

@@ -32,6 +32,13 @@ pub fn free_port() -> Result<u16> {
     Ok(TcpListener::bind("127.0.0.1:0")?.local_addr()?.port())
 }
 
+/// Gives this thread, and all that it starts from now on, a network with only a loopback.
+pub fn isolate_network() -> Result<()> {
+    // SAFETY: a new network namespace leaves the table of descriptors shared.
+    unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWNET) }?;
+    output(Command::new("busybox").args(["ip", "link", "set", "lo", "up"])).map(drop)
+}
+
 fn cannot_run(command: &Command) -> String {
     format!("cannot run {:?}; is it installed? (see docs/contributing.md)", command.get_program())
 }

@@ -12,6 +12,7 @@ pub struct Span {
     /// Its `tracestate`.
     pub state: String,
     pub served: bool,
+    pub outgoing: bool,
     pub failed: bool,
     /// Nanoseconds since the Unix epoch.
     pub start: u64,

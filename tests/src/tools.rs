@@ -16,7 +16,9 @@ const PYTHON_PACKAGES: &[&str] = &[
     "opentelemetry-exporter-otlp-proto-http==1.45.0",
     "opentelemetry-instrumentation-urllib3==0.66b0",
     "opentelemetry-sdk==1.45.0",
+    "pyiceberg==0.12.0",
 ];
+const NEWEST_MINIO: &str = "github.com/minio/minio@v0.0.0-20260212201848-7aac2a2c5b7c";
 const JAEGER: &str = "github.com/jaegertracing/jaeger/cmd/jaeger";
 const JAEGER_VERSION: &str = "v1.75.0";
 const COLLECTOR_VERSION: &str = "v0.165.0";
@@ -90,7 +92,28 @@ fn go_program(name: &str, conda_package: &str, go_package: &str) -> Result<PathB
 }
 
 pub fn minio() -> Result<PathBuf> {
-    go_program("minio", "minio-server", "github.com/minio/minio@v0.0.0-20260212201848-7aac2a2c5b7c")
+    go_program("minio", "minio-server", NEWEST_MINIO)
+}
+
+/// The release of February 2026, which comes only as source.
+pub fn newest_minio() -> Result<PathBuf> {
+    let folder = cached("minio-2026-02", |folder| {
+        let go = on_path("go").context("install Go, so that the newest MinIO can be built")?;
+        run(Command::new(go).args(["install", "-ldflags=-s -w", NEWEST_MINIO]).env("GOBIN", folder))
+    })?;
+    Ok(folder.join("minio"))
+}
+
+pub fn seaweedfs() -> Result<PathBuf> {
+    if let Some(path) = on_path("weed") {
+        return Ok(path);
+    }
+    let folder = cached("seaweedfs", |folder| {
+        run(conda_create(folder)
+            .context("put weed (4.18 or later) on PATH, or install micromamba")?
+            .arg("seaweedfs=4.18"))
+    })?;
+    Ok(folder.join("bin/weed"))
 }
 
 pub fn mc() -> Result<PathBuf> {
@@ -102,7 +125,7 @@ pub fn s5cmd() -> Result<PathBuf> {
     go_program("s5cmd", "s5cmd", "github.com/peak/s5cmd/v2@v2.3.0")
 }
 
-/// A Python that has boto3 and OpenTelemetry's SDK.
+/// A Python that has boto3, PyIceberg and OpenTelemetry's SDK.
 pub fn python() -> Result<PathBuf> {
     let folder =
         cached(&format!("python-{:.8x}", Sha256::digest(PYTHON_PACKAGES.concat())), |folder| {

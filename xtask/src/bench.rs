@@ -1,7 +1,13 @@
 //! `cargo xtask bench`.
 
 use anyhow::{Result, ensure};
-use borehole_tests::{accuracy, minio::Minio, recording::Recording, scale, tools};
+use borehole_tests::{
+    accuracy::{self, Transport},
+    cycles,
+    minio::{Minio, Options},
+    recording::Recording,
+    scale, tools,
+};
 
 use crate::{root, test};
 
@@ -16,12 +22,16 @@ fn prepare() -> Result<()> {
 pub fn accuracy(requests: usize) -> Result<()> {
     prepare()?;
     let mut shortfalls = Vec::new();
-    for (with_strace, witness) in [
+    let witnesses = [
         (false, "at full speed, judged by the keys in paths"),
         (true, "under strace, judged by its log"),
-    ] {
-        println!("== {} clients, {witness}", accuracy::CLIENTS);
-        let score = accuracy::measure(requests, with_strace)?;
+    ];
+    let transports = [Transport::Plain, Transport::Tls, Transport::Http2].into_iter();
+    for (transport, (with_strace, witness)) in
+        transports.flat_map(|it| witnesses.map(|witness| (it, witness)))
+    {
+        println!("== {transport:?}, {} clients, {witness}", accuracy::CLIENTS);
+        let score = accuracy::measure(requests, with_strace, transport)?;
         println!("{score}");
         shortfalls.extend(score.shortfalls());
     }
@@ -65,5 +75,19 @@ pub fn analyze(spans: usize) -> Result<()> {
         );
     }
     ensure!(misses.is_empty(), "missed the goal for --type {}", misses.join(" and "));
+    Ok(())
+}
+
+pub fn cycles(count: usize) -> Result<()> {
+    let releases = [tools::minio()?, tools::newest_minio()?];
+    prepare()?;
+    for program in releases {
+        println!("== {}", program.display());
+        let requests =
+            cycles::run(Options { program: Some(program), ..Options::default() }, count)?;
+        println!(
+            "{count} agents came and went, every fourth by kill -9; all {requests} requests over TLS were right"
+        );
+    }
     Ok(())
 }

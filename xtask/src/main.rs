@@ -38,6 +38,11 @@ enum Bench {
         #[arg(long, default_value_t = 5000)]
         requests: usize,
     },
+    /// Attach and detach over and over under TLS load, and check every answer
+    Cycles {
+        #[arg(long, default_value_t = 200)]
+        count: usize,
+    },
     /// Time `analyze` on a large recording, and on one a tenth of its size
     Analyze {
         #[arg(long, default_value_t = 5_000_000)]
@@ -52,6 +57,7 @@ fn main() -> anyhow::Result<()> {
         Task::Ebpf { check: false } => ebpf::rebuild(),
         Task::Ebpf { check: true } => ebpf::check_build(),
         Task::Bench(Bench::Accuracy { requests }) => bench::accuracy(requests),
+        Task::Bench(Bench::Cycles { count }) => bench::cycles(count),
         Task::Bench(Bench::Analyze { spans }) => bench::analyze(spans),
     }
 }

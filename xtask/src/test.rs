@@ -11,12 +11,15 @@ use borehole_tests::{
 use crate::{cargo::cargo, ebpf, root};
 
 /// Programs that tests run, and their Debian packages.
-const PROGRAMS: [(&str, &str); 9] = [
+const PROGRAMS: [(&str, &str); 12] = [
     ("busybox", "busybox-static"),
     ("chromedriver", "chromium-driver"),
     ("chromium", "chromium"),
+    ("curl", "curl"),
     ("mkfs.ext4", "e2fsprogs"),
     ("mkfs.xfs", "xfsprogs"),
+    ("nghttpx", "nghttp2-proxy"),
+    ("nginx", "nginx-light"),
     ("openssl", "openssl"),
     ("qemu-system-x86_64", "qemu-system-x86"),
     ("strace", "strace"),
@@ -53,6 +56,8 @@ pub fn run(filter: Option<String>) -> Result<()> {
     install_packages()?;
     for fetch in [
         tools::minio,
+        tools::newest_minio,
+        tools::seaweedfs,
         tools::mc,
         tools::s5cmd,
         tools::python,

@@ -6,6 +6,7 @@ use std::{
     fs::File,
     num::NonZeroU32,
     os::fd::{AsRawFd, OwnedFd},
+    thread::JoinHandle,
 };
 
 use aya::{
@@ -41,6 +42,7 @@ pub struct Uprobes {
     multi: Option<HashMap<&'static str, OwnedFd>>,
     /// By process, and by the number that the caller gives the set.
     attached: BTreeMap<(Pid, usize), Vec<Link>>,
+    removals: Vec<JoinHandle<()>>,
 }
 
 impl Uprobes {
@@ -52,7 +54,7 @@ impl Uprobes {
             loaded.map_err(|error| CaptureError::from_kernel(&format!("load {name}"), &error))?;
         }
         log::debug!("uprobes share links: {}", multi.is_some());
-        Ok(Self { multi, attached: BTreeMap::new() })
+        Ok(Self { multi, attached: BTreeMap::new(), removals: Vec::new() })
     }
 
     /// Attaches all of a set or none of it, in the very file that was analysed.
@@ -106,11 +108,14 @@ impl Uprobes {
     pub fn detach(&mut self, picks: impl Fn(Pid, usize) -> bool) {
         let sets = self.attached.extract_if(.., |(pid, number), _| picks(*pid, *number));
         let mut links: Vec<_> = sets.flat_map(|(_, links)| links).collect();
+        self.removals.retain(|removal| !removal.is_finished());
         let each = links.len().div_ceil(MOST_REMOVERS);
         while !links.is_empty() {
             let share = links.split_off(links.len().saturating_sub(each));
             // If no thread can be had, the links are dropped here.
-            let _ = std::thread::Builder::new().stack_size(64 << 10).spawn(move || drop(share));
+            self.removals.extend(
+                std::thread::Builder::new().stack_size(64 << 10).spawn(move || drop(share)).ok(),
+            );
         }
     }
 }
@@ -118,5 +123,10 @@ impl Uprobes {
 impl Drop for Uprobes {
     fn drop(&mut self) {
         self.detach(|_, _| true);
+        // Exit would remove the rest in turn. Single probes go in turn anyway, and must not delay the flush.
+        self.removals
+            .drain(..)
+            .filter(|_| self.multi.is_some())
+            .for_each(|removal| _ = removal.join());
     }
 }

@@ -14,18 +14,34 @@ use crate::{
     agent::Agent,
     minio::{Minio, Options},
     process::{Running, Signal},
+    tls::Http2Proxy,
 };
 
 pub const CLIENTS: usize = 16;
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Transport {
+    Plain,
+    Tls,
+    /// Over TLS, with all the clients' requests as streams of one connection.
+    Http2,
+}
+
 /// Sends at least `requests` requests. strace slows the server severalfold, so the figures are
 /// also worth having without it.
-pub fn measure(requests: usize, with_strace: bool) -> Result<Score> {
+pub fn measure(requests: usize, with_strace: bool, transport: Transport) -> Result<Score> {
     let environment = vec![("MINIO_SCANNER_SPEED", "fastest".into())];
-    let minio = Minio::start_with(&Options { environment, ..Options::default() })?;
+    let mut minio = Minio::start_with(&Options {
+        environment,
+        tls: transport != Transport::Plain,
+        ..Options::default()
+    })?;
     minio.boto3("mixed_load.py", &format!("prepare {requests} {CLIENTS}"))?;
 
     let (mut agent, collector) = Agent::proxy(minio.pid(), "")?;
+    let proxy =
+        (transport == Transport::Http2).then(|| Http2Proxy::start(&minio.address)).transpose()?;
+    proxy.iter().for_each(|proxy| minio.endpoint = proxy.url.clone());
     let mut own_trace =
         Running::start(&mut minio.mc_command("admin trace --json --call storage,scanner local")?)?;
     own_trace.wait_until("MinIO traced its scanner", |trace| !trace.stdout().is_empty())?;

@@ -37,7 +37,7 @@ impl Namespace {
         Options { wrapper: self.enter.clone(), ..Options::default() }
     }
 
-    fn run(&self, selectors: &str, collector: &Collector) -> Result<Agent> {
+    pub fn run(&self, selectors: &str, collector: &Collector) -> Result<Agent> {
         let arguments = format!("proxy {selectors} --endpoint {}", collector.url);
         Ok(Agent(Running::start(&mut agent::command(&self.enter, &arguments)?)?))
     }

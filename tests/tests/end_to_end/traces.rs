@@ -15,7 +15,7 @@ use crate::raw_client::RawClient;
 
 #[test]
 fn under_mixed_load_the_spans_agree_with_every_witness() -> Result<()> {
-    let score = accuracy::measure(400, true)?;
+    let score = accuracy::measure(400, true, accuracy::Transport::Plain)?;
     assert_eq!(score.shortfalls(), [""; 0], "\n{score}");
     Ok(())
 }
