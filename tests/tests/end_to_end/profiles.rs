@@ -17,7 +17,7 @@ fn an_iceberg_client_gives_tables_spans_and_the_example_profile_names_seaweedfs(
     let (weed, python, folder) = (tools::seaweedfs()?, tools::python()?, tempfile::tempdir()?);
     // It has many listeners, on fixed ports.
     isolate_network()?;
-    let arguments = "server -dir . -ip 127.0.0.1 -s3 -s3.port.iceberg 8181 -master.volumeSizeLimitMB 16 -volume.max 100";
+    let arguments = "server -dir . -ip 127.0.0.1 -s3 -s3.iam=false -s3.port.iceberg 8181 -master.volumeSizeLimitMB 16 -volume.max 100";
     let mut server =
         Running::start(Command::new(&weed).args(arguments.split(' ')).current_dir(&folder))?;
     let catalog = "http://127.0.0.1:8181";
