@@ -14,7 +14,7 @@ use rustix::process::{Pid, kill_process};
 use tempfile::NamedTempFile;
 
 /// Generous, because it only matters when something is broken.
-const PATIENCE: Duration = Duration::from_secs(25);
+const PATIENCE: Duration = Duration::from_secs(120);
 
 /// Polls until `probe` gives a value.
 pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Result<Option<T>>) -> Result<T> {

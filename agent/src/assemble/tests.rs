@@ -12,12 +12,17 @@ use crate::{
 };
 
 const MILLISECOND: u64 = 1_000_000;
-const FUNCTIONS: [&str; 5] = [
+const FUNCTIONS: [&str; 10] = [
     "(*erasureServerPools).PutObject",
     "(*xlStorage).CreateFile",
     "(*xlStorage).WriteAll",
     "(*xlStorage).ReadFileStream",
     "(*metacacheManager).initManager",
+    "bootstrapTrace",
+    "runDataScanner",
+    "replicateObject",
+    "(*replicationResyncer).resyncBucket",
+    "(*ftpDriver).PutFile",
 ];
 
 /// A task as the kernel knows it.
@@ -39,11 +44,12 @@ fn mark_of(function: &str) -> &'static profile::Mark {
     &profile::all()[0].marks.0[&format!("github.com/minio/minio/cmd.{function}")]
 }
 
+fn index_of(name: &str) -> usize {
+    FUNCTIONS.iter().position(|function| function.rsplit('.').next() == Some(name)).unwrap()
+}
+
 fn frames(functions: &[&str]) -> Vec<[u8; 8]> {
-    let index = |name: &&str| {
-        FUNCTIONS.iter().position(|function| function.ends_with(&format!(".{name}"))).unwrap()
-    };
-    functions.iter().rev().map(|name| (index(name) as u64 * 100 + 50).to_ne_bytes()).collect()
+    functions.iter().rev().map(|name| (index_of(name) as u64 * 100 + 50).to_ne_bytes()).collect()
 }
 
 impl Scene {
@@ -103,7 +109,7 @@ impl Scene {
         let (read, written) = self.positions.entry(connection).or_default();
         let (read_at, write_at, length) = (*read, *written, text.len() as u32);
         *if action == SocketAction::Sent { written } else { read } += length;
-        let (peer, data) = (([10, 0, 0, 1], 1).into(), text.as_bytes());
+        let (peer, data) = (([127, 0, 0, 1], connection as u16).into(), text.as_bytes());
         self.feed(Body::Socket(SocketCall {
             task,
             draw: Draw(self.draw),
@@ -190,6 +196,30 @@ impl Scene {
 
     fn write(&mut self, actor: Actor, functions: &[&str], path: &str) {
         self.call(actor, functions, libc::SYS_write, path);
+    }
+
+    fn worker(&mut self) -> Actor {
+        self.goroutines += 1;
+        Actor(Task { slot: self.goroutines, goid: 1 }, Context { draw: self.draw, ..Context::NONE })
+    }
+
+    fn pass(&mut self, Actor(task, context): Actor, functions: &[&str], passage: Passage) {
+        self.feed(Body::Function(FunctionCall {
+            task,
+            context,
+            stack: Stack(&frames(functions)),
+            passage,
+        }));
+    }
+
+    /// Enters the last of `functions`.
+    fn enter(&mut self, actor: Actor, functions: &[&str], argument: &str) {
+        let set = index_of(functions[functions.len() - 1]) as u32;
+        self.pass(actor, functions, Passage::Entered { set, argument: argument.as_bytes() });
+    }
+
+    fn leave(&mut self, actor: Actor, function: &str) {
+        self.pass(actor, &[], Passage::Returned { set: index_of(function) as u32 });
     }
 
     fn block(&mut self, call: CallId) {
@@ -417,7 +447,7 @@ fn routes_of_the_profile_are_not_called_s3() {
     }
     insta::assert_snapshot!(scene.trees(), @r"
     health.LivenessCheck  204
-    admin.Request  204
+    admin.AddUser  204
     s3.PutObject  minio-bucket/k  204
     ");
 }
@@ -469,4 +499,84 @@ fn a_slow_request_that_was_not_sampled_gets_its_totals_unless_it_shares_them() {
     s3.PutObject  b/piped  204  (incomplete: summary)
     s3.PutObject  b/piped  204  (incomplete: summary)
     ");
+}
+
+#[test]
+fn what_a_step_started_leaves_it_when_it_returns() {
+    let mut scene = Scene::new();
+    let main = scene.worker();
+    scene.enter(main, &["bootstrapTrace"], "init scanner");
+    scene.enter(main, &["bootstrapTrace", "bootstrapTrace"], "inner");
+    scene.leave(main, "bootstrapTrace");
+    let scanner = scene.spawn(main, &["bootstrapTrace"]);
+    scene.write(scanner, &["runDataScanner"], "/early");
+    assert_eq!(scene.trees(), "", "the step has not returned");
+    scene.leave(main, "bootstrapTrace");
+    scene.write(scanner, &["runDataScanner"], "/late");
+    scene.enter(main, &["bootstrapTrace"], "\x1b[2J");
+    scene.leave(main, "bootstrapTrace");
+    insta::assert_snapshot!(scene.trees(), @r"
+    bootstrap.init_scanner
+    └─ scanner.ScanCycle
+       └─ os.write  /early  10 B
+    scanner.ScanCycle
+    └─ os.write  /late  10 B
+    bootstrap.Step
+    ");
+}
+
+#[test]
+fn each_unit_is_a_trace_with_its_object_and_takes_the_type_of_its_job() {
+    let mut scene = Scene::new();
+    let (worker, resync) = (scene.worker(), scene.worker());
+    for (actor, outer, key) in
+        [(worker, &[][..], "a"), (worker, &[], "b"), (resync, &["resyncBucket"], "c")]
+    {
+        let stack = [outer, &["replicateObject"]].concat();
+        scene.enter(actor, &stack, "");
+        scene.write(actor, &stack, "/d/.minio.sys/tmp/1/xl.meta");
+        scene.write(actor, &stack, &format!("/d/photos/{key}/xl.meta"));
+    }
+    insta::assert_snapshot!(scene.trees(), @r"
+    replication.Object  photos/a
+    ├─ os.write  /d/.minio.sys/tmp/1/xl.meta  10 B
+    └─ os.write  /d/photos/a/xl.meta  10 B
+    replication.Object  photos/b
+    ├─ os.write  /d/.minio.sys/tmp/1/xl.meta  10 B
+    └─ os.write  /d/photos/b/xl.meta  10 B
+    replicationresync.Object  photos/c
+    ├─ os.write  /d/.minio.sys/tmp/1/xl.meta  10 B
+    └─ os.write  /d/photos/c/xl.meta  10 B
+    ");
+}
+
+#[test]
+fn a_request_to_itself_is_adopted_by_its_connection_and_no_other_is() {
+    let mut scene = Scene::new();
+    let ftp = scene.worker();
+    scene.enter(ftp, &["PutFile"], "");
+    scene.pass(ftp, &["PutFile"], Passage::RequestSent { method: b"PUT", host: b"127.0.0.1:1" });
+    scene.pass(
+        ftp,
+        &[],
+        Passage::RequestConnected { local_port: 7, peer: ([127, 0, 0, 1], 1).into() },
+    );
+    let [own, other] =
+        [(7, "/b/own"), (8, "/b/other")].map(|(connection, path)| scene.request(connection, path));
+    scene.write(own, &["CreateFile"], "/part");
+    scene.answer(other);
+    scene.pass(ftp, &[], Passage::RequestAnswered { status: Some(204) });
+    insta::assert_snapshot!(scene.trees(), @r"
+    s3.PutObject  b/other  204
+    ");
+    scene.answer(own);
+    assert_eq!(scene.trees(), "", "the sender's trace closes a tick later");
+    insta::assert_snapshot!(scene.trees(), @r"
+    ftp.Put  b/own
+    └─ http.PUT  127.0.0.1  204
+       └─ s3.PutObject  b/own  204
+          └─ storage.CreateFile
+             └─ os.write  /part  10 B
+    ");
+    assert_eq!((scene.assembler.budget.drafts, scene.assembler.budget.nodes), (0, 0));
 }

@@ -2,7 +2,7 @@
 //! It is worked out once, so that naming a stack needs neither I/O nor the whole symbol table.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet},
     ops::Range,
 };
 
@@ -62,7 +62,7 @@ impl CodeMap {
         marks: &'static BTreeMap<String, Mark>,
     ) -> (Self, Vec<&'static str>) {
         let mut unmatched: BTreeSet<&str> = marks.keys().map(String::as_str).collect();
-        let by_text: HashMap<_, _> =
+        let by_text: foldhash::HashMap<_, _> =
             marks.iter().map(|entry| (entry.0.as_bytes(), entry)).collect();
         let mut by_name = BTreeMap::new();
         for (offset, name) in functions.names() {
@@ -73,9 +73,24 @@ impl CodeMap {
         }
         let tables = &module.value_tables;
         let tables = image.read(tables.start, tables.end - tables.start).unwrap_or_default();
-        let last_tree = functions.iter().filter_map(|function| Some(function.inlining()?.1)).max();
+        let mut starts: Vec<_> =
+            functions.iter().filter_map(|function| Some(function.inlining()?.1)).collect();
+        starts.sort_unstable();
+        let last_tree = starts.last().copied();
         let length = (last_tree.unwrap_or(0) + (1 << 20)).min(LARGEST_FUNCTION_DATA);
         let trees = image.read_up_to(module.function_data, length).unwrap_or_default();
+
+        // Decoding every function's table is slow, so first find the trees that can name a mark.
+        let names: foldhash::HashSet<_> = by_name.keys().copied().collect();
+        let calls =
+            starts.iter().zip(starts.iter().skip(1).chain([&length])).filter(|(start, end)| {
+                let tree = trees
+                    .get(**start as usize..(**end as usize).min(trees.len()))
+                    .unwrap_or_default();
+                tree.chunks_exact(CALL_SIZE)
+                    .any(|call| u32_at(call, CALL_NAME).is_some_and(|name| names.contains(&name)))
+            });
+        let candidates: foldhash::HashSet<_> = calls.map(|(start, _)| *start).collect();
 
         let mut map = Self::default();
         let mut runs_left = MOST_RUNS;
@@ -83,9 +98,10 @@ impl CodeMap {
         for function in functions.iter() {
             let Range { mut start, end } = function.addresses;
             let (entry, own) = (start, by_name.get(&function.name).copied());
-            let inlining = function.inlining().and_then(|(table, tree)| {
-                Some((tables.get(table..)?, trees.get(tree as usize..)?))
-            });
+            let inlining =
+                function.inlining().filter(|(_, tree)| candidates.contains(tree)).and_then(
+                    |(table, tree)| Some((tables.get(table..)?, trees.get(tree as usize..)?)),
+                );
             if let Some((table, tree)) = inlining {
                 runs.clear();
                 runs.extend(value_runs(table, module.quantum).take(runs_left.min(1 << 16)));

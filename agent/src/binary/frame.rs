@@ -1,6 +1,8 @@
 //! Where a Go function can be probed. A probe inside an instruction would crash the server, so a
 //! site must be where Go's table of stack sizes has a boundary, and hold the expected bytes.
 
+use iced_x86::{Decoder, DecoderOptions, Mnemonic};
+
 use super::{
     Image, Module,
     functions::{Function, value_runs},
@@ -59,14 +61,28 @@ impl Frame {
         (site < self.code.len()).then_some(self.file_offset + site as u64)
     }
 
-    /// A return is the first instruction after the frame has been taken down.
+    /// A return follows each taking down of the frame, perhaps after padding. Nothing if one does
+    /// not, since the function could then end unseen.
     pub fn returns(&self) -> Option<Vec<u64>> {
-        let instruction: &[u8] = if IS_ARM { &ARM_RETURN } else { &X86_RETURN };
-        let unframed = self.runs.iter().skip(1).filter(|(_, size)| *size == 0);
-        // Otherwise it is the call that grows the stack.
-        let returns = unframed.filter(|(start, _)| self.has(*start, instruction));
-        let returns: Vec<_> = returns.map(|(start, _)| self.file_offset + *start as u64).collect();
+        let unframed = self.runs.iter().enumerate().skip(1).filter(|(_, (_, size))| *size == 0);
+        let sites = unframed.map(|(index, (start, _))| (index, self.return_from(*start)));
+        // The last run can be just the call that grows the stack.
+        let sites = sites.filter(|(index, site)| site.is_some() || index + 1 < self.runs.len());
+        let returns: Vec<_> =
+            sites.map(|(_, site)| Some(self.file_offset + site? as u64)).collect::<Option<_>>()?;
         (1..=MOST_RETURNS).contains(&returns.len()).then_some(returns)
+    }
+
+    fn return_from(&self, start: usize) -> Option<usize> {
+        if IS_ARM {
+            return self.has(start, &ARM_RETURN).then_some(start);
+        }
+        let mut instructions =
+            Decoder::with_ip(64, self.code.get(start..)?, start as u64, DecoderOptions::NONE)
+                .into_iter();
+        let at =
+            instructions.find(|instruction| instruction.mnemonic() != Mnemonic::Nop)?.ip() as usize;
+        self.has(at, &X86_RETURN).then_some(at)
     }
 
     /// Whether it stores its first two arguments in the places that its caller keeps for them.
@@ -100,6 +116,11 @@ mod tests {
         let mut frame =
             Frame { file_offset: 100, code, runs: vec![(0, 0), (3, 8), (9, 0), (10, 8), (11, 0)] };
         assert_eq!((frame.entry(), frame.returns()), (Some(106), Some(vec![109])));
+        frame.code.splice(9..9, [0x66, 0x90]);
+        frame.runs = vec![(0, 0), (3, 8), (9, 0), (12, 8), (13, 0)];
+        assert_eq!(frame.returns(), Some(vec![111]), "Go pads a return to align it");
+        frame.runs = vec![(0, 0), (3, 8), (6, 0), (8, 8), (9, 0)];
+        assert_eq!(frame.returns(), None);
         frame.runs = vec![(0, 0), (4, 8), (8, 0)];
         assert_eq!((frame.entry(), frame.returns(), frame.keeps_arguments()), (None, None, false));
     }

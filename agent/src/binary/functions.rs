@@ -28,6 +28,8 @@ pub struct Function<'a> {
     record: &'a [u8],
 }
 
+pub type Named<'a> = HashMap<&'static str, Function<'a>>;
+
 impl Functions {
     pub fn read(image: &Image, module: &Module) -> Option<Self> {
         let read = |range: &Range<u64>| image.read(range.start, range.end - range.start);
@@ -57,10 +59,7 @@ impl Functions {
     }
 
     /// Those of the named functions that have code of their own.
-    pub fn find_all<'n>(
-        &self,
-        names: impl Iterator<Item = &'n str>,
-    ) -> HashMap<&'n str, Function<'_>> {
+    pub fn find_all(&self, names: impl Iterator<Item = &'static str>) -> Named<'_> {
         let wanted: foldhash::HashMap<_, _> = names.map(|name| (name.as_bytes(), name)).collect();
         let by_offset: foldhash::HashMap<_, _> =
             self.names().filter_map(|(offset, name)| Some((offset, *wanted.get(name)?))).collect();

@@ -22,7 +22,7 @@ use sites::Site;
 pub use sites::{Probes, Purpose, Sites};
 use types::Types;
 
-use crate::profile::{self, Marks, Profile};
+use crate::profile::{self, Profile};
 
 #[derive(Debug, thiserror::Error)]
 pub enum BinaryError {
@@ -63,22 +63,24 @@ impl GoProgram {
         let image = Image::open(file)?;
         let module = Module::find(&image).ok_or(BinaryError::NotGo)?;
         let functions = Functions::read(&image, &module).ok_or(BinaryError::Layout("functions"))?;
-        let signs = functions
-            .find_all(profile::all().iter().map(|profile| &*profile.recognise.go_function));
+        let signs = profile::all().iter().map(|profile| &*profile.recognise.go_function);
+        let named =
+            functions.find_all(signs.chain(sites::functions()).chain(spawn_site::FUNCTIONS));
         let profile = profile::all()
             .iter()
-            .find(|profile| signs.contains_key(&*profile.recognise.go_function));
-        let (code, unmatched) = match profile {
-            Some(Profile { marks: Marks(marks), .. }) => {
-                CodeMap::build(&image, &module, &functions, marks)
-            }
-            None => Default::default(),
-        };
-        let types = Types::read(&image, &module).ok_or(BinaryError::Layout("types"))?;
+            .find(|profile| named.contains_key(&*profile.recognise.go_function));
+        let map_code =
+            || profile.map(|it| CodeMap::build(&image, &module, &functions, &it.marks.0));
+        let (types, mapped) = std::thread::scope(|scope| {
+            let mapping = scope.spawn(map_code);
+            (Types::read(&image, &module), mapping.join().ok().flatten())
+        });
+        let (types, (code, unmatched)) =
+            (types.ok_or(BinaryError::Layout("types"))?, mapped.unwrap_or_default());
         let library = types.library();
-        let mut probes = sites::find(&image, &module, &functions, library, profile);
+        let mut probes = sites::find(&image, &module, &named, library, profile);
         probes.unprobed.retain(|function| !unmatched.contains(function));
-        let spawn = spawn_site::find(&image, &functions).map(|file_offset| {
+        let spawn = spawn_site::find(&image, &named).map(|file_offset| {
             vec![Site { file_offset, hook: hooks::GOROUTINE_STARTED, detail: 0 }]
         });
         let runtime = match (types.runtime(), probes.add(Purpose::Goroutines, &[spawn])) {

@@ -2,8 +2,8 @@
 
 use borehole_common::hooks;
 
-use super::{Image, Module, frame::Frame, functions::Functions, types::Library};
-use crate::profile::{Kind, Layer, Profile};
+use super::{Image, Module, frame::Frame, functions::Named, types::Library};
+use crate::profile::{self, Kind, Layer, Profile};
 
 const TLS_READ: &str = "crypto/tls.(*Conn).Read";
 const TLS_WRITE: &str = "crypto/tls.(*Conn).Write";
@@ -45,18 +45,30 @@ pub struct Probes {
     pub has_odd_tls: bool,
 }
 
+fn probed_layers(
+    profile: &'static Profile,
+) -> impl Iterator<Item = (&'static str, &'static Layer)> {
+    let layers = profile
+        .marks
+        .0
+        .iter()
+        .filter_map(|(function, mark)| Some((function.as_str(), mark.layer()?)));
+    layers.filter(|(_, layer)| layer.kind != Kind::Layer)
+}
+
+/// All that [`find`] may ask for.
+pub fn functions() -> impl Iterator<Item = &'static str> {
+    let layers = profile::all().iter().flat_map(probed_layers).map(|(function, _)| function);
+    layers.chain([TLS_READ, TLS_WRITE, ROUND_TRIP, CONNECTED, STREAM])
+}
+
 pub fn find(
     image: &Image,
     module: &Module,
-    functions: &Functions,
+    named: &Named,
     library: Library,
     profile: Option<&'static Profile>,
 ) -> Probes {
-    let marks = profile.into_iter().flat_map(|profile| &profile.marks.0);
-    let layers = marks.filter_map(|(function, mark)| Some((function.as_str(), mark.layer()?)));
-    let layers: Vec<_> = layers.filter(|(_, layer)| layer.kind != Kind::Layer).collect();
-    let standard = [TLS_READ, TLS_WRITE, ROUND_TRIP, CONNECTED, STREAM];
-    let named = functions.find_all(layers.iter().map(|(function, _)| *function).chain(standard));
     let frame = |name: &str| Frame::read(image, module, named.get(name)?);
     let entry =
         |name, hook, detail| Some(vec![Site { file_offset: frame(name)?.entry()?, hook, detail }]);
@@ -89,7 +101,7 @@ pub fn find(
         entry(ROUND_TRIP, hooks::REQUEST_SENT, 0),
     ];
     found.add(Purpose::Requests, &requests);
-    for (name, layer) in layers {
+    for (name, layer) in profile.into_iter().flat_map(probed_layers) {
         let index = found.sets.len() as u32;
         let parts = match layer.kind {
             Kind::Call => {

@@ -1,16 +1,16 @@
 //! Finds the instruction at which Go has made a goroutine and is about to queue it.
 //! It is a call, which the kernel emulates: a probe there costs a quarter of one at an entry.
 
-use super::{Image, functions::Functions, u32_at};
+use super::{Image, functions::Named, u32_at};
 
+pub const FUNCTIONS: [&str; 2] = ["runtime.newproc.func1", "runtime.runqput"];
 const LONGEST_FUNCTION: u64 = 1024;
 
 /// The file offset of the call. A probe in the wrong place would crash the server, so the bytes
 /// there must be a call of the right function, and the only one.
-pub fn find(image: &Image, functions: &Functions) -> Option<u64> {
-    let names = ["runtime.newproc.func1", "runtime.runqput"];
-    let found = functions.find_all(names.into_iter());
-    let (caller, callee) = (&found.get(names[0])?.addresses, found.get(names[1])?.addresses.start);
+pub fn find(image: &Image, named: &Named) -> Option<u64> {
+    let (caller, callee) =
+        (&named.get(FUNCTIONS[0])?.addresses, named.get(FUNCTIONS[1])?.addresses.start);
     let code = image.read(caller.start, (caller.end - caller.start).min(LONGEST_FUNCTION))?;
     let target = if cfg!(target_arch = "aarch64") { arm64_call } else { x86_call };
     let mut sites = (caller.start..)

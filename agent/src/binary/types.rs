@@ -15,6 +15,7 @@ const DESCRIPTOR_SIZE: usize = 80;
 const FIELD_SIZE: u64 = 24;
 const POINTER: u8 = 22;
 const STRUCT: u8 = 25;
+const USUAL_BYTES: u64 = 12 << 20;
 const MOST_FIELDS: u64 = 512;
 /// Packages in different folders can share a name.
 const MOST_NAMESAKES: usize = 16;
@@ -48,8 +49,17 @@ pub struct Library {
 
 impl<'a> Types<'a> {
     pub fn read(image: &'a Image, module: &Module) -> Option<Self> {
-        let types =
-            image.read(module.types.start, module.types.end.checked_sub(module.types.start)?)?;
+        // The descriptors come first, and much else after them. A starting server does not wait.
+        let whole = module.types.end.checked_sub(module.types.start)?;
+        let is_enough =
+            |types: &Self| types.found.len() == 2 * WANTED.len() && types.runtime().is_some();
+        let first = (whole > USUAL_BYTES).then(|| Self::scan(image, module, USUAL_BYTES)).flatten();
+        first.filter(is_enough).or_else(|| Self::scan(image, module, whole))
+    }
+
+    fn scan(image: &'a Image, module: &Module, length: u64) -> Option<Self> {
+        let types = image.read(module.types.start, length)?;
+
         // A name is a byte of flags, a length and the text.
         let places = |name: &'static str| {
             let text = [&[name.len() as u8], name.as_bytes()].concat();

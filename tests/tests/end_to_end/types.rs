@@ -215,7 +215,7 @@ fn internal() -> Result<()> {
         wait_for("the health check", || {
             Ok(scene.collector.has_seen("health.LivenessCheck").then_some(()))
         })?;
-        scene.witnessed("Internal", &["health.LivenessCheck"]).map(drop)
+        scene.witnessed("Internal", &["/minio/health/live"]).map(drop)
     })
 }
 
@@ -394,7 +394,9 @@ fn from_its_exec(options: Options, test: impl Fn(&Scene) -> Result<()>) -> Resul
     let (namespace, collector) = (Namespace::new()?, Collector::start()?);
     let mut agent = namespace.run("", &collector)?;
     agent.0.wait_until("it was searching", |agent| agent.stderr().contains("no server found"))?;
-    let minio = Minio::start_with(&Options { wrapper: namespace.enter.clone(), ..options })?;
+    // The server does not wait for its program to be read, and other tests compete for the CPU.
+    let wrapper = [namespace.enter.clone(), vec!["nice".into(), "-n5".into()]].concat();
+    let minio = Minio::start_with(&Options { wrapper, ..options })?;
     test(&Scene::with(minio, agent, collector)?)
 }
 
@@ -417,6 +419,7 @@ fn bootstrap() -> Result<()> {
                 .of_type("Bootstrap")
                 .filter(|span| span.name != "bootstrap.Step")
             {
+                assert_eq!(span.get("borehole.timing"), "", "{span:?}");
                 let step = span.name["bootstrap.".len()..].replace('_', " ");
                 wait_for(&format!("MinIO's own record of {step}"), || {
                     Ok(own.stdout().contains(&step).then_some(()))
