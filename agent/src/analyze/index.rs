@@ -122,10 +122,8 @@ impl Analysis {
         let drives = self.drives.of_spans(tree, &self.hosts);
         let (mut role, mut root) = (Role::Request, 0);
         for (index, node) in tree.0.iter().enumerate() {
-            // Under an application's own spans, the server's request is a unit too.
-            let enters = node.span.is(S3)
-                && node.parent.is_some_and(|parent| tree[parent].type_index.is_none());
-            if node.parent.is_none() || enters {
+            // Below an application's spans or an FTP command's, a request is a unit too.
+            if node.parent.is_none() || node.span.is(S3) {
                 (role, root) = (self.role_of(&node.span), index);
                 let unit = self.unit(trace, tree, index, role, &drives);
                 self.units.push(unit);

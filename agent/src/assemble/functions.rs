@@ -5,7 +5,12 @@ use std::{
     sync::{Mutex, PoisonError},
 };
 
-use super::{budget::Budget, lineage::Place, process::Process};
+use super::{
+    budget::Budget,
+    draft::DraftId,
+    lineage::{Place, Sighting},
+    process::Process,
+};
 use crate::{
     capture::{
         KernelTime,
@@ -43,10 +48,8 @@ impl Process {
             Passage::Entered { set, argument } => {
                 let layer = self.server.layer_of(set)?;
                 let sighting = self.sighting(call.task, call.context, call.stack, time);
-                let sighting = super::lineage::Sighting {
-                    entering: Some((layer, step_name(layer, argument))),
-                    ..sighting
-                };
+                let sighting =
+                    Sighting { entering: Some((layer, step_name(layer, argument))), ..sighting };
                 let place = self.lineage.locate(&self.server, &sighting);
                 let scope = place
                     .scope
@@ -85,11 +88,11 @@ impl Process {
     fn mark(
         &mut self,
         place: &Place,
-        request: Option<u64>,
+        request: Option<DraftId>,
         call: &FunctionCall,
         time: KernelTime,
         budget: &mut Budget,
-    ) -> Option<u64> {
+    ) -> Option<DraftId> {
         let id =
             self.draft_for(request, place, call.task, Draw(call.context.draw), time, budget)?;
         let draft = self.drafts.get_mut(&id)?;

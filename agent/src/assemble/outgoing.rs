@@ -72,9 +72,10 @@ impl Process {
         let known =
             METHODS.into_iter().find(|(known, _)| known.as_bytes() == method || method.is_empty());
         let (method, mut name) = known.unwrap_or(("_OTHER", "http.Request"));
-        let works = place.outwards().map(|scope| scope.trace_type);
-        let mut trace_type =
-            works.into_iter().find(|work| !matches!(work, Object | Storage | Bootstrap));
+        let mut trace_type = place
+            .outwards()
+            .map(|scope| scope.trace_type)
+            .find(|work| !matches!(work, Object | Storage | Bootstrap));
         for mark in
             call.stack.outermost_first().flat_map(|address| self.server.marks_before(address))
         {

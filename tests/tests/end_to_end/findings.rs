@@ -9,7 +9,7 @@ use std::{
 use anyhow::Result;
 use borehole_tests::{
     minio::{Minio, Options},
-    process::wait_for,
+    process::{output, wait_for},
     recording::Recording,
     slow_drive::SlowDrive,
 };
@@ -52,7 +52,6 @@ fn first_finding(recording: &Recording, cause: &str) -> Result<Value> {
     let first = analysis["findings"][0].clone();
     assert_eq!(first["cause"], cause, "{:#} {:#}", analysis["findings"], analysis["verdict"]);
     assert!(recording.text()?.contains(first["evidence"]["example_trace_id"].as_str().unwrap()));
-    println!("{:#}", analysis["findings"]);
     Ok(first)
 }
 
@@ -143,7 +142,14 @@ fn a_client_that_reads_or_sends_slowly_is_named() -> Result<()> {
         (0..20).try_for_each(|_| client.send("x").map(|_| pause()))?;
         client.read().map(drop)
     })?;
-    for (recording, verb) in [(download, "it reads at"), (upload, "it sends at")] {
+    let secure = Minio::start_with(&Options { tls: true, ..Options::default() })?;
+    secure.local_file("file", 200_000)?;
+    let mut trickle =
+        secure.curl("--limit-rate 50k --upload-file file", &format!("{}/photos/k", secure.url()));
+    let over_tls = Recording::of(secure.pid(), "", || output(&mut trickle).map(drop))?;
+    for (recording, verb) in
+        [(download, "it reads at"), (upload, "it sends at"), (over_tls, "it sends at")]
+    {
         let found = first_finding(&recording, "slow-client")?;
         assert!(found["subject"] == "127.0.0.1" && found["sentence"].to_string().contains(verb));
         assert_eq!(found["evidence"]["time_spent"][0]["place"], "waiting for the client");

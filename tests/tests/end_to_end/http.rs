@@ -274,7 +274,7 @@ fn other_routes_are_not_s3_and_secrets_are_not_exported() -> Result<()> {
         .collect();
     let expected = [
         "health.LivenessCheck Internal",
-        "admin.Request Admin borehole-user",
+        "admin.AddUser Admin borehole-user",
         "console.Request Admin",
         "s3.PutObject S3",
         "s3.GetObject S3",
