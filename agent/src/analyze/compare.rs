@@ -89,9 +89,16 @@ pub fn changes(before: &Overview, after: &Overview) -> Changes {
         only_in(&before.findings, &after.findings, "Gone"),
     ]
     .concat();
-    sentences.extend(operations.iter().flat_map(|change| change.in_words(&change.name)));
+    sentences.extend(operations.iter().flat_map(|change| change.in_words(&change.name)).flatten());
     sentences.extend(
-        drives.iter().flat_map(|change| change.in_words(&format!("A call on {}", change.name))),
+        drives
+            .iter()
+            .flat_map(|change| {
+                // A drive's rate only follows that of the requests.
+                let [latency, errors, _] = change.in_words(&format!("A call on {}", change.name));
+                [latency, errors]
+            })
+            .flatten(),
     );
     if sentences.is_empty() {
         sentences.push("No latency, rate or share of errors changed by a factor of two.".into());
@@ -101,13 +108,18 @@ pub fn changes(before: &Overview, after: &Overview) -> Changes {
 }
 
 impl Change {
-    fn in_words(&self, subject: &str) -> Vec<String> {
+    /// On its latency, its errors and its rate.
+    fn in_words(&self, subject: &str) -> [Option<String>; 3] {
         let (before, after) = match (self.before, self.after) {
             (Some(before), Some(after)) => (before, after),
             (None, Some(only)) => {
-                return vec![format!("{subject} is new: {}.", counted(only.count, "time"))];
+                return [
+                    Some(format!("{subject} is new: {}.", counted(only.count, "time"))),
+                    None,
+                    None,
+                ];
             }
-            _ => return vec![format!("{subject} is no longer seen.")],
+            _ => return [Some(format!("{subject} is no longer seen.")), None, None],
         };
         let (fewest, is_far) =
             (before.count.min(after.count), |a: f64, b: f64| a.max(b) >= CHANGE.0 * a.min(b));
@@ -140,6 +152,6 @@ impl Change {
                 after.per_second, before.per_second
             )
         });
-        [latency, errors, rate].into_iter().flatten().collect()
+        [latency, errors, rate]
     }
 }

@@ -3,6 +3,7 @@
 
 mod blocks;
 mod budget;
+mod connections;
 mod draft;
 mod drives;
 mod errno;

@@ -1,7 +1,7 @@
-//! The open traces of one process, and the requests that they belong to.
+//! The open traces of one process, and when each closes.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet, hash_map::Entry},
+    collections::{BTreeMap, HashMap, HashSet},
     sync::Arc,
     time::Duration,
 };
@@ -14,24 +14,17 @@ use super::{
     lineage::Lineage,
     outgoing::Outgoing,
     requests::Served,
-    spans::Endpoints,
     work::group_of,
 };
 use crate::{
     capture::{
         KernelTime,
-        event::{Context, Draw, SocketAction, SocketCall, Task, UnfinishedCall},
+        event::{Draw, UnfinishedCall},
     },
     discover::Server,
     loss::Loss,
-    protocol::{Session, http::Progress},
-    span::SUMMARY,
 };
 
-/// A connection this quiet is forgotten. If it wakes, it is joined like one that was already open.
-const LONGEST_SILENCE: Duration = Duration::from_secs(15 * 60);
-/// A handshake takes fewer calls than this, so the plain text of more is not being reported.
-const LONGEST_HANDSHAKE: u32 = 32;
 const BLOCK_PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Process {
@@ -45,8 +38,8 @@ pub struct Process {
     pub outgoing: Outgoing,
     pub reads_tls: bool,
     /// How many unanswered requests each plain thread has read.
-    threads: HashMap<u64, u32>,
-    domains: Arc<[String]>,
+    pub threads: HashMap<u64, u32>,
+    pub domains: Arc<[String]>,
     drafts_made: DraftId,
     last_sweep: KernelTime,
 }
@@ -87,210 +80,6 @@ impl Process {
         })
     }
 
-    /// The request that `task` works for, where the evidence allows only one answer.
-    pub fn request_of(&self, task: Task, context: Context, time: KernelTime) -> Option<DraftId> {
-        let served = self.connections.get(&context.connection)?;
-        let draft = served.request_of(context, time)?;
-        // A thread may be an event loop, so it must have this one request open and no other.
-        let is_sole = || {
-            served.current.is_some_and(|(_, open, reader)| (open, reader) == (draft, task))
-                && self.threads.get(&task.slot) == Some(&1)
-        };
-        (task.goid != 0 || is_sole()).then_some(draft)
-    }
-
-    pub fn socket_call(
-        &mut self,
-        call: &SocketCall,
-        time: KernelTime,
-        lost_before: u64,
-        budget: &mut Budget,
-    ) {
-        let moves_bytes = matches!(call.action, SocketAction::Received | SocketAction::Sent);
-        if let Entry::Vacant(entry) = self.connections.entry(call.connection) {
-            if !moves_bytes || !budget.allows_connection() {
-                return;
-            }
-            budget.connections += 1;
-            let endpoints = Endpoints {
-                client: call.peer,
-                server_port: call.local_port,
-                encrypted: call.encrypted,
-            };
-            entry.insert(Served::new(
-                Session::new(call, lost_before, self.domains.clone()),
-                endpoints,
-            ));
-        }
-        let was_encrypted = self.connections[&call.connection].endpoints.encrypted;
-        if call.encrypted && !was_encrypted {
-            let session = Session::new(call, lost_before, self.domains.clone());
-            self.drive(call.connection, budget, |served, out| {
-                served.http.abandon("response_unseen", time, out);
-                (served.http, served.endpoints.encrypted, served.unread_calls) =
-                    (session, true, None);
-            });
-        } else if was_encrypted && !call.encrypted && moves_bytes {
-            return;
-        }
-        if call.action == SocketAction::Received {
-            self.note_draw(call);
-        }
-        self.drive(call.connection, budget, |served, out| {
-            served.closed = call.action == SocketAction::Closed;
-            served.http.feed(call, time, lost_before, out);
-        });
-        let patience = if self.reads_tls { LONGEST_HANDSHAKE } else { 0 };
-        if let Some(served) = self.connections.get_mut(&call.connection) {
-            served.unread_calls = served.unread_calls.map(|calls| calls + 1);
-            let is_lost = served.unread_calls.take_if(|calls| *calls > patience).is_some();
-            budget.losses.add(Loss::TlsConnection, is_lost.into());
-        }
-        if self.connections.get(&call.connection).is_some_and(|served| served.http.memory() > 0)
-            && !budget.allows_buffers()
-        {
-            self.drive(call.connection, budget, |served, out| {
-                served.http.abandon("memory_limit", time, out)
-            });
-        }
-        self.drop_if_done(call.connection, budget);
-    }
-
-    /// The kernel can draw again inside a request, when a pipelined body looks like a method.
-    fn note_draw(&mut self, call: &SocketCall) -> Option<()> {
-        let served = self.connections.get_mut(&call.connection)?;
-        served.draw = call.draw;
-        let draft = self.drafts.get_mut(&served.current?.1)?;
-        if draft.draw.is_detailed()
-            && !call.draw.is_detailed()
-            && !served.unanswered().next()?.1.request_is_whole
-        {
-            draft.incomplete.get_or_insert(SUMMARY);
-        }
-        Some(())
-    }
-
-    /// Runs `step` on a connection, and acts on what that brings.
-    fn drive(
-        &mut self,
-        connection: u32,
-        budget: &mut Budget,
-        step: impl FnOnce(&mut Served, &mut Vec<Progress>),
-    ) {
-        let Some(served) = self.connections.get_mut(&connection) else { return };
-        let mut progress = Vec::new();
-        budget.connection_memory -= served.http.memory();
-        step(served, &mut progress);
-        budget.connection_memory += served.http.memory();
-        for step in progress {
-            self.follow(connection, step, budget);
-        }
-    }
-
-    fn follow(&mut self, connection: u32, progress: Progress, budget: &mut Budget) -> Option<()> {
-        let origin = Origin::Request { connection, stream: 0 };
-        match progress {
-            Progress::Began { number, at, .. }
-                if self.connections.get(&connection)?.http.has_streams() =>
-            {
-                // Stands until the kernel has drawn for the stream's handler, if it can.
-                let draw = self.connections.get(&connection)?.draw.derived(number);
-                let draft =
-                    self.open(Origin::Request { connection, stream: number }, draw, at, budget)?;
-                self.connections.get_mut(&connection)?.streams.insert(number, draft);
-            }
-            Progress::Withdrawn(number) => {
-                let draft = self.connections.get_mut(&connection)?.streams.remove(&number)?;
-                self.drafts.get_mut(&draft)?.origin = Origin::Withdrawn;
-            }
-            Progress::Began { number, reader, at } => {
-                let served = self.connections.get_mut(&connection)?;
-                served.end_turn(at);
-                let (draw, previous) = (served.draw, served.last_draft());
-                let draft = self.open(origin, draw, at, budget)?;
-                // Pipelined requests share a draw, and so would share its totals.
-                if let Some(previous) = previous
-                    .filter(|id| self.drafts.get(id).is_some_and(|other| other.draw == draw))
-                {
-                    for id in [previous, draft] {
-                        self.drafts.get_mut(&id)?.totals = None;
-                    }
-                }
-                let served = self.connections.get_mut(&connection)?;
-                served.begin_turn(draft, at);
-                served.current = Some((number, draft, reader));
-                if reader.goid == 0 {
-                    *self.threads.entry(reader.slot).or_default() += 1;
-                }
-            }
-            Progress::Ended(exchange) => {
-                let served = self.connections.get_mut(&connection)?;
-                let (endpoints, draw) = (served.endpoints, served.draw);
-                let draft = match served.current.take_if(|(number, ..)| *number == exchange.number)
-                {
-                    Some((_, draft, reader)) => {
-                        if let Entry::Occupied(mut open) = self.threads.entry(reader.slot) {
-                            *open.get_mut() -= 1;
-                            if *open.get() == 0 {
-                                open.remove();
-                            }
-                        }
-                        draft
-                    }
-                    None if exchange.is_http2 => *served.streams.get(&exchange.number)?,
-                    None => self.open(origin, draw, exchange.start, budget)?,
-                };
-                let draft = self.drafts.get_mut(&draft)?;
-                draft.touch(exchange.end);
-                draft.exchange = Some((exchange, endpoints));
-            }
-            Progress::LostTrack(at) => {
-                self.connections.get_mut(&connection)?.end_turn(at);
-                budget.losses.add(Loss::StreamLost, 1);
-            }
-            Progress::Upgraded(at) => self.connections.get_mut(&connection)?.end_turn(at),
-            Progress::Unpaired => budget.losses.add(Loss::ResponseUnpaired, 1),
-            Progress::Encrypted => self.connections.get_mut(&connection)?.unread_calls = Some(0),
-        }
-        Some(())
-    }
-
-    fn drop_if_done(&mut self, connection: u32, budget: &mut Budget) {
-        if self
-            .connections
-            .get(&connection)
-            .is_some_and(|served| served.closed && !served.has_turns())
-        {
-            budget.connection_memory -=
-                self.connections.remove(&connection).map_or(0, |served| served.http.memory());
-            budget.connections -= 1;
-        }
-    }
-
-    /// Ends the connections that `is_over` picks, and the requests on them.
-    fn end_connections(
-        &mut self,
-        reason: &'static str,
-        now: KernelTime,
-        budget: &mut Budget,
-        is_over: impl Fn(&Served) -> bool,
-    ) {
-        for connection in self.connections_where(is_over) {
-            self.drive(connection, budget, |served, out| {
-                served.http.abandon(reason, now, out);
-                out.retain(|progress| {
-                    matches!(progress, Progress::Ended(_) | Progress::Withdrawn(_))
-                });
-                served.closed = true;
-            });
-            self.drop_if_done(connection, budget);
-        }
-    }
-
-    fn connections_where(&self, holds: impl Fn(&Served) -> bool) -> Vec<u32> {
-        self.connections.iter().filter(|(_, served)| holds(served)).map(|(id, _)| *id).collect()
-    }
-
     /// Takes out the drafts that are complete at `now`.
     pub fn due<'a>(
         &mut self,
@@ -300,12 +89,7 @@ impl Process {
     ) -> Vec<Draft> {
         if now.since(self.last_sweep) >= Duration::from_secs(1) {
             self.last_sweep = now;
-            for connection in self.connections_where(|served| served.http.needs_ticks()) {
-                self.drive(connection, budget, |served, out| served.http.tick(now, out));
-            }
-            self.end_connections("connection_silent", now, budget, |served| {
-                now.since(served.http.last_event()) > LONGEST_SILENCE
-            });
+            self.sweep_connections(now, budget);
         }
         let waiting = in_flight.filter_map(|call| {
             let in_background = || {

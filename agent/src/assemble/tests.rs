@@ -580,3 +580,15 @@ fn a_request_to_itself_is_adopted_by_its_connection_and_no_other_is() {
     ");
     assert_eq!((scene.assembler.budget.drafts, scene.assembler.budget.nodes), (0, 0));
 }
+
+#[test]
+fn a_thread_that_also_has_a_stream_open_links_nothing() {
+    let (mut scene, thread) = (Scene::new(), Task { slot: 5, goid: 0 });
+    // A request with the literal fields `:method: GET` and `:path: /`.
+    let stream = "PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\x08\x01\x05\0\0\0\x01\x02\x03GET\x04\x01/";
+    scene.socket(thread, 1, SocketAction::Received, stream);
+    let request = scene.request_on(thread, 2, "/b/k");
+    scene.write(request, &[], "/whose");
+    scene.answer(request);
+    assert_eq!(scene.trees(), "s3.PutObject  b/k  204\nos.write  /whose  10 B\n");
+}

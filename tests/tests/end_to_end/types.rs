@@ -157,7 +157,8 @@ fn an_idle_server_gives_only_its_scanners_work() -> Result<()> {
     in_both_releases(|options| {
         let scene = Scene::start(&options(), &[])?;
         let spans = capture(scene.minio.pid(), "", || {
-            Ok(std::thread::sleep(std::time::Duration::from_secs(12)))
+            std::thread::sleep(std::time::Duration::from_secs(12));
+            Ok(())
         })?;
         let types: BTreeSet<_> = spans.all.iter().map(|span| span.get("borehole.type")).collect();
         let routine = BTreeSet::from(["Disk", "Internal", "OS", "Object", "Scanner", "Storage"]);

@@ -83,7 +83,10 @@ pub enum Progress {
     },
     Ended(Box<Exchange>),
     /// What began as this stream may not have been an S3 request after all.
-    Withdrawn(u64),
+    Withdrawn {
+        number: u64,
+        reader: Task,
+    },
     /// From this time it is not known what the server works on.
     LostTrack(KernelTime),
     /// From this time the connection speaks another protocol.

@@ -331,7 +331,7 @@ impl Connection {
             has_unknown_request && request.method == "POST" && request.operation == s3::UNKNOWN;
         match self.is_certain && !may_be_grpc {
             true => out.push(Progress::Ended(exchange)),
-            false => out.push(Progress::Withdrawn(id.into())),
+            false => out.push(Progress::Withdrawn { number: id.into(), reader: exchange.reader }),
         }
     }
 }

@@ -6,8 +6,8 @@ use std::{collections::VecDeque, rc::Rc};
 
 use httlib_huffman::DecoderSpeed;
 
-/// Well above the 4 KiB that peers mostly use. An entry past it is unknown, not wrong.
-const TABLE_BYTES: usize = 16 << 10;
+/// The size that a table starts with, and the most that is kept. An entry past it is unknown, not wrong.
+const TABLE_BYTES: (usize, usize) = (4 << 10, 16 << 10);
 const ENTRY_OVERHEAD: usize = 32;
 const MOST_FIELDS: usize = 1024;
 
@@ -49,6 +49,7 @@ pub struct Decoder {
     /// The newest first.
     table: VecDeque<Field>,
     pub memory: usize,
+    announced_size: usize,
 }
 
 fn size(field: &Field) -> usize {
@@ -76,7 +77,7 @@ impl Decoder {
                     field
                 }
                 0x20.. => {
-                    integer(input, 5)?;
+                    self.announced_size = integer(input, 5)?;
                     continue;
                 }
                 _ => self.literal(input, 4)?,
@@ -105,7 +106,7 @@ impl Decoder {
     fn insert(&mut self, field: Field) {
         self.memory += size(&field);
         self.table.push_front(field);
-        while self.memory > TABLE_BYTES
+        while self.memory > self.announced_size.clamp(TABLE_BYTES.0, TABLE_BYTES.1)
             && let Some(oldest) = self.table.pop_back()
         {
             self.memory -= size(&oldest);

@@ -205,7 +205,7 @@ proptest! {
         }
         wire.pass(SocketAction::Closed, &[], 0);
         let count = |is: fn(&Progress) -> bool| wire.out.iter().filter(|progress| is(progress)).count();
-        let ended = count(|it| matches!(it, Progress::Ended(_) | Progress::Withdrawn(_)));
+        let ended = count(|it| matches!(it, Progress::Ended(_) | Progress::Withdrawn { .. }));
         prop_assert_eq!(count(|it| matches!(it, Progress::Began { .. })), ended);
         prop_assert!(wire.session.unwrap().memory() < 64 << 10);
     }
