@@ -40,7 +40,8 @@ enum Bench {
     },
     /// Attach and detach over and over under TLS load, and check every answer
     Cycles {
-        #[arg(long, default_value_t = 200)]
+        /// For each of the two MinIO releases
+        #[arg(long, default_value_t = 100)]
         count: usize,
     },
     /// Time `analyze` on a large recording, and on one a tenth of its size

@@ -566,9 +566,7 @@ fn a_request_to_itself_is_adopted_by_its_connection_and_no_other_is() {
     scene.write(own, &["CreateFile"], "/part");
     scene.answer(other);
     scene.pass(ftp, &[], Passage::RequestAnswered { status: Some(204) });
-    insta::assert_snapshot!(scene.trees(), @r"
-    s3.PutObject  b/other  204
-    ");
+    assert_eq!(scene.trees(), "s3.PutObject  b/other  204\n");
     scene.answer(own);
     assert_eq!(scene.trees(), "", "the sender's trace closes a tick later");
     insta::assert_snapshot!(scene.trees(), @r"
