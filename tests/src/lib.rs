@@ -7,6 +7,7 @@ pub mod browser;
 pub mod collector;
 pub mod cycles;
 pub mod jaeger;
+pub mod memory_folder;
 pub mod minio;
 pub mod otel_collector;
 pub mod process;

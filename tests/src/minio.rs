@@ -6,6 +6,7 @@ use anyhow::Result;
 use tempfile::TempDir;
 
 use crate::{
+    memory_folder::MemoryFolder,
     process::{Running, free_port, output, wrapped},
     tls, tools, workspace,
 };
@@ -22,6 +23,8 @@ pub struct Options {
     pub port: Option<u16>,
     /// The folder that holds `d1` to `d4`, as the server sees it.
     pub drives: Option<PathBuf>,
+    /// Without `drives`: whether they are in memory, where they never stall.
+    pub in_memory: bool,
     pub environment: Vec<(&'static str, String)>,
     /// Another release's program.
     pub program: Option<PathBuf>,
@@ -37,6 +40,7 @@ impl Default for Options {
             host: "127.0.0.1",
             port: None,
             drives: None,
+            in_memory: false,
             environment: Vec::new(),
             program: None,
             arguments: Vec::new(),
@@ -53,6 +57,7 @@ pub struct Minio {
     /// Where boto3 and s5cmd send their requests, which can be a proxy.
     pub endpoint: String,
     scheme: &'static str,
+    _memory: Option<MemoryFolder>,
 }
 
 impl Minio {
@@ -63,7 +68,9 @@ impl Minio {
     /// Returns once it has a bucket that anyone may use.
     pub fn start_with(options: &Options) -> Result<Self> {
         let folder = tempfile::Builder::new().prefix("minio").tempdir()?;
-        let drives = options.drives.clone().unwrap_or_else(|| folder.path().to_owned());
+        let memory = options.in_memory.then(MemoryFolder::mount).transpose()?;
+        let own = memory.as_ref().map_or(folder.path(), MemoryFolder::path);
+        let drives = options.drives.clone().unwrap_or_else(|| own.to_owned());
         let address = format!("{}:{}", options.host, options.port.map_or_else(free_port, Ok)?);
         if options.tls {
             tls::certify(&folder.path().join("certs"))?;
@@ -92,6 +99,7 @@ impl Minio {
             drives,
             folder,
             scheme,
+            _memory: memory,
         };
         minio.await_ready()?;
         minio.mc(&format!("mb --ignore-existing local/{BUCKET}"))?;

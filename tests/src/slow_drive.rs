@@ -19,7 +19,7 @@ use fuser::{
 };
 use tempfile::NamedTempFile;
 
-use crate::{process::output, tools};
+use crate::{memory_folder::MemoryFolder, process::output, tools};
 
 const SIZE: u64 = 2 << 30;
 
@@ -36,11 +36,13 @@ pub struct SlowDrive {
     faults: Arc<Faults>,
     _fuse: BackgroundSession,
     _fuse_mount_point: NamedTempFile,
+    _memory: MemoryFolder,
 }
 
 impl SlowDrive {
     pub fn mount(at: &Path) -> Result<Self> {
-        let image = NamedTempFile::new()?;
+        let memory = MemoryFolder::mount()?;
+        let image = NamedTempFile::new_in(memory.path())?;
         image.as_file().set_len(SIZE)?;
         let mkfs = tools::on_path("mkfs.xfs").context("mkfs.xfs is missing; install xfsprogs")?;
         output(Command::new(mkfs).arg("-q").arg(image.path()))?;
@@ -61,6 +63,7 @@ impl SlowDrive {
             faults,
             _fuse: fuse,
             _fuse_mount_point: served,
+            _memory: memory,
         })
     }
 

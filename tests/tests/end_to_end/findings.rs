@@ -8,13 +8,13 @@ use std::{
 
 use anyhow::Result;
 use borehole_tests::{
+    memory_folder::MemoryFolder,
     minio::{Minio, Options},
     process::{output, wait_for},
     recording::Recording,
     slow_drive::SlowDrive,
 };
 use serde_json::Value;
-use tempfile::TempDir;
 
 use crate::raw_client::{RawClient, head};
 
@@ -22,13 +22,13 @@ use crate::raw_client::{RawClient, head};
 pub struct Rigged {
     pub minio: Minio,
     pub drive: SlowDrive,
-    _folder: TempDir,
+    _folder: MemoryFolder,
 }
 
 impl Rigged {
     /// With this folder, among the drives or above them all, on a drive that can be made to misbehave.
     pub fn start(folder: &str) -> Result<Self> {
-        let drives = tempfile::tempdir()?;
+        let drives = MemoryFolder::mount()?;
         let drive = SlowDrive::mount(&drives.path().join("drives").join(folder))?;
         let minio = Minio::start_with(&Options {
             drives: Some(drives.path().join("drives")),
@@ -36,6 +36,10 @@ impl Rigged {
         })?;
         Ok(Self { minio, drive, _folder: drives })
     }
+}
+
+fn with_healthy_drives(tls: bool) -> Result<Minio> {
+    Minio::start_with(&Options { in_memory: true, tls, ..Options::default() })
 }
 
 pub fn everyday_traffic(minio: &Minio, rounds: usize) -> Result<()> {
@@ -57,7 +61,7 @@ fn first_finding(recording: &Recording, cause: &str) -> Result<Value> {
 
 #[test]
 fn a_healthy_run_gives_no_finding() -> Result<()> {
-    let minio = Minio::start()?;
+    let minio = with_healthy_drives(false)?;
     minio.boto3("mixed_load.py", "prepare 600 8")?;
     let recording =
         Recording::of(minio.pid(), "", || minio.boto3("mixed_load.py", "run 600 8").map(drop))?;
@@ -76,10 +80,8 @@ fn a_slow_drive_is_named_and_is_what_changed() -> Result<()> {
 
     let (found, path) = (first_finding(&recording, "slow-drive")?, minio.drives.join("d3"));
     assert_eq!(found["subject"], path.to_str().unwrap());
-    assert!(
-        found["sentence"].to_string().contains(&drive.device)
-            && found["evidence"]["requests"].as_u64() >= Some(15)
-    );
+    assert!(found["sentence"].to_string().contains(&drive.device), "{found:#}");
+    assert!(found["evidence"]["requests"].as_u64() >= Some(15), "{found:#}");
     assert!(found["evidence"]["time_spent"][0]["place"].as_str().unwrap().ends_with("/d3"));
     let changes = recording.analyze(&format!("--against {before}"))?["changes"]["sentences"].take();
     let is_about_uploads = |it: &Value| {
@@ -128,7 +130,7 @@ fn a_hung_drive_is_named() -> Result<()> {
 
 #[test]
 fn a_client_that_reads_or_sends_slowly_is_named() -> Result<()> {
-    let minio = Minio::start()?;
+    let minio = with_healthy_drives(false)?;
     minio.put("large", 30 << 20)?;
     let mut client = RawClient::connect(&minio.address)?;
     let pause = || sleep(Duration::from_millis(100));
@@ -142,7 +144,7 @@ fn a_client_that_reads_or_sends_slowly_is_named() -> Result<()> {
         (0..20).try_for_each(|_| client.send("x").map(|_| pause()))?;
         client.read().map(drop)
     })?;
-    let secure = Minio::start_with(&Options { tls: true, ..Options::default() })?;
+    let secure = with_healthy_drives(true)?;
     secure.local_file("file", 200_000)?;
     let mut trickle =
         secure.curl("--limit-rate 50k --upload-file file", &format!("{}/photos/k", secure.url()));
@@ -159,7 +161,7 @@ fn a_client_that_reads_or_sends_slowly_is_named() -> Result<()> {
 
 #[test]
 fn a_huge_listing_is_named() -> Result<()> {
-    let minio = Minio::start()?;
+    let minio = with_healthy_drives(false)?;
     minio.put_many("crowd", 6000)?;
     let recording = Recording::of(minio.pid(), "", || {
         everyday_traffic(&minio, 10)?;
@@ -199,7 +201,7 @@ fn healing_that_competes_for_the_drives_is_named() -> Result<()> {
 
 #[test]
 fn requests_that_queue_on_one_key_are_named() -> Result<()> {
-    let minio = Minio::start()?;
+    let minio = with_healthy_drives(false)?;
     let recording = Recording::of(minio.pid(), "", || {
         (0..20).try_for_each(|index| minio.put(&format!("cold-{index}"), 10))?;
         scope(|scope| {

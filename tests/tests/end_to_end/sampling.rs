@@ -7,6 +7,7 @@ use borehole_tests::{
     agent::{Agent, capture},
     collector::Collector,
     jaeger::Jaeger,
+    memory_folder::MemoryFolder,
     minio::{Minio, Options},
     process::{output, wait_for},
     service::Service,
@@ -131,7 +132,7 @@ fn the_kernel_drops_what_is_not_sampled_and_what_is_sampled_is_whole() -> Result
 #[test]
 fn at_one_percent_every_slow_request_comes_with_its_slow_call_and_a_stuck_one_is_reported()
 -> Result<()> {
-    let drives = tempfile::tempdir()?;
+    let drives = MemoryFolder::mount()?;
     let slow_path = drives.path().join("d3");
     let slow = SlowDrive::mount(&slow_path)?;
     let minio =
