@@ -26,6 +26,7 @@ losses! {
     ResponseUnpaired "response_unpaired",
     TlsConnection "tls_connection",
     TlsUnplaced "tls_unplaced",
+    UringUnread "uring_unread",
     TraceTableFull "trace_table_full",
     SpanLimit "span_limit",
     BlockUnmatched "block_unmatched",

@@ -48,6 +48,16 @@ pub mod key {
         ERROR = "error.type",
         FILE_PATH = "file.path",
         DEVICE = "system.device",
+        RPC_SYSTEM = "rpc.system.name",
+        RPC_METHOD = "rpc.method",
+        RPC_STATUS = "rpc.response.status_code",
+        VOLUME = "ozone.volume",
+        CONTAINER = "ozone.container.id",
+        BLOCK = "ozone.block.id",
+        OFFSET = "ozone.chunk.offset",
+        LOG_INDEX = "ozone.ratis.log_index",
+        RPC_REQUEST_SIZE = "borehole.request_bytes",
+        RPC_RESPONSE_SIZE = "borehole.response_bytes",
         TYPE = "borehole.type",
         LINK = "borehole.link",
         TIMING = "borehole.timing",
@@ -83,6 +93,12 @@ impl From<&'static str> for Value {
 impl From<String> for Value {
     fn from(text: String) -> Self {
         Self::Text(text.into())
+    }
+}
+
+impl From<Cow<'static, str>> for Value {
+    fn from(text: Cow<'static, str>) -> Self {
+        Self::Text(text)
     }
 }
 
@@ -155,8 +171,19 @@ pub struct Span {
     pub end: u64,
     pub failed: bool,
     pub attributes: Attributes,
+    pub links: Vec<Link>,
     /// How many bytes at the start of its path name the drive.
     pub drive_length: Option<usize>,
+}
+
+/// Points at the root of another trace.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Link {
+    pub trace: TraceId,
+    pub span: SpanId,
+    pub trace_type: TraceType,
+    /// The trace that it joins for a target that is aware of callers, and whether that is wanted.
+    pub caller: Option<(TraceId, bool)>,
 }
 
 /// With OTLP's numbers.
@@ -185,6 +212,10 @@ pub struct Origin {
     pub began: KernelTime,
     pub draw: Draw,
     pub caller: Option<Caller>,
+    /// Where the root had no caller: its calls that had one, each with the span that it names.
+    pub traced_calls: Vec<(SpanId, SpanId)>,
+    /// A heartbeat, or the like, that brought no news.
+    pub is_routine: bool,
     /// Set on the report of a request that has made no progress for this long.
     pub stuck_for: Option<Duration>,
     pub profile: Option<&'static Profile>,
@@ -204,6 +235,7 @@ impl Trace {
             end: 1,
             failed: false,
             attributes: Attributes::default(),
+            links: Vec::new(),
             drive_length: None,
         };
         Self {

@@ -27,10 +27,12 @@ pub fn label<'a>(
     let parts = [
         Some(name.to_owned()),
         number(key::COUNT).map(|count| format!("×{count}")),
-        object.or(path).or(text(key::DRIVE)
-            .or(text(key::DEVICE))
-            .or(text(key::SERVER_ADDRESS))
-            .map(str::to_owned)),
+        object.or(path).or(number(key::BLOCK).map(|block| format!("block {block}"))).or(text(
+            key::DRIVE,
+        )
+        .or(text(key::DEVICE))
+        .or(text(key::SERVER_ADDRESS))
+        .map(str::to_owned)),
         number(key::STATUS).map(|status| status.to_string()),
         bytes.filter(|bytes| *bytes > 0).map(size),
         text(key::ERROR).map(str::to_owned),

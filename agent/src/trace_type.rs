@@ -45,7 +45,7 @@ trace_types! {
     Rebalance "Rebalance" "moving objects to even out pools",
     Replication "Replication" "copying new objects and deletes to a replication target",
     ReplicationResync "ReplicationResync" "copying a whole bucket to its replication target again",
-    Rpc "RPC" "Hadoop and gRPC calls",
+    Rpc "RPC" "Hadoop RPC, gRPC and Ratis calls, as Ozone and HDFS make them",
     S3 "S3" "S3 requests",
     Scanner "Scanner" "the background scan of all objects",
     Storage "Storage" "calls on one drive",

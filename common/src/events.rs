@@ -9,15 +9,17 @@ pub mod kind {
     pub const SPAWN: u32 = 3;
     pub const BLOCK: u32 = 4;
     pub const FUNCTION: u32 = 5;
+    /// A [`super::SocketEvent`] with some of what a thread's next file event wrote.
+    pub const CONTENT: u32 = 6;
 }
 
 /// Values of [`SocketEvent::action`].
 pub mod action {
-    pub const RECEIVED: u16 = 1;
-    pub const SENT: u16 = 2;
-    pub const END_OF_INPUT: u16 = 3;
-    pub const FAILED: u16 = 4;
-    pub const CLOSED: u16 = 5;
+    pub const RECEIVED: u8 = 1;
+    pub const SENT: u8 = 2;
+    pub const END_OF_INPUT: u8 = 3;
+    pub const FAILED: u8 = 4;
+    pub const CLOSED: u8 = 5;
 }
 
 /// The deepest stack taken at a file call: the kernel's default limit.
@@ -77,7 +79,9 @@ pub struct SocketEvent {
     /// Since when the process has been waiting for the peer to let this call through, or 0.
     pub waiting_since: u64,
     pub connection: u32,
-    pub action: u16,
+    pub action: u8,
+    /// 1 when the process made the connection, rather than accepted it.
+    pub dialled: u8,
     /// 1 when this record continues the call of the one before it.
     pub continued: u8,
     /// 1 when the connection has TLS, and the bytes and their places are those of its plain text.
@@ -110,6 +114,8 @@ pub struct FileEvent {
     pub context: Context,
     pub start: u64,
     pub result: i64,
+    /// Where in its file a read or write began, in a process that speaks RPC.
+    pub position: u64,
     pub thread: u32,
     pub number: u32,
     /// How many block requests the call queued, if all of them are reported.

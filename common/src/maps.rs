@@ -12,6 +12,8 @@ pub mod wants {
     pub const FILES: u32 = 1;
     pub const STACKS: u32 = 2;
     pub const OPENSSL: u32 = 4;
+    /// Connections that it makes, framed traffic whole, every file call, and what writes begin with.
+    pub const RPC: u32 = 8;
 }
 
 /// Indexes of the loss counters.
@@ -20,7 +22,8 @@ pub mod loss {
     pub const THREAD_TABLE_FULL: u32 = 1;
     pub const TASK_TABLE_FULL: u32 = 2;
     pub const TLS_UNPLACED: u32 = 3;
-    pub const COUNT: u32 = 4;
+    pub const URING_UNREAD: u32 = 4;
+    pub const COUNT: u32 = 5;
 }
 
 /// A selected process. The offsets are 0 unless it is a Go program.
@@ -66,7 +69,7 @@ pub struct TaskContext {
     pub context: Context,
 }
 
-/// The system call that a thread is in.
+/// The system call that a thread is in, or an io_uring operation.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Call {
@@ -75,13 +78,22 @@ pub struct Call {
     pub task: Task,
     pub context: Context,
     pub arguments: [u64; 4],
-    /// The `struct sock` of the accepted TCP connection that the call uses, or 0.
+    /// The `struct sock` of the TCP connection that the call uses, or 0.
     pub socket: u64,
+    /// The `struct file` of an operation, whose descriptor may be gone; or 0.
+    pub file: u64,
+    pub position: u64,
+    /// The operation that the thread is carrying out: its start, and its key.
+    pub issuing_start: u64,
+    pub issuing: u32,
+    /// The call's own key.
+    pub thread: u32,
     pub connection: u32,
     pub read_at: u32,
     pub write_at: u32,
     /// 1 when the call writes to the socket.
-    pub sends: u16,
+    pub sends: u8,
+    pub dialled: u8,
     /// 1 when the socket makes its caller wait, rather than fail with `EAGAIN`.
     pub blocks: u8,
     /// 1 when this is no system call, but a TLS library's read or write.

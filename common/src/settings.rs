@@ -25,6 +25,7 @@ pub struct Offsets {
     pub file_inode: u32,
     pub file_flags: u32,
     pub file_path: u32,
+    pub file_position: u32,
     pub file_private_data: u32,
     pub fs_root: u32,
     pub fs_pwd: u32,
@@ -61,6 +62,24 @@ pub struct Offsets {
     pub gendisk_name: u32,
     pub request_bio: u32,
     pub request_flags: u32,
+    pub uring: UringOffsets,
+}
+
+/// Byte offsets into `struct io_kiocb`, which starts with each operation's own struct.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct UringOffsets {
+    pub request_file: u32,
+    pub request_opcode: u32,
+    pub request_flags: u32,
+    pub request_descriptor: u32,
+    pub request_result: u32,
+    pub rw_address: u32,
+    pub message_buffer: u32,
+    pub message_flags: u32,
+    pub message_options: u32,
+    pub open_slot: u32,
+    pub close_descriptor: u32,
 }
 
 /// Byte offsets into `struct pt_regs`.
@@ -90,10 +109,13 @@ pub struct Settings {
     pub pid_namespace: u32,
     /// 1 when the agent looks for servers that it was not given the pids of.
     pub announces_every_exec: u32,
+    /// 1 when a program that has functions may make tail calls.
+    pub has_tail_calls: u32,
 }
 
-/// System call numbers are below this on every supported architecture.
-pub const CALL_NUMBERS: usize = 512;
+/// System calls have numbers below this. From here on, each stands for an opcode of io_uring.
+pub const FIRST_URING_NUMBER: u32 = 768;
+pub const CALL_NUMBERS: usize = 1024;
 /// Stands for an argument that a call does not have.
 pub const NO_ARGUMENT: u8 = 0xff;
 
@@ -136,4 +158,6 @@ pub struct CallShape {
     pub flags: u8,
     /// 1 when the result is a new descriptor.
     pub opens: u8,
+    /// 1 when the fourth argument is the position in the file.
+    pub is_positional: u8,
 }

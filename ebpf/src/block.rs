@@ -15,9 +15,9 @@ use bytemuck::Zeroable;
 use crate::{
     calls,
     memory::{as_number, copy_kernel_string, kernel, now},
-    processes::current_thread,
     ring, sampling,
     settings::{member, setting},
+    uring,
 };
 
 const MOST_BIOS_IN_A_REQUEST: usize = 256;
@@ -38,7 +38,8 @@ static BIOS: LruHashMap<u64, Queued> = LruHashMap::with_max_entries(16_384, 0);
 #[btf_tracepoint(function = "block_bio_queue")]
 fn block_bio_queue(context: BtfTracePointContext) -> i32 {
     let bio = as_number(context.arg(0));
-    let Some(call) = calls::in_flight().filter(|call| call.files != 0) else {
+    let Some(call) = calls::in_flight().or_else(uring::being_issued).filter(|call| call.files != 0)
+    else {
         // An entry whose completion was missed must not claim the next bio at its address.
         if BIOS.get_ptr(bio).is_some() {
             let _ = BIOS.remove(bio);
@@ -49,7 +50,7 @@ fn block_bio_queue(context: BtfTracePointContext) -> i32 {
     let event = &mut queued.event;
     event.header.pid = call.pid;
     event.call_start = call.start;
-    event.thread = current_thread();
+    event.thread = call.thread;
     event.queued = now();
     event.operation = kernel(member!(bio, bio_opf));
     event.bytes = kernel(member!(bio, bio_size));

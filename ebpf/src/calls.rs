@@ -4,23 +4,23 @@
 use aya_ebpf::{
     bindings::BPF_F_NO_PREALLOC,
     macros::{btf_tracepoint, map},
-    maps::{Array, HashMap},
+    maps::{Array, HashMap, ProgramArray},
     programs::BtfTracePointContext,
 };
 use borehole_common::{
     maps::{Call, loss, wants},
     policy::DETAILED,
-    settings::{CALL_NUMBERS, CallShape, NO_ARGUMENT, effect},
+    settings::{CallShape, FIRST_URING_NUMBER, NO_ARGUMENT, effect},
 };
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    descriptors::{Descriptor, classify},
+    descriptors::{Descriptor, classify, file_of},
     files,
     memory::{kernel, now},
     processes::{current_thread, selected},
     ring, sampling,
-    settings::{setting, shape_of},
+    settings::{member, setting, shape_of},
     sockets, tasks, tls, totals,
     trace_headers::Scan,
 };
@@ -50,6 +50,10 @@ static WORKSPACES: HashMap<u32, Workspace> =
 #[map]
 static BLANK: Array<Workspace> = Array::with_max_entries(1, 0);
 
+/// Holds `sys_exit_continued`.
+#[map]
+static CONTINUATION: ProgramArray = ProgramArray::with_max_entries(1, 0);
+
 #[inline(always)]
 pub fn blank<V: Pod>() -> Option<&'static V> {
     const { assert!(size_of::<V>() <= size_of::<Workspace>() && align_of::<V>() <= 8) };
@@ -57,40 +61,56 @@ pub fn blank<V: Pod>() -> Option<&'static V> {
     Some(unsafe { &*BLANK.get_ptr(0)?.cast::<V>() })
 }
 
-/// The current thread's entry in a table keyed by thread.
 #[inline(always)]
-fn own<V>(table: &HashMap<u32, V>) -> Option<&'static mut V> {
-    // SAFETY: a thread alone writes or removes its entry, and it runs one program at a time.
-    table.get_ptr_mut(current_thread()).map(|entry| unsafe { &mut *entry })
+fn entry<V>(table: &HashMap<u32, V>, key: u32) -> Option<&'static mut V> {
+    // SAFETY: a thread alone writes or removes its entry, and it runs one program at a time. An
+    // operation's entry passes from one thread to the next with the operation.
+    table.get_ptr_mut(key).map(|entry| unsafe { &mut *entry })
 }
 
 #[inline(always)]
-fn own_or_new<V: Pod>(table: &HashMap<u32, V>) -> Option<&'static mut V> {
-    if let Some(entry) = own(table) {
+fn entry_or_new<V: Pod>(table: &HashMap<u32, V>, key: u32) -> Option<&'static mut V> {
+    if let Some(entry) = entry(table, key) {
         return Some(entry);
     }
-    if table.insert(current_thread(), blank::<V>()?, 0).is_err() {
+    if table.insert(key, blank::<V>()?, 0).is_err() {
         ring::count_loss(loss::THREAD_TABLE_FULL);
     }
-    own(table)
+    entry(table, key)
+}
+
+/// The call of the current thread, or of an operation that it has in hand.
+#[inline(always)]
+pub fn of(key: u32) -> Option<&'static mut Call> {
+    entry(&CALLS, key)
+}
+
+#[inline(always)]
+pub fn of_or_new(key: u32) -> Option<&'static mut Call> {
+    entry_or_new(&CALLS, key)
+}
+
+#[inline(always)]
+pub fn workspace() -> Option<&'static mut Workspace> {
+    entry_or_new(&WORKSPACES, current_thread())
 }
 
 /// The current thread's records, for a probe that runs between its system calls.
 #[inline(always)]
 pub fn scratch() -> Option<(&'static mut Call, &'static mut Workspace)> {
-    let call = own_or_new(&CALLS)?;
+    let call = of_or_new(current_thread())?;
     call.start = 0;
-    Some((call, own_or_new(&WORKSPACES)?))
+    Some((call, workspace()?))
 }
 
 #[inline(always)]
 pub fn in_flight() -> Option<&'static mut Call> {
-    own(&CALLS).filter(|call| call.start != 0)
+    of(current_thread()).filter(|call| call.start != 0)
 }
 
 #[inline(always)]
 pub fn forget_thread() {
-    if own(&CALLS).is_some() {
+    if of(current_thread()).is_some() || entry(&WORKSPACES, current_thread()).is_some() {
         forget(current_thread());
     }
 }
@@ -120,15 +140,34 @@ fn sys_exit(context: BtfTracePointContext) -> i32 {
     0
 }
 
+// Not attached. It goes on with a copy that has more steps than one program can be verified for.
+#[btf_tracepoint(function = "sys_exit")]
+fn sys_exit_continued(context: BtfTracePointContext) -> i32 {
+    if let Some(workspace) = entry(&WORKSPACES, current_thread()) {
+        sockets::copy(&mut workspace.socket);
+        continue_or_flush(&context, &mut workspace.socket);
+    }
+    0
+}
+
+#[inline(always)]
+fn continue_or_flush(context: &BtfTracePointContext, record: &mut sockets::Record) {
+    if setting!(has_tail_calls) != 0 && record.has_more_to_copy() {
+        // SAFETY: nothing here needs dropping. It returns once the kernel's limit is reached.
+        let _ = unsafe { CONTINUATION.tail_call(context, 0) };
+    }
+    sockets::flush(record);
+}
+
 #[inline(always)]
 fn enter(registers: u64, number: u64) -> Option<()> {
     let (pid, process) = selected()?;
     let shape = shape_of(number);
-    if number >= CALL_NUMBERS as u64 || shape.effect == effect::IGNORED {
+    if number >= FIRST_URING_NUMBER.into() || shape.effect == effect::IGNORED {
         return None;
     }
     let registers = crate::memory::as_number(registers);
-    let call = own_or_new(&CALLS)?;
+    let call = of_or_new(current_thread())?;
     call.start = 0;
     call.socket = 0;
     call.is_plain_text = 0;
@@ -136,6 +175,7 @@ fn enter(registers: u64, number: u64) -> Option<()> {
     call.bios = 0;
     call.device = 0;
     call.pid = pid;
+    call.thread = current_thread();
     call.wants = process.wants;
     call.number = number as u32;
     for index in 0..4 {
@@ -156,16 +196,23 @@ fn enter(registers: u64, number: u64) -> Option<()> {
     call.context = tasks::context_of(pid, &call.task);
     let policy = sampling::policy()?;
     let start = now();
-    call.context.draw = sampling::draw_of(policy, &call.context, pid, start);
+    call.context.draw = sampling::draw_for(policy, call, start);
     if call.context.draw & DETAILED == 0 && policy.slow_call | policy.routine_errors == 0 {
         call.files = 0;
         if call.socket == 0 {
             return None;
         }
     }
-    let workspace = own_or_new(&WORKSPACES)?;
+    let workspace = workspace()?;
     if call.socket != 0 {
-        sockets::begin(call, &mut workspace.socket);
+        sockets::note_positions(call);
+        sockets::note_endpoints(call, &mut workspace.socket);
+    }
+    if call.wants & wants::RPC != 0 {
+        call.position = match shape.is_positional {
+            0 => kernel(member!(file_of(call.arguments[0]), file_position)),
+            _ => call.arguments[3],
+        };
     }
     if shape.effect == effect::CLOSE && call.files != 0 {
         files::name_operands(call, &mut workspace.file);
@@ -180,27 +227,37 @@ fn note_operand(call: &mut Call, shape: &CallShape, index: usize) {
     if operand.path != NO_ARGUMENT {
         call.files |= 1 << index;
     } else if operand.descriptor != NO_ARGUMENT {
-        match classify(argument(call, operand.descriptor)) {
-            Descriptor::File { device } => {
-                call.files |= 1 << index;
-                call.device = device;
-            }
-            Descriptor::Connection { socket, inode, blocks }
-                if shape.effect != effect::METADATA =>
-            {
-                call.socket = socket;
-                call.connection = inode;
-                call.blocks = blocks.into();
-                call.sends = (shape.effect == effect::WRITE || index == 1).into();
-            }
-            _ => {}
+        note_descriptor(call, shape, index, classify(argument(call, operand.descriptor)));
+    }
+}
+
+#[inline(always)]
+pub fn note_descriptor(call: &mut Call, shape: &CallShape, index: usize, descriptor: Descriptor) {
+    match descriptor {
+        Descriptor::File { device } => {
+            call.files |= 1 << index;
+            call.device = device;
         }
+        Descriptor::Connection { socket, inode, blocks, dialled }
+            if shape.effect != effect::METADATA && (!dialled || call.wants & wants::RPC != 0) =>
+        {
+            call.socket = socket;
+            call.connection = inode;
+            call.blocks = blocks.into();
+            call.dialled = dialled.into();
+            call.sends = (shape.effect == effect::WRITE || index == 1).into();
+        }
+        _ => {}
     }
 }
 
 #[inline(always)]
 fn exit(context: &BtfTracePointContext) -> Option<()> {
-    let call = in_flight()?;
+    let call = of(current_thread())?;
+    call.issuing_start = 0;
+    if call.start == 0 {
+        return None;
+    }
     let end = now();
     let result: i64 = context.arg(1);
     let registers = crate::memory::as_number(context.arg(0));
@@ -208,11 +265,14 @@ fn exit(context: &BtfTracePointContext) -> Option<()> {
     let same_call = kernel::<u32>(registers + setting!(registers.call_number)) == call.number;
     if same_call
         && !RESTARTS.contains(&result)
-        && let Some(workspace) = own(&WORKSPACES)
+        && let Some(workspace) = entry(&WORKSPACES, current_thread())
     {
+        sockets::report_content(call, &mut workspace.socket, end, result);
         finish_file(context, call, &mut workspace.file, end, result);
         if call.socket != 0 {
             sockets::finish(call, workspace, end, result);
+            call.start = 0;
+            continue_or_flush(context, &mut workspace.socket);
         }
     }
     call.start = 0;
@@ -220,7 +280,7 @@ fn exit(context: &BtfTracePointContext) -> Option<()> {
 }
 
 #[inline(never)]
-fn finish_file(
+pub fn finish_file(
     context: &BtfTracePointContext,
     call: &mut Call,
     record: &mut files::Record,

@@ -19,15 +19,13 @@ pub enum Descriptor {
     File {
         device: u32,
     },
-    /// A TCP connection that the process accepted.
+    /// A TCP connection.
     Connection {
         socket: u64,
         inode: u32,
         blocks: bool,
-    },
-    /// A TCP connection that the process made.
-    Dialled {
-        socket: u64,
+        /// The process made it, rather than accepted it.
+        dialled: bool,
     },
     Other,
 }
@@ -45,7 +43,11 @@ pub fn file_of(descriptor: u64) -> u64 {
 
 #[inline(always)]
 pub fn classify(descriptor: u64) -> Descriptor {
-    let file = file_of(descriptor);
+    classify_file(file_of(descriptor))
+}
+
+#[inline(always)]
+pub fn classify_file(file: u64) -> Descriptor {
     if file == 0 {
         return Descriptor::Other;
     }
@@ -65,13 +67,11 @@ pub fn classify(descriptor: u64) -> Descriptor {
             if !is_tcp(socket) {
                 return Descriptor::Other;
             }
-            // An accepted socket inherits its listener's backlog and a dialled one has none, which
-            // tells them apart even when they were opened before the agent started.
-            if kernel::<u32>(member!(socket, sock_max_ack_backlog)) == 0 {
-                return Descriptor::Dialled { socket };
-            }
             Descriptor::Connection {
                 socket,
+                // An accepted socket inherits its listener's backlog and a dialled one has none,
+                // which tells them apart even when they were opened before the agent started.
+                dialled: kernel::<u32>(member!(socket, sock_max_ack_backlog)) == 0,
                 inode: kernel::<u64>(member!(inode, inode_ino)) as u32,
                 blocks: kernel::<u32>(member!(file, file_flags)) & O_NONBLOCK == 0,
             }

@@ -13,7 +13,7 @@ use crate::{
     calls::argument,
     descriptors::{Descriptor, classify, file_of},
     memory::{copy_kernel_string, copy_user_string, fresh, kernel},
-    processes::{current_task_struct, current_thread},
+    processes::current_task_struct,
     ring,
     settings::{member, setting, shape_of},
     tasks::user_stack,
@@ -90,7 +90,7 @@ fn name_operand(call: &Call, record: &mut Record, index: usize) -> bool {
         if operand.path != NO_ARGUMENT && !matches!(classify(descriptor), Descriptor::File { .. }) {
             return false;
         }
-        from = member!(file_of(descriptor), file_path);
+        from = member!(if call.file != 0 { call.file } else { file_of(descriptor) }, file_path);
     }
     climb(record, from, member!(filesystem, fs_root))
 }
@@ -145,7 +145,8 @@ pub fn finish(
     event.context = call.context;
     event.start = call.start;
     event.result = result;
-    event.thread = current_thread();
+    event.position = call.position;
+    event.thread = call.thread;
     event.number = call.number;
     event.bios = if call.context.draw & DETAILED != 0 { call.bios } else { 0 };
     let tail = fresh(&record.used) as usize % PATHS + fresh(&event.stack_length) as usize % 1024;

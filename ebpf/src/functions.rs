@@ -100,7 +100,9 @@ fn read_values(event: &mut FunctionEvent, layout: &GoLayout, registers: u64) {
         hooks::REQUEST_CONNECTED => {
             let descriptor = descriptor_under(layout, first + u64::from(layout.client_connection));
             event.endpoints = bytemuck::Zeroable::zeroed();
-            if let Descriptor::Dialled { socket } = classify(descriptor as u64) {
+            if let Descriptor::Connection { socket, dialled: true, .. } =
+                classify(descriptor as u64)
+            {
                 endpoints(socket, &mut event.endpoints);
             }
         }

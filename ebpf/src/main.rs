@@ -22,6 +22,7 @@ mod tls;
 mod totals;
 mod trace_headers;
 mod turns;
+mod uring;
 
 #[cfg(target_arch = "bpf")]
 #[panic_handler]

@@ -38,6 +38,12 @@ pub fn wake_flags() -> u64 {
     if filling { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP }.into()
 }
 
+/// Bulk copies give way, so that the other events still fit.
+#[inline(always)]
+pub fn is_crowded() -> bool {
+    EVENTS.query(BPF_RB_AVAIL_DATA.into()) > u64::from(RING_BYTES / 8 * 7)
+}
+
 #[inline(always)]
 pub fn send(record: &[u8]) {
     if EVENTS.output::<[u8]>(record, wake_flags()).is_err() {

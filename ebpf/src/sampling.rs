@@ -3,6 +3,7 @@
 use aya_ebpf::{helpers::generated::bpf_get_prandom_u32, macros::map, maps::Array};
 use borehole_common::{
     events::Context,
+    maps::{Call, wants},
     policy::{DETAILED, METHOD_LETTERS, Policy, RANDOM},
 };
 
@@ -54,6 +55,13 @@ pub fn draw_of(policy: &Policy, context: &Context, pid: u32, time: u64) -> u64 {
         mixed = (mixed ^ mixed >> 31).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     }
     judged(mixed >> 8, policy.background)
+}
+
+/// The agent finds out whose work an RPC server's call is, so it needs them all.
+#[inline(always)]
+pub fn draw_for(policy: &Policy, call: &Call, time: u64) -> u64 {
+    let draw = draw_of(policy, &call.context, call.pid, time);
+    if call.wants & wants::RPC != 0 { draw | DETAILED } else { draw }
 }
 
 /// Takes one from this second's allowance. CPUs can race, which lets a few more through.

@@ -19,8 +19,8 @@ macro_rules! setting {
 
 /// The address of a member of the kernel struct at `$base`.
 macro_rules! member {
-    ($base:expr, $offset:ident) => {
-        $base + $crate::settings::setting!(offsets.$offset)
+    ($base:expr, $($offset:ident).+) => {
+        $base + $crate::settings::setting!(offsets.$($offset).+)
     };
 }
 

@@ -1,9 +1,9 @@
-//! Reports the traffic of accepted TCP connections: every call's place in the stream, and the
+//! Reports the traffic of TCP connections: every call's place in the stream, and the
 //! bytes where a message head can be.
 
 use borehole_common::{
     events::{Context, SocketEvent, action, kind},
-    maps::Call,
+    maps::{Call, wants},
     settings::{CallShape, NO_ARGUMENT, Operand, buffer, effect},
 };
 use bytemuck::{Pod, Zeroable};
@@ -20,10 +20,12 @@ use crate::{
 
 /// The most bytes in one record, and how much of a call is copied once the window has passed.
 const PIECE: usize = 4096;
-/// The most buffers and pieces that one call is followed through.
+/// The most buffers and pieces that one program follows a call through.
 const MOST_STEPS: usize = 96;
+/// How many pieces of a write to a file are copied.
+const CONTENT_PIECES: usize = 8;
 
-const UNREPORTED: u16 = 0;
+const UNREPORTED: u8 = 0;
 const EINTR: i64 = 4;
 /// `MSG_OOB`, `MSG_PEEK` and `MSG_ERRQUEUE`: reads that do not advance the stream.
 const NOT_CONSUMING: u64 = 0x1 | 0x2 | 0x2000;
@@ -35,6 +37,7 @@ const PLAIN_TEXT: CallShape = CallShape {
     buffer: buffer::FLAT,
     flags: NO_ARGUMENT,
     opens: 0,
+    is_positional: 0,
 };
 
 #[repr(C)]
@@ -53,18 +56,27 @@ pub struct Record {
     step: u64,
 }
 
-/// Notes what has to be read before the call: afterwards a FIN may have moved the sequence
-/// numbers, and a close has freed the socket.
-#[inline(always)]
-pub fn begin(call: &mut Call, record: &mut Record) {
-    let socket = call.socket;
-    call.read_at = kernel(member!(socket, tcp_copied_seq));
-    call.write_at = kernel(member!(socket, tcp_write_seq));
-    endpoints(socket, &mut record.event.endpoints);
+impl Record {
+    #[inline(always)]
+    pub fn has_more_to_copy(&self) -> bool {
+        fresh(&self.wanted) != 0
+    }
 }
 
-/// The steps share nothing but memory. Older verifiers would otherwise walk each loop once for
-/// every path that leads to it, and run out of patience.
+/// These are read before the call: afterwards a FIN may have moved them.
+#[inline(always)]
+pub fn note_positions(call: &mut Call) {
+    call.read_at = kernel(member!(call.socket, tcp_copied_seq));
+    call.write_at = kernel(member!(call.socket, tcp_write_seq));
+}
+
+#[inline(always)]
+pub fn note_endpoints(call: &Call, record: &mut Record) {
+    endpoints(call.socket, &mut record.event.endpoints);
+}
+
+/// To be followed by [`flush`]. The steps share nothing but memory. Older verifiers would
+/// otherwise walk each loop once for every path that leads to it, and run out of patience.
 #[inline(always)]
 pub fn finish(call: &Call, workspace: &mut Workspace, end: u64, result: i64) {
     describe(call, workspace, end, result);
@@ -77,9 +89,38 @@ pub fn finish(call: &Call, workspace: &mut Workspace, end: u64, result: i64) {
 }
 
 #[inline(never)]
+pub fn flush(record: &mut Record) {
+    if fresh(&record.event.action) != UNREPORTED {
+        send(record, fresh(&record.unreported));
+    }
+}
+
+/// Reports the start of what was written to a file, where a journal names the calls it is for.
+#[inline(never)]
+pub fn report_content(call: &Call, record: &mut Record, end: u64, result: i64) {
+    let shape = shape_of(call.number.into());
+    let is_write = shape.effect == effect::WRITE && shape.buffer == buffer::FLAT && result > 0;
+    if call.wants & wants::RPC == 0 || call.files == 0 || !is_write {
+        return;
+    }
+    let length = (result as u64).min((CONTENT_PIECES * PIECE) as u64);
+    record.event.header = ring::header(kind::CONTENT, call.pid, end);
+    (record.event.connection, record.event.continued) = (call.thread, 0);
+    (record.used, record.wanted, record.unreported) = (0, length, length);
+    aim(call, record, buffer::FLAT, length as u32);
+    for _ in 0..CONTENT_PIECES {
+        if !record.has_more_to_copy() {
+            break;
+        }
+        copy_step(record);
+    }
+    send(record, fresh(&record.used));
+}
+
+#[inline(never)]
 fn describe(call: &Call, workspace: &mut Workspace, end: u64, result: i64) {
     let record = &mut workspace.socket;
-    record.event.action = UNREPORTED;
+    (record.event.action, record.wanted) = (UNREPORTED, 0);
     workspace.scan.aim(0, 0);
     let shape = shape_of(call.number.into());
     let shape = if call.is_plain_text != 0 { PLAIN_TEXT } else { shape };
@@ -96,6 +137,7 @@ fn describe(call: &Call, workspace: &mut Workspace, end: u64, result: i64) {
     event.task = call.task;
     event.connection = call.connection;
     event.continued = 0;
+    event.dialled = call.dialled;
     event.action = match result {
         _ if shape.effect == effect::CLOSE => action::CLOSED,
         ..0 => action::FAILED,
@@ -105,7 +147,6 @@ fn describe(call: &Call, workspace: &mut Workspace, end: u64, result: i64) {
     };
     record.used = 0;
     record.unreported = 0;
-    record.wanted = 0;
     if result > 0 {
         let length = if shape.buffer == buffer::MESSAGES { moved(call) } else { result as u32 };
         aim(call, record, shape.buffer, length);
@@ -115,6 +156,11 @@ fn describe(call: &Call, workspace: &mut Workspace, end: u64, result: i64) {
             turns::advance(call, &traffic, &mut workspace.scan).unwrap_or_default();
         record.event.draw = draw;
         record.unreported = length.into();
+        // The answer can be read, on another thread, before the call that asked has returned.
+        if window == turns::WHOLE && sends && call.blocks == 0 {
+            record.event.header.time = call.start;
+        }
+        let window = if window == turns::WHOLE && ring::is_crowded() { 0 } else { window };
         if matches!(shape.buffer, buffer::FLAT | buffer::VECTOR | buffer::MESSAGE) {
             record.wanted = length.min(window.max(PIECE as u32)).into();
         }
@@ -131,20 +177,19 @@ fn settle_draw(call: &Call, workspace: &mut Workspace) {
     {
         event.draw = draw;
     }
-    if event.action == action::RECEIVED {
+    if event.action == action::RECEIVED && call.dialled == 0 {
         claim(call, *unreported as u32, event.draw);
     }
 }
 
 #[inline(never)]
-fn copy(record: &mut Record) {
+pub fn copy(record: &mut Record) {
     for _ in 0..MOST_STEPS {
-        if fresh(&record.wanted) == 0 {
+        if !record.has_more_to_copy() {
             break;
         }
         copy_step(record);
     }
-    send(record, fresh(&record.unreported));
 }
 
 #[inline(always)]

@@ -72,7 +72,7 @@ fn tls_entered(probe: ProbeContext) -> u32 {
         if is_go { go_values::words(registers) } else { [argument(0), argument(1)] };
     if cookie as u32 == hooks::OPENSSL_GIVEN_SOCKET {
         let inode = match classify(second) {
-            Descriptor::Connection { inode, .. } => inode,
+            Descriptor::Connection { inode, dialled: false, .. } => inode,
             _ => 0,
         };
         let _ = OPENSSL_SOCKETS.insert(key(pid, session), [second as u32, inode], 0);
@@ -113,11 +113,13 @@ fn report(probe: &ProbeContext) -> Option<()> {
     if length == 0 {
         return None;
     }
-    call.is_plain_text = 1;
+    (call.is_plain_text, call.dialled, call.wants) = (1, 0, 0);
     call.context = tasks::context_of(pid, &call.task);
-    sockets::begin(call, &mut workspace.socket);
+    sockets::note_positions(call);
+    sockets::note_endpoints(call, &mut workspace.socket);
     turns::place_plain_text(call, length)?;
     sockets::finish(call, workspace, now(), length.into());
+    sockets::flush(&mut workspace.socket);
     Some(())
 }
 
@@ -162,7 +164,9 @@ fn openssl_transfer(call: &mut Call, registers: u64) -> u32 {
 
 #[inline(always)]
 fn aim(call: &mut Call, descriptor: u64, buffer: u64, length: u32) -> u32 {
-    let Descriptor::Connection { socket, inode, .. } = classify(descriptor) else { return 0 };
+    let Descriptor::Connection { socket, inode, dialled: false, .. } = classify(descriptor) else {
+        return 0;
+    };
     (call.socket, call.connection, call.arguments[1]) = (socket, inode, buffer);
     length
 }

@@ -2,13 +2,19 @@
 //! after a response, and there its sampling is drawn.
 
 use aya_ebpf::{macros::map, maps::LruHashMap};
-use borehole_common::{events::SocketEvent, maps::Call, policy::DETAILED};
+use borehole_common::{
+    events::SocketEvent,
+    maps::{Call, wants},
+    policy::DETAILED,
+};
 use bytemuck::{Pod, Zeroable};
 
 use crate::{calls::blank, memory::user, sampling, trace_headers::Scan};
 
 /// After the direction of traffic changes, this much is copied whole: the largest head, and more.
 const HEAD_WINDOW: u32 = 68 * 1024;
+/// The window of a connection that may carry RPC, whose heads can lie anywhere.
+pub const WHOLE: u32 = u32::MAX;
 const EAGAIN: i64 = 11;
 const FRAME_HEADER: u32 = 9;
 const TLS_APPLICATION_DATA: u8 = 0x17;
@@ -33,6 +39,10 @@ struct Turn {
     plain_text_at: [u32; 2],
     /// What is left of an HTTP/2 DATA frame, in each direction.
     data_left: [u32; 2],
+    /// How far io_uring's operations have read, and written; or 0.
+    operations_at: [u32; 2],
+    /// How many turns in a row have begun like HTTP/1 or TLS. Two, or the first, rule out RPC.
+    unframed_turns: u64,
 }
 
 // An evicted connection gets a new window and a new draw; the agent notices the second.
@@ -57,7 +67,8 @@ fn known_or_new(connection: u32) -> Option<&'static mut Turn> {
     known(connection).or_else(|| {
         let _ = TURNS.insert(connection, blank::<Turn>()?, 0);
         let turn = known(connection)?;
-        (turn.window_left, turn.answered) = (HEAD_WINDOW, 1);
+        (turn.window_left, turn.answered, turn.unframed_turns) = (HEAD_WINDOW, 1, 1);
+        turn.sends = u32::MAX;
         Some(turn)
     })
 }
@@ -74,6 +85,18 @@ pub fn place_plain_text(call: &mut Call, length: u32) -> Option<()> {
     [call.read_at, call.write_at] = turn.plain_text_at;
     let at = &mut turn.plain_text_at[usize::from(call.sends) % 2];
     *at = at.wrapping_add(length);
+    Some(())
+}
+
+/// Operations that were submitted together saw one position, so each follows the one before it.
+#[inline(never)]
+pub fn place_operation(call: &mut Call, length: u32) -> Option<()> {
+    let last = &mut known_or_new(call.connection)?.operations_at[usize::from(call.sends) % 2];
+    let at = if call.sends == 0 { &mut call.read_at } else { &mut call.write_at };
+    if *last != 0 && last.wrapping_sub(*at) as i32 > 0 {
+        *at = *last;
+    }
+    *last = at.wrapping_add(length);
     Some(())
 }
 
@@ -111,6 +134,10 @@ pub fn place(call: &Call, event: &mut SocketEvent, end: u64, result: i64) -> boo
 #[inline(always)]
 pub fn advance(call: &Call, traffic: &Traffic, scan: &mut Scan) -> Option<(u64, u32)> {
     let turn = known_or_new(call.connection)?;
+    if call.wants & wants::RPC != 0 && may_carry_rpc(turn, call, traffic) {
+        turn.draw = sampling::draw(0);
+        return Some((turn.draw, WHOLE));
+    }
     if turn.framed != 0 {
         let is_data =
             is_inside_data_frame(&mut turn.data_left[usize::from(call.sends) % 2], traffic);
@@ -130,6 +157,20 @@ pub fn advance(call: &Call, traffic: &Traffic, scan: &mut Scan) -> Option<(u64, 
         turn.answered = (!is_interim).into();
     }
     Some((turn.draw, window))
+}
+
+#[inline(never)]
+fn may_carry_rpc(turn: &mut Turn, call: &Call, traffic: &Traffic) -> bool {
+    if turn.unframed_turns < 2 && turn.sends != u32::from(call.sends) {
+        let is_unframed = match &user::<[u8; 4]>(traffic.address) {
+            b"GET " | b"PUT " | b"POST" | b"HEAD" | b"DELE" | b"OPTI" | b"HTTP" => true,
+            [0x14..=TLS_APPLICATION_DATA, 3, 1..=3, _] => true,
+            _ => false,
+        };
+        turn.unframed_turns = if is_unframed { turn.unframed_turns + 1 } else { 0 };
+        turn.sends = call.sends.into();
+    }
+    turn.unframed_turns < 2
 }
 
 /// HTTP/2 can have a head anywhere, so only a call that one DATA frame covers is spared a full

@@ -174,6 +174,7 @@ pub fn spans_of(request: ExportTraceServiceRequest) -> Vec<Span> {
             id: hex(&span.span_id),
             parent: hex(&span.parent_span_id),
             name: span.name.clone(),
+            links: span.links.iter().map(|it| [hex(&it.trace_id), hex(&it.span_id)]).collect(),
             state: span.trace_state.clone(),
             outgoing: span.kind() == SpanKind::Client,
             served: span.kind() == SpanKind::Server,

@@ -8,7 +8,8 @@ use tempfile::TempDir;
 use crate::{
     memory_folder::MemoryFolder,
     process::{Running, free_port, output, wrapped},
-    tls, tools, workspace,
+    s3_client::{S3Client, run_script},
+    tls, tools,
 };
 
 pub const USER: &str = "borehole-user";
@@ -133,13 +134,8 @@ impl Minio {
                 format!("{}://{USER}:{PASSWORD}@{}", self.scheme, self.address).as_str(),
             ),
             ("MC_CONFIG_DIR", "mc"),
-            ("S3_ENDPOINT_URL", &self.endpoint),
-            ("AWS_ACCESS_KEY_ID", USER),
-            ("AWS_SECRET_ACCESS_KEY", PASSWORD),
-            ("AWS_REGION", "us-east-1"),
-            ("AWS_EC2_METADATA_DISABLED", "true"),
-            ("PYTHONDONTWRITEBYTECODE", "1"),
         ]);
+        command.envs(S3Client::new(&self.endpoint).environment());
         let trust = ["AWS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"]
             .map(|name| (name, "certs/public.crt"));
         command.envs(trust.into_iter().filter(|_| self.scheme == "https"));
@@ -171,13 +167,8 @@ impl Minio {
         output(self.client(tools::s5cmd()?).args(arguments.split_whitespace()))
     }
 
-    /// Runs a script of `tests/clients`, which prints a line of JSON for each request.
     pub fn boto3(&self, script: &str, arguments: &str) -> Result<Vec<Logged>> {
-        let mut command = self.client(tools::python()?);
-        command
-            .arg(workspace().join("tests/clients").join(script))
-            .args(arguments.split_whitespace());
-        output(&mut command)?.lines().map(|line| Ok(serde_json::from_str(line)?)).collect()
+        run_script(self.client(tools::python()?), script, arguments)
     }
 
     /// Stores an object with a plain, unsigned request.

@@ -9,6 +9,8 @@ pub struct Span {
     /// Empty for a root.
     pub parent: String,
     pub name: String,
+    /// The trace and span that each of its links points at.
+    pub links: Vec<[String; 2]>,
     /// Its `tracestate`.
     pub state: String,
     pub served: bool,

@@ -3,18 +3,21 @@
 mod bench;
 mod cargo;
 mod demo;
+mod demo_ozone;
 mod ebpf;
 mod root;
 mod test;
 
-use clap::{Parser, Subcommand};
+use clap::{Parser, Subcommand, ValueEnum};
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about = "Borehole's development commands")]
 enum Task {
-    /// Start a MinIO with four drives, send it traffic, and print the traces
+    /// Start a real server, send it traffic, and print the traces
     Demo {
-        /// Also send them to a Jaeger, and keep that running until Ctrl-C
+        #[arg(value_enum, default_value_t = Server::Minio)]
+        server: Server,
+        /// Also send MinIO's to a Jaeger, and keep that running until Ctrl-C
         #[arg(long)]
         jaeger: bool,
     },
@@ -29,6 +32,14 @@ enum Task {
     /// Run a benchmark
     #[command(subcommand)]
     Bench(Bench),
+}
+
+#[derive(Clone, ValueEnum)]
+enum Server {
+    /// With four drives
+    Minio,
+    /// With three datanodes
+    Ozone,
 }
 
 #[derive(Subcommand)]
@@ -53,7 +64,9 @@ enum Bench {
 
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
-        Task::Demo { jaeger } => demo::run(jaeger),
+        Task::Demo { server: Server::Minio, jaeger } => demo::run(jaeger),
+        Task::Demo { server: Server::Ozone, jaeger: false } => demo_ozone::run(),
+        Task::Demo { .. } => anyhow::bail!("--jaeger is for MinIO's demo; leave it out"),
         Task::Test { filter } => test::run(filter),
         Task::Ebpf { check: false } => ebpf::rebuild(),
         Task::Ebpf { check: true } => ebpf::check_build(),

@@ -40,15 +40,20 @@ pub fn apt_install(packages: &[&str]) -> Result<()> {
     process::run(wrapped(&root::wrapper()?, "sh").args(["-c", install, "sh"]).args(packages))
 }
 
+/// Takes programs and their Debian packages.
+pub fn install_missing(programs: &[(&str, &str)]) -> Result<()> {
+    let missing = programs.iter().filter(|(program, _)| tools::on_path(program).is_none());
+    apt_install(&missing.map(|(_, package)| *package).collect::<Vec<_>>())
+}
+
+pub fn install_java() -> Result<()> {
+    install_missing(&[("java", "default-jre-headless"), ("mvn", "maven"), PROGRAMS[0]])
+}
+
 pub fn install_packages() -> Result<()> {
-    let missing = PROGRAMS.into_iter().filter(|(program, _)| tools::on_path(program).is_none());
+    install_missing(&PROGRAMS)?;
     let has_venv = output(Command::new("python3").args(["-c", "import ensurepip"])).is_ok();
-    apt_install(
-        &missing
-            .map(|(_, package)| package)
-            .chain((!has_venv).then_some("python3-venv"))
-            .collect::<Vec<_>>(),
-    )
+    apt_install(if has_venv { &[] } else { &["python3-venv"] })
 }
 
 pub fn run(filter: Option<String>) -> Result<()> {

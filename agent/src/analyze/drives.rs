@@ -113,12 +113,7 @@ impl Drives {
                 continue;
             } else if is_outside_storage(tree, index) && self.by_path(host, &node.span).is_none() {
                 let path = node.span.text(key::FILE_PATH).unwrap_or_default();
-                let markers = profile::all()
-                    .iter()
-                    .filter_map(|profile| profile.paths.drive_marker.as_deref());
-                let root = markers
-                    .filter_map(|marker| path.split_once(marker)?.0.strip_suffix('/'))
-                    .next();
+                let root = profile::all().iter().find_map(|profile| profile.paths.drive_of(path));
                 root.or(device_of(tree, index)).inspect(|root| self.insert(host, root));
             }
         }

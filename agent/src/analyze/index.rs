@@ -12,6 +12,7 @@ use super::{
     tree::Tree,
 };
 use crate::{
+    protocol::rpc::ENCRYPTED,
     span::key,
     trace_type::TraceType::{self, Disk, Object, Os, Rpc, S3},
 };
@@ -153,6 +154,7 @@ impl Analysis {
         match span.trace_type() {
             _ if span.text(key::INCOMPLETE) == Some("stuck") => Role::Stuck,
             None | Some(S3) => Role::Request,
+            Some(Rpc) if span.text(key::INCOMPLETE) == Some(ENCRYPTED) => Role::Service,
             Some(Rpc) if span.served => Role::Request,
             _ if span.served => Role::Service,
             // The nearest thing to a request, when those were not recorded.

@@ -15,12 +15,12 @@ use crate::{
         event::{Context, SocketAction, SocketCall, Task},
     },
     loss::Loss,
-    protocol::{Session, http::Progress},
+    protocol::{Clue, Session, http::Progress},
     span::SUMMARY,
 };
 
 /// A connection this quiet is forgotten. If it wakes, it is joined like one that was already open.
-const LONGEST_SILENCE: Duration = Duration::from_secs(15 * 60);
+pub const LONGEST_SILENCE: Duration = Duration::from_secs(15 * 60);
 /// A handshake takes fewer calls than this, so the plain text of more is not being reported.
 const LONGEST_HANDSHAKE: u32 = 32;
 
@@ -34,7 +34,8 @@ impl Process {
             served.current.is_some_and(|(_, open, reader)| (open, reader) == (draft, task))
                 && self.threads.get(&task.slot) == Some(&1)
         };
-        (task.goid != 0 || is_sole()).then_some(draft)
+        let shares_threads = self.server.profile.is_some_and(|profile| profile.shares_threads);
+        (task.goid != 0 || (!shares_threads && is_sole())).then_some(draft)
     }
 
     pub fn socket_call(
@@ -137,6 +138,7 @@ impl Process {
                 let draft =
                     self.open(Origin::Request { connection, stream: number }, draw, at, budget)?;
                 self.connections.get_mut(&connection)?.streams.insert(number, draft);
+                self.note_clues(connection, number, draft);
             }
             Progress::Withdrawn { number, reader } => {
                 self.note_closed_by(reader);
@@ -160,6 +162,7 @@ impl Process {
                 served.begin_turn(draft, at);
                 served.current = Some((number, draft, reader));
                 self.note_opened_by(reader);
+                self.note_clues(connection, number, draft);
             }
             Progress::Ended(exchange) => {
                 let served = self.connections.get_mut(&connection)?;
@@ -189,6 +192,16 @@ impl Process {
             Progress::Unpaired => budget.losses.add(Loss::ResponseUnpaired, 1),
             Progress::Encrypted => self.connections.get_mut(&connection)?.unread_calls = Some(0),
         }
+        Some(())
+    }
+
+    /// Goroutines are better evidence, so a Go server's requests need none.
+    fn note_clues(&mut self, connection: u32, number: u64, draft: DraftId) -> Option<()> {
+        self.server.runtime().is_none().then_some(())?;
+        let request = &self.connections.get(&connection)?.http.exchange(number)?.0.request;
+        let names = request.bucket.as_ref().zip(request.key.as_ref());
+        let object = names.map(|(bucket, key)| Clue::object(&format!("{bucket}/{key}")));
+        [request.signature, object].into_iter().flatten().for_each(|clue| self.hold(draft, clue));
         Some(())
     }
 
@@ -228,15 +241,25 @@ impl Process {
         is_over: impl Fn(&Served) -> bool,
     ) {
         for connection in self.connections_where(is_over) {
-            self.drive(connection, budget, |served, out| {
-                served.http.abandon(reason, now, out);
-                out.retain(|progress| {
-                    matches!(progress, Progress::Ended(_) | Progress::Withdrawn { .. })
-                });
-                served.closed = true;
-            });
-            self.drop_if_done(connection, budget);
+            self.end_connection(connection, reason, now, budget);
         }
+    }
+
+    pub fn end_connection(
+        &mut self,
+        connection: u32,
+        reason: &'static str,
+        now: KernelTime,
+        budget: &mut Budget,
+    ) {
+        self.drive(connection, budget, |served, out| {
+            served.http.abandon(reason, now, out);
+            out.retain(|progress| {
+                matches!(progress, Progress::Ended(_) | Progress::Withdrawn { .. })
+            });
+            served.closed = true;
+        });
+        self.drop_if_done(connection, budget);
     }
 
     fn connections_where(&self, holds: impl Fn(&Served) -> bool) -> Vec<u32> {

@@ -1,11 +1,13 @@
 //! A trace that can still grow, and when it stops doing so.
 
-use std::{rc::Rc, time::Duration};
+use std::{collections::VecDeque, rc::Rc, time::Duration};
 
 use super::{
     budget::Budget,
+    calls::Rpc,
+    clues::Adopter,
     lineage::{Place, Scope},
-    spans::Endpoints,
+    spans::{Endpoints, trace_id},
     tree::{NodeId, Tree},
 };
 use crate::{
@@ -13,12 +15,15 @@ use crate::{
         KernelTime,
         event::{Draw, Total},
     },
-    protocol::http::Exchange,
-    span::TraceId,
+    protocol::{Clue, http::Exchange},
+    span::{Link, SpanId, TraceId},
+    trace_type::TraceType,
 };
 
 /// A server can answer at quorum while other drives still work, so a trace waits for quiet.
 const LINGER: Duration = Duration::from_millis(500);
+/// The same, while a known step of its work is still to come.
+const PATIENT_LINGER: Duration = Duration::from_secs(5);
 /// Work that goes on this long after the response has a life of its own.
 const LONGEST_LINGER: Duration = Duration::from_secs(30);
 /// Endless background loops are cut into traces of this length.
@@ -44,6 +49,10 @@ pub enum Origin {
         connection: u32,
         stream: u64,
     },
+    /// A remote call, served or made.
+    Call,
+    /// One file call that serves several of those.
+    Shared,
     /// It was taken for a request, and is none.
     Withdrawn,
     Background(Group),
@@ -52,8 +61,12 @@ pub enum Origin {
 pub struct Draft {
     pub origin: Origin,
     pub draw: Draw,
-    /// Fixed by the first report of a stuck request, so that its trace follows under the same id.
+    /// Fixed early by a link to it, or by the report of a stuck request that its trace is to follow.
     pub id: Option<TraceId>,
+    pub root_id: Option<SpanId>,
+    pub links: Vec<Link>,
+    pub clues: VecDeque<Clue>,
+    pub expects_more: bool,
     /// What the kernel added up, if it did so for this request alone.
     pub totals: Option<Vec<Total>>,
     /// The longest stall that has been reported.
@@ -62,13 +75,15 @@ pub struct Draft {
     pub last_activity: KernelTime,
     /// Set once the request has ended.
     pub exchange: Option<(Box<Exchange>, Endpoints)>,
+    pub rpc: Option<Box<Rpc>>,
     pub tree: Tree,
     pub incomplete: Option<&'static str>,
     /// Its timed calls that may not have returned.
     timed_calls: Vec<Rc<Scope>>,
-    /// For a request that the process sent to itself: the client span that sent it.
-    pub adopter: Option<(DraftId, NodeId)>,
-    /// How many such requests of its own are still open, and those that have closed.
+    pub adopter: Option<Adopter>,
+    /// The drafts that could each have been its adopter.
+    pub possible_causes: Vec<DraftId>,
+    /// How many of the drafts that it has adopted are still open, and those that have closed.
     pub awaited: usize,
     pub adopted: Vec<Draft>,
 }
@@ -79,6 +94,12 @@ impl Draft {
             origin,
             draw,
             id: None,
+            root_id: None,
+            links: Vec::new(),
+            clues: VecDeque::new(),
+            expects_more: false,
+            rpc: None,
+            possible_causes: Vec::new(),
             totals: Some(Vec::new()),
             stuck_for: Duration::ZERO,
             opened,
@@ -91,6 +112,32 @@ impl Draft {
             awaited: 0,
             adopted: Vec::new(),
         }
+    }
+
+    pub fn rpc(&self) -> Option<&Rpc> {
+        self.rpc.as_deref()
+    }
+
+    /// When its request or call was over.
+    fn ended(&self) -> Option<KernelTime> {
+        let of_call = || Some(self.rpc()?.outcome.as_ref()?.end);
+        self.exchange.as_ref().map(|(exchange, _)| exchange.end).or_else(of_call)
+    }
+
+    pub fn was_open_at(&self, time: KernelTime) -> bool {
+        self.opened <= time && self.ended().is_none_or(|end| time <= end)
+    }
+
+    pub fn fixed_id(&mut self, random: &mut fastrand::Rng) -> TraceId {
+        *self.id.get_or_insert_with(|| trace_id(self.draw, random))
+    }
+
+    /// A link to its root, which has this type.
+    pub fn link(&mut self, trace_type: TraceType, random: &mut fastrand::Rng) -> Link {
+        let caller = self.rpc().and_then(|rpc| rpc.call.command.caller.as_ref());
+        let caller = caller.map(|caller| (caller.trace, caller.sampled == Some(true)));
+        let span = *self.root_id.get_or_insert_with(|| random.u64(1..).into());
+        Link { trace: self.fixed_id(random), span, trace_type, caller }
     }
 
     pub fn touch(&mut self, time: KernelTime) {
@@ -135,13 +182,16 @@ impl Draft {
 
     /// `waits` says whether one of its calls or block requests is still in flight.
     pub fn is_due(&self, now: KernelTime, waits: bool) -> bool {
-        let quiet = !waits && now.since(self.last_activity) >= LINGER;
+        let linger = if self.expects_more { PATIENT_LINGER } else { LINGER };
+        let quiet = !waits && now.since(self.last_activity) >= linger;
         let age = now.since(self.opened);
-        match (&self.exchange, self.origin) {
-            (Some((exchange, _)), _) => quiet || now.since(exchange.end) >= LONGEST_LINGER,
-            (None, Origin::Request { .. }) => false,
+        match (self.ended(), self.origin) {
+            (Some(end), _) => quiet || now.since(end) >= LONGEST_LINGER,
+            (None, Origin::Request { .. } | Origin::Call) => false,
             (None, Origin::Withdrawn) => true,
-            (None, Origin::Background(Group::Piece(_))) => quiet || age >= LONGEST_LINGER,
+            (None, Origin::Background(Group::Piece(_)) | Origin::Shared) => {
+                quiet || age >= LONGEST_LINGER
+            }
             (None, Origin::Background(_)) => {
                 quiet || age >= if waits { LONGEST_LINGER } else { LONGEST_BACKGROUND }
             }

@@ -3,32 +3,30 @@
 
 use std::{collections::HashSet, rc::Rc};
 
+use crate::profile::Paths;
+
 const MOST_DRIVES: usize = 4096;
 
 pub struct Drives {
-    marker: Option<&'static str>,
+    paths: Option<&'static Paths>,
     roots: HashSet<Rc<str>>,
 }
 
 impl Drives {
-    pub fn new(marker: Option<&'static str>) -> Self {
-        Self { marker, roots: HashSet::new() }
+    pub fn new(paths: Option<&'static Paths>) -> Self {
+        Self { paths, roots: HashSet::new() }
     }
 
-    /// The shortest root wins, so a key that holds the marker's name cannot pass for a drive.
+    /// A known root wins, so a key that holds the marker's name cannot pass for a drive.
     pub fn of(&mut self, path: &str) -> Option<Rc<str>> {
-        let marker = self.marker.filter(|_| path.starts_with('/'))?;
-        let ends = path.match_indices('/').map(|(at, _)| at).skip(1).chain([path.len()]);
-        for (root, rest) in ends.map(|end| path.split_at(end)) {
-            if let Some(known) = self.roots.get(root) {
-                return Some(known.clone());
-            }
-            if rest.split('/').nth(1) == Some(marker) && self.roots.len() < MOST_DRIVES {
-                let root = Rc::<str>::from(root);
-                self.roots.insert(root.clone());
-                return Some(root);
-            }
+        let paths = self.paths.filter(|_| path.starts_with('/'))?;
+        let mut ends = path.match_indices('/').map(|(at, _)| at).skip(1).chain([path.len()]);
+        if let Some(known) = ends.find_map(|end| self.roots.get(&path[..end])) {
+            return Some(known.clone());
         }
-        None
+        let root =
+            Rc::<str>::from(paths.drive_of(path).filter(|_| self.roots.len() < MOST_DRIVES)?);
+        self.roots.insert(root.clone());
+        Some(root)
     }
 }

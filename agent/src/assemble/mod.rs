@@ -3,10 +3,14 @@
 
 mod blocks;
 mod budget;
+mod call_span;
+mod calls;
+mod clues;
 mod connections;
 mod draft;
 mod drives;
 mod errno;
+mod evidence;
 mod functions;
 mod lineage;
 mod outgoing;
@@ -49,12 +53,12 @@ impl Assembler {
     }
 
     pub fn add_server(&mut self, server: Arc<Server>) {
-        self.processes.insert(server.pid, Process::new(server));
+        self.processes.insert(server.pid, Process::new(server, self.random.fork()));
     }
 
-    /// Says whether the plain text of a server's TLS is reported.
-    pub fn set_reads_tls(&mut self, pid: Pid, reads_tls: bool) {
-        self.processes.entry(pid).and_modify(|process| process.reads_tls = reads_tls);
+    /// Says whether the plain text of a server's TLS is reported, and whether its RPC is.
+    pub fn set_reads(&mut self, pid: Pid, tls: bool, rpc: bool) {
+        self.processes.entry(pid).and_modify(|it| (it.reads_tls, it.reads_rpc) = (tls, rpc));
     }
 
     pub fn servers(&self) -> impl Iterator<Item = &Arc<Server>> {
@@ -78,6 +82,8 @@ impl Assembler {
         let Some(process) = self.processes.get_mut(&event.pid) else { return };
         let (time, budget) = (event.time, &mut self.budget);
         match event.body {
+            Body::Socket(call) if process.rpc_traffic(&call, time, budget) => {}
+            Body::Content(content) => process.journals.note(&content),
             Body::Socket(call) => process.socket_call(&call, time, event.lost_before, budget),
             Body::File(call) => process.file_call(call, time, budget),
             Body::Spawn(spawn) => process.spawn(&spawn, time, budget),

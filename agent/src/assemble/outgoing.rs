@@ -22,7 +22,6 @@ use crate::{
 };
 
 const MOST_OPEN: usize = 16_384;
-const MOST_ADOPTED: usize = 1024;
 const METHODS: [(&str, &str); 7] = [
     ("GET", "http.GET"),
     ("PUT", "http.PUT"),
@@ -135,10 +134,10 @@ impl Process {
             self.draft_for(request, &place, call.task, Draw(call.context.draw), start, budget)?;
         let parent = self.drafts.get_mut(&id)?.node_of(&place, None, budget)?;
         let node = self.add(id, parent, leaf, budget)?;
-        self.adopt(ports?, start, (id, node))
+        self.adopt_own_request(ports?, start, (id, node))
     }
 
-    fn adopt(
+    fn adopt_own_request(
         &mut self,
         ports: [u16; 2],
         sent: KernelTime,
@@ -150,14 +149,8 @@ impl Process {
                 && ends.client.ip().is_loopback()
                 && [ends.client.port(), ends.server_port] == ports
         });
-        let child = served?.last_draft().filter(|child| *child > adopter.0)?;
-        self.drafts.get(&child).filter(|child| child.opened >= sent && child.adopter.is_none())?;
-        let parent = self
-            .drafts
-            .get_mut(&adopter.0)
-            .filter(|parent| parent.awaited + parent.adopted.len() < MOST_ADOPTED)?;
-        parent.awaited += 1;
-        self.drafts.get_mut(&child)?.adopter = Some(adopter);
-        Some(())
+        let child = served?.last_draft()?;
+        self.drafts.get(&child).filter(|child| child.opened >= sent)?;
+        self.adopt(adopter, child, "connection")
     }
 }

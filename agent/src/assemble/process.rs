@@ -9,8 +9,11 @@ use std::{
 use super::{
     blocks::Blocks,
     budget::Budget,
+    calls::Channels,
+    clues::Clues,
     draft::{Draft, DraftId, Group, Origin},
     drives::Drives,
+    evidence::Journals,
     lineage::Lineage,
     outgoing::Outgoing,
     requests::Served,
@@ -36,7 +39,12 @@ pub struct Process {
     pub background: HashMap<Group, DraftId>,
     pub connections: HashMap<u32, Served>,
     pub outgoing: Outgoing,
+    pub channels: Channels,
+    pub clues: Clues,
+    pub journals: Journals,
+    pub random: fastrand::Rng,
     pub reads_tls: bool,
+    pub reads_rpc: bool,
     /// How many unanswered requests each plain thread has read.
     pub threads: HashMap<u64, u32>,
     pub domains: Arc<[String]>,
@@ -45,18 +53,21 @@ pub struct Process {
 }
 
 impl Process {
-    pub fn new(server: Arc<Server>) -> Self {
+    pub fn new(server: Arc<Server>, random: fastrand::Rng) -> Self {
         Self {
             lineage: Lineage::default(),
-            drives: Drives::new(
-                server.profile().and_then(|profile| profile.paths.drive_marker.as_deref()),
-            ),
+            drives: Drives::new(server.profile.map(|profile| &profile.paths)),
             blocks: Blocks::default(),
             drafts: BTreeMap::new(),
             background: HashMap::new(),
             connections: HashMap::new(),
             outgoing: Outgoing::new(),
+            channels: Channels::default(),
+            clues: Clues::new(),
+            journals: Journals::default(),
+            random,
             reads_tls: false,
+            reads_rpc: false,
             threads: HashMap::new(),
             domains: server.domains.clone().into(),
             drafts_made: 0,
@@ -72,6 +83,7 @@ impl Process {
         time: KernelTime,
         budget: &mut Budget,
     ) -> Option<DraftId> {
+        let draw = if self.reads_rpc { draw.in_detail() } else { draw };
         budget.allows_draft().then(|| {
             budget.drafts += 1;
             self.drafts_made += 1;
@@ -90,6 +102,7 @@ impl Process {
         if now.since(self.last_sweep) >= Duration::from_secs(1) {
             self.last_sweep = now;
             self.sweep_connections(now, budget);
+            self.sweep_channels(now, budget);
         }
         let waiting = in_flight.filter_map(|call| {
             let in_background = || {
@@ -114,6 +127,7 @@ impl Process {
     /// Takes out every draft, because no more events will come.
     pub fn end(mut self, reason: &'static str, now: KernelTime, budget: &mut Budget) -> Vec<Draft> {
         self.end_connections(reason, now, budget, |_| true);
+        self.end_channels(reason, now, budget);
         self.take(now, budget, |_, _| true)
     }
 
@@ -132,17 +146,22 @@ impl Process {
             if self.blocks.give_up(id) {
                 draft.incomplete.get_or_insert("block_request_unseen");
             }
+            draft.clues.iter().for_each(|clue| self.let_go(id, *clue));
             match draft.origin {
-                Origin::Background(group) => _ = self.background.remove(&group),
+                Origin::Background(group) if self.background.get(&group) == Some(&id) => {
+                    self.background.remove(&group);
+                }
                 Origin::Request { connection, stream } => {
                     self.connections
                         .entry(connection)
                         .and_modify(|served| served.forget(id, stream));
                     self.drop_if_done(connection, budget);
                 }
-                Origin::Withdrawn => {}
+                Origin::Background(_) | Origin::Call | Origin::Shared | Origin::Withdrawn => {}
             }
-            match draft.adopter.and_then(|(id, _)| taken.get_mut(&id).or(self.drafts.get_mut(&id)))
+            match draft
+                .adopter
+                .and_then(|it| taken.get_mut(&it.draft).or(self.drafts.get_mut(&it.draft)))
             {
                 Some(adopter) => {
                     adopter.awaited -= 1;

@@ -4,19 +4,23 @@ use std::time::Duration;
 
 use super::{
     Assembler,
-    draft::Draft,
+    calls::Rpc,
+    draft::{Draft, DraftId},
+    process::Process,
     spans,
     tree::{Leaf, ROOT},
-    work::link_through,
 };
 use crate::{
     capture::{
         KernelTime,
         event::{Draw, Tick, Total},
     },
+    protocol::{http::Exchange, rpc::Outcome},
     span::Trace,
     trace_type::TraceType,
 };
+
+const STUCK: &str = "stuck";
 
 impl Assembler {
     /// Asks for the totals of each unsampled request that has taken `slow` or longer. That is
@@ -48,43 +52,15 @@ impl Assembler {
         }
     }
 
-    /// A report for each request whose connection has newly been silent for one of `limits`,
-    /// which are in rising order. It shows the calls that the request is in.
+    /// A report for each request whose connection has newly been silent for one of `limits`, which
+    /// are in rising order, and for each remote call that has been unanswered for as long.
     pub fn stuck(&mut self, tick: &Tick, limits: &[Duration]) -> Vec<Trace> {
         let (now, mut reports) = (tick.now.kernel, Vec::new());
-        for (pid, process) in self.processes.iter_mut().filter(|_| !limits.is_empty()) {
-            let unanswered = process
-                .connections
-                .values()
-                .flat_map(|served| served.unanswered().map(|it| (it, served.endpoints)));
-            let stalled = unanswered.filter_map(|((id, exchange, moved), endpoints)| {
-                let reported = process.drafts.get(&id)?.stuck_for;
-                let limit = limits
-                    .iter()
-                    .find(|limit| **limit > reported)
-                    .filter(|limit| now.since(moved) >= **limit)?;
-                Some((id, *limit, Box::new(exchange.clone()), endpoints))
-            });
-            for (id, limit, mut exchange, endpoints) in stalled.collect::<Vec<_>>() {
+        for process in self.processes.values_mut().filter(|_| !limits.is_empty()) {
+            for (id, limit, mut report) in process.stalled(now, limits) {
                 let Some(draft) = process.drafts.get_mut(&id) else { continue };
-                let mut report = Draft::new(draft.origin, draft.draw, draft.opened);
-                report.id = Some(
-                    *draft.id.get_or_insert_with(|| spans::trace_id(draft.draw, &mut self.random)),
-                );
-                draft.stuck_for = limit;
-                (exchange.end, exchange.incomplete) = (now, Some("stuck"));
-                report.exchange = Some((exchange, endpoints));
-                for call in tick.in_flight.iter().filter(|call| call.pid == *pid) {
-                    if process.request_of(call.task, call.context, call.start) == Some(id) {
-                        let link = link_through(call.task);
-                        let drive = call.path.as_ref().and_then(|path| process.drives.of(path));
-                        let mut leaf =
-                            Leaf::new(call.span_name, TraceType::Os, link, call.start, now);
-                        (leaf.subject, leaf.drive_length, leaf.incomplete) =
-                            (call.path.clone(), drive.map(|drive| drive.len()), Some("stuck"));
-                        report.tree.add(ROOT, leaf);
-                    }
-                }
+                (report.id, draft.stuck_for) = (Some(draft.fixed_id(&mut self.random)), limit);
+                process.add_unfinished_calls(id, &mut report, tick);
                 for mut trace in spans::traces(report, &process.server, tick.now, &mut self.random)
                 {
                     trace.origin.stuck_for = Some(limit);
@@ -93,5 +69,49 @@ impl Assembler {
             }
         }
         reports
+    }
+}
+
+impl Process {
+    fn stalled(&self, now: KernelTime, limits: &[Duration]) -> Vec<(DraftId, Duration, Draft)> {
+        let blank = |id, moved| {
+            let draft = self.drafts.get(&id)?;
+            let limit = limits.iter().find(|limit| **limit > draft.stuck_for);
+            let limit = limit.filter(|limit| now.since(moved) >= **limit)?;
+            Some((id, *limit, Draft::new(draft.origin, draft.draw, draft.opened)))
+        };
+        let requests = self.connections.values().flat_map(|served| {
+            served.unanswered().filter_map(|(id, exchange, moved)| {
+                let (id, limit, mut report) = blank(id, moved)?;
+                let exchange = Exchange { end: now, incomplete: Some(STUCK), ..exchange.clone() };
+                report.exchange = Some((exchange.into(), served.endpoints));
+                Some((id, limit, report))
+            })
+        });
+        let calls = self.drafts.iter().filter_map(|(id, draft)| {
+            let rpc =
+                draft.rpc().filter(|rpc| rpc.outcome.is_none() && !rpc.call.command.is_stream)?;
+            let (id, limit, mut report) =
+                blank(*id, draft.last_activity).filter(|_| draft.adopter.is_none())?;
+            report.rpc =
+                Some(Rpc { outcome: Some(Outcome::unseen(STUCK, now)), ..rpc.clone() }.into());
+            Some((id, limit, report))
+        });
+        requests.chain(calls).collect()
+    }
+
+    fn add_unfinished_calls(&mut self, id: DraftId, report: &mut Draft, tick: &Tick) {
+        for call in tick.in_flight.iter().filter(|call| call.pid == self.server.pid) {
+            let Some((_, link)) = self.owner_of_unfinished(call).filter(|(owner, _)| *owner == id)
+            else {
+                continue;
+            };
+            let drive = call.path.as_ref().and_then(|path| self.drives.of(path));
+            let mut leaf =
+                Leaf::new(call.span_name, TraceType::Os, link, call.start, tick.now.kernel);
+            (leaf.subject, leaf.drive_length, leaf.incomplete) =
+                (call.path.clone(), drive.map(|drive| drive.len()), Some(STUCK));
+            report.tree.add(ROOT, leaf);
+        }
     }
 }

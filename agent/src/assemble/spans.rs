@@ -3,6 +3,8 @@
 use std::net::SocketAddr;
 
 use super::{
+    call_span::call_span,
+    clues::Adopter,
     draft::Draft,
     tree::{Node, ROOT},
 };
@@ -28,18 +30,27 @@ pub fn traces(
     let origin = Origin {
         began: draft.exchange.as_ref().map_or(draft.opened, |(exchange, _)| exchange.start),
         draw: draft.draw,
-        caller: draft.exchange.as_mut().and_then(|(exchange, _)| exchange.caller.take()),
-        stuck_for: None,
-        profile: server.profile(),
+        caller: match (&mut draft.exchange, &mut draft.rpc) {
+            (Some((exchange, _)), _) => exchange.caller.take(),
+            (_, rpc) => rpc.as_mut().and_then(|rpc| rpc.call.command.caller.take()),
+        },
+        is_routine: draft.rpc().is_some_and(|rpc| {
+            rpc.call.command.is_routine && !rpc.outcome.as_ref().is_some_and(|it| it.reply.has_news)
+        }),
+        profile: server.profile,
+        ..Origin::default()
     };
     let incomplete = draft.incomplete.or((!draft.draw.is_detailed()).then_some(SUMMARY));
-    let begin = |traces: &mut Vec<Trace>, mut root: Span, id| {
+    // What was fixed early is the first root's.
+    let (mut fixed_id, mut root_id, mut links) = (draft.id, draft.root_id, draft.links);
+    let mut begin = |traces: &mut Vec<Trace>, mut root: Span, id| {
+        (root.id, root.links) = (root_id.take().unwrap_or(root.id), std::mem::take(&mut links));
         if root.attributes.text(key::INCOMPLETE).is_none() {
             root.attributes.set_some(key::INCOMPLETE, incomplete);
         }
         let (place, resource) = ((traces.len(), root.id), server.resource.clone());
         traces.push(Trace {
-            id,
+            id: fixed_id.take().unwrap_or(id),
             resource,
             spans: vec![root],
             state: String::new(),
@@ -51,9 +62,10 @@ pub fn traces(
         for total in draft.totals.into_iter().flatten() {
             draft.tree.add_total(total, exchange.start, exchange.end);
         }
-        let span = request_span(*exchange, endpoints, server, clock, SpanId::from(random.u64(1..)));
-        begin(&mut traces, span, draft.id.unwrap_or_else(|| trace_id(draft.draw, random)))
+        request_span(*exchange, endpoints, server, clock, SpanId::from(random.u64(1..)))
     });
+    let root = root.or_else(|| Some(call_span(*draft.rpc?, clock, SpanId::from(random.u64(1..)))));
+    let root = root.map(|span| begin(&mut traces, span, trace_id(draft.draw, random)));
     let mut places = Vec::new();
     for node in draft.tree.into_nodes() {
         let parent = if node.parent == ROOT { root } else { Some(places[node.parent - 1]) };
@@ -63,22 +75,34 @@ pub fn traces(
             None => begin(&mut traces, span, trace_id(draft.draw, random)),
         });
     }
+    draft.adopted.sort_by_key(|adopted| adopted.opened);
     for adopted in draft.adopted {
-        let Some((trace, parent)) = adopted.adopter.map(|(_, node)| places[node - 1]) else {
-            continue;
+        let place = |Adopter { node, link, .. }| {
+            Some((if node == ROOT { root? } else { places[node - 1] }, link))
         };
+        let Some(((trace, parent), link)) = adopted.adopter.and_then(place) else { continue };
         for inner in self::traces(adopted, server, clock, random) {
-            graft(&mut traces[trace], parent, inner.spans);
+            graft(&mut traces[trace], parent, link, inner);
         }
     }
     traces
 }
 
-/// Hangs the serving of a request from the span that sent it. The work that began it all is
-/// then known to be about that request's object.
-fn graft(trace: &mut Trace, parent: SpanId, mut spans: Vec<Span>) {
+/// Hangs one trace from a span of another. Background work is then known to be about the object
+/// of the request that it sent, and a request about the trace that its calls were part of.
+fn graft(trace: &mut Trace, parent: SpanId, link: &'static str, inner: Trace) {
+    let (origin, mut spans) = (&mut trace.origin, inner.spans);
     spans[0].parent = Some(parent);
-    spans[0].attributes.set(key::LINK, "connection");
+    spans[0].attributes.set(key::LINK, link);
+    if let Some(caller) = inner.origin.caller.filter(|_| spans[0].kind == SpanKind::Client)
+        && origin
+            .caller
+            .as_ref()
+            .is_none_or(|own| own.trace == caller.trace && !origin.traced_calls.is_empty())
+    {
+        origin.traced_calls.push((spans[0].id, caller.span));
+        origin.caller = Some(caller);
+    }
     let root = &mut trace.spans[0];
     for name in [key::BUCKET, key::KEY].into_iter().filter(|_| root.kind == SpanKind::Internal) {
         let value = spans[0].attributes.text(name).filter(|_| root.attributes.text(name).is_none());
@@ -108,7 +132,7 @@ fn request_span(
 ) -> Span {
     let Exchange { request, response, .. } = exchange;
     let announced = response.as_ref().and_then(|response| response.reply.server.as_deref());
-    let mut routes = server.profile().into_iter().flat_map(|profile| &profile.routes);
+    let mut routes = server.profile.into_iter().flat_map(|profile| &profile.routes);
     let route = routes.find(|route| route.matches(request.method, &request.route, announced));
     let table = iceberg::request(request.method, &request.route);
     let (name, trace_type) = match (&table, route) {
@@ -178,6 +202,7 @@ fn request_span(
         end: clock.to_unix(exchange.end),
         failed: status >= 500 || failed_late || exchange.broken.is_some(),
         attributes,
+        links: Vec::new(),
         drive_length: None,
     }
 }
@@ -225,6 +250,7 @@ fn node_span(node: Node, clock: Moment, id: SpanId, parent: Option<SpanId>) -> S
         end: clock.to_unix(call.end),
         failed: call.failure.is_some_and(|failure| failure.is_fault),
         attributes,
+        links: Vec::new(),
         drive_length: call.drive_length,
     }
 }

@@ -79,6 +79,9 @@ impl Scene {
             pid: 1,
             name: "s".into(),
             resource: Arc::default(),
+            profile: Some(&profile::all()[0]),
+            role: None,
+            speaks_rpc: false,
             program,
             load_bias: 0,
             domains: vec![],
@@ -119,6 +122,7 @@ impl Scene {
             action,
             starts_call: true,
             encrypted: false,
+            dialled: false,
             waiting_since: None,
             read_at,
             write_at,
@@ -170,6 +174,7 @@ impl Scene {
         let (call, stack) = (syscalls::by_number(number as u32).unwrap(), frames(functions));
         let (Actor(task, context), path, stack) = (actor, Some(path.into()), Stack(&stack));
         self.feed(Body::File(FileCall {
+            position: 0,
             id,
             task,
             context,

@@ -84,14 +84,9 @@ impl Process {
         let start = call.id.start;
         let sighting = self.sighting(call.task, call.context, call.stack, start);
         let place = self.lineage.locate(&self.server, &sighting);
-        let id = self.draft_for(
-            sighting.purpose,
-            &place,
-            call.task,
-            Draw(call.context.draw),
-            start,
-            budget,
-        )?;
+        let (evidence, draw) = (self.owner_by_evidence(&call, budget), Draw(call.context.draw));
+        let owner = evidence.map(|(owner, _)| owner).or(sighting.purpose);
+        let id = self.draft_for(owner, &place, call.task, draw, start, budget)?;
         let draft = self.drafts.get_mut(&id)?;
         let path = call.path.as_deref();
         let in_storage =
@@ -106,7 +101,7 @@ impl Process {
             None => draft.node_of(&place, drive.as_ref(), budget)?,
         };
         let tree = &mut draft.tree;
-        if let Some((drive, profile)) = drive.as_ref().zip(self.server.profile()) {
+        if let Some((drive, profile)) = drive.as_ref().zip(self.server.profile) {
             let paths = path.into_iter().chain(call.destination.as_deref());
             for object in
                 paths.filter_map(|path| profile.paths.object_at(path.strip_prefix(&**drive)?))
@@ -120,7 +115,10 @@ impl Process {
         let leaf = Leaf {
             name: call.call.span_name,
             trace_type: TraceType::Os,
-            link: if opener.is_some() { "path" } else { link_through(call.task) },
+            link: evidence
+                .map(|(_, link)| link)
+                .or(opener.map(|_| "path"))
+                .unwrap_or(link_through(call.task)),
             start,
             end,
             bytes: u64::try_from(call.result).ok().filter(|_| call.call.moves_bytes()),

@@ -63,12 +63,13 @@ impl GoProgram {
         let image = Image::open(file)?;
         let module = Module::find(&image).ok_or(BinaryError::NotGo)?;
         let functions = Functions::read(&image, &module).ok_or(BinaryError::Layout("functions"))?;
-        let signs = profile::all().iter().map(|profile| &*profile.recognise.go_function);
+        let signs =
+            profile::all().iter().filter_map(|profile| profile.recognise.go_function.as_deref());
         let named =
             functions.find_all(signs.chain(sites::functions()).chain(spawn_site::FUNCTIONS));
-        let profile = profile::all()
-            .iter()
-            .find(|profile| named.contains_key(&*profile.recognise.go_function));
+        let profile = profile::all().iter().find(|profile| {
+            profile.recognise.go_function.as_deref().is_some_and(|sign| named.contains_key(sign))
+        });
         let map_code =
             || profile.map(|it| CodeMap::build(&image, &module, &functions, &it.marks.0));
         let (types, mapped) = std::thread::scope(|scope| {

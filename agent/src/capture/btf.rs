@@ -105,6 +105,11 @@ impl<'a> KernelTypes<'a> {
         Some(bits / 8)
     }
 
+    /// Whether any type or function has this name.
+    pub fn has_name(&self, name: &str) -> bool {
+        memchr::memmem::find(self.strings, format!("\0{name}\0").as_bytes()).is_some()
+    }
+
     pub fn size(&self, name: &str) -> Option<u32> {
         Some(self.resolve(*self.structs.get(name.as_bytes())?)?.size_or_type)
     }

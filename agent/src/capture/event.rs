@@ -31,6 +31,7 @@ pub struct Event<'a> {
 pub enum Body<'a> {
     Socket(SocketCall<'a>),
     File(FileCall<'a>),
+    Content(Content<'a>),
     Spawn(Spawn<'a>),
     Block(BlockRequest),
     Function(FunctionCall<'a>),
@@ -71,6 +72,10 @@ impl Draw {
         Self(mixed & policy::RANDOM | policy::DETAILED)
     }
 
+    pub fn in_detail(self) -> Self {
+        Self(self.0 | policy::DETAILED)
+    }
+
     /// Whether every call was reported, rather than only those that stood out.
     pub fn is_detailed(self) -> bool {
         self.0 & policy::DETAILED != 0
@@ -108,6 +113,8 @@ pub struct SocketCall<'a> {
     pub peer: SocketAddr,
     pub local_port: u16,
     pub action: SocketAction,
+    /// The process made the connection, rather than accepted it.
+    pub dialled: bool,
     /// False for the later pieces of a large call.
     pub starts_call: bool,
     /// The connection has TLS. The bytes and their places are those of its plain text.
@@ -134,12 +141,21 @@ pub struct FileCall<'a> {
     pub context: Context,
     pub call: &'static SystemCall,
     pub result: i64,
+    /// Where in its file a read or write began. Known only of a server that speaks RPC.
+    pub position: u64,
     pub path: Option<String>,
     /// Where a rename, link or copy leads.
     pub destination: Option<String>,
     pub path_cut: bool,
     pub block_requests: u32,
     pub stack: Stack<'a>,
+}
+
+/// Some of what a thread's next file call has written.
+pub struct Content<'a> {
+    pub thread: u32,
+    pub starts_call: bool,
+    pub data: &'a [u8],
 }
 
 pub struct Spawn<'a> {
@@ -215,6 +231,7 @@ pub fn decode(record: &[u8], preflush_mask: u32) -> Option<Event<'_>> {
     let body = match header.kind {
         kind::SOCKET => Body::Socket(socket(record)?),
         kind::FILE => Body::File(file(record)?),
+        kind::CONTENT => Body::Content(content(record)?),
         kind::SPAWN => Body::Spawn(spawn(record)?),
         kind::BLOCK => Body::Block(block(record, preflush_mask)?),
         kind::FUNCTION => Body::Function(function(record)?),
@@ -275,6 +292,7 @@ fn socket(record: &[u8]) -> Option<SocketCall<'_>> {
             action::CLOSED => SocketAction::Closed,
             _ => return None,
         },
+        dialled: event.dialled != 0,
         starts_call: event.continued == 0,
         encrypted: event.encrypted != 0,
         waiting_since: (event.waiting_since != 0).then_some(KernelTime(event.waiting_since)),
@@ -283,6 +301,11 @@ fn socket(record: &[u8]) -> Option<SocketCall<'_>> {
         length: event.length,
         data: Some(data).filter(|data| data.len() <= event.length as usize)?,
     })
+}
+
+fn content(record: &[u8]) -> Option<Content<'_>> {
+    let (event, data) = split::<raw::SocketEvent>(record)?;
+    Some(Content { thread: event.connection, starts_call: event.continued == 0, data })
 }
 
 fn file(record: &[u8]) -> Option<FileCall<'_>> {
@@ -304,6 +327,7 @@ fn file(record: &[u8]) -> Option<FileCall<'_>> {
         context: event.context,
         call,
         result: event.result,
+        position: event.position,
         path,
         destination,
         path_cut: first_cut || second_cut,
@@ -381,6 +405,7 @@ mod tests {
                 Some(Body::Spawn(spawn)) => prop_assert!(spawn.stack.0.len() * 8 < record.len()),
                 Some(Body::Block(request)) => prop_assert!(request.device.len() <= 3 * 32),
                 Some(Body::Function(call)) => prop_assert!(call.stack.0.len() * 8 < record.len()),
+                Some(Body::Content(content)) => prop_assert!(content.data.len() < record.len()),
                 None => {}
             }
         }

@@ -1,6 +1,7 @@
 //! Works out the kernel program's settings for the running kernel and architecture.
 
-use borehole_common::settings::{Offsets, Registers, Settings};
+use borehole_common::settings::{Offsets, Registers, Settings, UringOffsets};
+use bytemuck::Zeroable;
 
 use super::{CaptureError, btf::KernelTypes};
 
@@ -29,6 +30,7 @@ pub fn settings(types: &KernelTypes, pid_namespace: u32) -> Result<Settings, Cap
         file_inode: at("file.f_inode")?,
         file_flags: at("file.f_flags")?,
         file_path: at("file.f_path")?,
+        file_position: at("file.f_pos")?,
         file_private_data: at("file.private_data")?,
         fs_root: at("fs_struct.root")?,
         fs_pwd: at("fs_struct.pwd")?,
@@ -64,6 +66,7 @@ pub fn settings(types: &KernelTypes, pid_namespace: u32) -> Result<Settings, Cap
         gendisk_name: at("gendisk.disk_name")?,
         request_bio: at("request.bio")?,
         request_flags: at("request.rq_flags")?,
+        uring: uring_offsets(types).unwrap_or(Zeroable::zeroed()),
     };
     let registers = if cfg!(target_arch = "aarch64") {
         let first = at("pt_regs.regs")?;
@@ -106,7 +109,36 @@ pub fn settings(types: &KernelTypes, pid_namespace: u32) -> Result<Settings, Cap
         flush_sequence: 1 << flush_bit,
         pid_namespace,
         announces_every_exec: 0,
+        has_tail_calls: (cfg!(target_arch = "x86_64")
+            || types.has_name("bpf_jit_supports_subprog_tailcalls"))
+        .into(),
     })
+}
+
+fn uring_offsets(types: &KernelTypes) -> Option<UringOffsets> {
+    let at = |path| types.offset(path);
+    at("io_kiocb.cmd").filter(|offset| *offset == 0)?;
+    Some(UringOffsets {
+        request_file: at("io_kiocb.file")?,
+        request_opcode: at("io_kiocb.opcode")?,
+        request_flags: at("io_kiocb.flags")?,
+        request_descriptor: at("io_kiocb.cqe.fd")?,
+        request_result: at("io_kiocb.cqe.res")?,
+        rw_address: at("io_rw.addr")?,
+        message_buffer: at("io_sr_msg.buf")?,
+        message_flags: at("io_sr_msg.msg_flags")?,
+        message_options: at("io_sr_msg.flags")?,
+        open_slot: at("io_open.file_slot")?,
+        close_descriptor: at("io_close.fd")?,
+    })
+}
+
+/// This kernel's name for the tracepoint where io_uring takes an operation, if those can be traced.
+pub fn uring_submission(types: &KernelTypes) -> Option<&'static str> {
+    uring_offsets(types)?;
+    ["io_uring_submit_req", "io_uring_submit_sqe"]
+        .into_iter()
+        .find(|name| types.has_name(&format!("btf_trace_{name}")))
 }
 
 /// The mask of `REQ_PREFLUSH` in a bio's operation.

@@ -73,9 +73,11 @@ pub fn load(
         object.functions.keys().map(|(section, _)| *section).collect(),
     );
     let descriptors = maps.iter().filter_map(|(name, map)| match loaded.map(name)? {
-        Map::Array(data) | Map::HashMap(data) | Map::LruHashMap(data) | Map::RingBuf(data) => {
-            Some((name.as_str(), data.fd().as_fd().as_raw_fd(), map))
-        }
+        Map::Array(data)
+        | Map::HashMap(data)
+        | Map::LruHashMap(data)
+        | Map::ProgramArray(data)
+        | Map::RingBuf(data) => Some((name.as_str(), data.fd().as_fd().as_raw_fd(), map)),
         _ => None,
     });
     object

@@ -8,7 +8,7 @@ use std::{
 
 use aya::{
     Btf, Ebpf, EbpfLoader, Endianness,
-    maps::{Array, HashMap, MapData},
+    maps::{Array, HashMap, MapData, ProgramArray},
     programs::{BtfTracePoint, Program, tp_btf::BtfTracePointLinkId},
 };
 use borehole_common::{
@@ -25,8 +25,12 @@ use crate::{binary::Sites, discover::Found};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../ebpf/borehole.bpf.o");
 
+const URING_SUBMISSION: &str = "io_uring_submit_req";
 /// Each program has its tracepoint's name. Ends are attached before their beginnings.
-const TRACEPOINTS: [(&str, Depth); 7] = [
+const TRACEPOINTS: [(&str, Depth); 10] = [
+    ("io_uring_complete", Depth::Sockets),
+    ("io_uring_file_get", Depth::Drives),
+    (URING_SUBMISSION, Depth::Sockets),
     ("sched_process_exit", Depth::Sockets),
     ("sched_process_exec", Depth::Sockets),
     ("block_rq_complete", Depth::Drives),
@@ -35,6 +39,10 @@ const TRACEPOINTS: [(&str, Depth); 7] = [
     ("sys_exit", Depth::Sockets),
     ("sys_enter", Depth::Sockets),
 ];
+
+fn is_of_uring(program: &str) -> bool {
+    program.starts_with("io_uring")
+}
 
 /// How far down to look. Each level includes those before it, and costs the server more.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -54,6 +62,9 @@ pub struct Probes {
     policy: Array<MapData, Plain<Policy>>,
     attached: BTreeMap<&'static str, BtfTracePointLinkId>,
     watched: BTreeSet<Pid>,
+    /// The kernel empties it once it is closed.
+    continuation: ProgramArray<MapData>,
+    pub traces_uring: bool,
 }
 
 impl Probes {
@@ -82,19 +93,35 @@ impl Probes {
             layouts: take_map(&mut program, "GO_LAYOUTS"),
             tasks: take_map(&mut program, "TASKS"),
             policy: take_map(&mut program, "POLICY"),
+            continuation: take_map(&mut program, "CONTINUATION"),
+            traces_uring: false,
             attached: BTreeMap::new(),
             program,
             depth,
             watched: BTreeSet::new(),
             uprobes,
         };
-        let refused = |name, error| CaptureError::from_kernel(&format!("load {name}"), &error);
-        for (name, _) in TRACEPOINTS {
-            probes
-                .named::<BtfTracePoint>(name)
-                .load(name, &btf)
-                .map_err(|error| refused(name, error))?;
-        }
+        let mut load = |name: &str, tracepoint: &str| {
+            let loaded = probes.named::<BtfTracePoint>(name).load(tracepoint, &btf);
+            loaded.map_err(|error| CaptureError::from_kernel(&format!("load {name}"), &error))
+        };
+        let (of_uring, others): (Vec<_>, Vec<_>) =
+            TRACEPOINTS.map(|(name, _)| name).into_iter().partition(|name| is_of_uring(name));
+        others.into_iter().try_for_each(|name| load(name, name))?;
+        load("sys_exit_continued", "sys_exit")?;
+        // Few servers need it, so a kernel that refuses it costs only that.
+        let uring = layout::uring_submission(&types).map(|submission| {
+            let tracepoint = |name| if name == URING_SUBMISSION { submission } else { name };
+            let loaded = of_uring.into_iter().try_for_each(|name| load(name, tracepoint(name)));
+            loaded.inspect_err(|error| log::warn!("io_uring cannot be traced: {error}"))
+        });
+        probes.traces_uring = matches!(uring, Some(Ok(())));
+        let refused = |error: &(dyn std::error::Error + 'static)| {
+            CaptureError::from_kernel("chain two programs", error)
+        };
+        let continued = program_named::<BtfTracePoint>(&mut probes.program, "sys_exit_continued");
+        let continued = continued.fd().map_err(|error| refused(&error))?;
+        probes.continuation.set(0, continued, 0).map_err(|error| refused(&error))?;
         probes.set_depth(depth)?;
         Ok((probes, reader))
     }
@@ -103,7 +130,8 @@ impl Probes {
     pub fn set_depth(&mut self, depth: Depth) -> Result<(), CaptureError> {
         self.depth = depth;
         for (name, needed_from) in TRACEPOINTS {
-            let link = match (self.attached.remove(name), depth >= needed_from) {
+            let is_needed = depth >= needed_from && (self.traces_uring || !is_of_uring(name));
+            let link = match (self.attached.remove(name), is_needed) {
                 (Some(link), true) => Ok(Some(link)),
                 (Some(link), false) => {
                     self.named::<BtfTracePoint>(name).detach(link).map(|()| None)
@@ -153,13 +181,14 @@ impl Probes {
     }
 
     /// Starts reporting a process.
-    pub fn watch(&mut self, found: &Found) -> Result<(), CaptureError> {
+    pub fn watch(&mut self, found: &Found, with_rpc: bool) -> Result<(), CaptureError> {
         let (server, files) = (&found.server, self.depth >= Depth::Files);
         let go = server.runtime();
         let flags = [
             (files, wants::FILES),
             (files && server.has_named_code(), wants::STACKS),
             (found.openssl.is_some(), wants::OPENSSL),
+            (with_rpc, wants::RPC),
         ];
         let process = Process {
             wants: flags.into_iter().filter(|(holds, _)| *holds).map(|(_, flag)| flag).sum(),

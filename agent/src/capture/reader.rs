@@ -26,6 +26,7 @@ const KERNEL_COUNTERS: [(u32, Loss); loss::COUNT as usize] = [
     (loss::THREAD_TABLE_FULL, Loss::ThreadTableFull),
     (loss::TASK_TABLE_FULL, Loss::TaskTableFull),
     (loss::TLS_UNPLACED, Loss::TlsUnplaced),
+    (loss::URING_UNREAD, Loss::UringUnread),
 ];
 
 pub struct Reader {

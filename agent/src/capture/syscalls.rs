@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use borehole_common::settings::{
-    CALL_NUMBERS, CallShape, NO_ARGUMENT as NONE, Operand,
+    CALL_NUMBERS, CallShape, FIRST_URING_NUMBER, NO_ARGUMENT as NONE, Operand,
     buffer::{self, FLAT, MESSAGE, MESSAGES, VECTOR},
     effect::{CLOSE, COPY, METADATA, READ, WRITE},
 };
@@ -20,6 +20,15 @@ impl SystemCall {
     /// Whether a positive result is a count of bytes.
     pub fn moves_bytes(&self) -> bool {
         matches!(self.shape.effect, READ | WRITE | COPY)
+    }
+
+    pub fn writes(&self) -> bool {
+        self.shape.effect == WRITE
+    }
+
+    /// Whether it waits for what was written to reach the drive.
+    pub fn syncs(&self) -> bool {
+        self.span_name.ends_with("sync")
     }
 
     pub fn opens(&self) -> bool {
@@ -51,7 +60,14 @@ const fn path(index: u8) -> Operand {
 }
 
 const fn two(effect: u8, first: Operand, second: Operand) -> CallShape {
-    CallShape { operands: [first, second], effect, buffer: buffer::NONE, flags: NONE, opens: 0 }
+    CallShape {
+        operands: [first, second],
+        effect,
+        buffer: buffer::NONE,
+        flags: NONE,
+        opens: 0,
+        is_positional: 0,
+    }
 }
 
 const fn one(operand: Operand) -> CallShape {
@@ -66,6 +82,31 @@ const fn transfer(effect: u8, buffer: u8, flags: u8) -> CallShape {
     CallShape { buffer, flags, ..two(effect, descriptor(0), UNUSED) }
 }
 
+const fn positional(effect: u8, buffer: u8) -> CallShape {
+    CallShape { is_positional: 1, ..transfer(effect, buffer, NONE) }
+}
+
+/// io_uring's operations, by opcode. Those on sockets have flags.
+const OPERATIONS: [(&str, u32, CallShape); 17] = [
+    ("readv", 1, transfer(READ, VECTOR, NONE)),
+    ("writev", 2, transfer(WRITE, VECTOR, NONE)),
+    ("fsync", 3, one(descriptor(0))),
+    ("read", 4, transfer(READ, FLAT, NONE)),
+    ("write", 5, transfer(WRITE, FLAT, NONE)),
+    ("sync_file_range", 8, one(descriptor(0))),
+    ("sendmsg", 9, transfer(WRITE, MESSAGE, 2)),
+    ("recvmsg", 10, transfer(READ, MESSAGE, 3)),
+    ("fallocate", 17, one(descriptor(0))),
+    ("openat", 18, opening(descriptor(0))),
+    ("close", 19, two(CLOSE, descriptor(0), UNUSED)),
+    ("read", 22, transfer(READ, FLAT, NONE)),
+    ("write", 23, transfer(WRITE, FLAT, NONE)),
+    ("send", 26, transfer(WRITE, FLAT, 2)),
+    ("recv", 27, transfer(READ, FLAT, 3)),
+    ("openat2", 28, opening(descriptor(0))),
+    ("send", 47, transfer(WRITE, FLAT, 2)),
+];
+
 /// Takes each call's number for this architecture from libc, and its name from the constant's.
 macro_rules! calls {
     ($($shape:expr => $($constant:ident)+,)+) => {
@@ -75,13 +116,17 @@ macro_rules! calls {
 
 fn listed() -> Vec<(&'static str, libc::c_long, CallShape)> {
     let mut listed = Vec::from(calls! {
-        transfer(READ, FLAT, NONE) => SYS_read SYS_pread64,
-        transfer(READ, VECTOR, NONE) => SYS_readv SYS_preadv SYS_preadv2,
+        transfer(READ, FLAT, NONE) => SYS_read,
+        positional(READ, FLAT) => SYS_pread64,
+        transfer(READ, VECTOR, NONE) => SYS_readv,
+        positional(READ, VECTOR) => SYS_preadv SYS_preadv2,
         transfer(READ, FLAT, 3) => SYS_recvfrom,
         transfer(READ, MESSAGE, 2) => SYS_recvmsg,
         transfer(READ, MESSAGES, 3) => SYS_recvmmsg,
-        transfer(WRITE, FLAT, NONE) => SYS_write SYS_pwrite64 SYS_sendto,
-        transfer(WRITE, VECTOR, NONE) => SYS_writev SYS_pwritev SYS_pwritev2,
+        transfer(WRITE, FLAT, NONE) => SYS_write SYS_sendto,
+        positional(WRITE, FLAT) => SYS_pwrite64,
+        transfer(WRITE, VECTOR, NONE) => SYS_writev,
+        positional(WRITE, VECTOR) => SYS_pwritev SYS_pwritev2,
         transfer(WRITE, MESSAGE, NONE) => SYS_sendmsg,
         transfer(WRITE, MESSAGES, NONE) => SYS_sendmmsg,
         two(COPY, descriptor(0), descriptor(2)) => SYS_splice SYS_copy_file_range,
@@ -120,9 +165,15 @@ fn listed() -> Vec<(&'static str, libc::c_long, CallShape)> {
 
 static BY_NUMBER: LazyLock<Vec<Option<SystemCall>>> = LazyLock::new(|| {
     let mut table = vec![None; CALL_NUMBERS];
-    for (constant, number, shape) in listed() {
-        let (span_name, number) = (constant.replace("SYS_", "os.").leak(), number as usize);
-        table[number] = Some(SystemCall { span_name, number, shape });
+    let calls = listed()
+        .into_iter()
+        .map(|(constant, number, shape)| (constant.replace("SYS_", "os."), number as u32, shape));
+    let operations = OPERATIONS.map(|(name, opcode, shape)| {
+        (format!("os.uring_{name}"), FIRST_URING_NUMBER + opcode, shape)
+    });
+    for (name, number, shape) in calls.chain(operations) {
+        let number = number as usize;
+        table[number] = Some(SystemCall { span_name: name.leak(), number, shape });
     }
     table
 });

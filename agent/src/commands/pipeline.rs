@@ -148,7 +148,8 @@ impl Pipeline {
             return false;
         }
         // Watched first, so that none of a starting server's work is missed while probes go in.
-        let watched = self.probes.watch(found);
+        let reads_rpc = server.speaks_rpc && self.needs.types.contains(TraceType::Rpc);
+        let watched = self.probes.watch(found, reads_rpc);
         let (mut refusal, mut reads_tls) = (None, false);
         let mut sets: Vec<_> = found.probes().enumerate().filter(|_| watched.is_ok()).collect();
         sets.sort_by_key(|(_, (_, set))| set.purpose != Purpose::Goroutines);
@@ -164,7 +165,7 @@ impl Pipeline {
                 Err(error) => refusal = refusal.or(Some(error)),
             }
         }
-        self.assembler.set_reads_tls(pid, reads_tls);
+        self.assembler.set_reads(pid, reads_tls, reads_rpc);
         // Checked last: had it gone before it was watched, the kernel would never drop its pid.
         if !found.is_current() {
             self.probes.unwatch(pid);

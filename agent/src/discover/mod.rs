@@ -19,6 +19,7 @@ pub use server::Server;
 use crate::{
     binary::{BinaryError, GoProgram, Purpose, Sites, openssl},
     capture::event::Pid,
+    profile,
     span::Attributes,
     text,
 };
@@ -27,6 +28,7 @@ use crate::{
 const YOUTH: Duration = Duration::from_secs(10);
 const FULL_SCAN_PERIOD: Duration = Duration::from_secs(5);
 const MOST_CACHED_PROGRAMS: usize = 64;
+const JVMS: [&str; 2] = ["java", "jsvc"];
 
 #[derive(Debug, thiserror::Error)]
 pub enum SelectorError {
@@ -197,13 +199,21 @@ impl Discovery {
         let program = self.programs.entry(executable.metadata().ok()?.into());
         let program = program.or_insert_with(|| Arc::new(GoProgram::read(&executable))).clone();
         let go = (*program).as_ref().ok();
-        let profile = go.and_then(|go| go.profile);
-        if self.selectors.is_empty() && profile.is_none() {
+        let file_name = process.executable()?.file_name()?.to_string_lossy().into_owned();
+        let (arguments, is_jvm) = (process.arguments(), JVMS.contains(&&*file_name));
+        let by_role = || {
+            let mut profiles = profile::all().iter().filter(|_| is_jvm);
+            profiles.find_map(|profile| Some((profile, Some(profile.role_in(&arguments)?))))
+        };
+        let by_name = || profile::all().iter().find(|it| it.recognise.runs(&file_name, &arguments));
+        let known =
+            by_role().or_else(|| Some((go.and_then(|go| go.profile).or_else(by_name)?, None)));
+        if self.selectors.is_empty() && known.is_none() {
             return None;
         }
-        let path = process.executable()?;
-        let file_name = path.file_name()?.to_string_lossy().into_owned();
-        let name = profile.map_or(file_name.clone(), |profile| profile.service_name.clone());
+        let (profile, role) = (known.map(|(profile, _)| profile), known.and_then(|(_, role)| role));
+        let own_name = role.map(|role| &role.service_name).or(profile.map(|it| &it.service_name));
+        let name = own_name.unwrap_or(&file_name).clone();
         let mut resource = Attributes::default();
         resource.set("service.name", name.clone());
         resource
@@ -220,6 +230,9 @@ impl Discovery {
             pid: process.0,
             name,
             resource: Arc::new(resource),
+            profile,
+            role,
+            speaks_rpc: is_jvm,
             load_bias: incarnation.entry()?.wrapping_sub(go.map_or(0, |go| go.entry)),
             domains: domains.map(|domain| domain.trim_matches('.').to_ascii_lowercase()).collect(),
             program,

@@ -118,7 +118,7 @@ impl Selectors {
 
 fn may_be_recognised(process: Process) -> bool {
     let arguments = process.arguments();
-    profile::all().iter().any(|profile| arguments.contains(&profile.recognise.argument))
+    profile::all().iter().any(|profile| profile.may_be(&arguments))
 }
 
 /// Takes a cgroup's folder, or its path as `/proc/PID/cgroup` shows it.

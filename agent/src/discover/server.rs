@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::{
     binary::{BinaryError, GoProgram, GoRuntime, Purpose},
     capture::event::Pid,
-    profile::{Layer, Mark, Profile},
+    profile::{Layer, Mark, Profile, Role},
     span::Attributes,
 };
 
@@ -14,6 +14,10 @@ pub struct Server {
     pub pid: Pid,
     pub name: String,
     pub resource: Arc<Attributes>,
+    pub profile: Option<&'static Profile>,
+    pub role: Option<&'static Role>,
+    /// Any JVM may: HBase, for one, calls Ozone through its client library.
+    pub speaks_rpc: bool,
     pub program: Arc<Result<GoProgram, BinaryError>>,
     /// How far from its linked addresses the program was loaded.
     pub load_bias: u64,
@@ -28,10 +32,6 @@ impl Server {
 
     pub fn runtime(&self) -> Option<&GoRuntime> {
         self.go()?.runtime.as_ref().ok()
-    }
-
-    pub fn profile(&self) -> Option<&'static Profile> {
-        self.go()?.profile
     }
 
     pub fn layer_of(&self, set: u32) -> Option<&'static Layer> {

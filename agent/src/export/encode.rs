@@ -138,6 +138,13 @@ fn encode_span(trace: TraceId, state: &str, span: Span) -> otlp::Span {
         start_time_unix_nano: span.start,
         end_time_unix_nano: span.end,
         attributes: attributes.map(attribute).collect(),
+        links: (span.links.iter())
+            .map(|link| otlp::span::Link {
+                trace_id: link.trace.to_bytes().into(),
+                span_id: link.span.to_bytes().into(),
+                ..Default::default()
+            })
+            .collect(),
         status: span
             .failed
             .then(|| otlp::Status { code: StatusCode::Error.into(), ..Default::default() }),

@@ -2,17 +2,28 @@
 //! user's. No other module knows a product's function names or routes.
 
 mod marks;
+mod paths;
+mod recognise;
 mod routes;
 
 use std::sync::OnceLock;
 
 pub use marks::{Kind, Layer, Mark, Marks};
+pub use paths::{FileRole, Paths};
+pub use recognise::{Recognise, Role};
 pub use routes::Route;
 use serde::Deserialize;
 
 use crate::trace_type::{TraceType, TypeSet};
 
-const BUILT_IN: [&str; 1] = [include_str!("../../profiles/minio.toml")];
+const BUILT_IN: [&str; 6] = [
+    include_str!("../../profiles/minio.toml"),
+    include_str!("../../profiles/ozone.toml"),
+    include_str!("../../profiles/hdfs.toml"),
+    include_str!("../../profiles/seaweedfs.toml"),
+    include_str!("../../profiles/garage.toml"),
+    include_str!("../../profiles/radosgw.toml"),
+];
 
 static PROFILES: OnceLock<Vec<Profile>> = OnceLock::new();
 
@@ -36,6 +47,9 @@ pub fn add(own: Vec<Profile>) {
 pub struct Profile {
     pub service_name: String,
     pub recognise: Recognise,
+    pub roles: Vec<Role>,
+    /// Its threads go from one request's work to another's with no system call between.
+    pub shares_threads: bool,
     pub domain_variable: Option<String>,
     pub paths: Paths,
     pub routes: Vec<Route>,
@@ -47,7 +61,12 @@ pub struct Profile {
 #[serde(deny_unknown_fields)]
 struct Written {
     service_name: String,
+    #[serde(default)]
     recognise: Recognise,
+    #[serde(default)]
+    roles: Vec<Role>,
+    #[serde(default)]
+    shares_threads: bool,
     domain_variable: Option<String>,
     #[serde(default)]
     paths: Paths,
@@ -63,50 +82,23 @@ struct Written {
     detach: Vec<String>,
 }
 
-#[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Recognise {
-    pub argument: String,
-    pub go_function: String,
-}
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Paths {
-    /// A folder that lies at the root of every drive, and holds the product's own objects.
-    pub drive_marker: Option<String>,
-    /// The file that each object has, at `DRIVE/BUCKET/KEY/`.
-    pub object_file: Option<String>,
-    /// Folders in the marker that hold no objects.
-    pub scratch: Vec<String>,
-    /// Names that are the product's own, and so survive redaction. `*` stands for digits.
-    pub own_names: Vec<String>,
-}
-
-impl Paths {
-    /// The bucket and key that a path below a drive stands for.
-    pub fn object_at<'a>(&self, path: &'a str) -> Option<(&'a str, &'a str)> {
-        let folder = path.strip_suffix(self.object_file.as_deref()?)?.strip_suffix('/')?;
-        let (bucket, key) = folder.trim_start_matches('/').split_once('/')?;
-        let is_scratch = self.scratch.iter().any(|folder| key.split('/').next() == Some(folder));
-        (!(self.is_own_bucket(bucket) && is_scratch)).then_some((bucket, key))
-    }
-
-    pub fn is_own_bucket(&self, bucket: &str) -> bool {
-        self.drive_marker.as_deref() == Some(bucket)
-    }
-}
-
 impl Profile {
     pub fn parse(text: &str) -> Result<Self, String> {
         let written: Written = toml::from_str(text).map_err(|error| {
             let line = error.span().map_or(1, |span| text[..span.start].matches('\n').count() + 1);
             format!("line {line}: {}", error.message())
         })?;
+        if !written.recognise.is_given() && written.roles.is_empty() {
+            return Err(
+                "line 1: give [recognise] a go_function or an executable, or add roles".into()
+            );
+        }
         let of_apis = written.apis.into_iter().flat_map(routes::Api::routes);
         Ok(Self {
             service_name: written.service_name,
             recognise: written.recognise,
+            roles: written.roles,
+            shares_threads: written.shares_threads,
             domain_variable: written.domain_variable,
             paths: written.paths,
             routes: of_apis.chain(written.routes).collect(),
@@ -124,9 +116,9 @@ pub fn layer_types() -> TypeSet {
 
 /// The types that this agent can make spans of.
 pub fn produced_types() -> TypeSet {
-    use TraceType::{Disk, Network, Os, S3, Tables};
+    use TraceType::{Disk, Network, Os, Rpc, S3, Tables};
     let routes = all().iter().flat_map(|profile| &profile.routes).map(|route| route.trace_type);
-    routes.chain([S3, Os, Disk, Network, Tables]).collect::<TypeSet>().union(layer_types())
+    routes.chain([S3, Os, Disk, Network, Rpc, Tables]).collect::<TypeSet>().union(layer_types())
 }
 
 #[cfg(test)]
@@ -144,21 +136,7 @@ mod tests {
             ("storage.DeleteAbandonedParts", TraceType::Storage)
         );
         let missing = TypeSet::ALL.iter().filter(|wanted| !produced_types().contains(*wanted));
-        assert_eq!(missing.collect::<Vec<_>>(), [TraceType::Rpc, TraceType::Wait]);
-    }
-
-    #[test]
-    fn only_an_objects_own_file_names_it() {
-        let at = |path| all()[0].paths.object_at(path);
-        assert_eq!(at("/b/tmp/k/xl.meta"), Some(("b", "tmp/k")));
-        assert_eq!(
-            at("/.minio.sys/config/config.json/xl.meta"),
-            Some((".minio.sys", "config/config.json"))
-        );
-        assert_eq!(
-            ["/.minio.sys/tmp/1/xl.meta", "/b/k/1/part.1", "/b/xl.meta", "/b/k/myxl.meta"].map(at),
-            [None; 4]
-        );
+        assert_eq!(missing.collect::<Vec<_>>(), [TraceType::Wait]);
     }
 
     #[test]

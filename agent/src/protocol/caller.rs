@@ -1,8 +1,9 @@
-//! The trace context that a request carries, in W3C or B3 headers. A malformed one is none.
+//! The trace context that a request carries, in W3C or B3 headers or in a call's fields.
+//! A malformed one is none.
 
 use opentelemetry::trace::{SpanId, TraceId, TraceState};
 
-use super::http::RequestHead;
+use super::{http::RequestHead, protobuf::Message};
 
 /// The least that W3C asks to be passed on.
 const LONGEST_STATE: usize = 512;
@@ -44,6 +45,30 @@ impl Caller {
             )
         };
         w3c().or_else(b3_single).or_else(b3_multiple)
+    }
+
+    /// Ozone's `traceID`: W3C's headers as `name=value;` pairs, or up to 2.0 Jaeger's
+    /// `trace:span:parent:flags`, whose numbers are not padded.
+    pub fn of_ozone(context: &str) -> Option<Self> {
+        let values = |name| context.split(';').filter_map(move |it| it.trim().strip_prefix(name));
+        if let Some(parent) = values("traceparent=").next() {
+            return Self::w3c(parent, values("tracestate="));
+        }
+        let [trace, span, _, flags] = context.split(':').collect::<Vec<_>>()[..] else {
+            return None;
+        };
+        let number = |text: &str, most| hex(text, &[text.len().min(most)]);
+        Self::new(number(trace, 32)?, number(span, 16)?, Some(number(flags, 2)? & 1 == 1))
+    }
+
+    /// Hadoop's trace info, which only a traced call has: the two halves of an HTrace id, or a
+    /// serialised context that has a `traceparent` in it.
+    pub fn of_hadoop(info: Message) -> Option<Self> {
+        const LENGTH: usize = 55;
+        let mut texts =
+            info.at(&[3]).0.windows(LENGTH).take(1024).filter(|it| it.starts_with(b"00-"));
+        let w3c = texts.find_map(|text| Self::w3c(str::from_utf8(text).ok()?, std::iter::empty()));
+        w3c.or_else(|| Self::new(info.number(1)?.into(), info.number(2)?.into(), Some(true)))
     }
 
     fn new(trace: u128, span: u128, sampled: Option<bool>) -> Option<Self> {
@@ -122,6 +147,25 @@ mod tests {
             ),
         ] {
             assert_eq!(read(&headers), Some((sampled, state.into())), "{headers}");
+        }
+    }
+
+    #[test]
+    fn ozone_and_hadoop_each_have_two_formats() {
+        use crate::protocol::protobuf::tests::{nested, number};
+        let serialised =
+            nested(3, &[b"\xac\xedtraceparentt\x007", format!("00-{IDS}-01x").as_bytes()]);
+        for (caller, sampled, state) in [
+            (Caller::of_ozone(&format!("traceparent=00-{IDS}-00;tracestate=a=1;")), false, "a=1"),
+            (Caller::of_ozone("ab:cd:0:1"), true, ""),
+            (Caller::of_hadoop(Message(&[number(1, 0xab), number(2, 0xcd)].concat())), true, ""),
+            (Caller::of_hadoop(Message(&serialised)), true, ""),
+        ] {
+            let (trace, span, sampled) = (0xab.into(), 0xcd.into(), Some(sampled));
+            assert_eq!(caller, Some(Caller { trace, span, sampled, state: state.into() }));
+        }
+        for bad in ["", "0:cd:0:1", "ab:cd:1", "ab:12345678901234567:0:1", "traceparent=;"] {
+            assert_eq!(Caller::of_ozone(bad), None, "{bad}");
         }
     }
 

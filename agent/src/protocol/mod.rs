@@ -2,10 +2,15 @@
 //! and trusts no length from the wire.
 
 pub mod caller;
+mod clue;
 pub mod http;
 mod http2;
 pub mod iceberg;
+pub mod ozone;
+mod protobuf;
+pub mod rpc;
 pub mod s3;
 mod session;
 
+pub use clue::Clue;
 pub use session::Session;

@@ -28,6 +28,10 @@ impl Session {
         self.two.is_some()
     }
 
+    pub fn has_had_request(&self) -> bool {
+        self.one.has_had_request()
+    }
+
     pub fn memory(&self) -> usize {
         self.one.memory() + self.two.as_ref().map_or(0, |two| two.memory())
     }

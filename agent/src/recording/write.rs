@@ -68,6 +68,11 @@ fn write_span(out: &mut Vec<u8>, trace: &Trace, span: &Span) -> io::Result<()> {
         serde_json::to_writer(&mut *out, &trace.state)?;
         out.push(b',');
     }
+    for (index, link) in span.links.iter().enumerate() {
+        let before = if index == 0 { r#""links":["# } else { "" };
+        let after = if index + 1 == span.links.len() { "]" } else { "" };
+        write!(out, r#"{before}{{"traceId":"{}","spanId":"{}"}}{after},"#, link.trace, link.span)?;
+    }
     out.extend(br#""flags":1,"name":"#);
     serde_json::to_writer(&mut *out, &span.name)?;
     write!(

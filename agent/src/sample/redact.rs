@@ -101,6 +101,7 @@ impl Redaction {
                 .is_some_and(|(bucket, it)| it.paths.is_own_bucket(bucket));
             let named = [
                 (key::BUCKET, self.bucket),
+                (key::VOLUME, self.bucket),
                 (key::KEY, if is_own { self.strictest() } else { self.key }),
                 // A host's name can start with a bucket's.
                 (key::SERVER_ADDRESS, self.bucket),

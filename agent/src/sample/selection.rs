@@ -1,6 +1,9 @@
 //! One target's choice of traces and spans.
 
-use std::{collections::HashSet, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    time::Duration,
+};
 
 use super::{Filter, Rate, Rule, depth_for, prune::prune};
 use crate::{
@@ -97,11 +100,14 @@ impl Selection {
         let (random, own_rule) = (origin.draw.random(), self.rule_for(root));
         let caller = origin.caller.as_ref().filter(|_| self.application_aware);
         let asked = caller.and_then(|caller| caller.sampled).filter(|_| self.follow_caller);
-        let rate = own_rule.unwrap_or(if asked == Some(false) { Rate::NEVER } else { self.rate });
+        let is_unwanted = asked == Some(false) || origin.is_routine;
+        let rate = own_rule.unwrap_or(if is_unwanted { Rate::NEVER } else { self.rate });
         let by_rate = rate.keeps(random);
         let whole = origin.stuck_for.is_some() || self.stands_out(trace);
         let mut kept = by_rate || whole;
-        if !kept && asked == Some(true) {
+        let serves_caller =
+            root.links.iter().any(|link| link.caller.is_some_and(|(_, asked)| asked));
+        if !kept && !origin.is_routine && (asked == Some(true) || serves_caller && self.follows()) {
             // The kernel has a limit too; past that one there is only a summary to give.
             kept = (origin.draw.is_detailed() || !self.wants_detail())
                 && allowance.take(self.caller_limit, origin.began);
@@ -129,6 +135,12 @@ impl Selection {
             sampled.extend(is_sampled.then_some(span.id));
             is_sampled && self.types.contains(span.trace_type)
         })?;
+        for span in &mut copy.spans {
+            span.links.retain(|link| self.types.contains(link.trace_type));
+            for link in span.links.iter_mut().filter(|_| self.application_aware) {
+                link.trace = link.caller.map_or(link.trace, |(trace, _)| trace);
+            }
+        }
         match caller {
             Some(caller) => join(&mut copy, caller, asked == Some(true)),
             // A trace that was kept for another reason, or twice, stands for no known number of others.
@@ -144,8 +156,13 @@ fn join(trace: &mut Trace, caller: &Caller, as_asked: bool) {
     // The caller's threshold describes only the traces that the caller chose.
     let members = caller.state.split(',').filter(|member| as_asked || !member.starts_with("ot="));
     trace.state = members.collect::<Vec<_>>().join(",");
-    for span in trace.spans.iter_mut().filter(|span| span.parent.is_none()) {
-        span.parent = Some(caller.span);
-        span.attributes.set(key::LINK, "wire");
+    let traced_calls: HashMap<_, _> = trace.origin.traced_calls.iter().copied().collect();
+    for span in &mut trace.spans {
+        let own = (traced_calls.is_empty() && span.parent.is_none()).then_some(caller.span);
+        if let Some(parent) = own.or(traced_calls.get(&span.id).copied()) {
+            span.parent = Some(parent);
+            span.attributes.remove(key::LINK);
+            span.attributes.set(key::LINK, "wire");
+        }
     }
 }

@@ -41,6 +41,7 @@ impl Wire {
             action,
             starts_call: true,
             encrypted: false,
+            dialled: false,
             waiting_since: self.waiting_since.take(),
             read_at: self.read_at,
             write_at: self.write_at,

@@ -19,7 +19,7 @@ use crate::{
     },
 };
 
-const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
+pub const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 const MOST_STREAMS: usize = 1024;
 const HEADERS_UNKNOWN: &str = "header_table_unknown";
 

@@ -69,6 +69,12 @@ pub fn starts_frame(bytes: Stretch) -> bool {
     })
 }
 
+/// What follows the header, if these bytes start as a DATA frame does.
+pub fn first_data(bytes: &[u8]) -> Option<&[u8]> {
+    Header::parse(bytes).filter(|header| header.kind == DATA && header.is_usual())?;
+    Some(&bytes[HEADER_SIZE..])
+}
+
 pub enum Piece<'a> {
     /// A whole header block, with the header of the frame that began it.
     Block(Header, Vec<u8>),

@@ -1,9 +1,9 @@
 //! HTTP/2 as a server sees it (RFC 9113), also on a connection that is joined midway.
 
 mod connection;
-mod frames;
-mod hpack;
+pub mod frames;
+pub mod hpack;
 #[cfg(test)]
 mod tests;
 
-pub use connection::Connection;
+pub use connection::{Connection, PREFACE};

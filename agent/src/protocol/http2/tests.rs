@@ -59,6 +59,7 @@ impl Wire {
             action,
             starts_call: true,
             encrypted: true,
+            dialled: false,
             waiting_since: None,
             read_at,
             write_at,

@@ -3,7 +3,10 @@
 use percent_encoding::percent_decode;
 
 use super::operations::{self, Scope};
-use crate::{protocol::http::RequestHead, text::bounded};
+use crate::{
+    protocol::{Clue, http::RequestHead},
+    text::bounded,
+};
 
 /// S3 allows keys of 1,024 bytes; longer ones are refused, and still worth recognising.
 const LONGEST_NAME: usize = 2048;
@@ -28,6 +31,7 @@ pub struct Request {
     pub range: Option<String>,
     pub access_key: Option<String>,
     pub user_agent: Option<String>,
+    pub signature: Option<Clue>,
     /// The payload's size, when aws-chunked framing makes the body larger.
     pub decoded_size: Option<u64>,
 }
@@ -111,6 +115,7 @@ impl Request {
             part_number: query.raw("partNumber").and_then(|number| number.parse().ok()),
             range: header("range"),
             access_key: access_key(headers.text("authorization"), &query),
+            signature: signature(headers.text("authorization"), &query),
             user_agent: header("user-agent"),
             decoded_size: headers.number("x-amz-decoded-content-length"),
         }
@@ -150,6 +155,18 @@ fn access_key(authorization: Option<&str>, query: &Query) -> Option<String> {
             .or_else(|| query.get("AWSAccessKeyId")),
     };
     id.map(|id| bounded(id.as_bytes(), LONGEST_FIELD))
+}
+
+fn signature(authorization: Option<&str>, query: &Query) -> Option<Clue> {
+    let version_4 = |header: &'_ str| {
+        Some(header.split_once("Signature=")?.1.split(',').next()?.trim().to_owned())
+    };
+    let version_2 = |header: &str| Some(header.rsplit_once(':')?.1.to_owned());
+    let signature = match authorization {
+        Some(header) => version_4(header).or_else(|| version_2(header)),
+        None => query.get("X-Amz-Signature").or_else(|| query.get("Signature")),
+    };
+    signature.map(|signature| Clue::signature(signature.as_bytes()))
 }
 
 /// Multi-region signatures have no region, so the date comes one place later.

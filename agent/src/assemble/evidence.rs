@@ -1,0 +1,194 @@
+//! Finds whose work a file call is when its thread does not say: by an id in its path, or in
+//! what it writes. A call that serves several requests is linked to each, and given to none.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::{
+    budget::Budget,
+    draft::{DraftId, Origin},
+    process::Process,
+    work::link_through,
+};
+use crate::{
+    capture::event::{Content, FileCall, UnfinishedCall},
+    profile::FileRole,
+    protocol::{Clue, ozone::journal},
+    trace_type::TraceType,
+};
+
+const MOST_WRITERS: usize = 1024;
+const MOST_LOGS: usize = 1024;
+const MOST_UNSTORED: usize = 16_384;
+const MOST_LINKS: usize = 128;
+
+/// The work that a call does. Absent entries are commands that no open trace stands for.
+type Served = Vec<Option<DraftId>>;
+
+#[derive(Default)]
+pub struct Journals {
+    /// By thread, until its call is reported.
+    written: HashMap<u32, Vec<u8>>,
+    /// By path, what has been written to a log since its last sync.
+    unsynced: HashMap<String, Served>,
+    /// By their place in the log, commands that have not reached the database.
+    unstored: BTreeMap<u64, Option<DraftId>>,
+}
+
+impl Journals {
+    pub fn note(&mut self, content: &Content) {
+        if self.written.len() >= MOST_WRITERS {
+            self.written.clear();
+        }
+        if content.starts_call {
+            self.written.insert(content.thread, content.data.into());
+        } else if let Some(written) = self.written.get_mut(&content.thread) {
+            written.extend(content.data);
+        }
+    }
+}
+
+fn sole(drafts: Vec<DraftId>) -> Option<DraftId> {
+    (drafts.len() == 1).then(|| drafts[0])
+}
+
+impl Process {
+    /// The draft that a call belongs in, and the kind of evidence.
+    pub fn owner_by_evidence(
+        &mut self,
+        call: &FileCall,
+        budget: &mut Budget,
+    ) -> Option<(DraftId, &'static str)> {
+        let (written, path) =
+            (self.journals.written.remove(&call.id.thread), call.path.as_deref()?);
+        let Some(profile) = self.server.profile else {
+            return self.owner_of_object(call, path).map(|owner| (owner, "path"));
+        };
+        let served = match (profile.paths.role_of(path)?, written) {
+            (FileRole::Block(block), _) => {
+                return Some((self.owner_of_block(call, block)?, "path"));
+            }
+            (FileRole::RaftLog, Some(written)) => self.logged(path, &written),
+            (FileRole::WriteAheadLog, Some(written)) => self.stored(path, &written),
+            _ if call.call.syncs() => self.journals.unsynced.remove(path)?,
+            _ => return None,
+        };
+        let owner = match served[..] {
+            [only] => only.filter(|id| self.drafts.contains_key(id)),
+            _ => self.share(&served, call, budget),
+        };
+        Some((owner?, "content"))
+    }
+
+    /// The same for a call that has not returned, whose thread is evidence too.
+    pub fn owner_of_unfinished(&self, call: &UnfinishedCall) -> Option<(DraftId, &'static str)> {
+        let by_path = || {
+            let path = call.path.as_deref()?;
+            match self.server.profile?.paths.role_of(path)? {
+                FileRole::Block(block) => {
+                    sole(self.holders(Clue::block_file(block), Some(call.start)))
+                }
+                _ => self
+                    .journals
+                    .unsynced
+                    .get(path)
+                    .filter(|it| it.len() == 1 && call.span_name.ends_with("sync"))?[0],
+            }
+        };
+        let by_task = self.request_of(call.task, call.context, call.start);
+        by_task.map(|id| (id, link_through(call.task))).or_else(|| Some((by_path()?, "path")))
+    }
+
+    /// For a server that keeps each object in a file named after it.
+    fn owner_of_object(&self, call: &FileCall, path: &str) -> Option<DraftId> {
+        let paths = [path]
+            .into_iter()
+            .chain(call.destination.as_deref())
+            .filter(|_| !self.clues.is_empty());
+        let names =
+            paths.flat_map(|path| path.match_indices('/').map(move |(at, _)| &path[at + 1..]));
+        sole(names.flat_map(|name| self.holders(Clue::object(name), Some(call.id.start))).collect())
+    }
+
+    fn owner_of_block(&self, call: &FileCall, block: u64) -> Option<DraftId> {
+        let moves_these_bytes = |id: &DraftId| {
+            self.drafts.get(id).and_then(|draft| draft.rpc()).is_some_and(|rpc| {
+                let command = &rpc.call.command;
+                let within = command.offset.and_then(|offset| call.position.checked_sub(offset));
+                command.writes == call.call.writes()
+                    && within.is_some_and(|it| Some(it) < command.size)
+            })
+        };
+        let mut holders = self.holders(Clue::block_file(block), Some(call.id.start));
+        if call.call.moves_bytes() {
+            holders.retain(moves_these_bytes);
+        }
+        sole(holders)
+    }
+
+    fn logged(&mut self, path: &str, written: &[u8]) -> Served {
+        let mut served = Served::new();
+        for entry in journal::raft_entries(written) {
+            let owner = entry.clue.and_then(|clue| sole(self.holders(clue, None)));
+            if entry.is_stored_by_index {
+                let unstored = &mut self.journals.unstored;
+                if unstored.len() >= MOST_UNSTORED {
+                    unstored.pop_first();
+                }
+                unstored.insert(entry.index, owner);
+                self.expect_more(owner, true);
+            }
+            served.push(owner);
+        }
+        self.note_unsynced(path, &served);
+        served
+    }
+
+    fn stored(&mut self, path: &str, written: &[u8]) -> Served {
+        let applied = journal::applied_index(written)
+            .map(|last| self.journals.unstored.extract_if(..=last, |_, _| true));
+        let mut served: Served = applied.into_iter().flatten().map(|(_, owner)| owner).collect();
+        for row in journal::stored_blocks(written) {
+            // The commands for one block are applied in order.
+            let owner = self.holders(row, None).first().copied();
+            owner.inspect(|owner| self.let_go(*owner, row));
+            served.push(owner);
+        }
+        served.iter().for_each(|owner| self.expect_more(*owner, false));
+        self.note_unsynced(path, &served);
+        served
+    }
+
+    fn expect_more(&mut self, id: Option<DraftId>, expects_more: bool) {
+        if let Some(draft) = id.and_then(|id| self.drafts.get_mut(&id)) {
+            draft.expects_more = expects_more;
+        }
+    }
+
+    fn note_unsynced(&mut self, path: &str, served: &Served) {
+        let logs = &mut self.journals.unsynced;
+        if logs.len() >= MOST_LOGS {
+            logs.clear();
+        }
+        let unsynced = logs.entry(path.into()).or_default();
+        unsynced.extend(served);
+        unsynced.drain(..unsynced.len().saturating_sub(MOST_LINKS));
+    }
+
+    /// Opens a draft for this one call, with links to and from the requests that it serves.
+    fn share(&mut self, served: &Served, call: &FileCall, budget: &mut Budget) -> Option<DraftId> {
+        let open = served.iter().flatten().filter_map(|id| Some((*id, self.drafts.get(id)?.draw)));
+        let open: Vec<_> = open.take(MOST_LINKS).collect();
+        // So that a target which keeps any of them keeps this too.
+        let draw = open.iter().map(|(_, draw)| *draw).max_by_key(|draw| draw.random())?;
+        let shared = self.open(Origin::Shared, draw, call.id.start, budget)?;
+        let back = self.drafts.get_mut(&shared)?.link(TraceType::Os, &mut self.random);
+        for (id, _) in open {
+            let draft = self.drafts.get_mut(&id)?;
+            let link = draft.link(TraceType::Rpc, &mut self.random);
+            draft.touch(call.id.start);
+            draft.links.extend((draft.links.len() < MOST_LINKS).then_some(back));
+            self.drafts.get_mut(&shared)?.links.push(link);
+        }
+        Some(shared)
+    }
+}

@@ -1,0 +1,219 @@
+//! Hadoop RPC: frames with a length before them, whose replies name the call that they answer.
+
+use super::{
+    Call, Command, Outcome, Reply, Step,
+    connection::Traffic,
+    pairing::{Answer, Pairing, Steps},
+    sealed::Sealed,
+};
+use crate::{
+    capture::KernelTime,
+    protocol::{
+        caller::Caller,
+        ozone::{self, Service},
+        protobuf::Message,
+    },
+};
+
+const SYSTEM: &str = "hadoop_rpc";
+const PREAMBLE: (&[u8], usize) = (b"hrpc\x09", 7);
+const PREFIX: usize = 4;
+const LONGEST_FRAME: u32 = 512 << 20;
+const MOST_KEPT: usize = 64 << 10;
+/// Enough of a frame's start to tell that it is one.
+const SIGNS: usize = 32;
+const SASL_CALL: i32 = -33;
+const SASL_WRAP: u64 = 5;
+
+#[derive(Default)]
+struct Direction {
+    is_in_step: bool,
+    /// The frame's start, with its length. Out of step, a length that was read by itself.
+    kept: Vec<u8>,
+    taken: u64,
+    start: KernelTime,
+}
+
+#[derive(Default)]
+pub struct Hadoop {
+    /// Of replies, and of requests.
+    directions: [Direction; 2],
+    pub calls: Pairing<Option<Service>>,
+    pub is_certain: bool,
+}
+
+fn frame_length(start: &[u8]) -> Option<u64> {
+    let length = u32::from_be_bytes(*start.first_chunk()?);
+    (1..=LONGEST_FRAME).contains(&length).then_some(u64::from(length) + PREFIX as u64)
+}
+
+/// Whether a frame starts here, with a header of the kind that this direction has.
+fn starts_frame(start: &[u8], is_request: bool) -> bool {
+    let header = frame_length(start).and_then(|_| Message::delimited(&mut &start[PREFIX..]));
+    header.is_some_and(|header| match is_request {
+        true => matches!(header.0, [0x08, 2, 0x10, 0, 0x18, ..]),
+        false => {
+            header.0.starts_with(&[0x08])
+                && header.number(2).is_some_and(|status| status <= 2)
+                && (header.number(3) == Some(9)
+                    || header.number(1) == Some(SASL_CALL as u32 as u64))
+        }
+    })
+}
+
+impl Direction {
+    fn seek(&mut self, traffic: &mut Traffic) {
+        let (seen, carried) = (traffic.bytes.seen, std::mem::take(&mut self.kept));
+        let start = [&carried, &seen[..seen.len().min(SIGNS)]].concat();
+        if !traffic.starts_call {
+        } else if traffic.is_request && start.starts_with(PREAMBLE.0) {
+            traffic.bytes.take((PREAMBLE.1 - carried.len()) as u64);
+            self.is_in_step = true;
+        } else if starts_frame(&start, traffic.is_request) {
+            (self.is_in_step, self.taken, self.kept) = (true, carried.len() as u64, carried);
+        } else if traffic.bytes.len() == PREFIX as u64 {
+            (self.kept, self.start) = (seen.into(), traffic.time);
+        } else {
+            self.is_in_step = starts_frame(seen, traffic.is_request);
+        }
+    }
+
+    /// The start of the next whole frame, with its length; or an error if the place is lost.
+    fn next(&mut self, traffic: &mut Traffic) -> Result<Option<(Vec<u8>, u64)>, ()> {
+        while !traffic.bytes.is_empty() {
+            if self.taken == 0 {
+                self.start = traffic.time;
+            }
+            let has_length = self.taken >= PREFIX as u64;
+            let end = if has_length { frame_length(&self.kept).ok_or(())? } else { PREFIX as u64 };
+            let piece = traffic.bytes.take(end - self.taken);
+            if self.kept.len() as u64 == self.taken {
+                self.kept.extend(piece.seen.iter().take(MOST_KEPT - self.kept.len()));
+            }
+            self.taken += piece.len();
+            if has_length && self.taken == end {
+                self.taken = 0;
+                return Ok(Some((std::mem::take(&mut self.kept), end)));
+            }
+        }
+        Ok(None)
+    }
+}
+
+impl Hadoop {
+    pub fn memory(&self) -> usize {
+        self.directions.iter().map(|it| it.kept.capacity()).sum::<usize>() + self.calls.memory()
+    }
+
+    pub fn feed(&mut self, mut traffic: Traffic, sealed: &mut Sealed, steps: &mut Steps) {
+        let index = usize::from(traffic.is_request);
+        if !self.directions[index].is_in_step {
+            self.directions[index].seek(&mut traffic);
+        }
+        while self.directions[index].is_in_step {
+            let understood = match self.directions[index].next(&mut traffic) {
+                Ok(None) => return,
+                Ok(Some((frame, length))) => self.follow(frame, length, traffic, sealed, steps),
+                Err(()) => None,
+            };
+            if understood.is_none() {
+                self.directions[index] = Direction::default();
+                steps.out.extend(self.is_certain.then_some(Step::LostTrack));
+                if !traffic.is_request {
+                    self.calls.end_all(
+                        ..,
+                        &Outcome::unseen("response_unseen", traffic.time),
+                        steps,
+                    );
+                }
+            }
+        }
+    }
+
+    fn follow(
+        &mut self,
+        frame: Vec<u8>,
+        length: u64,
+        Traffic { is_request, time, task, .. }: Traffic,
+        sealed: &mut Sealed,
+        steps: &mut Steps,
+    ) -> Option<()> {
+        let mut rest = &frame[PREFIX..];
+        let header = Message::delimited(&mut rest)?;
+        let id = match is_request {
+            true => header.number(3).map(|zigzag| (zigzag >> 1) as i32 ^ -((zigzag & 1) as i32))?,
+            false => header.number(2).and(header.number(1))? as i32,
+        };
+        self.is_certain |= is_request;
+        match id {
+            SASL_CALL if Message::delimited(&mut rest)?.number(2) == Some(SASL_WRAP) => {
+                sealed.count(Some(SYSTEM), is_request, length, time, steps)
+            }
+            ..0 => {}
+            _ if is_request => {
+                let (call, service) = self.call(header, id as u64, rest, length);
+                for answer in self.calls.begin((0, id as u64), vec![call], service, steps) {
+                    self.answer(answer, steps);
+                }
+            }
+            _ => self.answer(Answer { stream: 0, message: frame, length, time, task }, steps),
+        }
+        Some(())
+    }
+
+    fn call(
+        &self,
+        header: Message,
+        id: u64,
+        mut rest: &[u8],
+        length: u64,
+    ) -> (Call, Option<Service>) {
+        let [names, payload] = [(); 2].map(|()| Message::delimited(&mut rest).unwrap_or_default());
+        let (protocol, method) =
+            (names.text(2).unwrap_or_default(), names.text(1).unwrap_or_default());
+        let service = Service::of_hadoop(&protocol);
+        let mut command = match service {
+            Some(service) => ozone::command(service, payload, id),
+            None => {
+                let family = if protocol.contains(".hdfs.") { "hdfs" } else { "hadoop" };
+                Command {
+                    name: format!("{family}.{method}").into(),
+                    is_routine: ["heartbeat", "renewlease", "monitorhealth", "getservicestatus"]
+                        .iter()
+                        .any(|word| method.to_ascii_lowercase().ends_with(word)),
+                    ..Command::default()
+                }
+            }
+        };
+        command.caller = command.caller.or_else(|| Caller::of_hadoop(header.get(6)?));
+        let (method, start) = (Some(format!("{protocol}/{method}")), self.directions[1].start);
+        (Call { command, system: Some(SYSTEM), method, start, request_bytes: length }, service)
+    }
+
+    fn answer(&mut self, answer: Answer, steps: &mut Steps) {
+        let mut rest = &answer.message[PREFIX..];
+        let [header, payload] = [(); 2].map(|()| Message::delimited(&mut rest).unwrap_or_default());
+        let key = (0, header.number(1).unwrap_or_default());
+        let Some(open) = self.calls.open.get_mut(&key) else {
+            return self.calls.hold(answer, steps);
+        };
+        open.response_bytes = answer.length;
+        let reply = match (header.number(2), open.state) {
+            (Some(0), Some(service)) => ozone::reply(service, payload),
+            (Some(0), None) => Reply { status: Some("SUCCESS".into()), ..Reply::default() },
+            _ => {
+                let class = header.text(4).unwrap_or_else(|| "ERROR".into());
+                Reply {
+                    is_fault: !CALLERS_BUSINESS.iter().any(|it| class.contains(it)),
+                    ..Reply::fault(class)
+                }
+            }
+        };
+        let outcome = Outcome { task: Some(answer.task), ..Outcome::new(reply, answer.time) };
+        self.calls.end(key, outcome, steps);
+    }
+}
+
+/// Parts of the names of exceptions that a healthy server answers with.
+const CALLERS_BUSINESS: [&str; 6] =
+    ["AccessControl", "AlreadyExists", "NotEmpty", "NotFound", "NotLeader", "Standby"];

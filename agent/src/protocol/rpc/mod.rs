@@ -1,0 +1,15 @@
+//! Remote calls as either end sees them: Hadoop RPC, gRPC, and what can be told of encrypted ones.
+//! What their messages mean is left to `ozone`.
+
+mod call;
+mod connection;
+mod grpc;
+mod hadoop;
+mod pairing;
+mod sealed;
+#[cfg(test)]
+pub mod tests;
+
+pub use call::{Call, Command, Outcome, Reply, Step};
+pub use connection::Connection;
+pub use sealed::ENCRYPTED;

@@ -1,0 +1,47 @@
+"""marked_load.py prepare BUCKET | run OBJECTS CLIENTS [LARGEST]
+
+`run` writes, reads and deletes objects. Each has a size of its own, and its bytes repeat its key,
+so that a witness can tell whose a file or a block is.
+"""
+
+import contextlib
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+from botocore.exceptions import ClientError
+from logged_client import BUCKET, connect
+
+SIZES = [5_000, 70_000, 5_000, 300_000, 20_000, 1_200_000, 70_000, 9_000_000, 5_000, 21_000_000]
+
+# Not every server takes a checksum in a trailer.
+s3 = connect(request_checksum_calculation="when_required", response_checksum_validation="when_required")
+
+
+def prepare(bucket: str) -> None:
+    with contextlib.suppress(ClientError):
+        s3.create_bucket(Bucket=bucket)
+    s3.put_object(Bucket=bucket, Key="first", Body=b"x" * 5_000)
+
+
+def round_trip(index: int, size: int) -> None:
+    key = f"marked-{index:06}"
+    body = (key.encode() * (size // len(key) + 1))[:size]
+    s3.put_object(Bucket=BUCKET, Key=key, Body=body)
+    assert s3.get_object(Bucket=BUCKET, Key=key)["Body"].read() == body
+    if index % 4 == 0:
+        s3.delete_object(Bucket=BUCKET, Key=key)
+        with contextlib.suppress(ClientError):
+            s3.head_object(Bucket=BUCKET, Key=key)
+
+
+def run(objects: int, clients: int, largest: int = max(SIZES)) -> None:
+    sizes = [min(SIZES[index % len(SIZES)], largest) + index for index in range(objects)]
+    with ThreadPoolExecutor(clients) as pool:
+        list(pool.map(round_trip, range(objects), sizes))
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "prepare":
+        prepare(sys.argv[2])
+    else:
+        run(*map(int, sys.argv[2:]))

@@ -1,0 +1,182 @@
+//! A real Apache Ozone with a JVM for each role. It listens on fixed ports of every interface, so
+//! starting it gives the calling thread a network of its own.
+
+use std::{fs, path::PathBuf, process::Command};
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::{
+    java,
+    minio::BUCKET,
+    process::{Running, isolate_network, output, wait_for},
+    s3_client::S3Client,
+};
+
+const VERSION: &str = "2.2.0";
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Role {
+    Scm,
+    Datanode(u16),
+    Manager,
+    Gateway,
+    Recon,
+    Freon,
+    Shell,
+}
+
+impl Role {
+    fn artifact_and_class(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Scm => ("hdds-server-scm", "hdds.scm.server.StorageContainerManagerStarter"),
+            Self::Datanode(_) => ("ozone-datanode", "ozone.HddsDatanodeService"),
+            Self::Manager => ("ozone-manager", "ozone.om.OzoneManagerStarter"),
+            Self::Gateway => ("ozone-s3gateway", "ozone.s3.Gateway"),
+            Self::Recon => ("ozone-recon", "ozone.recon.ReconServer"),
+            Self::Freon => ("ozone-freon", "ozone.freon.Freon"),
+            Self::Shell => ("ozone-cli-shell", "ozone.shell.OzoneShell"),
+        }
+    }
+
+    pub fn class_path(self) -> Result<String> {
+        let named = |artifact| format!("org.apache.ozone:{artifact}:{VERSION}");
+        java::class_path(&named(self.artifact_and_class().0), Some(&named("ozone-main")))
+    }
+}
+
+/// Gets what `Ozone::start` and freon need, while the network is still there.
+pub fn fetch() -> Result<()> {
+    [Role::Scm, Role::Datanode(1), Role::Manager, Role::Gateway, Role::Freon]
+        .into_iter()
+        .try_for_each(|role| role.class_path().map(drop))
+}
+
+pub struct Ozone {
+    pub processes: Vec<(Role, Running)>,
+    pub s3: S3Client,
+    pub datanodes: u16,
+    settings: String,
+    folder: TempDir,
+}
+
+fn web_port(datanode: u16) -> u16 {
+    20_000 + 10 * datanode + 9
+}
+
+impl Ozone {
+    /// Returns once a key has been written, to a bucket of the usual name.
+    pub fn start(datanodes: u16) -> Result<Self> {
+        fetch()?;
+        crate::tools::python()?;
+        isolate_network()?;
+        let ozone = Self::start_here(datanodes, "")?;
+        ozone.await_bucket()?;
+        Ok(ozone)
+    }
+
+    /// In the thread's present network, with more `name=value` settings.
+    pub fn start_here(datanodes: u16, settings: &str) -> Result<Self> {
+        let mut ozone = Self {
+            processes: Vec::new(),
+            s3: S3Client::new("http://127.0.0.1:9878"),
+            datanodes,
+            settings: settings.into(),
+            folder: tempfile::Builder::new().prefix("ozone").tempdir()?,
+        };
+        output(ozone.command(Role::Scm)?.arg("--init"))?;
+        ozone.add(Role::Scm)?;
+        (1..=datanodes).try_for_each(|number| ozone.add(Role::Datanode(number)))?;
+        output(ozone.command(Role::Manager)?.arg("--init"))?;
+        ozone.add(Role::Manager)?;
+        ozone.add(Role::Gateway)?;
+        ozone.await_log(Role::Scm, "safe mode exit duration")?;
+        ozone.await_log(Role::Manager, "LeaderStateImpl is ready")?;
+        ozone.await_log(Role::Gateway, "s3gateway listening at")?;
+        Ok(ozone)
+    }
+
+    pub fn await_bucket(&self) -> Result<()> {
+        self.s3.await_bucket(BUCKET)
+    }
+
+    pub fn add(&mut self, role: Role) -> Result<()> {
+        self.processes.push((role, Running::start(&mut self.command(role)?)?));
+        Ok(())
+    }
+
+    pub fn await_log(&mut self, role: Role, text: &str) -> Result<()> {
+        let (_, process) =
+            self.processes.iter_mut().find(|(own, _)| *own == role).context("no such role")?;
+        process.wait_until(&format!("{role:?} said {text:?}"), |it| it.stderr().contains(text))
+    }
+
+    pub fn home(&self, role: Role) -> PathBuf {
+        self.folder.path().join(format!("{role:?}").replace(['(', ')'], "").to_lowercase())
+    }
+
+    pub fn command(&self, role: Role) -> Result<Command> {
+        let (home, copies) = (self.home(role), self.datanodes);
+        let mut settings = format!(
+            "ozone.scm.names=127.0.0.1 ozone.scm.client.address=127.0.0.1 ozone.om.address=127.0.0.1
+            ozone.scm.block.client.address=127.0.0.1 ozone.metadata.dirs={0}/meta ozone.http.basedir={0}/http
+            ozone.scm.datanode.id.dir={0}/meta hdds.datanode.dir={0}/data ozone.recon.db.dir={0}/meta
+            ozone.replication={copies} ozone.server.default.replication={copies}
+            ozone.server.default.replication.type=RATIS hdds.scm.safemode.min.datanode={copies}
+            ozone.scm.block.size=16MB ozone.scm.container.size=1GB ozone.scm.pipeline.owner.container.count=1
+            hdds.datanode.volume.min.free.space=100MB hdds.datanode.volume.min.free.space.percent=0
+            ozone.scm.datanode.ratis.volume.free-space.min=10MB ozone.scm.pipeline.creation.interval=3s
+            hdds.heartbeat.interval=2s hdds.scm.wait.time.after.safemode.exit=1s
+            ozone.om.handler.count.key=16 ozone.scm.handler.count.key=16 {1}",
+            home.display(),
+            self.settings
+        );
+        if let Role::Datanode(number) = role {
+            let ports = [
+                "container.ipc",
+                "container.ratis.ipc",
+                "container.ratis.admin",
+                "container.ratis.server",
+                "container.ratis.datastream",
+                "datanode.replication",
+                "datanode.client",
+            ];
+            for (port, name) in (20_000 + 10 * number..).zip(ports) {
+                settings += &format!(" hdds.{name}.port={port}");
+            }
+            settings += &format!(" hdds.datanode.http-address=127.0.0.1:{}", web_port(number));
+        }
+        java::write_settings(&home.join("ozone-site.xml"), &settings)?;
+        java::write_settings(&home.join("core-site.xml"), &self.settings)?;
+        let class = format!("org.apache.hadoop.{}", role.artifact_and_class().1);
+        java::command(&home, &role.class_path()?, &class)
+    }
+
+    pub fn pid(&self, role: Role) -> u32 {
+        self.processes.iter().find(|(own, _)| *own == role).map_or(0, |(_, it)| it.pid())
+    }
+
+    /// The flag that selects all its servers.
+    pub fn selector(&self) -> String {
+        let pids: Vec<_> = self.processes.iter().map(|(_, it)| it.pid().to_string()).collect();
+        format!("--pid {}", pids.join(","))
+    }
+
+    /// The Ozone Manager's audit log, which has a line for each call.
+    pub fn audit_log(&self) -> Result<String> {
+        Ok(fs::read_to_string(self.home(Role::Manager).join("audit.log"))?)
+    }
+
+    /// How often a datanode says that it has run each of these commands.
+    pub fn counters<const N: usize>(&self, datanode: u16, commands: [&str; N]) -> Result<[u64; N]> {
+        let query = "jmx?qry=Hadoop:service=HddsDatanode,name=StorageContainerMetrics";
+        let url = format!("http://127.0.0.1:{}/{query}", web_port(datanode));
+        wait_for("a datanode's counters", || {
+            let answer: Value =
+                serde_json::from_reader(ureq::get(&url).call()?.into_body().into_reader())?;
+            let counts = commands.map(|name| answer["beans"][0][format!("num{name}")].as_u64());
+            Ok(counts.iter().all(Option::is_some).then(|| counts.map(Option::unwrap_or_default)))
+        })
+    }
+}

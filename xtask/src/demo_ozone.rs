@@ -1,0 +1,47 @@
+//! `cargo xtask demo ozone`: a key's way through a real Ozone.
+
+use anyhow::{Result, ensure};
+use borehole_tests::{
+    agent::Agent,
+    ozone::{self, Ozone},
+    tools,
+};
+
+use crate::{root, test};
+
+pub fn run() -> Result<()> {
+    test::install_java()?;
+    ozone::fetch()?;
+    tools::python()?;
+    root::continue_with_release()?;
+
+    eprintln!(
+        "Starting SCM, three datanodes, the Ozone Manager and the S3 gateway; that takes a minute"
+    );
+    let ozone = Ozone::start(3)?;
+    let arguments = format!("watch {}", ozone.selector());
+    eprintln!("$ borehole {arguments}");
+    let mut watch = Agent::start(&arguments)?;
+    watch.await_tracing(ozone.processes.len())?;
+    for request in ozone.s3.boto3("marked_load.py", "run 2 1")? {
+        eprintln!("{} {}: {}", request.operation, request.key, request.status);
+    }
+    // A follower stores a block once it hears that the others have it.
+    std::thread::sleep(std::time::Duration::from_secs(3));
+    let (log, drawn) = (watch.stop()?, watch.0.stdout());
+    let (background, mut requests): (Vec<_>, Vec<_>) =
+        drawn.split_terminator("\n\n").partition(|tree| tree.starts_with("os."));
+    ensure!(
+        requests
+            .iter()
+            .any(|tree| tree.starts_with("datanode.WriteChunk") && tree.contains("os.write")),
+        "the upload's traces are not whole:\n{drawn}{log}"
+    );
+    // Each tree's first line ends with its time.
+    requests.sort_by_key(|tree| {
+        tree.lines().next()?.split_whitespace().rfind(|word| word.ends_with('Z'))
+    });
+    println!("\n{}\n", requests.join("\n\n"));
+    eprint!("({} traces of background work are not shown)\n{log}", background.len());
+    Ok(())
+}
