@@ -77,7 +77,6 @@ pub struct UringOffsets {
     pub rw_address: u32,
     pub message_buffer: u32,
     pub message_flags: u32,
-    pub message_options: u32,
     pub open_slot: u32,
     pub close_descriptor: u32,
 }

@@ -22,7 +22,6 @@ use crate::{
 const FIXED_FILE: u32 = 1;
 const BUFFER_SELECT: u32 = 1 << 5;
 const SKIP_SUCCESS: u32 = 1 << 6;
-const RECEIVE_MULTISHOT: u16 = 1 << 1;
 
 /// Above any thread's id. Requests are over 128 bytes apart.
 #[inline(always)]
@@ -68,14 +67,6 @@ fn io_uring_complete(context: BtfTracePointContext) -> i32 {
 }
 
 #[inline(always)]
-fn buffer_of(request: u64, call: &Call) -> u64 {
-    match shape_of(call.number.into()).flags {
-        NO_ARGUMENT => kernel(member!(request, uring.rw_address)),
-        _ => kernel(member!(request, uring.message_buffer)),
-    }
-}
-
-#[inline(always)]
 fn submit(request: u64) -> Option<()> {
     let (pid, process) = selected()?;
     let request = as_number(request);
@@ -100,10 +91,8 @@ fn submit(request: u64) -> Option<()> {
     if !is_unknown && matches!(kind, Descriptor::Other) {
         return None;
     }
-    let is_multishot = shape.effect == effect::READ
-        && shape.flags != NO_ARGUMENT
-        && kernel::<u16>(member!(request, uring.message_options)) & RECEIVE_MULTISHOT != 0;
-    if is_multishot || flags & SKIP_SUCCESS != 0 {
+    // Where the kernel picks the buffer, it keeps no address; and some operations never complete.
+    if flags & (BUFFER_SELECT | SKIP_SUCCESS) != 0 {
         ring::count_loss(loss::URING_UNREAD);
         return None;
     }
@@ -111,7 +100,10 @@ fn submit(request: u64) -> Option<()> {
     (call.pid, call.thread, call.number) = (pid, id_of(request), number);
     call.wants = process.wants & !wants::STACKS;
     call.arguments[0] = descriptor.into();
-    call.arguments[1] = buffer_of(request, call);
+    call.arguments[1] = match shape.flags {
+        NO_ARGUMENT => kernel(member!(request, uring.rw_address)),
+        _ => kernel(member!(request, uring.message_buffer)),
+    };
     call.arguments[3] = kernel::<u32>(member!(request, uring.message_flags)).into();
     calls::note_descriptor(call, &shape, 0, kind);
     if call.wants & wants::FILES == 0 {
@@ -144,7 +136,7 @@ fn complete(context: &BtfTracePointContext, request: u64, call: &mut Call) -> Op
     Some(())
 }
 
-/// Fills in what was not known at submission: a registered or new file, and a provided buffer.
+/// Fills in what was not known at submission: a registered file, or a new one.
 #[inline(never)]
 fn settle(request: u64, call: &mut Call, result: i64) {
     let shape = shape_of(call.number.into());
@@ -167,9 +159,6 @@ fn settle(request: u64, call: &mut Call, result: i64) {
         sockets::note_positions(call);
         let at = if call.sends == 0 { &mut call.read_at } else { &mut call.write_at };
         *at = at.wrapping_sub(result.max(0) as u32);
-    }
-    if kernel::<u32>(member!(request, uring.request_flags)) & BUFFER_SELECT != 0 {
-        call.arguments[1] = buffer_of(request, call);
     }
     call.blocks = 1;
 }

@@ -5,6 +5,7 @@ so that a witness can tell whose a file or a block is.
 """
 
 import contextlib
+import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -23,10 +24,20 @@ def prepare(bucket: str) -> None:
     s3.put_object(Bucket=bucket, Key="first", Body=b"x" * 5_000)
 
 
+def put(key: str, body: bytes) -> None:
+    """A SeaweedFS that has just started fails some uploads, traced or not."""
+    for _ in range(5):
+        with contextlib.suppress(ClientError):
+            s3.put_object(Bucket=BUCKET, Key=key, Body=body)
+            return
+    raise RuntimeError(f"{key} was refused five times")
+
+
 def round_trip(index: int, size: int) -> None:
     key = f"marked-{index:06}"
-    body = (key.encode() * (size // len(key) + 1))[:size]
-    s3.put_object(Bucket=BUCKET, Key=key, Body=body)
+    # With noise between the marks, no server finds it worth compressing.
+    body = ((key.encode() + random.Random(index).randbytes(243)) * (size // 256 + 1))[:size]
+    put(key, body)
     assert s3.get_object(Bucket=BUCKET, Key=key)["Body"].read() == body
     if index % 4 == 0:
         s3.delete_object(Bucket=BUCKET, Key=key)

@@ -156,6 +156,8 @@ fn read_span(span: &Value, processes: &Value) -> Span {
         ..Span::default()
     };
     (read.served, read.failed) = (read.get("span.kind") == "server", read.get("error") == "true");
+    read.attributes
+        .insert("service.name".into(), text(&processes[text(&span["processID"])]["serviceName"]));
     read.outgoing = read.get("span.kind") == "client";
     read
 }

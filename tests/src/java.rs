@@ -4,7 +4,10 @@ use std::{fs, path::Path, process::Command};
 
 use anyhow::{Context, Result};
 
-use crate::{process::run, tools};
+use crate::{
+    process::{run, wrapped},
+    tools,
+};
 
 /// `artifact` is `group:name:version`. `versions` names the same way a list of versions to follow.
 pub fn class_path(artifact: &str, versions: Option<&str>) -> Result<String> {
@@ -45,20 +48,27 @@ pub fn write_settings(file: &Path, settings: &str) -> Result<()> {
 }
 
 /// A JVM that takes its settings from `home`, logs to standard error, and audits to `audit.log`.
-pub fn command(home: &Path, class_path: &str, main_class: &str) -> Result<Command> {
+pub fn command(
+    wrapper: &[String],
+    home: &Path,
+    class_path: &str,
+    main_class: &str,
+) -> Result<Command> {
     let log = "log4j.rootLogger=INFO,log\nlog4j.appender.log=org.apache.log4j.ConsoleAppender\n\
         log4j.appender.log.target=System.err\nlog4j.appender.log.layout=org.apache.log4j.SimpleLayout\n";
     let audit = "rootLogger.level=INFO\nrootLogger.appenderRef.audit.ref=audit\nappender.audit.type=File\n\
         appender.audit.name=audit\nappender.audit.fileName=audit.log\n";
     fs::write(home.join("log4j.properties"), log)?;
     fs::write(home.join("log4j2.properties"), audit)?;
+    // Counters are served from a cache that lasts this many seconds.
+    fs::write(home.join("hadoop-metrics2.properties"), "*.period=1\n")?;
     let opened = [
         "java.base/java.nio",
         "java.base/java.lang",
         "java.base/java.lang.reflect",
         "java.management/com.sun.jmx.mbeanserver",
     ];
-    let mut command = Command::new("java");
+    let mut command = wrapped(wrapper, "java");
     command
         .current_dir(home)
         // These make it start fast on a small machine.
@@ -69,6 +79,7 @@ pub fn command(home: &Path, class_path: &str, main_class: &str) -> Result<Comman
             "-Dlog4j.configuration=file:log4j.properties",
             "-Dlog4j.configurationFile=log4j2.properties",
         ])
+        .arg(format!("-Djava.io.tmpdir={}", home.display()))
         .env("CLASSPATH", format!("{}:{class_path}", home.display()))
         .arg(main_class);
     Ok(command)

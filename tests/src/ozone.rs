@@ -1,14 +1,16 @@
-//! A real Apache Ozone with a JVM for each role. It listens on fixed ports of every interface, so
-//! starting it gives the calling thread a network of its own.
+//! A real Apache Ozone with a JVM for each role. It listens on fixed ports of every interface.
 
-use std::{fs, path::PathBuf, process::Command};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::Value;
-use tempfile::TempDir;
 
 use crate::{
-    java,
+    java, kerberos,
     minio::BUCKET,
     process::{Running, isolate_network, output, wait_for},
     s3_client::S3Client,
@@ -48,9 +50,16 @@ impl Role {
 
 /// Gets what `Ozone::start` and freon need, while the network is still there.
 pub fn fetch() -> Result<()> {
+    crate::tools::python()?;
     [Role::Scm, Role::Datanode(1), Role::Manager, Role::Gateway, Role::Freon]
         .into_iter()
         .try_for_each(|role| role.class_path().map(drop))
+}
+
+/// Comes before starting one. It gives the calling thread a network of its own.
+pub fn prepare() -> Result<()> {
+    fetch()?;
+    isolate_network()
 }
 
 pub struct Ozone {
@@ -58,7 +67,8 @@ pub struct Ozone {
     pub s3: S3Client,
     pub datanodes: u16,
     settings: String,
-    folder: TempDir,
+    environment: Vec<(&'static str, String)>,
+    folder: PathBuf,
 }
 
 fn web_port(datanode: u16) -> u16 {
@@ -66,29 +76,50 @@ fn web_port(datanode: u16) -> u16 {
 }
 
 impl Ozone {
-    /// Returns once a key has been written, to a bucket of the usual name.
-    pub fn start(datanodes: u16) -> Result<Self> {
-        fetch()?;
-        crate::tools::python()?;
-        isolate_network()?;
-        let ozone = Self::start_here(datanodes, "")?;
-        ozone.await_bucket()?;
-        Ok(ozone)
-    }
-
-    /// In the thread's present network, with more `name=value` settings.
-    pub fn start_here(datanodes: u16, settings: &str) -> Result<Self> {
-        let mut ozone = Self {
+    /// `settings` are more `name=value` words.
+    pub fn unstarted(folder: &Path, datanodes: u16, settings: &str) -> Self {
+        let s3 = S3Client::new("http://127.0.0.1:9878");
+        Self {
             processes: Vec::new(),
-            s3: S3Client::new("http://127.0.0.1:9878"),
+            s3,
             datanodes,
             settings: settings.into(),
-            folder: tempfile::Builder::new().prefix("ozone").tempdir()?,
-        };
-        output(ozone.command(Role::Scm)?.arg("--init"))?;
+            environment: Vec::new(),
+            folder: folder.into(),
+        }
+    }
+
+    pub fn start(folder: &Path, datanodes: u16, settings: &str) -> Result<Self> {
+        Self::unstarted(folder, datanodes, settings).launched()
+    }
+
+    /// With one datanode, SASL privacy and TLS. `folder` has to hold a Kerberos realm.
+    pub fn start_secure(folder: &Path) -> Result<Self> {
+        // Its certificates leave out 127.0.0.1.
+        const ADDRESS: &str = "10.9.0.1";
+        output(Command::new("busybox").args(["ip", "address", "add", ADDRESS, "dev", "lo"]))?;
+        let mut settings = format!(
+            "ozone.security.enabled=true hadoop.security.authentication=kerberos hadoop.rpc.protection=privacy
+            hdds.grpc.tls.enabled=true hadoop.security.auth_to_local=RULE:[2:$1] hdds.datanode.hostname={ADDRESS}
+            ozone.scm.names={ADDRESS} ozone.scm.client.address={ADDRESS} ozone.om.address={ADDRESS}
+            ozone.scm.block.client.address={ADDRESS}"
+        );
+        for role in ["hdds.scm", "hdds.datanode", "ozone.om", "ozone.s3g"] {
+            let (principal, folder) = (kerberos::PRINCIPAL, folder.display());
+            settings += &format!(
+                " {role}.kerberos.principal={principal} {role}.kerberos.keytab.file={folder}/keytab"
+            );
+        }
+        Self { environment: kerberos::environment(folder), ..Self::unstarted(folder, 1, &settings) }
+            .launched()
+    }
+
+    fn launched(self) -> Result<Self> {
+        let (datanodes, mut ozone) = (self.datanodes, self);
+        ozone.run(Role::Scm, "--init")?;
         ozone.add(Role::Scm)?;
         (1..=datanodes).try_for_each(|number| ozone.add(Role::Datanode(number)))?;
-        output(ozone.command(Role::Manager)?.arg("--init"))?;
+        ozone.run(Role::Manager, "--init")?;
         ozone.add(Role::Manager)?;
         ozone.add(Role::Gateway)?;
         ozone.await_log(Role::Scm, "safe mode exit duration")?;
@@ -97,26 +128,38 @@ impl Ozone {
         Ok(ozone)
     }
 
+    /// Returns once a key has been written, to a bucket of the usual name.
     pub fn await_bucket(&self) -> Result<()> {
         self.s3.await_bucket(BUCKET)
     }
 
-    pub fn add(&mut self, role: Role) -> Result<()> {
+    /// Runs a role to its end. Ozone's clients retry for ever, so the wait has a limit.
+    pub fn run(&self, role: Role, arguments: &str) -> Result<()> {
+        let mut process = Running::start(self.command(role)?.args(arguments.split(' ')))?;
+        ensure!(process.wait().is_ok_and(|status| status.success()), "{}", process.stderr());
+        Ok(())
+    }
+
+    fn add(&mut self, role: Role) -> Result<()> {
         self.processes.push((role, Running::start(&mut self.command(role)?)?));
         Ok(())
     }
 
-    pub fn await_log(&mut self, role: Role, text: &str) -> Result<()> {
+    fn await_log(&mut self, role: Role, text: &str) -> Result<()> {
         let (_, process) =
             self.processes.iter_mut().find(|(own, _)| *own == role).context("no such role")?;
         process.wait_until(&format!("{role:?} said {text:?}"), |it| it.stderr().contains(text))
     }
 
     pub fn home(&self, role: Role) -> PathBuf {
-        self.folder.path().join(format!("{role:?}").replace(['(', ')'], "").to_lowercase())
+        self.folder.join(format!("{role:?}").replace(['(', ')'], "").to_lowercase())
     }
 
-    pub fn command(&self, role: Role) -> Result<Command> {
+    fn command(&self, role: Role) -> Result<Command> {
+        self.command_in(&[], role)
+    }
+
+    pub fn command_in(&self, wrapper: &[String], role: Role) -> Result<Command> {
         let (home, copies) = (self.home(role), self.datanodes);
         let mut settings = format!(
             "ozone.scm.names=127.0.0.1 ozone.scm.client.address=127.0.0.1 ozone.om.address=127.0.0.1
@@ -124,7 +167,7 @@ impl Ozone {
             ozone.scm.datanode.id.dir={0}/meta hdds.datanode.dir={0}/data ozone.recon.db.dir={0}/meta
             ozone.replication={copies} ozone.server.default.replication={copies}
             ozone.server.default.replication.type=RATIS hdds.scm.safemode.min.datanode={copies}
-            ozone.scm.block.size=16MB ozone.scm.container.size=1GB ozone.scm.pipeline.owner.container.count=1
+            ozone.scm.block.size=16MB ozone.scm.container.size=256MB ozone.scm.pipeline.owner.container.count=1
             hdds.datanode.volume.min.free.space=100MB hdds.datanode.volume.min.free.space.percent=0
             ozone.scm.datanode.ratis.volume.free-space.min=10MB ozone.scm.pipeline.creation.interval=3s
             hdds.heartbeat.interval=2s hdds.scm.wait.time.after.safemode.exit=1s
@@ -150,7 +193,9 @@ impl Ozone {
         java::write_settings(&home.join("ozone-site.xml"), &settings)?;
         java::write_settings(&home.join("core-site.xml"), &self.settings)?;
         let class = format!("org.apache.hadoop.{}", role.artifact_and_class().1);
-        java::command(&home, &role.class_path()?, &class)
+        let mut command = java::command(wrapper, &home, &role.class_path()?, &class)?;
+        command.envs(self.environment.clone());
+        Ok(command)
     }
 
     pub fn pid(&self, role: Role) -> u32 {

@@ -80,6 +80,10 @@ impl Spans {
             .filter(|parent| parent.trace == span.trace)
     }
 
+    pub fn linked(&self, [trace, id]: &[String; 2]) -> Option<&Span> {
+        self.by_id.get(id).map(|index| &self.all[*index]).filter(|span| span.trace == *trace)
+    }
+
     /// The span, then its ancestors.
     pub fn upwards<'a>(&'a self, span: &'a Span) -> impl Iterator<Item = &'a Span> {
         std::iter::successors(Some(span), |span| self.parent(span))

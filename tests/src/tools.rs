@@ -104,16 +104,24 @@ pub fn newest_minio() -> Result<PathBuf> {
     Ok(folder.join("minio"))
 }
 
-pub fn seaweedfs() -> Result<PathBuf> {
-    if let Some(path) = on_path("weed") {
+/// From `PATH`, else conda-forge's build.
+fn conda_program(name: &str, package: &str, version: &str) -> Result<PathBuf> {
+    if let Some(path) = on_path(name) {
         return Ok(path);
     }
-    let folder = cached("seaweedfs", |folder| {
-        run(conda_create(folder)
-            .context("put weed (4.18 or later) on PATH, or install micromamba")?
-            .arg("seaweedfs=4.18"))
+    let folder = cached(package, |folder| {
+        let missing = format!("put {name} ({version} or later) on PATH, or install micromamba");
+        run(conda_create(folder).context(missing)?.arg(format!("{package}={version}")))
     })?;
-    Ok(folder.join("bin/weed"))
+    Ok(folder.join("bin").join(name))
+}
+
+pub fn seaweedfs() -> Result<PathBuf> {
+    conda_program("weed", "seaweedfs", "4.18")
+}
+
+pub fn garage() -> Result<PathBuf> {
+    conda_program("garage", "garage", "2.2")
 }
 
 pub fn mc() -> Result<PathBuf> {

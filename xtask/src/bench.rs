@@ -5,11 +5,22 @@ use borehole_tests::{
     accuracy::{self, Transport},
     cycles,
     minio::{Minio, Options},
+    other_servers::Product,
+    ozone::{self, Ozone},
     recording::Recording,
     scale, tools,
 };
 
 use crate::{root, test};
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Servers {
+    All,
+    Minio,
+    Ozone,
+    /// SeaweedFS, Garage and Ceph's gateway
+    Others,
+}
 
 fn prepare() -> Result<()> {
     test::install_packages()?;
@@ -19,8 +30,45 @@ fn prepare() -> Result<()> {
     root::continue_with_release()
 }
 
-pub fn accuracy(requests: usize) -> Result<()> {
+pub fn accuracy(servers: Servers, requests: usize) -> Result<()> {
+    let wanted = |some| servers == Servers::All || servers == some;
+    if servers != Servers::Minio {
+        test::fetch_other_servers()?;
+    }
     prepare()?;
+    let mut shortfalls = Vec::new();
+    if wanted(Servers::Minio) {
+        shortfalls.extend(of_minio(requests)?);
+    }
+    // These take a network of their own, and an object is two or more requests.
+    if wanted(Servers::Ozone) {
+        shortfalls.extend(of_ozone(requests / 10)?);
+    }
+    for product in Product::ALL.into_iter().filter(|_| wanted(Servers::Others)) {
+        println!("== {product:?}, {} clients, under strace", accuracy::CLIENTS);
+        let (score, _) = accuracy::other_servers::measure(&product.start()?, requests / 5)?;
+        println!("{score}");
+        shortfalls.extend(score.shortfalls());
+    }
+    ensure!(shortfalls.is_empty(), "missed: {}", shortfalls.join("; "));
+    Ok(())
+}
+
+fn of_ozone(objects: usize) -> Result<Vec<String>> {
+    ozone::prepare()?;
+    let (folder, mut shortfalls) = (tempfile::tempdir()?, Vec::new());
+    let ozone = Ozone::start(folder.path(), 3, "")?;
+    ozone.await_bucket()?;
+    for (with_strace, how) in [(false, "at full speed"), (true, "under strace")] {
+        println!("== Ozone, 3 datanodes, {} writers, {how}", accuracy::ozone::WRITERS);
+        let (score, _) = accuracy::ozone::measure(&ozone, objects, with_strace)?;
+        println!("{score}");
+        shortfalls.extend(score.shortfalls());
+    }
+    Ok(shortfalls)
+}
+
+fn of_minio(requests: usize) -> Result<Vec<String>> {
     let mut shortfalls = Vec::new();
     let witnesses = [
         (false, "at full speed, judged by the keys in paths"),
@@ -35,8 +83,7 @@ pub fn accuracy(requests: usize) -> Result<()> {
         println!("{score}");
         shortfalls.extend(score.shortfalls());
     }
-    ensure!(shortfalls.is_empty(), "missed: {}", shortfalls.join("; "));
-    Ok(())
+    Ok(shortfalls)
 }
 
 pub fn analyze(spans: usize) -> Result<()> {

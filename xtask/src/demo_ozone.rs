@@ -4,7 +4,6 @@ use anyhow::{Result, ensure};
 use borehole_tests::{
     agent::Agent,
     ozone::{self, Ozone},
-    tools,
 };
 
 use crate::{root, test};
@@ -12,13 +11,15 @@ use crate::{root, test};
 pub fn run() -> Result<()> {
     test::install_java()?;
     ozone::fetch()?;
-    tools::python()?;
     root::continue_with_release()?;
 
     eprintln!(
         "Starting SCM, three datanodes, the Ozone Manager and the S3 gateway; that takes a minute"
     );
-    let ozone = Ozone::start(3)?;
+    ozone::prepare()?;
+    let folder = tempfile::tempdir()?;
+    let ozone = Ozone::start(folder.path(), 3, "")?;
+    ozone.await_bucket()?;
     let arguments = format!("watch {}", ozone.selector());
     eprintln!("$ borehole {arguments}");
     let mut watch = Agent::start(&arguments)?;

@@ -44,8 +44,10 @@ enum Server {
 
 #[derive(Subcommand)]
 enum Bench {
-    /// Compare the spans with the client's log, strace and MinIO's own trace
+    /// Compare the spans with the client's log, strace and the servers' own records
     Accuracy {
+        #[arg(value_enum, default_value_t = bench::Servers::All)]
+        servers: bench::Servers,
         #[arg(long, default_value_t = 5000)]
         requests: usize,
     },
@@ -70,7 +72,7 @@ fn main() -> anyhow::Result<()> {
         Task::Test { filter } => test::run(filter),
         Task::Ebpf { check: false } => ebpf::rebuild(),
         Task::Ebpf { check: true } => ebpf::check_build(),
-        Task::Bench(Bench::Accuracy { requests }) => bench::accuracy(requests),
+        Task::Bench(Bench::Accuracy { servers, requests }) => bench::accuracy(servers, requests),
         Task::Bench(Bench::Cycles { count }) => bench::cycles(count),
         Task::Bench(Bench::Analyze { spans }) => bench::analyze(spans),
     }

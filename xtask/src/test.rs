@@ -4,6 +4,9 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 use borehole_tests::{
+    hdfs,
+    other_servers::Product,
+    ozone::{self, Role},
     process::{self, output, wrapped},
     tools, vm,
 };
@@ -50,6 +53,14 @@ pub fn install_java() -> Result<()> {
     install_missing(&[("java", "default-jre-headless"), ("mvn", "maven"), PROGRAMS[0]])
 }
 
+/// Ozone, HDFS, Ceph, Garage and SeaweedFS.
+pub fn fetch_other_servers() -> Result<()> {
+    install_java()?;
+    install_missing(&[("radosgw", "radosgw"), ("ceph-mon", "ceph-mon"), ("ceph-osd", "ceph-osd")])?;
+    ozone::fetch()?;
+    Product::ALL.into_iter().try_for_each(|product| product.program().map(drop))
+}
+
 pub fn install_packages() -> Result<()> {
     install_missing(&PROGRAMS)?;
     let has_venv = output(Command::new("python3").args(["-c", "import ensurepip"])).is_ok();
@@ -62,7 +73,6 @@ pub fn run(filter: Option<String>) -> Result<()> {
     for fetch in [
         tools::minio,
         tools::newest_minio,
-        tools::seaweedfs,
         tools::mc,
         tools::s5cmd,
         tools::python,
@@ -71,6 +81,11 @@ pub fn run(filter: Option<String>) -> Result<()> {
         vm::kernel,
     ] {
         fetch()?;
+    }
+    fetch_other_servers()?;
+    install_missing(&[("krb5kdc", "krb5-kdc"), ("kadmin.local", "krb5-admin-server")])?;
+    for class_path in [Role::Shell.class_path(), Role::Recon.class_path(), hdfs::class_path()] {
+        class_path?;
     }
     process::run(&mut cargo("build --workspace --all-targets --locked"))?;
     let mut tests = cargo("test --workspace --locked --no-fail-fast");

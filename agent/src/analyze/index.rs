@@ -192,6 +192,8 @@ impl Analysis {
             .filter(|span| span.name.starts_with("os.open"));
         let (bucket, number) =
             (span.text(key::BUCKET), |name| span.number(name).unwrap_or(0) as f32);
+        // The work of a remote call is elsewhere, so its time would pass for waiting on a key.
+        let has_calls = tree.from(top).any(|index| tree[index].is(Rpc));
         let hash =
             |key| foldhash::quality::FixedState::default().hash_one((bucket, key)) as u32 | 1;
         let mut label = |text: Option<&str>| text.map_or(Label::NONE, |text| self.labels.of(text));
@@ -205,12 +207,20 @@ impl Analysis {
             bucket: label(bucket),
             client: label(span.text(key::CLIENT_ADDRESS)),
             user: label(span.text(key::USER)),
-            object: span.text(key::KEY).map_or(0, hash),
+            object: span.text(key::KEY).filter(|_| !has_calls).map_or(0, hash),
             drive: drive.map(|(drive, _)| drive),
             drive_time: drive.map_or(0.0, |(_, time)| time as f32),
             io_time: io_time as f32,
             client_wait: number(key::CLIENT_WAIT).min(span.took as f32),
-            bytes: number(key::REQUEST_SIZE) + number(key::RESPONSE_SIZE),
+            bytes: [
+                key::REQUEST_SIZE,
+                key::RESPONSE_SIZE,
+                key::RPC_REQUEST_SIZE,
+                key::RPC_RESPONSE_SIZE,
+            ]
+            .map(number)
+            .iter()
+            .sum(),
             opens: opens.map(Span::count).sum::<u64>().try_into().unwrap_or(u32::MAX),
             role,
             failed: span.failed,

@@ -104,14 +104,14 @@ impl Process {
         }
         self.drive_channel(id, budget, |connection, out| connection.feed(call, time, out));
         let Some(Channel { connection, .. }) = self.channels.all.get(&id) else { return false };
-        let (is_certain, holds_memory) = (connection.is_certain(), connection.memory() > 0);
+        let (is_claimed, holds_memory) = (connection.is_claimed(), connection.memory() > 0);
         if call.action == SocketAction::Closed || (holds_memory && !budget.allows_buffers()) {
             self.drop_channel(id, "memory_limit", time, budget);
         }
-        if is_certain && self.connections.contains_key(&id) {
+        if is_claimed && self.connections.contains_key(&id) {
             self.end_connection(id, "response_unseen", time, budget);
         }
-        is_certain || call.dialled
+        is_claimed || call.dialled
     }
 
     fn drive_channel(

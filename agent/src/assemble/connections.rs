@@ -34,8 +34,7 @@ impl Process {
             served.current.is_some_and(|(_, open, reader)| (open, reader) == (draft, task))
                 && self.threads.get(&task.slot) == Some(&1)
         };
-        let shares_threads = self.server.profile.is_some_and(|profile| profile.shares_threads);
-        (task.goid != 0 || (!shares_threads && is_sole())).then_some(draft)
+        (task.goid != 0 || (!self.shares_threads && is_sole())).then_some(draft)
     }
 
     pub fn socket_call(
@@ -74,6 +73,10 @@ impl Process {
         }
         if call.action == SocketAction::Received {
             self.note_draw(call);
+        } else if call.action == SocketAction::Sent && self.server.profile.is_none() {
+            // A request that moves between threads shows that none of them is its own.
+            let reader = self.connections[&call.connection].current.map(|(.., reader)| reader);
+            self.shares_threads |= reader.is_some_and(|it| it.goid == 0 && it != call.task);
         }
         self.drive(call.connection, budget, |served, out| {
             served.closed = call.action == SocketAction::Closed;

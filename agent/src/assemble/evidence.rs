@@ -110,18 +110,19 @@ impl Process {
     }
 
     fn owner_of_block(&self, call: &FileCall, block: u64) -> Option<DraftId> {
-        let moves_these_bytes = |id: &DraftId| {
+        let could_make_it = |id: &DraftId| {
             self.drafts.get(id).and_then(|draft| draft.rpc()).is_some_and(|rpc| {
                 let command = &rpc.call.command;
                 let within = command.offset.and_then(|offset| call.position.checked_sub(offset));
-                command.writes == call.call.writes()
-                    && within.is_some_and(|it| Some(it) < command.size)
+                let has_these_bytes = within.is_some_and(|within| Some(within) < command.size);
+                match call.call.moves_bytes() {
+                    true => has_these_bytes && command.writes == call.call.writes(),
+                    false => command.offset.is_some() || !call.call.opens(),
+                }
             })
         };
         let mut holders = self.holders(Clue::block_file(block), Some(call.id.start));
-        if call.call.moves_bytes() {
-            holders.retain(moves_these_bytes);
-        }
+        holders.retain(could_make_it);
         sole(holders)
     }
 

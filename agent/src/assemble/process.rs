@@ -43,6 +43,7 @@ pub struct Process {
     pub clues: Clues,
     pub journals: Journals,
     pub random: fastrand::Rng,
+    pub shares_threads: bool,
     pub reads_tls: bool,
     pub reads_rpc: bool,
     /// How many unanswered requests each plain thread has read.
@@ -66,6 +67,7 @@ impl Process {
             clues: Clues::new(),
             journals: Journals::default(),
             random,
+            shares_threads: server.profile.is_some_and(|profile| profile.shares_threads),
             reads_tls: false,
             reads_rpc: false,
             threads: HashMap::new(),

@@ -133,11 +133,15 @@ fn request_span(
     let Exchange { request, response, .. } = exchange;
     let announced = response.as_ref().and_then(|response| response.reply.server.as_deref());
     let mut routes = server.profile.into_iter().flat_map(|profile| &profile.routes);
-    let route = routes.find(|route| route.matches(request.method, &request.route, announced));
-    let table = iceberg::request(request.method, &request.route);
+    let route = routes.find(|route| {
+        route.matches(request.method, &request.route, endpoints.server_port, announced)
+    });
+    let serves_s3 = server.role.is_none_or(|role| role.serves_s3);
+    let table = iceberg::request(request.method, &request.route).filter(|_| serves_s3);
     let (name, trace_type) = match (&table, route) {
         (Some(table), _) => (table.operation, TraceType::Tables),
         (_, Some(route)) => (&*route.name, route.trace_type),
+        _ if !serves_s3 => ("web.Request", TraceType::Admin),
         _ => (request.operation, TraceType::S3),
     };
 
@@ -145,7 +149,7 @@ fn request_span(
     if let Some(table) = table {
         attributes.set_some(key::BUCKET, table.warehouse);
         attributes.set_some(key::KEY, table.subject);
-    } else if route.is_some() {
+    } else if route.is_some() || !serves_s3 {
         attributes.set_some(key::BUCKET, request.queried_bucket);
         // Only the fixed part: the rest of a path can hold a user's name or a token.
         attributes.set_some(

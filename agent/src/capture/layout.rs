@@ -127,7 +127,6 @@ fn uring_offsets(types: &KernelTypes) -> Option<UringOffsets> {
         rw_address: at("io_rw.addr")?,
         message_buffer: at("io_sr_msg.buf")?,
         message_flags: at("io_sr_msg.msg_flags")?,
-        message_options: at("io_sr_msg.flags")?,
         open_slot: at("io_open.file_slot")?,
         close_descriptor: at("io_close.fd")?,
     })

@@ -20,7 +20,7 @@ pub struct Recognise {
 pub struct Role {
     pub main_class: String,
     pub service_name: String,
-    /// TLS that it accepts is HTTPS, rather than RPC.
+    /// Otherwise its HTTP is a web interface, and TLS that it accepts is taken for RPC.
     #[serde(default)]
     pub serves_s3: bool,
 }
@@ -48,7 +48,8 @@ impl Profile {
     pub fn may_be(&self, arguments: &[String]) -> bool {
         let started_as = arguments.first().and_then(|first| Path::new(first).file_name()?.to_str());
         self.role_in(arguments).is_some()
-            || (self.recognise.go_function.is_some() && self.recognise.has_argument(arguments))
+            || (self.recognise.go_function.is_some()
+                && self.recognise.argument.as_ref().is_some_and(|it| arguments.contains(it)))
             || started_as.is_some_and(|name| self.recognise.runs(name, arguments))
     }
 }

@@ -16,16 +16,22 @@ pub struct Route {
     pub method: Option<String>,
     pub path: Option<String>,
     pub prefix: Option<String>,
-    /// The response's `Server` header.
+    pub port: Option<u16>,
+    /// The response's `Server` header, or its start and a `*`.
     pub server: Option<String>,
 }
 
 impl Route {
-    pub fn matches(&self, method: &str, path: &str, server: Option<&str>) -> bool {
+    pub fn matches(&self, method: &str, path: &str, port: u16, server: Option<&str>) -> bool {
+        let is_server = |wanted: &str| match wanted.strip_suffix('*') {
+            Some(start) => server.is_some_and(|server| server.starts_with(start)),
+            None => server == Some(wanted),
+        };
         self.method.as_deref().is_none_or(|wanted| wanted.eq_ignore_ascii_case(method))
             && self.path.as_deref().is_none_or(|wanted| wanted == path)
             && self.prefix.as_deref().is_none_or(|wanted| path.starts_with(wanted))
-            && self.server.as_deref().is_none_or(|wanted| Some(wanted) == server)
+            && self.port.is_none_or(|wanted| wanted == port)
+            && self.server.as_deref().is_none_or(is_server)
     }
 }
 
@@ -56,6 +62,7 @@ impl Api {
                 method,
                 path: Some(path).filter(|_| prefix.is_none()),
                 prefix,
+                port: None,
                 server: None,
             }
         };

@@ -2,7 +2,11 @@
 //! client's log, the keys in paths, strace and MinIO's own trace. docs/accuracy.md has the method.
 
 mod keys;
+pub mod other_servers;
+pub mod ozone;
 mod score;
+mod tally;
+mod transfers;
 mod witness;
 
 use std::{process::Command, thread::sleep, time::Duration};

@@ -18,3 +18,4 @@ mod sampling;
 mod tls;
 mod traces;
 mod types;
+mod unprofiled;

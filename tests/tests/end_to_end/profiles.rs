@@ -1,4 +1,4 @@
-//! Servers that have no built-in profile, and profiles of the user's.
+//! Profiles: the built-in ones, and the user's.
 
 use std::{fs, process::Command};
 
@@ -6,36 +6,28 @@ use anyhow::Result;
 use borehole_tests::{
     agent::{self, capture},
     minio::Minio,
-    process::{Running, isolate_network, output},
+    other_servers::Product,
+    process::{output, wait_for},
     tools, workspace,
 };
 
 use crate::errors::{assert_one_line, outcome};
 
 #[test]
-fn an_iceberg_client_gives_tables_spans_and_the_example_profile_names_seaweedfs() -> Result<()> {
-    let (weed, python, folder) = (tools::seaweedfs()?, tools::python()?, tempfile::tempdir()?);
-    // It has many listeners, on fixed ports.
-    isolate_network()?;
-    let arguments = "server -dir . -ip 127.0.0.1 -s3 -s3.iam=false -s3.port.iceberg 8181 -master.volumeSizeLimitMB 16 -volume.max 100";
-    let mut server =
-        Running::start(Command::new(&weed).args(arguments.split(' ')).current_dir(&folder))?;
-    let catalog = "http://127.0.0.1:8181";
-    server.wait_until("the catalog was ready", |_| {
-        ureq::get(format!("{catalog}/v1/config")).call().is_ok()
-    })?;
+fn an_iceberg_client_gives_tables_spans() -> Result<()> {
+    let (weed, python) = (tools::seaweedfs()?, tools::python()?);
+    let (server, catalog) = (Product::SeaweedFs.start()?, "http://127.0.0.1:8181");
+    wait_for("the catalog", || Ok(ureq::get(format!("{catalog}/v1/config")).call().ok()))?;
     let script = "echo s3tables.bucket -create -name lake -account 000000000000 | $0 shell -master 127.0.0.1:9333";
     output(Command::new("sh").args(["-c", script]).arg(&weed))?;
 
-    let (mut log, profile) = (String::new(), workspace().join("docs/examples/seaweedfs.toml"));
-    let spans = capture(server.pid(), &format!("--profile {}", profile.display()), || {
+    let mut log = String::new();
+    let spans = capture(server.pid(), "", || {
         log = output(
             Command::new(&python)
                 .arg(workspace().join("tests/clients/iceberg_client.py"))
                 .args([catalog, "lake"]),
         )?;
-        ureq::put("http://127.0.0.1:8333/photos").send("")?;
-        ureq::put("http://127.0.0.1:8333/photos/cat").send(vec![b'x'; 100_000])?;
         Ok(())
     })?;
     let lines = |names: &'static [&str]| {
@@ -56,13 +48,6 @@ fn an_iceberg_client_gives_tables_spans_and_the_example_profile_names_seaweedfs(
                 && logged.ends_with(span.get("http.response.status_code"))
         );
     }
-    let upload = spans.request("s3.PutObject", "cat").unwrap();
-    assert_eq!(upload.get("service.name"), "seaweedfs");
-    assert!(
-        spans.below(upload).any(|span| span.name == "storage.WriteVolumeNeedle"),
-        "{:#?}",
-        spans.below(upload).collect::<Vec<_>>()
-    );
     Ok(())
 }
 
@@ -105,7 +90,7 @@ fn types_lists_each_type_and_the_built_in_profile_fits_both_releases() -> Result
     let listed = output(&mut agent::command(&[], "types")?)?;
     assert_eq!(
         listed.lines().filter(|line| !line.contains("not in this version")).count(),
-        24,
+        25,
         "{listed}"
     );
     for program in [tools::minio()?, tools::newest_minio()?] {

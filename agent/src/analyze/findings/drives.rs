@@ -122,7 +122,10 @@ pub fn slow<'a>(analysis: &'a Analysis, competing: &[Suspicion<'a>]) -> Vec<Susp
     let of_drive = |(id, drive): (DriveId, &'a Drive)| {
         let suspects = drive.calls.iter().filter(|(_, own)| own.from(SLOW_CALL.0).1 >= ENOUGH.1);
         let lags = suspects.filter_map(|(call, own)| {
-            let peers = by_call[call.as_str()].iter().filter(|(other, _)| *other != id);
+            // A drive that is known only by its device holds logs rather than data.
+            let is_folder = |id: DriveId| analysis.drives[id].path.starts_with('/');
+            let is_peer = |other: DriveId| other != id && is_folder(other) == is_folder(id);
+            let peers = by_call[call.as_str()].iter().filter(|(other, _)| is_peer(*other));
             lag(call, own, &peers.map(|(_, peer)| *peer).collect::<Vec<_>>())
         });
         let lag = lags.max_by(|a, b| a.slow.1.total_cmp(&b.slow.1))?;

@@ -17,7 +17,8 @@ pub fn row(block: u64) -> Clue {
     Clue::of(("row", block))
 }
 
-pub fn command(request: Message) -> Command {
+/// `call_id` is that of Ratis's client.
+pub fn command(request: Message, call_id: u64) -> Command {
     let number = request.number(1).unwrap_or(0);
     let (id, chunk): (&[u64], &[u64]) = match number {
         PUT_BLOCK => (&[12, 1, 1], &[0]),
@@ -33,8 +34,10 @@ pub fn command(request: Message) -> Command {
     };
     let (container, block, chunk) =
         (request.number(3), request.at(id).number(2), request.at(chunk));
-    let (offset, size) = (chunk.number(2), chunk.number(3).or(request.at(&[12, 1]).number(5)));
-    let is_last = request.at(&[12]).number(2);
+    let (offset, size) = (chunk.number(2), chunk.number(3));
+    // Only the call's id tells one PutBlock from the next. In a log entry that follows the
+    // command, so it is not used for one whose last field was too far in to be kept.
+    let call_id = request.at(&[12]).number(2).map(|_| call_id);
     let stores = matches!(number, PUT_BLOCK | PUT_SMALL_FILE) || request.at(&[17]).get(4).is_some();
     Command {
         container,
@@ -43,7 +46,7 @@ pub fn command(request: Message) -> Command {
         size,
         writes: matches!(number, WRITE_CHUNK | PUT_SMALL_FILE),
         is_stream: number == READ_BLOCK,
-        logged_as: Some(Clue::of((number, container, block, offset, size, is_last))),
+        logged_as: Some(Clue::of((number, container, block, offset, size, call_id))),
         stored_as: block.filter(|_| stores).map(row),
         sent_for: block.map(grant),
         ..envelope(request, &names::DATANODE_COMMANDS)
@@ -51,6 +54,6 @@ pub fn command(request: Message) -> Command {
 }
 
 pub fn reply(reply: Message) -> Reply {
-    let size = reply.at(&[12, 1]).number(5);
+    let size = reply.at(&[11, 1]).number(2).or(reply.at(&[12, 1]).number(5));
     Reply { size, ..status(reply.number(3), &names::DATANODE_RESULTS) }
 }

@@ -77,7 +77,7 @@ pub fn may_start(start: Message) -> bool {
 pub fn command(service: Service, request: Message, call_id: u64) -> Command {
     match service {
         Service::Manager => manager::command(request, call_id),
-        Service::Datanode => datanode::command(request),
+        Service::Datanode => datanode::command(request, call_id),
         Service::RatisClient => ratis::client_command(request),
         Service::RatisAppend => ratis::heartbeat(),
         _ => scm::command(service, request),

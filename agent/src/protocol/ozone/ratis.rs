@@ -55,7 +55,7 @@ pub fn client_command(request: Message) -> Command {
         Message(&rest[..rest.len().min(u32::from_be_bytes(*length) as usize)])
     });
     match header.filter(|header| Service::of_shape(*header) == Some(Service::Datanode)) {
-        Some(header) => datanode::command(header),
+        Some(header) => datanode::command(header, request.at(&[1]).number(4).unwrap_or(0)),
         None => Command { name: "ratis.Request".into(), ..Command::default() },
     }
 }
@@ -88,10 +88,10 @@ pub fn heartbeat() -> Command {
 /// The command in a log entry. Entries that are Ratis's own bookkeeping have none.
 pub fn logged(entry: Message) -> Option<Command> {
     let (inner, log_index) = (entry.get(3)?, entry.number(2));
-    let data = inner.at(&[1]);
+    let (data, call_id) = (inner.at(&[1]), inner.number(15).unwrap_or(0));
     let command = match Service::of_shape(data) {
-        Some(Service::Datanode) => datanode::command(data),
-        Some(Service::Manager) => manager::command(data, inner.number(15).unwrap_or(0)),
+        Some(Service::Datanode) => datanode::command(data, call_id),
+        Some(Service::Manager) => manager::command(data, call_id),
         _ => Command { name: APPEND.into(), ..Command::default() },
     };
     Some(Command { log_index, sent_for: command.logged_as, is_run_by_replier: false, ..command })

@@ -48,8 +48,9 @@ impl Connection {
         Self { may_be_tls, ..Self::default() }
     }
 
-    pub fn is_certain(&self) -> bool {
-        self.wire != Wire::Unknown
+    /// Whether it is taken for RPC, to the exclusion of HTTP.
+    pub fn is_claimed(&self) -> bool {
+        self.wire != Wire::Unknown || (self.may_be_tls && self.looks_like_tls[1])
     }
 
     pub fn memory(&self) -> usize {

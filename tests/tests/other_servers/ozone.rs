@@ -1,0 +1,266 @@
+//! A real Apache Ozone, with each role in a JVM of its own.
+
+use std::{collections::BTreeSet, process::Command};
+
+use anyhow::Result;
+use borehole_tests::{
+    accuracy,
+    agent::{self, Agent},
+    collector::Collector,
+    jaeger::Jaeger,
+    kerberos,
+    memory_folder::MemoryFolder,
+    ozone::{self, Ozone, Role},
+    process::{Running, wait_for},
+    recording::Recording,
+    slow_drive::SlowDrive,
+    spans::{Span, Spans},
+    tools,
+};
+
+fn trace(ozone: &Ozone, arguments: &str) -> Result<Agent> {
+    let mut agent = Agent::start(&format!("{arguments} {}", ozone.selector()))?;
+    agent.await_tracing(ozone.processes.len())?;
+    Ok(agent)
+}
+
+fn named<'a>(spans: &'a Spans, name: &'a str) -> impl Iterator<Item = &'a Span> {
+    spans.all.iter().filter(move |span| span.name == name)
+}
+
+/// One cluster serves all of these, since starting it takes a minute.
+#[test]
+fn three_datanodes_are_traced_rightly_sampled_and_diagnosed() -> Result<()> {
+    let _turn = crate::turn();
+    ozone::prepare()?;
+    let folder = MemoryFolder::mount()?;
+    let drives =
+        [1, 2, 3].map(|node| SlowDrive::mount(&folder.path().join(format!("datanode{node}"))));
+    let drives = drives.into_iter().collect::<Result<Vec<_>>>()?;
+    let ozone = Ozone::start(folder.path(), 3, "")?;
+    ozone.await_bucket()?;
+    agrees_with_every_witness(&ozone)?;
+    rules_and_redaction_apply(&ozone)?;
+    names_a_slow_drive(&ozone, &drives[1])
+}
+
+fn agrees_with_every_witness(ozone: &Ozone) -> Result<()> {
+    let (score, spans) = accuracy::ozone::measure(ozone, 24, true)?;
+    println!("{score}");
+    assert_eq!((score.shortfalls(), spans.dangling()), (vec![], 0));
+    let lineages: BTreeSet<_> = (spans.all.iter())
+        .map(|span| format!("{}: {}", span.get("service.name"), spans.lineage(span)))
+        .collect();
+    for expected in [
+        "HddsDatanodeService: web.Request",
+        "S3gateway: s3.PutObject > om.CreateKey",
+        "S3gateway: s3.PutObject > ratis.Watch",
+        "S3gateway: s3.GetObject > datanode.ReadChunk",
+        "OzoneManager: om.CreateKey > scm.AllocateScmBlock",
+        "OzoneManager: om.CommitKey > os.fdatasync",
+        "StorageContainerManager: scm.AllocateScmBlock",
+        "HddsDatanodeService: datanode.WriteChunk > ratis.AppendEntries",
+        "HddsDatanodeService: datanode.WriteChunk > os.fdatasync > disk.write",
+        "HddsDatanodeService: datanode.ReadChunk > os.readv",
+    ] {
+        assert!(lineages.contains(expected), "{expected} is not in {lineages:#?}");
+    }
+    assert_eq!(named(&spans, "ratis.Heartbeat").count(), 0);
+
+    let commit =
+        named(&spans, "om.CommitKey").find(|it| it.get("aws.s3.key") == "marked-000001").unwrap();
+    assert_eq!(
+        commit.line(&["ozone.volume", "aws.s3.bucket", "borehole.bytes"]),
+        "om.CommitKey s3v photos 70001"
+    );
+    let mut chunks =
+        named(&spans, "datanode.WriteChunk").filter(|it| it.get("borehole.bytes") == "70001");
+    let ids = |span: &Span| {
+        ["ozone.container.id", "ozone.block.id"].map(|name| span.get(name).parse::<u64>().unwrap())
+    };
+    assert_eq!(ids(chunks.next().unwrap()), ids(commit));
+    let missing = named(&spans, "om.GetKeyInfo")
+        .filter(|it| it.served && it.get("error.type") == "KEY_NOT_FOUND");
+    assert_eq!(missing.map(|span| span.failed).collect::<Vec<_>>(), [false; 6]);
+
+    let shared: Vec<_> = named(&spans, "os.fdatasync").filter(|it| !it.links.is_empty()).collect();
+    assert!(shared.iter().any(|sync| sync.links.len() > 1));
+    for sync in shared {
+        let links_back = |link| {
+            spans.linked(link).unwrap().links.contains(&[&sync.trace, &sync.id].map(String::clone))
+        };
+        assert!(sync.parent.is_empty() && sync.links.iter().all(links_back), "{sync:?}");
+    }
+    Ok(())
+}
+
+fn rules_and_redaction_apply(ozone: &Ozone) -> Result<()> {
+    let collector = Collector::start()?;
+    let rules = "--sample-rate 0 --span-sampling CommitKey:1,WriteChunk:1,SendHeartbeat:1";
+    let mut agent =
+        trace(ozone, &format!("proxy --endpoint {} {rules} --redact all=drop", collector.url))?;
+    ozone.s3.boto3("marked_load.py", "run 3 1")?;
+    wait_for("a heartbeat, and the followers' chunks", || {
+        let spans = collector.spans();
+        let served = |name| named(&spans, name).filter(|span| span.served).count();
+        Ok((served("scm.SendHeartbeat") > 0 && served("datanode.WriteChunk") == 9).then_some(()))
+    })?;
+    agent.stop()?;
+    let spans = collector.spans();
+    let roots: BTreeSet<_> = spans.all.iter().map(|span| &*spans.root(span).name).collect();
+    // A sync that serves several calls goes by the rate.
+    assert_eq!(roots, ["datanode.WriteChunk", "om.CommitKey", "scm.SendHeartbeat"].into());
+    assert!(
+        !["marked-", "photos", "s3v", "borehole-user"].iter().any(|name| collector.has_seen(name))
+    );
+    Ok(())
+}
+
+fn names_a_slow_drive(ozone: &Ozone, drive: &SlowDrive) -> Result<()> {
+    let recording = Recording::reserve()?;
+    let mut agent = trace(ozone, &format!("record -o {recording}"))?;
+    drive.set_delay(30);
+    agent.stop_after(|| ozone.s3.boto3("marked_load.py", "run 7 1").map(drop))?;
+    drive.set_delay(0);
+    let findings = recording.analyze("")?["findings"].take();
+    let subject = format!("[{}]:{}", ozone.pid(Role::Datanode(2)), drive.device);
+    assert!(
+        findings[0]["cause"] == "slow-drive"
+            && findings[0]["subject"].as_str().unwrap().ends_with(&subject),
+        "{findings:#}"
+    );
+    Ok(())
+}
+
+#[test]
+fn with_ozones_own_tracing_on_the_spans_land_under_its_spans_in_jaeger() -> Result<()> {
+    let _turn = crate::turn();
+    tools::jaeger()?;
+    ozone::prepare()?;
+    let (jaeger, folder) = (Jaeger::start(None)?, tempfile::tempdir()?);
+    let settings = format!("ozone.tracing.enabled=true ozone.tracing.endpoint={}", jaeger.grpc_url);
+    let ozone = Ozone::start(folder.path(), 1, &settings)?;
+    ozone.await_bucket()?;
+    // Tracing is off in this file's terms, so Borehole only follows callers.
+    let site = folder.path().join("off.xml");
+    borehole_tests::java::write_settings(
+        &site,
+        &format!("ozone.tracing.endpoint={}", jaeger.grpc_url),
+    )?;
+    let control = folder.path().join("control");
+    let _agent = trace(
+        &ozone,
+        &format!("run --ozone-site {} --control {}", site.display(), control.display()),
+    )?;
+    ozone.s3.boto3("marked_load.py", "run 2 1")?;
+    // An application with a trace of its own, on ofs://.
+    let freon = "dfsg --path ofs://127.0.0.1/apps/files -n 1 -t 1 --size 12345 --prefix app";
+    ozone.run(Role::Freon, freon)?;
+
+    let is_ours = |span: &Span| !span.get("borehole.type").is_empty();
+    for (service, size) in [("S3gateway", "70001"), ("freon", "12345")] {
+        let is_whole = |spans: &Spans| {
+            let is_write = |it: &&Span| {
+                it.get("file.path").ends_with(".block")
+                    && it.get("borehole.bytes") == size
+                    && it.name == "os.write"
+            };
+            let write = spans.all.iter().find(is_write)?;
+            let root = Some(spans.root(write)).filter(|it| !is_ours(it) && it.parent.is_empty())?;
+            let below: BTreeSet<_> = spans
+                .below(root)
+                .filter(|it| is_ours(it) && it.served)
+                .map(|it| &*it.name)
+                .collect();
+            let expected = [
+                "scm.AllocateScmBlock",
+                "datanode.WriteChunk",
+                "datanode.PutBlock",
+                "om.CommitKey",
+            ];
+            (root.get("service.name") == service
+                && expected.iter().all(|name| below.contains(name)))
+            .then_some(())
+        };
+        let found =
+            wait_for(&format!("{service}'s trace"), || Ok(is_whole(&jaeger.spans(service)?)));
+        let spans = jaeger.spans(service)?;
+        assert!(
+            found.is_ok(),
+            "{:#?}",
+            spans.all.iter().map(|it| spans.lineage(it)).collect::<BTreeSet<_>>()
+        );
+    }
+    let spans = jaeger.spans("S3gateway")?;
+    let upload = spans.request("s3.PutObject", "marked-000001").unwrap();
+    let calls = spans.all.iter().filter(|it| {
+        it.trace == upload.trace && it.is("RPC") && it.outgoing && it.name == "om.CreateKey"
+    });
+    assert_eq!(calls.map(|it| spans.parent(it).map(is_ours)).collect::<Vec<_>>(), [Some(false)]);
+    Ok(())
+}
+
+#[test]
+fn encrypted_calls_give_time_and_bytes_by_peer_and_the_file_calls_still_come() -> Result<()> {
+    const SIZE: u64 = 3_000_000;
+    let _turn = crate::turn();
+    ozone::prepare()?;
+    let folder = tempfile::tempdir()?;
+    let _realm = kerberos::start(folder.path())?;
+    let (ozone, collector) = (Ozone::start_secure(folder.path())?, Collector::start()?);
+    let mut agent = trace(&ozone, &format!("proxy --endpoint {}", collector.url))?;
+    let freon = format!("ockg -n 1 -t 1 --size {SIZE}");
+    let log = agent.stop_after(|| ozone.run(Role::Freon, &freon))?;
+
+    let spans = collector.spans();
+    let calls: BTreeSet<_> =
+        spans.of_type("RPC").map(|it| it.line(&["borehole.incomplete"])).collect();
+    assert_eq!(calls, ["rpc.Encrypted encrypted".to_owned()].into(), "{log}");
+    let sum = |port: &str, system: &str, name: &str| {
+        let is_there = |it: &&Span| {
+            it.served && it.get("server.port") == port && it.get("rpc.system.name") == system
+        };
+        spans
+            .of_type("RPC")
+            .filter(is_there)
+            .map(|it| it.get(name).parse().unwrap_or(0))
+            .sum::<u64>()
+    };
+    let received = sum("20011", "", "borehole.request_bytes");
+    assert!((SIZE..SIZE + SIZE / 20).contains(&received), "{received}");
+    for name in ["borehole.request_bytes", "borehole.response_bytes", "borehole.busy_ns"] {
+        assert!(sum("9862", "hadoop_rpc", name) > 0, "{name}");
+    }
+    let written = named(&spans, "os.write").filter(|it| it.get("file.path").ends_with(".block"));
+    assert_eq!(written.map(|it| it.get("borehole.bytes")).collect::<Vec<_>>(), [SIZE.to_string()]);
+    assert!(spans.all.iter().any(|it| spans.lineage(it) == "os.fdatasync > disk.write"));
+    assert!(!log.contains("tls_connection"), "{log}");
+    Ok(())
+}
+
+#[test]
+fn clients_and_recon_are_found_without_a_selector() -> Result<()> {
+    let _turn = crate::turn();
+    let roles = [(Role::Freon, "ockg -n 1"), (Role::Shell, "volume list"), (Role::Recon, "")];
+    roles.iter().try_for_each(|(role, _)| role.class_path().map(drop))?;
+    ozone::prepare()?;
+    let folder = tempfile::tempdir()?;
+    let ozone = Ozone::unstarted(folder.path(), 1, "");
+    let mut namespace = Running::start(
+        Command::new("unshare").args("--pid --fork --kill-child --mount-proc sleep 600".split(' ')),
+    )?;
+    namespace.wait_until("it had a PID namespace", |it| {
+        std::fs::read_to_string(format!("/proc/{}/comm", it.pid()))
+            .is_ok_and(|name| name == "sleep\n")
+    })?;
+    let inside = format!("nsenter --pid --mount --wd=. --target {}", namespace.pid());
+    let inside: Vec<_> = inside.split(' ').map(String::from).collect();
+    let mut agent = Running::start(&mut agent::command(&inside, "watch --type rpc")?)?;
+    agent.wait_until("it looked for servers", |it| it.stderr().contains("no server found"))?;
+    for ((role, arguments), name) in roles.into_iter().zip(["freon", "shell", "Recon"]) {
+        let _process =
+            Running::start(ozone.command_in(&inside, role)?.args(arguments.split_whitespace()))?;
+        agent.wait_until(name, |it| it.stderr().contains(&format!("tracing {name} (pid")))?;
+    }
+    Ok(())
+}
