@@ -12,7 +12,7 @@ use serde_json::Value;
 use crate::{
     java, kerberos,
     minio::BUCKET,
-    process::{Running, isolate_network, output, wait_for},
+    process::{Running, isolate_network, output},
     s3_client::S3Client,
 };
 
@@ -213,15 +213,25 @@ impl Ozone {
         Ok(fs::read_to_string(self.home(Role::Manager).join("audit.log"))?)
     }
 
-    /// How often a datanode says that it has run each of these commands.
+    /// How often a datanode says that it has been asked for each of these commands.
     pub fn counters<const N: usize>(&self, datanode: u16, commands: [&str; N]) -> Result<[u64; N]> {
-        let query = "jmx?qry=Hadoop:service=HddsDatanode,name=StorageContainerMetrics";
-        let url = format!("http://127.0.0.1:{}/{query}", web_port(datanode));
-        wait_for("a datanode's counters", || {
-            let answer: Value =
-                serde_json::from_reader(ureq::get(&url).call()?.into_body().into_reader())?;
-            let counts = commands.map(|name| answer["beans"][0][format!("num{name}")].as_u64());
-            Ok(counts.iter().all(Option::is_some).then(|| counts.map(Option::unwrap_or_default)))
-        })
+        let url = format!(
+            "http://127.0.0.1:{}/jmx?qry=Hadoop:service=HddsDatanode,*",
+            web_port(datanode)
+        );
+        let answer: Value =
+            serde_json::from_reader(ureq::get(&url).call()?.into_body().into_reader())?;
+        let sum = |bean: &str, name: &str| {
+            let is_wanted = |it: &&Value| it["name"].as_str().is_some_and(|own| own.contains(bean));
+            let beans = answer["beans"].as_array().into_iter().flatten().filter(is_wanted);
+            beans.filter_map(|it| it[name].as_u64()).sum::<u64>()
+        };
+        // A leader asks itself for a chunk that a slow follower still needs.
+        let own = |name| {
+            if name == "ReadChunk" { sum("CSMMetrics", "NumReadStateMachineMissCount") } else { 0 }
+        };
+        Ok(commands.map(|name| {
+            sum("StorageContainerMetrics", &format!("num{name}")).saturating_sub(own(name))
+        }))
     }
 }

@@ -112,7 +112,7 @@ impl Process {
                     .get(&group_of(&self.lineage.last_place(call.task), call.task))
                     .copied()
             };
-            self.request_of(call.task, call.context, call.start).or_else(in_background)
+            self.owner_of_unfinished(call).map(|(owner, _)| owner).or_else(in_background)
         });
         let waiting = waiting.chain(self.outgoing.values().filter_map(|open| open.draft));
         let waiting: HashSet<_> = waiting.chain(self.blocks.awaited(now, BLOCK_PATIENCE)).collect();

@@ -53,6 +53,13 @@ pub fn run(selectors: Selectors, links: &[Link]) -> ExitCode {
                 .map(|count| format!(" (at most {count} instructions verified)"));
             format!("{kernel} accepts the probes{}", verified.unwrap_or_default())
         });
+        if probes.as_ref().is_some_and(|(probes, _)| !probes.traces_uring) {
+            report.line(
+                "note",
+                "io_uring",
+                "its operations are not traced on this kernel; Linux 6.1 has what that needs",
+            );
+        }
     } else {
         report.line("skip", "kernel", format!("{kernel} was not tried; fix the above first"));
     }
@@ -84,9 +91,20 @@ fn check_server(report: &mut Report, found: &Found, probes: Option<&mut Probes>)
         format!("{title}: S3 spans work, but file calls will not be under them: {cause}")
     };
     let seen = match (&*server.program, server.go().map(|go| &go.runtime)) {
-        (Err(BinaryError::NotGo), _) => {
-            Ok("S3, with OS and Disk under a request while one thread serves it alone".to_owned())
-        }
+        (Err(BinaryError::NotGo), _) => Ok(String::from(match server.profile {
+            Some(_) if server.speaks_rpc => {
+                "RPC and any S3, with OS and Disk under the call that they name; encrypted RPC gives only time and bytes"
+            }
+            Some(profile) if profile.shares_threads => {
+                "S3, with OS and Disk apart from the requests, since its threads serve many at once"
+            }
+            _ if server.speaks_rpc => {
+                "S3 and RPC, with OS and Disk under a request that one thread serves alone, or whose key is in the path"
+            }
+            _ => {
+                "S3, with OS and Disk under a request that one thread serves alone, or whose key is in the path"
+            }
+        })),
         (Err(error @ BinaryError::Layout(_)), _) | (_, Some(Err(error))) => {
             Err(unlinked(&format!("{error}; upgrade borehole")))
         }

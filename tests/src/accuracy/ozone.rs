@@ -50,6 +50,7 @@ pub fn measure(ozone: &Ozone, objects: usize, with_strace: bool) -> Result<(Scor
     let transfers = strace.map(Strace::finish).transpose()?;
     let (said, spans) = (agent.stop()?, collector.spans());
 
+    const STATUS: &str = "rpc.response.status_code";
     let served = || spans.of_type("RPC").filter(|span| span.served);
     let audit_log = ozone.audit_log()?;
     let audited = audit_log[audited_before..].lines().filter_map(|line| {
@@ -65,8 +66,10 @@ pub fn measure(ozone: &Ozone, objects: usize, with_strace: bool) -> Result<(Scor
                 (after[node][it] - before[node][it]) as usize,
             )
         });
-    let of_blocks = served().filter(|span| COUNTED.iter().any(|name| span.name.ends_with(name)));
-    const STATUS: &str = "rpc.response.status_code";
+    // A follower that cannot take an entry yet does not run it, and is sent it again.
+    let of_blocks = served()
+        .filter(|span| span.get(STATUS) != "INCONSISTENCY")
+        .filter(|span| COUNTED.iter().any(|name| span.name.ends_with(name)));
     let mut tallies = vec![
         Tally::of_requests(&log, &spans),
         Tally::compare(

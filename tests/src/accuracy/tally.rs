@@ -35,7 +35,10 @@ impl Tally {
         let (mut tally, mut counts) = (Self::new(what, 1.0, 0.0), HashMap::<_, [u64; 2]>::new());
         witnessed.for_each(|thing| counts.entry(thing).or_default()[0] += 1);
         spans.for_each(|thing| counts.entry(thing).or_default()[1] += 1);
-        for [witnessed, spans] in counts.into_values() {
+        for (thing, [witnessed, spans]) in counts {
+            if witnessed != spans {
+                eprintln!("{thing}: {witnessed} witnessed, {spans} spans");
+            }
             tally.all += witnessed;
             tally.right += witnessed.min(spans);
             tally.wrong += spans.saturating_sub(witnessed);

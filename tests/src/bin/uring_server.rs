@@ -100,14 +100,12 @@ impl Ring {
             let Some((head, body)) = request.split_once("\r\n\r\n") else { return Ok(()) };
             let path = head.split(' ').nth(1).context("no path")?;
             way = path.split('/').nth(1).context("no bucket")?.into();
-            match &*way {
-                "hang-up" => return Ok(()),
-                // With no buffers provided, this ends at once.
-                // SAFETY: it points to nothing.
-                "multishot" => {
-                    _ = unsafe { self.run(&[opcode::RecvMulti::new(Fd(socket), 9).build()]) }
-                }
-                _ => {}
+            if way == "hang-up" {
+                return Ok(());
+            }
+            if way == "multishot" {
+                // SAFETY: it points to nothing. With no buffers provided, it ends at once.
+                let _ = unsafe { self.run(&[opcode::RecvMulti::new(Fd(socket), 9).build()]) };
             }
             fs::create_dir_all(format!("{folder}/{way}"))?;
             let held = self.store(&format!("{folder}{path}"), body.as_bytes())?;

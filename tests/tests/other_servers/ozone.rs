@@ -231,8 +231,12 @@ fn encrypted_calls_give_time_and_bytes_by_peer_and_the_file_calls_still_come() -
     for name in ["borehole.request_bytes", "borehole.response_bytes", "borehole.busy_ns"] {
         assert!(sum("9862", "hadoop_rpc", name) > 0, "{name}");
     }
-    let written = named(&spans, "os.write").filter(|it| it.get("file.path").ends_with(".block"));
-    assert_eq!(written.map(|it| it.get("borehole.bytes")).collect::<Vec<_>>(), [SIZE.to_string()]);
+    let write =
+        named(&spans, "os.write").find(|it| it.get("file.path").ends_with(".block")).unwrap();
+    assert_eq!(
+        write.get("borehole.bytes"),
+        std::fs::metadata(write.get("file.path"))?.len().to_string()
+    );
     assert!(spans.all.iter().any(|it| spans.lineage(it) == "os.fdatasync > disk.write"));
     assert!(!log.contains("tls_connection"), "{log}");
     Ok(())

@@ -1,3 +1,5 @@
+mod calls;
+
 use borehole_common::policy::DETAILED;
 use bytemuck::Zeroable;
 
@@ -12,6 +14,8 @@ use crate::{
 };
 
 const MILLISECOND: u64 = 1_000_000;
+/// Connections from this number on are those that the server made.
+const DIALLED: u32 = 1 << 20;
 const FUNCTIONS: [&str; 10] = [
     "(*erasureServerPools).PutObject",
     "(*xlStorage).CreateFile",
@@ -38,6 +42,8 @@ struct Scene {
     positions: BTreeMap<u32, (u32, u32)>,
     goroutines: u64,
     draw: u64,
+    /// Of the next file call.
+    position: u64,
 }
 
 fn mark_of(function: &str) -> &'static profile::Mark {
@@ -95,6 +101,7 @@ impl Scene {
             positions: BTreeMap::new(),
             goroutines: 1000,
             draw: DETAILED,
+            position: 0,
         }
     }
 
@@ -109,10 +116,20 @@ impl Scene {
     }
 
     fn socket(&mut self, task: Task, connection: u32, action: SocketAction, text: &str) -> Actor {
+        self.transfer(task, connection, action, text.as_bytes())
+    }
+
+    fn transfer(
+        &mut self,
+        task: Task,
+        connection: u32,
+        action: SocketAction,
+        data: &[u8],
+    ) -> Actor {
         let (read, written) = self.positions.entry(connection).or_default();
-        let (read_at, write_at, length) = (*read, *written, text.len() as u32);
+        let (read_at, write_at, length) = (*read, *written, data.len() as u32);
         *if action == SocketAction::Sent { written } else { read } += length;
-        let (peer, data) = (([127, 0, 0, 1], connection as u16).into(), text.as_bytes());
+        let peer = ([127, 0, 0, 1], connection as u16).into();
         self.feed(Body::Socket(SocketCall {
             task,
             draw: Draw(self.draw),
@@ -122,7 +139,7 @@ impl Scene {
             action,
             starts_call: true,
             encrypted: false,
-            dialled: false,
+            dialled: connection >= DIALLED,
             waiting_since: None,
             read_at,
             write_at,
@@ -174,7 +191,7 @@ impl Scene {
         let (call, stack) = (syscalls::by_number(number as u32).unwrap(), frames(functions));
         let (Actor(task, context), path, stack) = (actor, Some(path.into()), Stack(&stack));
         self.feed(Body::File(FileCall {
-            position: 0,
+            position: self.position,
             id,
             task,
             context,
