@@ -17,6 +17,7 @@ macro_rules! losses {
 
 losses! {
     RingFull "ring_full",
+    RingCrowded "ring_crowded",
     ProbeSkipped "probe_skipped",
     ThreadTableFull "thread_table_full",
     TaskTableFull "task_table_full",

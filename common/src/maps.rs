@@ -23,7 +23,8 @@ pub mod loss {
     pub const TASK_TABLE_FULL: u32 = 2;
     pub const TLS_UNPLACED: u32 = 3;
     pub const URING_UNREAD: u32 = 4;
-    pub const COUNT: u32 = 5;
+    pub const RING_CROWDED: u32 = 5;
+    pub const COUNT: u32 = 6;
 }
 
 /// A selected process. The offsets are 0 unless it is a Go program.

@@ -154,7 +154,7 @@ fn sys_exit_continued(context: BtfTracePointContext) -> i32 {
 fn continue_or_flush(context: &BtfTracePointContext, record: &mut sockets::Record) {
     if setting!(has_tail_calls) != 0 && record.has_more_to_copy() {
         // SAFETY: nothing here needs dropping. It returns once the kernel's limit is reached.
-        let _ = unsafe { CONTINUATION.tail_call(context, 0) };
+        unsafe { CONTINUATION.tail_call(context, 0) };
     }
     sockets::flush(record);
 }

@@ -3,7 +3,7 @@
 
 use borehole_common::{
     events::{Context, SocketEvent, action, kind},
-    maps::{Call, wants},
+    maps::{Call, loss, wants},
     settings::{CallShape, NO_ARGUMENT, Operand, buffer, effect},
 };
 use bytemuck::{Pod, Zeroable};
@@ -152,7 +152,7 @@ fn describe(call: &Call, workspace: &mut Workspace, end: u64, result: i64) {
         aim(call, record, shape.buffer, length);
         let contiguous = fresh(&record.source_length).min(length.into());
         let traffic = Traffic { length, address: record.source, contiguous };
-        let (draw, window) =
+        let (draw, mut window) =
             turns::advance(call, &traffic, &mut workspace.scan).unwrap_or_default();
         record.event.draw = draw;
         record.unreported = length.into();
@@ -160,7 +160,10 @@ fn describe(call: &Call, workspace: &mut Workspace, end: u64, result: i64) {
         if window == turns::WHOLE && sends && call.blocks == 0 {
             record.event.header.time = call.start;
         }
-        let window = if window == turns::WHOLE && ring::is_crowded() { 0 } else { window };
+        if window == turns::WHOLE && length > PIECE as u32 && ring::is_crowded() {
+            ring::count_loss(loss::RING_CROWDED);
+            window = 0;
+        }
         if matches!(shape.buffer, buffer::FLAT | buffer::VECTOR | buffer::MESSAGE) {
             record.wanted = length.min(window.max(PIECE as u32)).into();
         }

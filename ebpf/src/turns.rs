@@ -49,6 +49,10 @@ struct Turn {
 #[map]
 static TURNS: LruHashMap<u32, Turn> = LruHashMap::with_max_entries(32_768, 0);
 
+/// Connections of an RPC server on which the agent finds nothing to read.
+#[map]
+static SPARED: LruHashMap<u32, u8> = LruHashMap::with_max_entries(16_384, 0);
+
 /// The bytes that a call moved, and the first of its buffers.
 pub struct Traffic {
     pub length: u32,
@@ -136,7 +140,8 @@ pub fn advance(call: &Call, traffic: &Traffic, scan: &mut Scan) -> Option<(u64, 
     let turn = known_or_new(call.connection)?;
     if call.wants & wants::RPC != 0 && may_carry_rpc(turn, call, traffic) {
         turn.draw = sampling::draw(0);
-        return Some((turn.draw, WHOLE));
+        let is_spared = SPARED.get_ptr(call.connection).is_some();
+        return Some((turn.draw, if is_spared { 0 } else { WHOLE }));
     }
     if turn.framed != 0 {
         let is_data =
@@ -162,11 +167,17 @@ pub fn advance(call: &Call, traffic: &Traffic, scan: &mut Scan) -> Option<(u64, 
 #[inline(never)]
 fn may_carry_rpc(turn: &mut Turn, call: &Call, traffic: &Traffic) -> bool {
     if turn.unframed_turns < 2 && turn.sends != u32::from(call.sends) {
-        let is_unframed = match &user::<[u8; 4]>(traffic.address) {
-            b"GET " | b"PUT " | b"POST" | b"HEAD" | b"DELE" | b"OPTI" | b"HTTP" => true,
-            [0x14..=TLS_APPLICATION_DATA, 3, 1..=3, _] => true,
-            _ => false,
-        };
+        let is_unframed = matches!(
+            &user::<[u8; 4]>(traffic.address),
+            b"GET "
+                | b"PUT "
+                | b"POST"
+                | b"HEAD"
+                | b"DELE"
+                | b"OPTI"
+                | b"HTTP"
+                | [0x14..=TLS_APPLICATION_DATA, 3, 1..=3, _]
+        );
         turn.unframed_turns = if is_unframed { turn.unframed_turns + 1 } else { 0 };
         turn.sends = call.sends.into();
     }

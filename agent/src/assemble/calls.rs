@@ -54,6 +54,7 @@ struct Channel {
 pub struct Channels {
     all: HashMap<u32, Channel>,
     names: HashSet<String>,
+    pub changed_copies: HashMap<u32, bool>,
 }
 
 impl Channels {
@@ -76,8 +77,11 @@ impl Process {
         budget: &mut Budget,
     ) -> bool {
         let id = call.connection;
+        if !self.server.speaks_rpc {
+            return false;
+        }
         let is_http = self.connections.get(&id).is_some_and(|served| served.http.has_had_request());
-        if !self.server.speaks_rpc || is_http || call.encrypted {
+        if is_http || call.encrypted {
             self.drop_channel(id, "response_unseen", time, budget);
             return call.dialled;
         }
@@ -123,7 +127,11 @@ impl Process {
         let Some(Channel { connection, .. }) = self.channels.all.get_mut(&id) else { return };
         let mut steps = Vec::new();
         budget.connection_memory -= connection.memory();
+        let was_wanted = connection.is_wanted_whole();
         step(connection, &mut steps);
+        if connection.is_wanted_whole() != was_wanted {
+            self.channels.changed_copies.insert(id, !was_wanted);
+        }
         budget.connection_memory += connection.memory();
         for step in steps {
             match step {

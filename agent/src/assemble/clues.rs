@@ -1,6 +1,6 @@
 //! Which open traces hold each clue, and how one trace becomes part of another.
 
-use std::collections::{HashMap, hash_map::Entry};
+use std::collections::{HashMap, VecDeque, hash_map::Entry};
 
 use super::{draft::DraftId, process::Process, tree::NodeId};
 use crate::{capture::KernelTime, protocol::Clue};
@@ -10,7 +10,7 @@ const MOST_ADOPTED: usize = 16_384;
 const MOST_HELD: usize = 256;
 
 /// The holders of each, oldest first.
-pub type Clues = HashMap<Clue, Vec<DraftId>>;
+pub type Clues = HashMap<Clue, VecDeque<DraftId>>;
 
 /// The span that a draft's own will hang from, and the evidence for that.
 #[derive(Clone, Copy)]
@@ -26,7 +26,7 @@ impl Process {
             return;
         };
         draft.clues.push_back(clue);
-        self.clues.entry(clue).or_default().push(id);
+        self.clues.entry(clue).or_default().push_back(id);
         if draft.clues.len() > MOST_HELD
             && let Some(oldest) = draft.clues.pop_front()
         {
@@ -36,7 +36,10 @@ impl Process {
 
     pub fn let_go(&mut self, id: DraftId, clue: Clue) {
         if let Entry::Occupied(mut holders) = self.clues.entry(clue) {
-            holders.get_mut().retain(|holder| *holder != id);
+            // On a hot key there are thousands, and the oldest goes first.
+            if let Some(place) = holders.get().iter().position(|holder| *holder == id) {
+                holders.get_mut().remove(place);
+            }
             if holders.get().is_empty() {
                 holders.remove();
             }

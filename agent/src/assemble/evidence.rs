@@ -114,10 +114,12 @@ impl Process {
             self.drafts.get(id).and_then(|draft| draft.rpc()).is_some_and(|rpc| {
                 let command = &rpc.call.command;
                 let within = command.offset.and_then(|offset| call.position.checked_sub(offset));
-                let has_these_bytes = within.is_some_and(|within| Some(within) < command.size);
+                let takes_whole_block = command.is_stream && command.writes;
+                let has_these_bytes =
+                    takes_whole_block || within.is_some_and(|within| Some(within) < command.size);
                 match call.call.moves_bytes() {
                     true => has_these_bytes && command.writes == call.call.writes(),
-                    false => command.offset.is_some() || !call.call.opens(),
+                    false => command.offset.is_some() || takes_whole_block || !call.call.opens(),
                 }
             })
         };

@@ -61,6 +61,11 @@ impl Assembler {
         self.processes.entry(pid).and_modify(|it| (it.reads_tls, it.reads_rpc) = (tls, rpc));
     }
 
+    /// The connections whose need to be copied whole has changed, and whether they now have it.
+    pub fn changed_copies(&mut self) -> impl Iterator<Item = (u32, bool)> {
+        self.processes.values_mut().flat_map(|process| process.channels.changed_copies.drain())
+    }
+
     pub fn servers(&self) -> impl Iterator<Item = &Arc<Server>> {
         self.processes.values().map(|process| &process.server)
     }

@@ -59,6 +59,7 @@ pub struct Probes {
     depth: Depth,
     processes: HashMap<MapData, Pid, Plain<Process>>,
     tasks: HashMap<MapData, Plain<TaskKey>, Plain<TaskContext>>,
+    spared: HashMap<MapData, u32, u8>,
     policy: Array<MapData, Plain<Policy>>,
     attached: BTreeMap<&'static str, BtfTracePointLinkId>,
     watched: BTreeSet<Pid>,
@@ -92,6 +93,7 @@ impl Probes {
             processes: take_map(&mut program, "PROCESSES"),
             layouts: take_map(&mut program, "GO_LAYOUTS"),
             tasks: take_map(&mut program, "TASKS"),
+            spared: take_map(&mut program, "SPARED"),
             policy: take_map(&mut program, "POLICY"),
             continuation: take_map(&mut program, "CONTINUATION"),
             traces_uring: false,
@@ -150,6 +152,16 @@ impl Probes {
         self.policy
             .set(0, Plain(policy), 0)
             .map_err(|error| CaptureError::from_kernel("set the sampling", &error))
+    }
+
+    /// Says whether a connection of an RPC server is to be copied whole.
+    pub fn set_copied_whole(&mut self, connection: u32, is_whole: bool) {
+        // A failure costs only a larger copy.
+        let _ = if is_whole {
+            self.spared.remove(&connection)
+        } else {
+            self.spared.insert(connection, 1, 0)
+        };
     }
 
     fn named<P>(&mut self, name: &str) -> &mut P

@@ -27,6 +27,7 @@ const KERNEL_COUNTERS: [(u32, Loss); loss::COUNT as usize] = [
     (loss::TASK_TABLE_FULL, Loss::TaskTableFull),
     (loss::TLS_UNPLACED, Loss::TlsUnplaced),
     (loss::URING_UNREAD, Loss::UringUnread),
+    (loss::RING_CROWDED, Loss::RingCrowded),
 ];
 
 pub struct Reader {

@@ -200,6 +200,9 @@ impl Pipeline {
             events += 1;
             self.assembler.feed(event);
         });
+        for (connection, is_whole) in self.assembler.changed_copies() {
+            self.probes.set_copied_whole(connection, is_whole);
+        }
         if !ticks {
             return Yield { events, started, ..Yield::default() };
         }

@@ -33,7 +33,7 @@ impl Strace {
             "-ff",
             "-y",
             "-ttt",
-            "-s16384",
+            "-s32768",
             "--signal=none",
             "-e",
             &format!("trace={calls}"),

@@ -1,11 +1,13 @@
-//! Servers that no profile knows: one on io_uring, and one that hands its work to a pool.
+//! Servers that no profile knows: on io_uring, with a pool of threads, or called java.
 
 use std::process::Command;
 
 use anyhow::Result;
 use borehole_tests::{
     agent::{Agent, capture},
-    process::{Running, free_port},
+    collector::Collector,
+    process::{Running, free_port, output, wait_for},
+    service::Service,
     spans::Span,
     workspace,
 };
@@ -102,4 +104,25 @@ fn a_pools_file_calls_are_placed_by_the_key_in_their_path() -> Result<()> {
         );
     }
     Ok(())
+}
+
+#[test]
+fn bulk_that_a_jvm_moves_in_another_protocol_is_not_copied_whole() -> Result<()> {
+    const BULK: usize = 8 << 20;
+    let (folder, port, collector) = (tempfile::tempdir()?, free_port()?, Collector::start()?);
+    let java = folder.path().join("java");
+    output(Command::new("cp").arg(env!("CARGO_BIN_EXE_odd_server")).arg(&java))?;
+    let server = started(Command::new(java).arg(port.to_string()).arg(folder.path().join("file")))?;
+    let arguments = format!("--pid {} --endpoint {}", server.pid(), collector.url);
+    let mut service = Service::start(tempfile::tempdir()?, &arguments, &[])?;
+    service.agent.await_tracing(1)?;
+    let mut client = RawClient::connect(&format!("127.0.0.1:{port}"))?;
+    let events = || anyhow::Ok(service.status()?["events"].as_u64().unwrap_or(0) as usize);
+    // A whole copy takes an event for each 4 KiB.
+    wait_for("a round of few events", || {
+        let before = events()?;
+        client.send(&format!("x /photos/sync/{}\r\n\r\n", "x".repeat(BULK)))?.read()?;
+        std::thread::sleep(std::time::Duration::from_millis(300));
+        Ok((1..BULK / 4096 / 4).contains(&(events()? - before)).then_some(()))
+    })
 }

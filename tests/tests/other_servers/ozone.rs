@@ -201,6 +201,39 @@ fn with_ozones_own_tracing_on_the_spans_land_under_its_spans_in_jaeger() -> Resu
 }
 
 #[test]
+fn a_block_that_is_streamed_is_one_call_on_each_side() -> Result<()> {
+    let _turn = crate::turn();
+    ozone::prepare()?;
+    let (folder, collector) = (tempfile::tempdir()?, Collector::start()?);
+    let ozone = Ozone::start(folder.path(), 1, "hdds.container.ratis.datastream.enabled=true")?;
+    ozone.await_bucket()?;
+    let mut agent = trace(&ozone, &format!("proxy --endpoint {}", collector.url))?;
+    agent.stop_after(|| ozone.s3.boto3("marked_load.py", "run 10 2").map(drop))?;
+
+    let spans = collector.spans();
+    let (served, made): (Vec<_>, Vec<_>) =
+        named(&spans, "datanode.StreamWrite").partition(|it| it.served);
+    let mut keys: Vec<_> = made.iter().map(|call| spans.root(call).line(&["aws.s3.key"])).collect();
+    keys.sort();
+    assert_eq!(keys, [7, 9, 9].map(|key| format!("s3.PutObject marked-00000{key}")));
+    let written = |call: &&Span| {
+        assert_eq!(
+            call.line(&["rpc.response.status_code", "borehole.incomplete"]),
+            "datanode.StreamWrite SUCCESS"
+        );
+        let writes = spans
+            .below(call)
+            .filter(|it| it.name == "os.write" && it.get("file.path").ends_with(".block"));
+        writes.map(|it| it.get("borehole.bytes").parse::<u64>().unwrap()).sum::<u64>()
+    };
+    assert_eq!(
+        served.iter().map(written).collect::<BTreeSet<_>>(),
+        [9_000_007, 16 << 20, 21_000_009 - (16 << 20)].into()
+    );
+    Ok(())
+}
+
+#[test]
 fn encrypted_calls_give_time_and_bytes_by_peer_and_the_file_calls_still_come() -> Result<()> {
     const SIZE: u64 = 3_000_000;
     let _turn = crate::turn();

@@ -8,6 +8,8 @@ mod names;
 mod ratis;
 mod scm;
 
+pub use ratis::stream_command;
+
 use super::{
     Clue,
     caller::Caller,

@@ -71,14 +71,27 @@ pub fn client_reply(reply: Message) -> Reply {
             _ => "RaftException".into(),
         });
     }
-    let Some(inner) = reply.at(&[2]).get(1) else { return success() };
+    let Some(inner) = reply.at(&[2]).get(1) else { return Reply::success("SUCCESS") };
     let log_index = reply.number(14);
     let grants = log_index.map(|index| place_in_log(reply, index)).into_iter().collect();
     Reply { log_index, grants, ..datanode::reply(inner) }
 }
 
-fn success() -> Reply {
-    Reply { status: Some("SUCCESS".into()), ..Reply::default() }
+/// The request that opens a data stream stands for all of it.
+pub fn stream_command(request: Message) -> Option<Command> {
+    let command = client_command(request);
+    command.block?;
+    // A datanode passes the stream on to the next one.
+    let (name, logged_as) = ("datanode.StreamWrite".into(), command.sent_for);
+    Some(Command {
+        name,
+        logged_as,
+        offset: None,
+        size: None,
+        writes: true,
+        is_stream: true,
+        ..command
+    })
 }
 
 pub fn heartbeat() -> Command {
@@ -110,7 +123,7 @@ pub fn appended(request: Message) -> Vec<Command> {
 
 pub fn append_reply(reply: Message) -> Reply {
     match reply.number(4) {
-        None => success(),
+        None => Reply::success("SUCCESS"),
         Some(1) => Reply::fault("NOT_LEADER"),
         Some(_) => Reply::fault("INCONSISTENCY"),
     }

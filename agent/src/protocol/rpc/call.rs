@@ -69,6 +69,10 @@ pub struct Reply {
 }
 
 impl Reply {
+    pub fn success(status: &'static str) -> Self {
+        Self { status: Some(status.into()), ..Self::default() }
+    }
+
     pub fn fault(status: impl Into<Cow<'static, str>>) -> Self {
         Self { status: Some(status.into()), is_refusal: true, is_fault: true, ..Self::default() }
     }

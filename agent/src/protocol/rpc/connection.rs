@@ -1,6 +1,9 @@
 //! One connection that may carry calls. Its protocol is told by its content, wherever it is joined.
 
-use super::{Outcome, Reply, Step, grpc::Grpc, hadoop::Hadoop, pairing::Steps, sealed::Sealed};
+use super::{
+    Outcome, Reply, Step, data_stream::DataStreams, grpc::Grpc, hadoop::Hadoop, pairing::Steps,
+    sealed::Sealed,
+};
 use crate::{
     capture::{
         KernelTime,
@@ -8,6 +11,9 @@ use crate::{
     },
     protocol::http::Stretch,
 };
+
+/// A connection that moves this much with no frame in it is taken for another protocol.
+const MOST_UNFRAMED: u64 = 1 << 20;
 
 /// Some bytes of one direction.
 #[derive(Clone, Copy)]
@@ -25,6 +31,7 @@ enum Wire {
     Unknown,
     Hadoop,
     Grpc,
+    DataStreams,
     Tls,
 }
 
@@ -33,6 +40,7 @@ pub struct Connection {
     wire: Wire,
     hadoop: Hadoop,
     grpc: Grpc,
+    data_streams: DataStreams,
     sealed: Sealed,
     /// Whether TLS is taken for RPC, and in which directions calls have begun with a record.
     may_be_tls: bool,
@@ -40,6 +48,7 @@ pub struct Connection {
     /// How far the replies, and the requests, have come.
     positions: [Option<u32>; 2],
     calls: u64,
+    unframed_bytes: u64,
     pub last_event: KernelTime,
 }
 
@@ -53,8 +62,13 @@ impl Connection {
         self.wire != Wire::Unknown || (self.may_be_tls && self.looks_like_tls[1])
     }
 
+    /// Otherwise the start of each call is enough, which is also where a frame would be found.
+    pub fn is_wanted_whole(&self) -> bool {
+        self.wire != Wire::Tls && self.unframed_bytes < MOST_UNFRAMED
+    }
+
     pub fn memory(&self) -> usize {
-        self.hadoop.memory() + self.grpc.memory()
+        self.hadoop.memory() + self.grpc.memory() + self.data_streams.memory()
     }
 
     pub fn feed(&mut self, call: &SocketCall, time: KernelTime, out: &mut Vec<Step>) {
@@ -91,15 +105,25 @@ impl Connection {
         if matches!(wire, Wire::Unknown | Wire::Grpc) {
             self.grpc.feed(traffic, steps);
         }
+        if matches!(wire, Wire::Unknown | Wire::DataStreams) {
+            self.data_streams.feed(traffic, steps);
+        }
         if wire == Wire::Unknown {
             self.looks_like_tls[usize::from(traffic.is_request)] |=
                 traffic.starts_call && matches!(traffic.bytes.seen, [0x14..=0x17, 3, 1..=3, ..]);
             self.wire = match () {
                 _ if self.hadoop.is_certain => Wire::Hadoop,
                 _ if self.grpc.is_certain => Wire::Grpc,
+                _ if self.data_streams.is_certain => Wire::DataStreams,
                 _ if self.may_be_tls && self.looks_like_tls == [true; 2] => Wire::Tls,
                 _ => Wire::Unknown,
             };
+            let is_framed = self.wire != Wire::Unknown
+                || self.hadoop.is_in_step()
+                || self.grpc.is_in_step()
+                || self.data_streams.is_in_step();
+            self.unframed_bytes =
+                if is_framed { 0 } else { self.unframed_bytes + traffic.bytes.len() };
         }
         if self.wire == Wire::Tls {
             self.sealed.count(None, traffic.is_request, traffic.bytes.len(), traffic.time, steps);
@@ -122,5 +146,6 @@ impl Connection {
         let steps = &mut Steps { out, calls: &mut self.calls };
         std::mem::take(&mut self.hadoop).calls.end_all(.., outcome, steps);
         std::mem::take(&mut self.grpc).calls.end_all(.., outcome, steps);
+        std::mem::take(&mut self.data_streams).calls.end_all(.., outcome, steps);
     }
 }

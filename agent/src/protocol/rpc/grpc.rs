@@ -120,6 +120,10 @@ impl Reading {
 }
 
 impl Grpc {
+    pub fn is_in_step(&self) -> bool {
+        self.directions.iter().any(|it| it.frames.is_in_step)
+    }
+
     pub fn memory(&self) -> usize {
         let tables = self.directions.iter().map(|it| it.frames.memory() + it.decoder.memory);
         let readings = self.streams.values().flat_map(|stream| stream.readings.iter().flatten());
@@ -315,9 +319,7 @@ impl Grpc {
                 let code =
                     fields.and_then(|fields| fields.text("grpc-status")?.parse::<usize>().ok());
                 match code.map(|code| (code, *STATUSES.get(code).unwrap_or(&STATUSES[2]))) {
-                    Some((0, ok)) => {
-                        Outcome::new(Reply { status: Some(ok.into()), ..Reply::default() }, time)
-                    }
+                    Some((0, ok)) => Outcome::new(Reply::success(ok), time),
                     Some((_, status)) => Outcome::new(Reply::fault(status), time),
                     None => Outcome::unseen("header_table_unknown", time),
                 }

@@ -101,6 +101,10 @@ impl Direction {
 }
 
 impl Hadoop {
+    pub fn is_in_step(&self) -> bool {
+        self.directions.iter().any(|it| it.is_in_step)
+    }
+
     pub fn memory(&self) -> usize {
         self.directions.iter().map(|it| it.kept.capacity()).sum::<usize>() + self.calls.memory()
     }
@@ -200,7 +204,7 @@ impl Hadoop {
         open.response_bytes = answer.length;
         let reply = match (header.number(2), open.state) {
             (Some(0), Some(service)) => ozone::reply(service, payload),
-            (Some(0), None) => Reply { status: Some("SUCCESS".into()), ..Reply::default() },
+            (Some(0), None) => Reply::success("SUCCESS"),
             _ => {
                 let class = header.text(4).unwrap_or_else(|| "ERROR".into());
                 Reply {

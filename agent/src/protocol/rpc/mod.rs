@@ -1,8 +1,9 @@
-//! Remote calls as either end sees them: Hadoop RPC, gRPC, and what can be told of encrypted ones.
-//! What their messages mean is left to `ozone`.
+//! Remote calls as either end sees them: Hadoop RPC, gRPC, Ratis's data streams, and what can be
+//! told of encrypted ones. What their messages mean is left to `ozone`.
 
 mod call;
 mod connection;
+mod data_stream;
 mod grpc;
 mod hadoop;
 mod pairing;

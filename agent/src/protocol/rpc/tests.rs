@@ -95,6 +95,21 @@ fn headers(stream: u32, flags: u8, fields: &[(&str, &str)]) -> Vec<u8> {
     frame(1, 4 | flags, stream, &fields.iter().flat_map(literal).collect::<Vec<_>>())
 }
 
+/// A data stream's requests and replies: its opening, some data, and its close.
+fn data_stream(size: usize) -> [Vec<u8>; 2] {
+    let (opening, bulk) = (ordered_write(1, 5, 0, b""), vec![0x0a; size]);
+    let closing = [number(2, 1), number(4, size as u64 + 1), nested(6, &[&[1]])].concat();
+    let packets = [(Vec::new(), &opening[..]), (number(2, 1), &bulk), (closing, b"end")];
+    let header =
+        |more: &[u8], length| nested(1, &[&nested(1, &[&[8; 16]]), more, &number(5, length)]);
+    let request = |(more, data): &(Vec<u8>, &[u8])| {
+        let header = header(more, data.len() as u64);
+        [&((header.len() + data.len()) as u64).to_be_bytes()[..], &sized(&[&header]), data].concat()
+    };
+    let reply = |(more, _): &(Vec<u8>, _)| sized(&[&header(more, 0), &number(3, 1)]);
+    [packets.iter().flat_map(request).collect(), packets.iter().flat_map(reply).collect()]
+}
+
 /// Plays the serving side of one connection.
 struct Wire {
     connection: Connection,
@@ -235,6 +250,17 @@ fn another_grpc_method_is_one_call_and_a_reset_or_a_close_ends_what_is_open() {
 }
 
 #[test]
+fn bulk_without_frames_is_not_wanted_until_a_frame_comes() {
+    let mut wire = Wire::new();
+    assert!(!wire.read(&[b'x'; 2 << 20]).connection.is_wanted_whole());
+    assert!(
+        wire.read(&frames(3, &[ordered_write(1, 5, 0, &[0; 9000])])[..4096])
+            .connection
+            .is_wanted_whole()
+    );
+}
+
+#[test]
 fn tls_and_wrapped_frames_are_reported_as_encrypted() {
     let header = [number(1, 2), number(2, 0), number(3, 65)].concat();
     let wrapped = sized(&[&delimited(&header), &delimited(&number(2, 5))]);
@@ -264,14 +290,25 @@ proptest! {
     }
 
     #[test]
+    fn a_data_stream_is_one_call_however_it_is_cut(size in 0..30_000usize, piece in 60..9000usize) {
+        let (mut wire, [requests, replies]) = (Wire::new(), data_stream(size));
+        requests.chunks(piece).for_each(|bytes| _ = wire.read(bytes));
+        wire.write(&replies[..replies.len() - 1]);
+        prop_assert_eq!(wire.story(), [""; 0]);
+        wire.write(&replies[replies.len() - 1..]);
+        prop_assert_eq!(wire.story(), ["datanode.StreamWrite 5 SUCCESS"]);
+    }
+
+    #[test]
     fn damaged_traffic_ends_each_call_once_and_holds_little(
-        is_hadoop: bool,
+        protocol in 0..3,
         damage in prop::collection::vec((0..600usize, any::<u8>()), 0..12),
         piece in 1..200usize,
     ) {
-        let mut directions = match is_hadoop {
-            true => [om_call(1, &om_request(31, "a")).repeat(4), om_reply(1, 1, 5).repeat(20)],
-            false => [frames(3, &vec![append(1, &[log_entry(1, 0, 1, b"x")]); 6]), frames(3, &vec![ratis_header(1); 12])],
+        let mut directions = match protocol {
+            0 => data_stream(9).map(|bytes| bytes.repeat(4)),
+            1 => [om_call(1, &om_request(31, "a")).repeat(4), om_reply(1, 1, 5).repeat(20)],
+            _ => [frames(3, &vec![append(1, &[log_entry(1, 0, 1, b"x")]); 6]), frames(3, &vec![ratis_header(1); 12])],
         };
         for (index, (at, byte)) in damage.into_iter().enumerate() {
             let bytes = &mut directions[index % 2];
