@@ -11,7 +11,10 @@ use borehole_common::{
     maps::{Call, RING_BYTES, loss},
     policy::{self, Totals},
 };
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
+    process::{getpriority_process, setpriority_process},
+};
 
 use super::{
     KernelTime, Plain,
@@ -21,6 +24,7 @@ use super::{
 };
 use crate::loss::{Loss, Losses};
 
+const HURRIED_NICENESS: i32 = -15;
 const KERNEL_COUNTERS: [(u32, Loss); loss::COUNT as usize] = [
     (loss::RING_FULL, Loss::RingFull),
     (loss::THREAD_TABLE_FULL, Loss::ThreadTableFull),
@@ -40,6 +44,8 @@ pub struct Reader {
     logger: Option<EbpfLogger<&'static dyn log::Log>>,
     clock: Clock,
     preflush_mask: u32,
+    /// The last drain found the ring filling.
+    is_behind: bool,
 }
 
 impl Reader {
@@ -54,6 +60,7 @@ impl Reader {
             logger: EbpfLogger::init(program).ok(),
             clock: Clock::new(),
             preflush_mask,
+            is_behind: false,
         }
     }
 
@@ -87,6 +94,9 @@ impl Reader {
 
     /// Sleeps until the ring is filling up or a program starts, or for `longest`.
     pub fn wait(&self, longest: Duration) {
+        if self.is_behind {
+            return;
+        }
         // A ring with anything in it counts as readable, which would turn this into a busy loop.
         let nap = longest.min(Duration::from_millis(10));
         std::thread::sleep(nap);
@@ -95,6 +105,17 @@ impl Reader {
             &mut [&self.ring, &self.execs].map(|ring| PollFd::new(ring, PollFlags::IN)),
             Some(&timeout),
         );
+    }
+
+    /// Lets the calling thread run ahead of others, unless the user has set its priority. RPC fills
+    /// the ring in milliseconds, and a busy JVM has dozens of threads that want the CPU.
+    pub fn hurry(&self) {
+        let thread = Some(rustix::thread::gettid());
+        if getpriority_process(thread) == Ok(0)
+            && let Err(error) = setpriority_process(thread, HURRIED_NICENESS)
+        {
+            log::debug!("cannot raise the reader's priority: {error}");
+        }
     }
 
     /// The processes that have started a program since last time.
@@ -128,6 +149,7 @@ impl Reader {
                 None => losses.add(Loss::MalformedEvent, 1),
             }
         }
+        self.is_behind = budget < RING_BYTES as usize / 8 * 7;
         if let Some(logger) = &mut self.logger {
             logger.flush();
         }

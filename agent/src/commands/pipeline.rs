@@ -149,6 +149,9 @@ impl Pipeline {
         }
         // Watched first, so that none of a starting server's work is missed while probes go in.
         let reads_rpc = server.speaks_rpc && self.needs.types.contains(TraceType::Rpc);
+        if reads_rpc {
+            self.reader.hurry();
+        }
         let watched = self.probes.watch(found, reads_rpc);
         let (mut refusal, mut reads_tls) = (None, false);
         let mut sets: Vec<_> = found.probes().enumerate().filter(|_| watched.is_ok()).collect();
