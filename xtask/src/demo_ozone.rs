@@ -20,6 +20,8 @@ pub fn run() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let ozone = Ozone::start(folder.path(), 3, "")?;
     ozone.await_bucket()?;
+    // The first requests load classes, whose reads would fill their traces.
+    ozone.s3.boto3("marked_load.py", "run 2 1")?;
     let arguments = format!("watch {}", ozone.selector());
     eprintln!("$ borehole {arguments}");
     let mut watch = Agent::start(&arguments)?;

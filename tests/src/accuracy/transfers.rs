@@ -18,7 +18,7 @@ pub struct Transfer {
     pub start: u64,
     /// Where its thread last sought to.
     pub offset: Option<u64>,
-    /// As strace quotes it.
+    /// As strace quotes it, with the rest of the line.
     pub data: String,
 }
 
@@ -83,18 +83,23 @@ fn parse(line: &str) -> Option<Transfer> {
     })
 }
 
-/// Finds the span of a transfer: the first of its name and path that began after strace let it
-/// go on, unless another transfer came first. Calls that overlap or were folded have none.
+/// Finds the span of a transfer: the first of its name, path and length that began after strace
+/// let it go on, unless another came first. Calls that overlap or were folded have none.
 pub fn with_spans<'a>(
     transfers: &'a [Transfer],
     spans: &'a Spans,
 ) -> Vec<(&'a Transfer, Option<&'a Span>)> {
     let mut by_place = HashMap::<_, (Vec<&Transfer>, Vec<&Span>)>::new();
     for transfer in transfers {
-        by_place.entry((&*transfer.name, &*transfer.path)).or_default().0.push(transfer);
+        let length = transfer.data.rsplit("= ").next().unwrap_or_default();
+        by_place.entry((&*transfer.name, &*transfer.path, length)).or_default().0.push(transfer);
     }
     for span in spans.of_type("OS").filter(|span| span.count() == 1) {
-        by_place.entry((&span.name, span.get("file.path"))).or_default().1.push(span);
+        by_place
+            .entry((&span.name, span.get("file.path"), span.get("borehole.bytes")))
+            .or_default()
+            .1
+            .push(span);
     }
     let mut paired = Vec::new();
     for (transfers, spans) in by_place.values() {

@@ -11,7 +11,7 @@ use borehole_tests::{
     kerberos,
     memory_folder::MemoryFolder,
     ozone::{self, Ozone, Role},
-    process::{Running, wait_for},
+    process::{Running, output, wait_for},
     recording::Recording,
     slow_drive::SlowDrive,
     spans::{Span, Spans},
@@ -103,7 +103,7 @@ fn rules_and_redaction_apply(ozone: &Ozone) -> Result<()> {
     wait_for("a heartbeat, and the followers' chunks", || {
         let spans = collector.spans();
         let served = |name| named(&spans, name).filter(|span| span.served).count();
-        Ok((served("scm.SendHeartbeat") > 0 && served("datanode.WriteChunk") == 9).then_some(()))
+        Ok((served("scm.SendHeartbeat") > 0 && served("datanode.WriteChunk") >= 9).then_some(()))
     })?;
     agent.stop()?;
     let spans = collector.spans();
@@ -111,7 +111,9 @@ fn rules_and_redaction_apply(ozone: &Ozone) -> Result<()> {
     // A sync that serves several calls goes by the rate.
     assert_eq!(roots, ["datanode.WriteChunk", "om.CommitKey", "scm.SendHeartbeat"].into());
     assert!(
-        !["marked-", "photos", "s3v", "borehole-user"].iter().any(|name| collector.has_seen(name))
+        !["marked-", "photos", "ozone.volume", "borehole-user"]
+            .iter()
+            .any(|name| collector.has_seen(name))
     );
     Ok(())
 }
@@ -119,6 +121,8 @@ fn rules_and_redaction_apply(ozone: &Ozone) -> Result<()> {
 fn names_a_slow_drive(ozone: &Ozone, drive: &SlowDrive) -> Result<()> {
     let recording = Recording::reserve()?;
     let mut agent = trace(ozone, &format!("record -o {recording}"))?;
+    // Or the earlier keys' writeback would be held up too, for minutes.
+    output(Command::new("sync").arg("--file-system").arg(ozone.home(Role::Datanode(2))))?;
     drive.set_delay(30);
     agent.stop_after(|| ozone.s3.boto3("marked_load.py", "run 7 1").map(drop))?;
     drive.set_delay(0);
@@ -201,16 +205,21 @@ fn with_ozones_own_tracing_on_the_spans_land_under_its_spans_in_jaeger() -> Resu
 }
 
 #[test]
-fn a_block_that_is_streamed_is_one_call_on_each_side() -> Result<()> {
+fn streamed_blocks_and_a_manager_over_grpc_are_followed_too() -> Result<()> {
     let _turn = crate::turn();
     ozone::prepare()?;
     let (folder, collector) = (tempfile::tempdir()?, Collector::start()?);
-    let ozone = Ozone::start(folder.path(), 1, "hdds.container.ratis.datastream.enabled=true")?;
+    let settings = "hdds.container.ratis.datastream.enabled=true
+        ozone.om.transport.class=org.apache.hadoop.ozone.om.protocolPB.GrpcOmTransportFactory";
+    let ozone = Ozone::start(folder.path(), 1, settings)?;
     ozone.await_bucket()?;
     let mut agent = trace(&ozone, &format!("proxy --endpoint {}", collector.url))?;
     agent.stop_after(|| ozone.s3.boto3("marked_load.py", "run 10 2").map(drop))?;
 
     let spans = collector.spans();
+    let commits = named(&spans, "om.CommitKey").filter(|it| it.served);
+    let commits = commits.map(|it| it.line(&["rpc.system.name", "rpc.response.status_code"]));
+    assert_eq!(commits.collect::<Vec<_>>(), ["om.CommitKey grpc OK"; 10]);
     let (served, made): (Vec<_>, Vec<_>) =
         named(&spans, "datanode.StreamWrite").partition(|it| it.served);
     let mut keys: Vec<_> = made.iter().map(|call| spans.root(call).line(&["aws.s3.key"])).collect();
@@ -241,8 +250,10 @@ fn encrypted_calls_give_time_and_bytes_by_peer_and_the_file_calls_still_come() -
     let folder = tempfile::tempdir()?;
     let _realm = kerberos::start(folder.path())?;
     let (ozone, collector) = (Ozone::start_secure(folder.path())?, Collector::start()?);
-    let mut agent = trace(&ozone, &format!("proxy --endpoint {}", collector.url))?;
     let freon = format!("ockg -n 1 -t 1 --size {SIZE}");
+    // The first key also makes a container, with so many writes that the block's would be folded in.
+    ozone.run(Role::Freon, &freon)?;
+    let mut agent = trace(&ozone, &format!("proxy --endpoint {}", collector.url))?;
     let log = agent.stop_after(|| ozone.run(Role::Freon, &freon))?;
 
     let spans = collector.spans();
