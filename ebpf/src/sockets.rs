@@ -27,6 +27,7 @@ const CONTENT_PIECES: usize = 8;
 
 const UNREPORTED: u8 = 0;
 const EINTR: i64 = 4;
+const ECANCELED: i64 = 125;
 /// `MSG_OOB`, `MSG_PEEK` and `MSG_ERRQUEUE`: reads that do not advance the stream.
 const NOT_CONSUMING: u64 = 0x1 | 0x2 | 0x2000;
 const MSGHDR_IOV: u64 = 16;
@@ -126,7 +127,7 @@ fn describe(call: &Call, workspace: &mut Workspace, end: u64, result: i64) {
     let shape = if call.is_plain_text != 0 { PLAIN_TEXT } else { shape };
     let sends = call.sends != 0;
     let peeks = shape.flags != NO_ARGUMENT && argument(call, shape.flags) & NOT_CONSUMING != 0;
-    if peeks || result == -EINTR || (sends && result == 0) {
+    if peeks || result == -EINTR || result == -ECANCELED || (sends && result == 0) {
         return;
     }
     if !turns::place(call, &mut record.event, end, result) {

@@ -4,12 +4,10 @@
 use super::{
     Call, Outcome, Reply, Step,
     connection::Traffic,
+    gathering::Gathering,
     pairing::{Pairing, Steps},
 };
-use crate::{
-    capture::KernelTime,
-    protocol::{ozone, protobuf::Message},
-};
+use crate::protocol::{ozone, protobuf::Message};
 
 const LONGEST_HEADER: usize = 4096;
 /// Of a packet's data: enough for the request that opens a stream.
@@ -17,17 +15,9 @@ const MOST_KEPT: usize = 8192;
 const CLOSE: u8 = 1;
 
 #[derive(Default)]
-struct Direction {
-    is_in_step: bool,
-    kept: Vec<u8>,
-    taken: u64,
-    start: KernelTime,
-}
-
-#[derive(Default)]
 pub struct DataStreams {
     /// Of replies, and of requests.
-    directions: [Direction; 2],
+    directions: [Gathering; 2],
     /// With the offset of the packet that closed each.
     pub calls: Pairing<Option<u64>>,
     pub is_certain: bool,
@@ -72,43 +62,31 @@ impl DataStreams {
         while self.directions[index].is_in_step {
             let direction = &mut self.directions[index];
             let (end, is_whole) = match start_of(&direction.kept, is_request) {
-                Start::Needs(end) if direction.taken == direction.kept.len() as u64 => {
-                    (end as u64, false)
-                }
+                Start::Needs(end) if direction.has_kept_all() => (end as u64, false),
                 Start::Whole(header, end) => {
                     (header.at(&[1]).number(5).unwrap_or(0).saturating_add(end as u64), true)
                 }
                 _ => return self.lose_place(traffic, steps),
             };
             if is_whole && direction.taken == end {
-                let packet = std::mem::replace(
-                    direction,
-                    Direction { is_in_step: true, ..Direction::default() },
-                );
+                let packet = direction.finish();
                 self.follow(&packet, traffic, steps);
                 continue;
             }
             if traffic.bytes.is_empty() {
                 return;
             }
-            if direction.taken == 0 {
-                direction.start = traffic.time;
-            }
-            let piece = traffic.bytes.take(end - direction.taken);
-            if direction.taken == direction.kept.len() as u64 {
-                direction.kept.extend(piece.seen.iter().take(MOST_KEPT - direction.kept.len()));
-            }
-            direction.taken += piece.len();
+            direction.take_until(end, MOST_KEPT, &mut traffic);
         }
     }
 
     fn lose_place(&mut self, traffic: Traffic, steps: &mut Steps) {
-        self.directions[usize::from(traffic.is_request)] = Direction::default();
+        self.directions[usize::from(traffic.is_request)] = Gathering::default();
         steps.out.extend(self.is_certain.then_some(Step::LostTrack));
         self.calls.end_all(.., &Outcome::unseen("response_unseen", traffic.time), steps);
     }
 
-    fn follow(&mut self, packet: &Direction, traffic: Traffic, steps: &mut Steps) -> Option<()> {
+    fn follow(&mut self, packet: &Gathering, traffic: Traffic, steps: &mut Steps) -> Option<()> {
         let Start::Whole(outer, data) = start_of(&packet.kept, traffic.is_request) else {
             return None;
         };

@@ -3,6 +3,7 @@
 use super::{
     Call, Command, Outcome, Reply, Step,
     connection::Traffic,
+    gathering::Gathering,
     pairing::{Answer, Pairing, Steps},
     sealed::Sealed,
 };
@@ -24,20 +25,14 @@ const MOST_KEPT: usize = 64 << 10;
 const SIGNS: usize = 32;
 const SASL_CALL: i32 = -33;
 const SASL_WRAP: u64 = 5;
-
-#[derive(Default)]
-struct Direction {
-    is_in_step: bool,
-    /// The frame's start, with its length. Out of step, a length that was read by itself.
-    kept: Vec<u8>,
-    taken: u64,
-    start: KernelTime,
-}
+/// Parts of the names of exceptions that a healthy server answers with.
+const CALLERS_BUSINESS: [&str; 6] =
+    ["AccessControl", "AlreadyExists", "NotEmpty", "NotFound", "NotLeader", "Standby"];
 
 #[derive(Default)]
 pub struct Hadoop {
     /// Of replies, and of requests.
-    directions: [Direction; 2],
+    directions: [Gathering; 2],
     pub calls: Pairing<Option<Service>>,
     pub is_certain: bool,
 }
@@ -61,43 +56,37 @@ fn starts_frame(start: &[u8], is_request: bool) -> bool {
     })
 }
 
-impl Direction {
-    fn seek(&mut self, traffic: &mut Traffic) {
-        let (seen, carried) = (traffic.bytes.seen, std::mem::take(&mut self.kept));
-        let start = [&carried, &seen[..seen.len().min(SIGNS)]].concat();
-        if !traffic.starts_call {
-        } else if traffic.is_request && start.starts_with(PREAMBLE.0) {
-            traffic.bytes.take((PREAMBLE.1 - carried.len()) as u64);
-            self.is_in_step = true;
-        } else if starts_frame(&start, traffic.is_request) {
-            (self.is_in_step, self.taken, self.kept) = (true, carried.len() as u64, carried);
-        } else if traffic.bytes.len() == PREFIX as u64 {
-            (self.kept, self.start) = (seen.into(), traffic.time);
-        } else {
-            self.is_in_step = starts_frame(seen, traffic.is_request);
-        }
+/// Out of step, all that is kept is a length that was read by itself, as the server does.
+fn seek(direction: &mut Gathering, traffic: &mut Traffic) {
+    let (seen, carried) = (traffic.bytes.seen, std::mem::take(&mut direction.kept));
+    if !traffic.starts_call {
+        return;
     }
+    let start = [&carried, &seen[..seen.len().min(SIGNS)]].concat();
+    if traffic.is_request && start.starts_with(PREAMBLE.0) {
+        traffic.bytes.take((PREAMBLE.1 - carried.len()) as u64);
+        direction.is_in_step = true;
+    } else if starts_frame(&start, traffic.is_request) {
+        (direction.is_in_step, direction.taken, direction.kept) =
+            (true, carried.len() as u64, carried);
+    } else if traffic.bytes.len() == PREFIX as u64 {
+        (direction.kept, direction.start) = (seen.into(), traffic.time);
+    } else {
+        direction.is_in_step = starts_frame(seen, traffic.is_request);
+    }
+}
 
-    /// The start of the next whole frame, with its length; or an error if the place is lost.
-    fn next(&mut self, traffic: &mut Traffic) -> Result<Option<(Vec<u8>, u64)>, ()> {
-        while !traffic.bytes.is_empty() {
-            if self.taken == 0 {
-                self.start = traffic.time;
-            }
-            let has_length = self.taken >= PREFIX as u64;
-            let end = if has_length { frame_length(&self.kept).ok_or(())? } else { PREFIX as u64 };
-            let piece = traffic.bytes.take(end - self.taken);
-            if self.kept.len() as u64 == self.taken {
-                self.kept.extend(piece.seen.iter().take(MOST_KEPT - self.kept.len()));
-            }
-            self.taken += piece.len();
-            if has_length && self.taken == end {
-                self.taken = 0;
-                return Ok(Some((std::mem::take(&mut self.kept), end)));
-            }
+/// The next whole frame, or an error if the place is lost.
+fn next_frame(direction: &mut Gathering, traffic: &mut Traffic) -> Result<Option<Gathering>, ()> {
+    while !traffic.bytes.is_empty() {
+        let has_length = direction.taken >= PREFIX as u64;
+        let end = if has_length { frame_length(&direction.kept).ok_or(())? } else { PREFIX as u64 };
+        direction.take_until(end, MOST_KEPT, traffic);
+        if has_length && direction.taken == end {
+            return Ok(Some(direction.finish()));
         }
-        Ok(None)
     }
+    Ok(None)
 }
 
 impl Hadoop {
@@ -112,16 +101,16 @@ impl Hadoop {
     pub fn feed(&mut self, mut traffic: Traffic, sealed: &mut Sealed, steps: &mut Steps) {
         let index = usize::from(traffic.is_request);
         if !self.directions[index].is_in_step {
-            self.directions[index].seek(&mut traffic);
+            seek(&mut self.directions[index], &mut traffic);
         }
         while self.directions[index].is_in_step {
-            let understood = match self.directions[index].next(&mut traffic) {
+            let understood = match next_frame(&mut self.directions[index], &mut traffic) {
                 Ok(None) => return,
-                Ok(Some((frame, length))) => self.follow(frame, length, traffic, sealed, steps),
+                Ok(Some(frame)) => self.follow(frame, traffic, sealed, steps),
                 Err(()) => None,
             };
             if understood.is_none() {
-                self.directions[index] = Direction::default();
+                self.directions[index] = Gathering::default();
                 steps.out.extend(self.is_certain.then_some(Step::LostTrack));
                 if !traffic.is_request {
                     self.calls.end_all(
@@ -136,8 +125,7 @@ impl Hadoop {
 
     fn follow(
         &mut self,
-        frame: Vec<u8>,
-        length: u64,
+        Gathering { kept: frame, taken: length, start, .. }: Gathering,
         Traffic { is_request, time, task, .. }: Traffic,
         sealed: &mut Sealed,
         steps: &mut Steps,
@@ -155,7 +143,7 @@ impl Hadoop {
             }
             ..0 => {}
             _ if is_request => {
-                let (call, service) = self.call(header, id as u64, rest, length);
+                let (call, service) = Self::call(header, id as u64, rest, length, start);
                 for answer in self.calls.begin((0, id as u64), vec![call], service, steps) {
                     self.answer(answer, steps);
                 }
@@ -166,11 +154,11 @@ impl Hadoop {
     }
 
     fn call(
-        &self,
         header: Message,
         id: u64,
         mut rest: &[u8],
         length: u64,
+        start: KernelTime,
     ) -> (Call, Option<Service>) {
         let [names, payload] = [(); 2].map(|()| Message::delimited(&mut rest).unwrap_or_default());
         let (protocol, method) =
@@ -190,7 +178,7 @@ impl Hadoop {
             }
         };
         command.caller = command.caller.or_else(|| Caller::of_hadoop(header.get(6)?));
-        let (method, start) = (Some(format!("{protocol}/{method}")), self.directions[1].start);
+        let method = Some(format!("{protocol}/{method}"));
         (Call { command, system: Some(SYSTEM), method, start, request_bytes: length }, service)
     }
 
@@ -217,7 +205,3 @@ impl Hadoop {
         self.calls.end(key, outcome, steps);
     }
 }
-
-/// Parts of the names of exceptions that a healthy server answers with.
-const CALLERS_BUSINESS: [&str; 6] =
-    ["AccessControl", "AlreadyExists", "NotEmpty", "NotFound", "NotLeader", "Standby"];

@@ -4,6 +4,7 @@
 mod call;
 mod connection;
 mod data_stream;
+mod gathering;
 mod grpc;
 mod hadoop;
 mod pairing;
