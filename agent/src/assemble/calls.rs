@@ -46,7 +46,6 @@ pub struct Rpc {
 struct Channel {
     connection: rpc::Connection,
     ends: Ends,
-    draw: Draw,
     open: HashMap<u64, DraftId>,
 }
 
@@ -102,7 +101,6 @@ impl Process {
                     local_port: call.local_port,
                     is_served: !call.dialled,
                 },
-                draw: call.draw,
                 open: HashMap::new(),
             });
         }
@@ -161,6 +159,9 @@ impl Process {
     }
 
     pub fn sweep_channels(&mut self, now: KernelTime, budget: &mut Budget) {
+        if !self.reads_rpc {
+            return self.end_channels("target_disabled", now, budget);
+        }
         let ages =
             self.channels.all.iter().map(|(id, it)| (*id, now.since(it.connection.last_event)));
         for (id, silence) in ages.collect::<Vec<_>>() {
@@ -180,7 +181,8 @@ impl Process {
         mut call: Call,
         budget: &mut Budget,
     ) -> Option<()> {
-        let Channel { ends, draw, .. } = *self.channels.all.get(&channel)?;
+        let ends = self.channels.all.get(&channel)?.ends;
+        let draw = Draw(self.random.u64(..)).derived(number);
         let (command, start) = (&mut call.command, call.start);
         if let Some(name) = command.sent_as.filter(|_| !ends.is_served) {
             command.name = name.into();
@@ -190,7 +192,7 @@ impl Process {
         {
             command.name = OTHER_NAME.into();
         }
-        let id = self.open(Origin::Call, draw.derived(number), start, budget)?;
+        let id = self.open(Origin::Call, draw, start, budget)?;
         self.channels.all.get_mut(&channel)?.open.insert(number, id);
         if ends.is_served {
             let clues = [command.logged_as, command.stored_as, command.block.map(Clue::block_file)];

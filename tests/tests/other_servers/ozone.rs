@@ -127,10 +127,12 @@ fn names_a_slow_drive(ozone: &Ozone, drive: &SlowDrive) -> Result<()> {
     agent.stop_after(|| ozone.s3.boto3("marked_load.py", "run 7 1").map(drop))?;
     drive.set_delay(0);
     let findings = recording.analyze("")?["findings"].take();
-    let subject = format!("[{}]:{}", ozone.pid(Role::Datanode(2)), drive.device);
+    // The drive holds both the log, which goes by its device, and the data folder.
+    let (node, data) = (ozone.pid(Role::Datanode(2)), ozone.home(Role::Datanode(2)).join("data"));
+    let names = [&drive.device, data.to_str().unwrap()].map(|name| format!("[{node}]:{name}"));
+    let subject = findings[0]["subject"].as_str().unwrap_or_default();
     assert!(
-        findings[0]["cause"] == "slow-drive"
-            && findings[0]["subject"].as_str().unwrap().ends_with(&subject),
+        findings[0]["cause"] == "slow-drive" && names.iter().any(|name| subject.ends_with(name)),
         "{findings:#}"
     );
     Ok(())

@@ -152,3 +152,12 @@ fn a_call_that_hangs_is_reported_with_its_write_and_leaves_nothing_behind() {
         [0; 4]
     );
 }
+
+#[test]
+fn calls_in_flight_end_when_rpc_is_no_longer_wanted() {
+    let mut scene = Scene::of_ozone();
+    scene.ask_to_write(1, 0);
+    scene.assembler.set_reads(1, false, false);
+    let traces = [scene.after(1000, &[]), scene.after(1000, &[])].concat();
+    assert_eq!(traces[0].spans[0].attributes.text(key::INCOMPLETE), Some("target_disabled"));
+}
