@@ -31,6 +31,10 @@ losses! {
     TraceTableFull "trace_table_full",
     SpanLimit "span_limit",
     BlockUnmatched "block_unmatched",
+    HopUnsent "hop_unsent",
+    HopUnjoined "hop_unjoined",
+    HopTableFull "hop_table_full",
+    PeerRefused "peer_refused",
     CallerCapped "caller_capped",
     QueueFull "queue_full",
     ExportRefused "export_refused",
@@ -39,6 +43,10 @@ losses! {
 }
 
 impl Loss {
+    /// Those that each target has its own of.
+    pub const OF_TARGETS: [Self; 4] =
+        [Self::CallerCapped, Self::QueueFull, Self::ExportRefused, Self::ExportFailed];
+
     pub fn name(self) -> &'static str {
         NAMES[self as usize]
     }
@@ -59,6 +67,13 @@ impl Losses {
     pub fn add(&self, loss: Loss, count: u64) {
         self.counts[loss as usize].fetch_add(count, Relaxed);
         self.whole.iter().for_each(|whole| whole.add(loss, count));
+    }
+
+    /// Adds to the counter of this name, if this version has it.
+    pub fn add_named(&self, name: &str, count: u64) {
+        if let Some(index) = NAMES.iter().position(|known| *known == name) {
+            self.counts[index].fetch_add(count, Relaxed);
+        }
     }
 
     pub fn get(&self, loss: Loss) -> u64 {

@@ -6,6 +6,7 @@ pub use opentelemetry::trace::{SpanId, TraceId};
 
 use crate::{
     capture::{KernelTime, event::Draw},
+    hop::Hop,
     profile::Profile,
     protocol::caller::Caller,
     trace_type::TraceType,
@@ -70,6 +71,7 @@ pub mod key {
         COUNT = "borehole.count",
         BUSY = "borehole.busy_ns",
         SLOWEST = "borehole.slowest_ns",
+        CLOCK_SKEW = "borehole.clock_skew_ns",
     }
 
     /// The conventions make every header a list.
@@ -82,6 +84,7 @@ pub mod key {
 pub enum Value {
     Text(Cow<'static, str>),
     Number(u64),
+    Signed(i64),
 }
 
 impl From<&'static str> for Value {
@@ -151,9 +154,11 @@ impl Attributes {
         })
     }
 
+    /// Without its sign, if it has one.
     pub fn number(&self, key: &str) -> Option<u64> {
         self.0.iter().find_map(|(name, value)| match value {
             Value::Number(number) if *name == key => Some(*number),
+            Value::Signed(number) if *name == key => Some(number.unsigned_abs()),
             _ => None,
         })
     }
@@ -174,6 +179,8 @@ pub struct Span {
     pub links: Vec<Link>,
     /// How many bytes at the start of its path name the drive.
     pub drive_length: Option<usize>,
+    /// The call between processes that it makes, or as a root serves.
+    pub hop: Option<Hop>,
 }
 
 /// Points at the root of another trace.
@@ -182,8 +189,6 @@ pub struct Link {
     pub trace: TraceId,
     pub span: SpanId,
     pub trace_type: TraceType,
-    /// The trace that it joins for a target that is aware of callers, and whether that is wanted.
-    pub caller: Option<(TraceId, bool)>,
 }
 
 /// With OTLP's numbers.
@@ -204,6 +209,28 @@ pub struct Trace {
     /// The W3C `tracestate` of its spans.
     pub state: String,
     pub origin: Origin,
+}
+
+impl Trace {
+    /// The calls that it makes to other processes, each with its span.
+    pub fn calls(&self) -> impl Iterator<Item = (Hop, &Span)> {
+        let made = self.spans.iter().filter(|span| span.kind == SpanKind::Client);
+        made.filter_map(|span| Some((span.hop?, span)))
+    }
+
+    /// About how many bytes it has allocated.
+    pub fn memory(&self) -> usize {
+        let text = |(_, value): &(_, Value)| match value {
+            Value::Text(Cow::Owned(text)) => text.capacity(),
+            _ => 0,
+        };
+        let of_span = |Span { attributes: Attributes(all), links, .. }: &Span| {
+            all.capacity() * size_of::<(&str, Value)>()
+                + all.iter().map(text).sum::<usize>()
+                + size_of_val(&links[..])
+        };
+        self.spans.capacity() * size_of::<Span>() + self.spans.iter().map(of_span).sum::<usize>()
+    }
 }
 
 /// What sampling needs to know of a trace, and no back end gets.
@@ -237,6 +264,7 @@ impl Trace {
             attributes: Attributes::default(),
             links: Vec::new(),
             drive_length: None,
+            hop: None,
         };
         Self {
             id: 1.into(),

@@ -26,6 +26,8 @@ pub fn label<'a>(
     let bytes = number(key::BYTES).or(number(key::REQUEST_SIZE).max(number(key::RESPONSE_SIZE)));
     let parts = [
         Some(name.to_owned()),
+        // These all have one name.
+        text(key::RPC_METHOD).filter(|_| text(key::METHOD).is_some()).map(str::to_owned),
         number(key::COUNT).map(|count| format!("×{count}")),
         object.or(path).or(number(key::BLOCK).map(|block| format!("block {block}"))).or(text(
             key::DRIVE,
@@ -37,6 +39,8 @@ pub fn label<'a>(
         bytes.filter(|bytes| *bytes > 0).map(size),
         text(key::ERROR).map(str::to_owned),
         number(key::SLOWEST).map(|slowest| format!("slowest {}", duration(slowest))),
+        (text(key::CLOCK_SKEW).is_some() || number(key::CLOCK_SKEW).is_some())
+            .then(|| "(clock corrected)".into()),
         text(key::INCOMPLETE).map(|reason| format!("(incomplete: {reason})")),
     ];
     Inert(&parts.into_iter().flatten().collect::<Vec<_>>().join("  ")).to_string()

@@ -65,6 +65,8 @@ pub struct Context {
 }
 
 impl Context {
+    /// In place of a connection: the task serves a multiplexed call, whose draw is its stream.
+    pub const SERVES_CALL: u32 = u32::MAX;
     pub const NONE: Self = Self { connection: 0, read_to: 0, stream: 0, branched: 0, draw: 0 };
 }
 
@@ -102,6 +104,7 @@ pub struct Endpoints {
     pub peer_port: [u8; 2],
     /// In network byte order. IPv4 is mapped into IPv6.
     pub peer_address: [u32; 4],
+    pub local_address: [u32; 4],
 }
 
 /// Followed by two paths and a stack, of the lengths given here.
@@ -145,12 +148,15 @@ pub struct FunctionEvent {
     pub task: Task,
     pub context: Context,
     pub cookie: u64,
-    /// A request's method after a byte with its length, or a response's status.
+    /// A request's method after a byte with its length, a response's status, or a connection. For
+    /// a call, its size after a byte with its handler, or with whether it failed.
     pub value: u64,
+    /// Of a call's caller, of its callee, and of the call.
+    pub ids: [u64; 3],
     pub endpoints: Endpoints,
     pub padding: u32,
     pub text_length: u64,
-    /// A string argument, or a request's host.
+    /// A string argument, the other end's host, or an error.
     pub text: [u8; 128],
     pub stack_length: u64,
     pub stack: [u64; SPAWN_FRAMES],

@@ -24,3 +24,12 @@ pub const OPENSSL_GIVEN_SOCKET: u32 = 13;
 pub const GO_TLS_WRITING: u32 = 14;
 
 pub const GOROUTINE_STARTED: u32 = 15;
+
+// Calls on a multiplexed connection. The first comes with a stack.
+pub const CALL_QUEUED: u32 = 16;
+/// Another goroutine has begun to wait for a stream's answers.
+pub const CALL_AWAITED: u32 = 17;
+pub const CALL_ANSWERED: u32 = 18;
+pub const STREAM_ANSWERED: u32 = 19;
+pub const CALL_RECEIVED: u32 = 20;
+pub const CALL_SERVED: u32 = 21;

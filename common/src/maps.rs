@@ -54,6 +54,27 @@ pub struct GoLayout {
     pub request_url: u32,
     pub url_host: u32,
     pub response_status: u32,
+    pub grid: GridLayout,
+}
+
+/// The same for the library that multiplexes a cluster's calls. All are 0 without one.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct GridLayout {
+    /// Bit `n` is set when handler `n` serves a subscription.
+    pub endless_handlers: u64,
+    pub call_id: u32,
+    pub call_connection: u32,
+    pub connection_id: u32,
+    pub connection_remote_id: u32,
+    pub connection_remote: u32,
+    pub message_handler: u32,
+}
+
+impl GridLayout {
+    pub fn is_known(&self) -> bool {
+        self.message_handler != 0
+    }
 }
 
 #[repr(C)]

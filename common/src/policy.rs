@@ -26,6 +26,9 @@ pub struct Policy {
     pub routine_errors: u64,
     /// How many requests a second are detailed because their caller may want them.
     pub caller_limit: u64,
+    /// While traces are joined across processes, how the path of a request between them starts;
+    /// else 0. Its sampling is the caller's to decide, so all that it causes is reported.
+    pub hop_path: u64,
 }
 
 #[repr(C)]

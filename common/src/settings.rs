@@ -51,6 +51,8 @@ pub struct Offsets {
     pub sock_daddr: u32,
     /// 0 in a kernel without IPv6.
     pub sock_v6_daddr: u32,
+    pub sock_saddr: u32,
+    pub sock_v6_saddr: u32,
     pub tcp_copied_seq: u32,
     pub tcp_write_seq: u32,
     pub bio_next: u32,
@@ -90,10 +92,10 @@ pub struct Registers {
     pub stack_pointer: u32,
     /// Where Go keeps the running goroutine.
     pub goroutine: u32,
-    /// Where Go passes a function's second argument.
-    pub go_second_argument: u32,
-    /// Go's first argument, and the first result of Go and of C.
-    pub first_word: u32,
+    /// Where Go passes the first words of arguments and results. C's result is in the first too.
+    pub go_arguments: [u32; 7],
+    /// How many words Go passes in registers.
+    pub go_argument_count: u32,
     pub c_arguments: [u32; 5],
 }
 

@@ -23,6 +23,7 @@ use crate::{
     settings::{member, setting, shape_of},
     sockets, tasks, tls, totals,
     trace_headers::Scan,
+    turns,
 };
 
 const MAX_THREADS: u32 = 16_384;
@@ -239,7 +240,8 @@ pub fn note_descriptor(call: &mut Call, shape: &CallShape, index: usize, descrip
             call.device = device;
         }
         Descriptor::Connection { socket, inode, blocks, dialled }
-            if shape.effect != effect::METADATA && (!dialled || call.wants & wants::RPC != 0) =>
+            if shape.effect != effect::METADATA
+                && (!dialled || call.wants & wants::RPC != 0 || turns::is_followed(inode)) =>
         {
             call.socket = socket;
             call.connection = inode;

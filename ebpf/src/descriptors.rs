@@ -90,8 +90,11 @@ fn is_tcp(socket: u64) -> bool {
 pub fn endpoints(socket: u64, into: &mut Endpoints) {
     into.local_port = kernel(member!(socket, sock_num));
     into.peer_port = kernel(member!(socket, sock_dport));
-    into.peer_address = match kernel(member!(socket, sock_family)) {
-        AF_INET6 => kernel(member!(socket, sock_v6_daddr)),
-        _ => [0, 0, 0xffff_u32.to_be(), kernel(member!(socket, sock_daddr))],
+    let mapped = |address| [0, 0, 0xffff_u32.to_be(), kernel(address)];
+    (into.peer_address, into.local_address) = match kernel(member!(socket, sock_family)) {
+        AF_INET6 => {
+            (kernel(member!(socket, sock_v6_daddr)), kernel(member!(socket, sock_v6_saddr)))
+        }
+        _ => (mapped(member!(socket, sock_daddr)), mapped(member!(socket, sock_saddr))),
     };
 }

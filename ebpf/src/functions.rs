@@ -1,5 +1,5 @@
-//! Reports the calls of chosen Go functions: those that a profile names, and those of net/http
-//! that send a request or begin to serve an HTTP/2 stream.
+//! Reports the calls of chosen Go functions: those that a profile names, those of net/http that
+//! send a request or begin to serve an HTTP/2 stream, and those that make and serve remote calls.
 
 use aya_ebpf::{EbpfContext, macros::uprobe, programs::ProbeContext};
 use borehole_common::{
@@ -11,10 +11,11 @@ use borehole_common::{
 
 use crate::{
     descriptors::{Descriptor, classify, endpoints},
-    go_values::{descriptor_under, field, layout_of, words},
+    go_values::{argument, descriptor_under, field, layout_of, words},
+    grid,
     memory::{cookie, copy_user, fresh, now, user},
     processes::selected,
-    ring, sampling, tasks,
+    ring, sampling, tasks, turns,
 };
 
 // At a function's entry once its frame pointer is set, or at one of its returns. The cookie says which.
@@ -35,16 +36,57 @@ fn report(probe: &ProbeContext) -> Option<()> {
         context = stream_context(layout, registers)?;
         (context.branched, context.draw) = (time, sampling::draw(policy.unknown_method));
         tasks::bind(pid, &task, context);
+    } else if grid::is_endless(&layout.grid, registers, hook) {
+        if hook == hooks::CALL_RECEIVED {
+            tasks::bind(pid, &task, Context::NONE);
+        }
+        return None;
+    } else if hook == hooks::CALL_RECEIVED {
+        // The handler is the next goroutine that this one starts.
+        let draw = sampling::draw(if policy.hop_path == 0 { policy.background } else { 0 });
+        context = Context {
+            connection: Context::SERVES_CALL,
+            read_to: 0,
+            stream: draw,
+            branched: time,
+            draw,
+        };
+        tasks::bind(pid, &task, context);
     } else if hook == hooks::UNIT_ENTERED && context.connection == 0 && context.branched == 0 {
         // A piece of background work is sampled whole, as a request is.
         context.draw = sampling::draw(policy.background);
         tasks::bind(pid, &task, context);
     }
     context.draw = sampling::draw_of(policy, &context, pid, time);
-    if hook != hooks::STREAM_STARTED && context.connection != 0 && context.draw & DETAILED == 0 {
-        return None;
+    // The callee of a request that is not wanted has to be told so.
+    let is_hop = matches!(
+        hook,
+        hooks::REQUEST_SENT
+            | hooks::REQUEST_CONNECTED
+            | hooks::REQUEST_ANSWERED
+            | hooks::CALL_QUEUED..
+    );
+    let is_wanted = hook == hooks::STREAM_STARTED
+        || context.connection == 0
+        || context.draw & DETAILED != 0
+        || (is_hop && policy.hop_path != 0 && layout.grid.is_known());
+    let mut dialled = [0; 2];
+    if hook == hooks::REQUEST_CONNECTED {
+        note_connection(layout, registers, is_wanted, &mut dialled);
     }
-    send(probe, pid, &task, &context, layout)
+    is_wanted.then(|| send(probe, pid, &task, &context, layout, &dialled))?
+}
+
+/// Finds the socket and the inode of the connection that a request is about to be sent on.
+#[inline(never)]
+fn note_connection(layout: &GoLayout, registers: u64, is_wanted: bool, into: &mut [u64; 2]) {
+    let descriptor =
+        descriptor_under(layout, argument(registers, 0) + u64::from(layout.client_connection));
+    if let Descriptor::Connection { socket, inode, dialled: true, .. } = classify(descriptor as u64)
+    {
+        *into = [socket, inode.into()];
+        turns::follow(inode, is_wanted && layout.grid.is_known());
+    }
 }
 
 #[inline(always)]
@@ -67,6 +109,7 @@ fn send(
     task: &Task,
     context: &Context,
     layout: &GoLayout,
+    [socket, inode]: &[u64; 2],
 ) -> Option<()> {
     let Some(mut entry) = ring::EVENTS.reserve::<FunctionEvent>(0) else {
         ring::count_loss(borehole_common::maps::loss::RING_FULL);
@@ -76,10 +119,14 @@ fn send(
     let event = unsafe { entry.assume_init_mut() };
     event.header = ring::header(kind::FUNCTION, pid, now());
     (event.task, event.context, event.cookie) = (*task, *context, cookie(probe));
-    (event.value, event.text_length, event.stack_length) = (0, 0, 0);
+    (event.value, event.text_length, event.stack_length) = (*inode, 0, 0);
+    event.endpoints = bytemuck::Zeroable::zeroed();
+    if *socket != 0 {
+        endpoints(*socket, &mut event.endpoints);
+    }
     let hook = event.cookie as u32;
     read_values(event, layout, probe.as_ptr() as u64);
-    if hook <= hooks::REQUEST_SENT {
+    if hook <= hooks::REQUEST_SENT || hook == hooks::CALL_QUEUED {
         event.stack_length = tasks::user_stack(probe, bytemuck::bytes_of_mut(&mut event.stack));
     }
     entry.submit(ring::wake_flags());
@@ -97,14 +144,10 @@ fn read_values(event: &mut FunctionEvent, layout: &GoLayout, registers: u64) {
             event.value = user::<u64>(method) << 8 | length.min(0xff);
             copy_text(event, user(field(second, layout.request_url) + u64::from(layout.url_host)));
         }
-        hooks::REQUEST_CONNECTED => {
-            let descriptor = descriptor_under(layout, first + u64::from(layout.client_connection));
-            event.endpoints = bytemuck::Zeroable::zeroed();
-            if let Descriptor::Connection { socket, dialled: true, .. } =
-                classify(descriptor as u64)
-            {
-                endpoints(socket, &mut event.endpoints);
-            }
+        hooks::CALL_QUEUED | hooks::CALL_AWAITED | hooks::CALL_ANSWERED | hooks::CALL_RECEIVED => {
+            let mut text = [0; 2];
+            grid::read(event, &layout.grid, registers, &mut text);
+            copy_text(event, text);
         }
         hooks::REQUEST_ANSWERED if first != 0 => event.value = field(first, layout.response_status),
         _ => {}

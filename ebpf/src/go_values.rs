@@ -20,13 +20,15 @@ pub fn layout_of(pid: u32) -> Option<&'static GoLayout> {
     GO_LAYOUTS.get_ptr(pid).map(|layout| unsafe { &*layout })
 }
 
-/// The first and the second word of the arguments at an entry, or of the results at a return.
+/// A word of the arguments at an entry, or of the results at a return.
+#[inline(always)]
+pub fn argument(registers: u64, index: usize) -> u64 {
+    kernel(registers + setting!(registers.go_arguments[index]))
+}
+
 #[inline(always)]
 pub fn words(registers: u64) -> [u64; 2] {
-    [
-        kernel(registers + setting!(registers.first_word)),
-        kernel(registers + setting!(registers.go_second_argument)),
-    ]
+    [argument(registers, 0), argument(registers, 1)]
 }
 
 #[inline(always)]

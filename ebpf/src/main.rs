@@ -11,6 +11,7 @@ mod descriptors;
 mod files;
 mod functions;
 mod go_values;
+mod grid;
 mod memory;
 mod processes;
 mod ring;

@@ -165,7 +165,9 @@ fn describe(call: &Call, workspace: &mut Workspace, end: u64, result: i64) {
             ring::count_loss(loss::RING_CROWDED);
             window = 0;
         }
-        if matches!(shape.buffer, buffer::FLAT | buffer::VECTOR | buffer::MESSAGE) {
+        if window != turns::NOTHING
+            && matches!(shape.buffer, buffer::FLAT | buffer::VECTOR | buffer::MESSAGE)
+        {
             record.wanted = length.min(window.max(PIECE as u32)).into();
         }
     } else if shape.effect == effect::CLOSE {

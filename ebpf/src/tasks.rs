@@ -96,7 +96,7 @@ fn goroutine_started(probe: ProbeContext) -> u32 {
     let registers = probe.as_ptr() as u64;
     let time = now();
     let parent = current(&process, registers);
-    let child = goroutine(&process, kernel(registers + setting!(registers.go_second_argument)));
+    let child = goroutine(&process, crate::go_values::argument(registers, 1));
     let mut context = context_of(pid, &parent);
     if context.connection == 0 && context.draw == 0 {
         let _ = TASKS.remove(key(pid, child.slot));

@@ -113,7 +113,7 @@ fn report(probe: &ProbeContext) -> Option<()> {
     if length == 0 {
         return None;
     }
-    (call.is_plain_text, call.dialled, call.wants) = (1, 0, 0);
+    (call.is_plain_text, call.wants) = (1, 0);
     call.context = tasks::context_of(pid, &call.task);
     sockets::note_positions(call);
     sockets::note_endpoints(call, &mut workspace.socket);
@@ -146,7 +146,7 @@ fn go_transfer(call: &mut Call, registers: u64) -> u32 {
 #[inline(never)]
 fn openssl_transfer(call: &mut Call, registers: u64) -> u32 {
     let Some(LibraryCall { session, buffer, count }) = take_call(call) else { return 0 };
-    let result: i32 = kernel(registers + setting!(registers.first_word));
+    let result = go_values::argument(registers, 0) as i32;
     if result <= 0 {
         return 0;
     }
@@ -164,9 +164,13 @@ fn openssl_transfer(call: &mut Call, registers: u64) -> u32 {
 
 #[inline(always)]
 fn aim(call: &mut Call, descriptor: u64, buffer: u64, length: u32) -> u32 {
-    let Descriptor::Connection { socket, inode, dialled: false, .. } = classify(descriptor) else {
+    let Descriptor::Connection { socket, inode, dialled, .. } = classify(descriptor) else {
         return 0;
     };
+    if dialled && !turns::is_followed(inode) {
+        return 0;
+    }
+    call.dialled = dialled.into();
     (call.socket, call.connection, call.arguments[1]) = (socket, inode, buffer);
     length
 }

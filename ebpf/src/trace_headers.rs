@@ -65,7 +65,7 @@ fn word(text: &[u8]) -> u64 {
 /// 1 when `value` is 0. Headers are compared without branches, since the verifier would walk each of them
 /// once for every turn of the loop; the barrier keeps the compiler from putting them back.
 #[inline(always)]
-fn is_zero(value: u64) -> u64 {
+pub fn is_zero(value: u64) -> u64 {
     black_box((black_box(value.wrapping_sub(1)) & !value) >> 63)
 }
 

@@ -9,12 +9,21 @@ use borehole_common::{
 };
 use bytemuck::{Pod, Zeroable};
 
-use crate::{calls::blank, memory::user, sampling, trace_headers::Scan};
+use crate::{
+    calls::blank,
+    memory::user,
+    sampling,
+    trace_headers::{Scan, is_zero},
+};
 
 /// After the direction of traffic changes, this much is copied whole: the largest head, and more.
 const HEAD_WINDOW: u32 = 68 * 1024;
 /// The window of a connection that may carry RPC, whose heads can lie anywhere.
 pub const WHOLE: u32 = u32::MAX;
+/// The window of a call whose bytes are of no interest.
+pub const NOTHING: u32 = u32::MAX - 1;
+/// How much is copied of a request that is sent.
+const SENT_HEAD_WINDOW: u32 = 8 * 1024;
 const EAGAIN: i64 = 11;
 const FRAME_HEADER: u32 = 9;
 const TLS_APPLICATION_DATA: u8 = 0x17;
@@ -42,7 +51,9 @@ struct Turn {
     /// How far io_uring's operations have read, and written; or 0.
     operations_at: [u32; 2],
     /// How many turns in a row have begun like HTTP/1 or TLS. Two, or the first, rule out RPC.
-    unframed_turns: u64,
+    unframed_turns: u32,
+    /// Set while a connection that the process made carries a request that is to be reported.
+    followed: u32,
 }
 
 // An evicted connection gets a new window and a new draw; the agent notices the second.
@@ -75,6 +86,19 @@ fn known_or_new(connection: u32) -> Option<&'static mut Turn> {
         turn.sends = u32::MAX;
         Some(turn)
     })
+}
+
+/// Says whether the request that is about to be sent on a connection is to be reported.
+#[inline(never)]
+pub fn follow(connection: u32, is_wanted: bool) -> Option<()> {
+    let turn = if is_wanted { known_or_new(connection) } else { known(connection) }?;
+    (turn.followed, turn.window_left) = (is_wanted.into(), SENT_HEAD_WINDOW);
+    Some(())
+}
+
+#[inline(always)]
+pub fn is_followed(connection: u32) -> bool {
+    known(connection).is_some_and(|turn| turn.followed != 0)
 }
 
 /// Gives a TLS library's call its place in the plain text. That is counted from where TCP was,
@@ -142,6 +166,11 @@ pub fn advance(call: &Call, traffic: &Traffic, scan: &mut Scan) -> Option<(u64, 
         turn.draw = sampling::draw(0);
         let is_spared = SPARED.get_ptr(call.connection).is_some();
         return Some((turn.draw, if is_spared { 0 } else { WHOLE }));
+    }
+    if turn.followed != 0 {
+        let window = if call.sends != 0 { turn.window_left } else { 0 };
+        turn.window_left -= window.min(traffic.length);
+        return Some((0, if window == 0 { NOTHING } else { window }));
     }
     if turn.framed != 0 {
         let is_data =
@@ -219,11 +248,20 @@ fn read(turn: &mut Turn, traffic: &Traffic, scan: &mut Scan) -> Option<()> {
     // Go can read a request's first byte apart from the rest.
     if turn.scanned == 0 && traffic.length > 1 {
         turn.scanned = 1;
+        turn.draw |= is_hop(traffic.address, policy.hop_path) * DETAILED;
         if turn.draw & DETAILED == 0 && policy.caller_limit != 0 {
             scan.aim(traffic.address, traffic.contiguous);
         }
     }
     Some(())
+}
+
+/// 1 when `path` follows a method of three or four letters, whose first may have been read apart.
+#[inline(never)]
+fn is_hop(address: u64, path: u64) -> u64 {
+    let [low, high]: [u64; 2] = user(address);
+    let is_at = |bytes: u32| is_zero((low >> (8 * bytes) | high << (64 - 8 * bytes)) ^ path);
+    (is_at(3) | is_at(4) | is_at(5)) & (1 ^ is_zero(path))
 }
 
 /// Has the connection's request reported in detail after all, if the limit allows.

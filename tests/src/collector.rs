@@ -60,7 +60,11 @@ impl Collector {
     }
 
     pub fn start_on(port: u16) -> Result<Self> {
-        let server = Arc::new(Server::http(("127.0.0.1", port)).map_err(|error| anyhow!(error))?);
+        Self::start_at("127.0.0.1", port)
+    }
+
+    pub fn start_at(host: &str, port: u16) -> Result<Self> {
+        let server = Arc::new(Server::http((host, port)).map_err(|error| anyhow!(error))?);
         let collector =
             Self { url: format!("http://{}", server.server_addr()), server, log: Arc::default() };
         let (server, log) = (collector.server.clone(), collector.log.clone());

@@ -24,8 +24,13 @@ pub struct Jaeger {
 impl Jaeger {
     /// With a folder that holds `server.pem`, `server.key` and `ca.pem`, OTLP needs mutual TLS.
     pub fn start(tls: Option<&Path>) -> Result<Self> {
+        Self::start_at("127.0.0.1", tls)
+    }
+
+    /// Takes OTLP over HTTP at this address of the calling thread's network.
+    pub fn start_at(host: &str, tls: Option<&Path>) -> Result<Self> {
         let storage_address = address()?;
-        let (query, http, grpc) = (address()?, address()?, address()?);
+        let (query, http, grpc) = (address()?, format!("{host}:{}", free_port()?), address()?);
         let receiver = |endpoint: &str| match tls {
             None => json!({ "endpoint": endpoint }),
             Some(folder) => json!({ "endpoint": endpoint, "tls": {
@@ -109,10 +114,15 @@ impl Jaeger {
 
     /// Every span of the traces in which a service took part.
     pub fn spans(&self, service: &str) -> Result<Spans> {
-        let mut response =
-            ureq::get(format!("{}/api/traces?service={service}&limit=100000", self.query_url))
-                .call()?;
-        let found: Value = serde_json::from_reader(response.body_mut().as_reader())?;
+        self.traces_with(service, "")
+    }
+
+    /// The same, where it had a span of this name.
+    pub fn traces_with(&self, service: &str, name: &str) -> Result<Spans> {
+        let query = format!("service={service}&operation={name}&limit=100000");
+        let mut response = ureq::get(format!("{}/api/traces?{query}", self.query_url)).call()?;
+        let found: Value =
+            serde_json::from_reader(std::io::BufReader::new(response.body_mut().as_reader()))?;
         let spans = list(&found["data"]).flat_map(|trace| {
             list(&trace["spans"]).map(|span| read_span(span, &trace["processes"]))
         });
@@ -146,6 +156,7 @@ fn read_span(span: &Value, processes: &Value) -> Span {
         trace: text(&span["traceID"]),
         id: text(&span["spanID"]),
         parent: list(&span["references"])
+            .filter(|reference| reference["refType"] == "CHILD_OF")
             .map(|reference| text(&reference["spanID"]))
             .next()
             .unwrap_or_default(),

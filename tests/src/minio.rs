@@ -17,6 +17,15 @@ pub const PASSWORD: &str = "borehole-password";
 pub const BUCKET: &str = "photos";
 pub const DOMAIN: &str = "s3.test";
 
+/// Drives may be plain folders, and nothing may leave the machine.
+pub const ENVIRONMENT: [(&str, &str); 5] = [
+    ("MINIO_ROOT_USER", USER),
+    ("MINIO_ROOT_PASSWORD", PASSWORD),
+    ("MINIO_CI_CD", "1"),
+    ("MINIO_UPDATE", "off"),
+    ("MINIO_BROWSER", "off"),
+];
+
 pub struct Options {
     /// A command to start it through, such as `unshare`.
     pub wrapper: Vec<String>,
@@ -84,13 +93,7 @@ impl Minio {
             .args(options.arguments.iter().filter(|argument| argument.starts_with("--")))
             .arg(drives.join("d{1...4}"))
             .args(options.arguments.iter().filter(|argument| !argument.starts_with("--")));
-        command.envs([
-            ("MINIO_ROOT_USER", USER),
-            ("MINIO_ROOT_PASSWORD", PASSWORD),
-            ("MINIO_DOMAIN", DOMAIN),
-        ]);
-        // Drives may be plain folders, and nothing may leave the machine.
-        command.envs([("MINIO_CI_CD", "1"), ("MINIO_UPDATE", "off"), ("MINIO_BROWSER", "off")]);
+        command.envs(ENVIRONMENT).env("MINIO_DOMAIN", DOMAIN);
         let process = Running::start(command.envs(options.environment.clone()))?;
         let scheme = if options.tls { "https" } else { "http" };
         let mut minio = Self {

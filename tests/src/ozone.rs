@@ -12,6 +12,7 @@ use serde_json::Value;
 use crate::{
     java, kerberos,
     minio::BUCKET,
+    network::{Network, Node},
     process::{Running, isolate_network, output},
     s3_client::S3Client,
 };
@@ -69,6 +70,8 @@ pub struct Ozone {
     settings: String,
     environment: Vec<(&'static str, String)>,
     folder: PathBuf,
+    /// Present when each role has a node of its own.
+    network: Option<Network>,
 }
 
 fn web_port(datanode: u16) -> u16 {
@@ -86,11 +89,37 @@ impl Ozone {
             settings: settings.into(),
             environment: Vec::new(),
             folder: folder.into(),
+            network: None,
         }
     }
 
     pub fn start(folder: &Path, datanodes: u16, settings: &str) -> Result<Self> {
         Self::unstarted(folder, datanodes, settings).launched()
+    }
+
+    /// With three datanodes and a bucket, and a node for each role. The calling thread is the switch.
+    pub fn start_on_nodes(folder: &Path) -> Result<Self> {
+        fetch()?;
+        let network =
+            Network::start(&["gateway", "manager", "scm", "datanode1", "datanode2", "datanode3"])?;
+        let settings = "ozone.scm.names=scm ozone.scm.client.address=scm ozone.scm.block.client.address=scm ozone.om.address=manager";
+        let s3 = S3Client::new(&format!("http://{}:9878", network.nodes[0].address));
+        let ozone = Self { s3, network: Some(network), ..Self::unstarted(folder, 3, settings) }
+            .launched()?;
+        ozone.await_bucket().map(|()| ozone)
+    }
+
+    /// A client runs on the gateway's.
+    pub fn node(&self, role: Role) -> Option<&Node> {
+        let nodes = &self.network.as_ref()?.nodes;
+        nodes.iter().find(|node| self.home(role).ends_with(&node.name)).or(nodes.first())
+    }
+
+    /// Each node, with its server's pid.
+    pub fn members(&self) -> Result<(&Network, Vec<(&Node, u32)>)> {
+        let members =
+            self.processes.iter().filter_map(|(role, it)| Some((self.node(*role)?, it.pid())));
+        Ok((self.network.as_ref().context("its roles share a node")?, members.collect()))
     }
 
     /// With one datanode, SASL privacy and TLS. `folder` has to hold a Kerberos realm.
@@ -155,8 +184,8 @@ impl Ozone {
         self.folder.join(format!("{role:?}").replace(['(', ')'], "").to_lowercase())
     }
 
-    fn command(&self, role: Role) -> Result<Command> {
-        self.command_in(&[], role)
+    pub fn command(&self, role: Role) -> Result<Command> {
+        self.command_in(self.node(role).map_or(&[], |node| &node.wrapper), role)
     }
 
     pub fn command_in(&self, wrapper: &[String], role: Role) -> Result<Command> {

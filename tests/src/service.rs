@@ -21,7 +21,16 @@ pub struct Service {
 impl Service {
     /// Returns once it answers.
     pub fn start(folder: TempDir, arguments: &str, environment: &[(&str, &str)]) -> Result<Self> {
-        let mut command = agent::command(&[], &format!("run --control control {arguments}"))?;
+        Self::start_in(&[], folder, arguments, environment)
+    }
+
+    pub fn start_in(
+        wrapper: &[String],
+        folder: TempDir,
+        arguments: &str,
+        environment: &[(&str, &str)],
+    ) -> Result<Self> {
+        let mut command = agent::command(wrapper, &format!("run --control control {arguments}"))?;
         command.current_dir(&folder).envs(environment.iter().copied());
         let mut service = Self { agent: Agent(Running::start(&mut command)?), folder, command };
         service.await_answer()?;

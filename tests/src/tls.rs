@@ -12,8 +12,15 @@ use crate::process::{Running, free_port, output};
 
 /// Makes `public.crt` and `private.key` in `folder`.
 pub fn certify(folder: &Path) -> Result<()> {
+    certify_as(folder, "IP:127.0.0.1")
+}
+
+/// `names` are as OpenSSL lists them.
+pub fn certify_as(folder: &Path, names: &str) -> Result<()> {
     std::fs::create_dir_all(folder)?;
-    let arguments = "req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost -addext subjectAltName=IP:127.0.0.1 -keyout private.key -out public.crt";
+    let arguments = format!(
+        "req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost -addext subjectAltName={names} -keyout private.key -out public.crt"
+    );
     output(Command::new("openssl").args(arguments.split(' ')).current_dir(folder)).map(drop)
 }
 

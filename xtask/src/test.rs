@@ -14,11 +14,12 @@ use borehole_tests::{
 use crate::{cargo::cargo, ebpf, root};
 
 /// Programs that tests run, and their Debian packages.
-const PROGRAMS: [(&str, &str); 12] = [
+const PROGRAMS: [(&str, &str); 13] = [
     ("busybox", "busybox-static"),
     ("chromedriver", "chromium-driver"),
     ("chromium", "chromium"),
     ("curl", "curl"),
+    ("ip", "iproute2"),
     ("mkfs.ext4", "e2fsprogs"),
     ("mkfs.xfs", "xfsprogs"),
     ("nghttpx", "nghttp2-proxy"),

@@ -12,11 +12,14 @@ pub fn critical_path(tree: &Tree, top: usize) -> Vec<(usize, u64)> {
     let (mut path, mut children) = (Vec::new(), Vec::new());
     let mut waiting = vec![(top, tree[top].start, answered, tree[top].took)];
     while let Some((index, from, until, mut own)) = waiting.pop() {
-        // A server that answers at quorum did not wait for the drives that were still at work.
+        // A server that answers at quorum did not wait for the drives and nodes that were still at work.
         let was_awaited = |child: &usize| {
             let span = &tree[*child];
             let is_io = span.is(Storage) || span.is(Os) || span.is(Disk);
-            !(is_io && (span.end() > answered || span.is_total()))
+            let outlasts = span.outgoing
+                && span.type_index.is_some()
+                && span.end() > tree[index].end().min(answered);
+            !(outlasts || is_io && (span.end() > answered || span.is_total()))
         };
         children.clear();
         children.extend(tree.children(index).filter(was_awaited));

@@ -28,7 +28,7 @@ pub struct DriveId(NonZeroU16);
 pub struct Latencies(Vec<(u64, f64)>);
 
 impl Latencies {
-    fn add(&mut self, count: u64, each: u64) {
+    pub(super) fn add(&mut self, count: u64, each: u64) {
         let doublings = (each | 1024).ilog2();
         let step = (each >> (doublings - 2)) as u32 % STEPS_PER_DOUBLING;
         let index =

@@ -7,6 +7,7 @@ use super::{
     critical_path,
     drives::{DriveId, Drives},
     labels::{Label, Labels},
+    links::{LinkId, Links},
     load::{Extent, FileFacts, Loaded},
     store::{Span, Store, TraceIndex},
     tree::Tree,
@@ -45,6 +46,9 @@ pub struct Unit {
     /// The drive that has most of its critical path, and how much.
     pub drive: Option<DriveId>,
     pub drive_time: f32,
+    /// The same for the links between hosts.
+    pub link: Option<LinkId>,
+    pub link_time: f32,
     /// All of its critical path that is in file calls and block requests.
     pub io_time: f32,
     pub client_wait: f32,
@@ -79,6 +83,7 @@ pub struct Analysis {
     /// In order of their starts.
     pub units: Vec<Unit>,
     pub drives: Drives,
+    pub links: Links,
     pub activity: Activity,
     /// The host of each resource.
     pub hosts: Vec<Label>,
@@ -98,6 +103,7 @@ impl Analysis {
             labels,
             units: Vec::new(),
             drives: Drives::new(),
+            links: Links::default(),
             activity: Activity::new(extent.start, extent.end),
             spans: 0,
             traces: traces.len() as u64,
@@ -121,12 +127,13 @@ impl Analysis {
         self.spans += tree.0.len() as u64;
         self.drives.learn(tree, &self.hosts);
         let drives = self.drives.of_spans(tree, &self.hosts);
+        let crossings = self.links.add(tree, &self.hosts);
         let (mut role, mut root) = (Role::Request, 0);
         for (index, node) in tree.0.iter().enumerate() {
             // Below an application's spans or an FTP command's, a request is a unit too.
             if node.parent.is_none() || node.span.is(S3) {
                 (role, root) = (self.role_of(&node.span), index);
-                let unit = self.unit(trace, tree, index, role, &drives);
+                let unit = self.unit(trace, tree, index, role, &drives, &crossings);
                 self.units.push(unit);
             }
             // A block request is part of the call that queued it.
@@ -155,7 +162,7 @@ impl Analysis {
             _ if span.text(key::INCOMPLETE) == Some("stuck") => Role::Stuck,
             None | Some(S3) => Role::Request,
             Some(Rpc) if span.text(key::INCOMPLETE) == Some(ENCRYPTED) => Role::Service,
-            Some(Rpc) if span.served => Role::Request,
+            Some(Rpc) if !span.outgoing => Role::Request,
             _ if span.served => Role::Service,
             // The nearest thing to a request, when those were not recorded.
             Some(Object) if !self.extent.has_served => Role::Request,
@@ -170,18 +177,19 @@ impl Analysis {
         top: usize,
         role: Role,
         drives: &[Option<DriveId>],
+        crossings: &[(usize, LinkId)],
     ) -> Unit {
         let span = &tree[top];
-        let (mut by_drive, mut io_time) = (Vec::<(DriveId, u64)>::new(), 0);
+        let (mut by_drive, mut by_link, mut io_time) = (Vec::new(), Vec::new(), 0);
         for (index, own) in critical_path(tree, top) {
             if tree[index].is(Os) || tree[index].is(Disk) {
                 io_time += own;
-                match by_drive.iter_mut().find(|(drive, _)| Some(*drive) == drives[index]) {
-                    Some((_, time)) => *time += own,
-                    None => by_drive.extend(drives[index].map(|drive| (drive, own))),
-                }
+                drives[index].inspect(|drive| add_to(&mut by_drive, *drive, own));
+            } else if let Ok(found) = crossings.binary_search_by_key(&index, |(call, _)| *call) {
+                add_to(&mut by_link, crossings[found].1, own);
             }
         }
+        let link = by_link.into_iter().max_by_key(|(_, time)| *time);
         if role == Role::Request {
             by_drive.iter().for_each(|(drive, time)| self.drives[*drive].awaited += *time as f64);
         }
@@ -210,6 +218,8 @@ impl Analysis {
             object: span.text(key::KEY).filter(|_| !has_calls).map_or(0, hash),
             drive: drive.map(|(drive, _)| drive),
             drive_time: drive.map_or(0.0, |(_, time)| time as f32),
+            link: link.map(|(link, _)| link),
+            link_time: link.map_or(0.0, |(_, time)| time as f32),
             io_time: io_time as f32,
             client_wait: number(key::CLIENT_WAIT).min(span.took as f32),
             bytes: [
@@ -227,6 +237,13 @@ impl Analysis {
             writes: matches!(span.text(key::METHOD), Some("PUT" | "POST" | "DELETE")),
             incomplete: span.text(key::INCOMPLETE).is_some(),
         }
+    }
+}
+
+fn add_to<T: PartialEq>(sums: &mut Vec<(T, u64)>, owner: T, time: u64) {
+    match sums.iter_mut().find(|(known, _)| *known == owner) {
+        Some((_, sum)) => *sum += time,
+        None => sums.push((owner, time)),
     }
 }
 

@@ -159,6 +159,7 @@ fn convert<'a>(span: &'a json::Span, into: &mut Span<'a>) {
     (into.start, into.took) =
         (start, if start == 0 { 0 } else { end.saturating_sub(start).min(LONGEST_SPAN) });
     into.served = span.kind.unsigned() == json::SERVER_KIND;
+    into.outgoing = span.kind.unsigned() == json::CLIENT_KIND;
     into.failed =
         span.status.as_ref().is_some_and(|status| status.code.unsigned() == json::ERROR_STATUS);
     (into.name, into.type_index) = (&span.name, None);

@@ -10,6 +10,7 @@ pub mod findings;
 pub mod groups;
 mod index;
 mod labels;
+mod links;
 pub mod load;
 pub mod overview;
 pub mod store;

@@ -32,6 +32,7 @@ pub struct Span<'a> {
     /// An index into [`TraceType::ALL`]; other producers' spans have none.
     pub type_index: Option<u8>,
     pub served: bool,
+    pub outgoing: bool,
     pub failed: bool,
     pub name: &'a str,
     #[serde(borrow)]

@@ -92,6 +92,12 @@ impl Analysis {
                         format!("{name} on {}", self.drive_name(drive))
                     }
                     None if tree[call].is(Os) || tree[call].is(Disk) => name.to_owned(),
+                    _ if let Some(callee) =
+                        tree.children(call).find(|it| tree[call].outgoing && tree[*it].served) =>
+                    {
+                        let host = self.hosts[tree[callee].resource as usize];
+                        format!("on the way to and from {}", &self.labels[host])
+                    }
                     _ => {
                         let waited = own.min(client_wait);
                         (own, client_wait) = (own - waited, client_wait - waited);

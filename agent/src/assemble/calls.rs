@@ -4,6 +4,7 @@
 use std::{
     collections::{HashMap, HashSet, hash_map::Entry},
     net::SocketAddr,
+    rc::Rc,
 };
 
 use super::{
@@ -18,27 +19,52 @@ use crate::{
         KernelTime,
         event::{Draw, SocketAction, SocketCall},
     },
+    hop::{Callee, Hop, HopKey},
     loss::Loss,
     protocol::{
         Clue,
-        rpc::{self, Call, Outcome, Step},
+        rpc::{self, Call, CallId, Outcome, Step},
     },
+    trace_type::TraceType,
 };
 
 /// How many span names the peers of one process may choose, and how long each may be.
 const MOST_NAMES: (usize, usize) = (512, 80);
 const OTHER_NAME: &str = "rpc.Other";
 
-#[derive(Clone, Copy)]
-pub struct Ends {
-    pub peer: SocketAddr,
-    pub local_port: u16,
-    pub is_served: bool,
+#[derive(Clone)]
+pub enum Ends {
+    Socket {
+        client: SocketAddr,
+        server: SocketAddr,
+        is_served: bool,
+    },
+    /// It is served for the node of this `host:port`.
+    Named(Rc<str>),
+}
+
+impl Ends {
+    pub fn is_served(&self) -> bool {
+        matches!(self, Self::Socket { is_served: true, .. } | Self::Named(_))
+    }
+
+    fn hop(&self, id: CallId) -> Option<Hop> {
+        let Self::Socket { client, server, .. } = self else { return None };
+        let key = match id {
+            CallId::Global(key) => key,
+            CallId::OnConnection(key) => {
+                HopKey::of(format!("{client} {server}").as_bytes(), &[key.0])
+            }
+        };
+        Some(Hop { key, callee: Callee::at(*server) })
+    }
 }
 
 #[derive(Clone)]
 pub struct Rpc {
     pub call: Call,
+    pub trace_type: TraceType,
+    pub hop: Option<Hop>,
     pub ends: Ends,
     pub outcome: Option<Outcome>,
 }
@@ -94,13 +120,11 @@ impl Process {
             }
             budget.connections += 1;
             let may_be_tls = self.server.role.is_some_and(|role| call.dialled || !role.serves_s3);
+            let (client, server) =
+                if call.dialled { (call.local, call.peer) } else { (call.peer, call.local) };
             entry.insert(Channel {
                 connection: rpc::Connection::new(may_be_tls),
-                ends: Ends {
-                    peer: call.peer,
-                    local_port: call.local_port,
-                    is_served: !call.dialled,
-                },
+                ends: Ends::Socket { client, server, is_served: !call.dialled },
                 open: HashMap::new(),
             });
         }
@@ -181,10 +205,10 @@ impl Process {
         mut call: Call,
         budget: &mut Budget,
     ) -> Option<()> {
-        let ends = self.channels.all.get(&channel)?.ends;
+        let ends = self.channels.all.get(&channel)?.ends.clone();
         let draw = Draw(self.random.u64(..)).derived(number);
         let (command, start) = (&mut call.command, call.start);
-        if let Some(name) = command.sent_as.filter(|_| !ends.is_served) {
+        if let Some(name) = command.sent_as.filter(|_| !ends.is_served()) {
             command.name = name.into();
         }
         if matches!(command.name, std::borrow::Cow::Owned(_))
@@ -194,21 +218,29 @@ impl Process {
         }
         let id = self.open(Origin::Call, draw, start, budget)?;
         self.channels.all.get_mut(&channel)?.open.insert(number, id);
-        if ends.is_served {
+        if ends.is_served() {
             let clues = [command.logged_as, command.stored_as, command.block.map(Clue::block_file)];
             clues.into_iter().flatten().for_each(|clue| self.hold(id, clue));
         } else if let Some(clue) = command.sent_for {
             // A slow follower can be sent an entry after the leader has answered for it.
             let causes = self.holders(clue, Some(start).filter(|_| command.sent_as.is_none()));
             match causes[..] {
-                [cause] => _ = self.adopt((cause, ROOT), id, "content"),
+                [cause] => {
+                    self.adopt((cause, ROOT), id, "content");
+                    self.drafts
+                        .get_mut(&cause)
+                        .filter(|it| it.gathers.is_some())
+                        .into_iter()
+                        .for_each(|it| it.touch(start));
+                }
                 _ => self.drafts.get_mut(&id)?.possible_causes = causes,
             }
         }
         let draft = self.drafts.get_mut(&id)?;
         draft.expects_more =
-            if ends.is_served { command.stored_as.is_some() } else { command.is_passed_on };
-        draft.rpc = Some(Rpc { call, ends, outcome: None }.into());
+            if ends.is_served() { command.stored_as.is_some() } else { command.is_passed_on };
+        let hop = command.id.filter(|_| !command.is_routine).and_then(|id| ends.hop(id));
+        draft.rpc = Some(Rpc { call, trace_type: TraceType::Rpc, hop, ends, outcome: None }.into());
         Some(())
     }
 
@@ -221,9 +253,11 @@ impl Process {
         let rpc = draft.rpc.as_mut()?;
         rpc.outcome = Some(outcome);
         let (command, start) = (&rpc.call.command, rpc.call.start);
-        if !rpc.ends.is_served {
+        if !rpc.ends.is_served() {
             // Any request that it may have been for counts, or another would seem to be the only one.
-            let own = command.is_passed_on.then_some(id);
+            draft.gathers = command.begins.filter(|_| !grants.is_empty());
+            draft.expects_more |= draft.gathers.is_some();
+            let own = (command.is_passed_on || draft.gathers.is_some()).then_some(id);
             let holders = draft.adopter.map(|it| it.draft).into_iter().chain(own);
             for holder in
                 holders.chain(std::mem::take(&mut draft.possible_causes)).collect::<Vec<_>>()

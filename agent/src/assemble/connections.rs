@@ -27,6 +27,9 @@ const LONGEST_HANDSHAKE: u32 = 32;
 impl Process {
     /// The request that `task` works for, where the evidence allows only one answer.
     pub fn request_of(&self, task: Task, context: Context, time: KernelTime) -> Option<DraftId> {
+        if context.connection == Context::SERVES_CALL {
+            return self.served_calls.get(&context.stream).copied();
+        }
         let served = self.connections.get(&context.connection)?;
         let draft = served.request_of(context, time)?;
         // A thread may be an event loop, so it must have this one request open and no other.
@@ -52,7 +55,7 @@ impl Process {
             budget.connections += 1;
             let endpoints = Endpoints {
                 client: call.peer,
-                server_port: call.local_port,
+                server_port: call.local.port(),
                 encrypted: call.encrypted,
             };
             entry.insert(Served::new(

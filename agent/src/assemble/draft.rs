@@ -15,6 +15,7 @@ use crate::{
         KernelTime,
         event::{Draw, Total},
     },
+    hop::Hop,
     protocol::{Clue, http::Exchange},
     span::{Link, SpanId, TraceId},
     trace_type::TraceType,
@@ -67,6 +68,8 @@ pub struct Draft {
     pub links: Vec<Link>,
     pub clues: VecDeque<Clue>,
     pub expects_more: bool,
+    /// The name of the work that its call began, and that the calls which it adopts go on with.
+    pub gathers: Option<&'static str>,
     /// What the kernel added up, if it did so for this request alone.
     pub totals: Option<Vec<Total>>,
     /// The longest stall that has been reported.
@@ -98,6 +101,7 @@ impl Draft {
             links: Vec::new(),
             clues: VecDeque::new(),
             expects_more: false,
+            gathers: None,
             rpc: None,
             possible_causes: Vec::new(),
             totals: Some(Vec::new()),
@@ -125,7 +129,8 @@ impl Draft {
     }
 
     pub fn was_open_at(&self, time: KernelTime) -> bool {
-        self.opened <= time && self.ended().is_none_or(|end| time <= end)
+        self.opened <= time
+            && (self.gathers.is_some() || self.ended().is_none_or(|end| time <= end))
     }
 
     pub fn fixed_id(&mut self, random: &mut fastrand::Rng) -> TraceId {
@@ -134,10 +139,8 @@ impl Draft {
 
     /// A link to its root, which has this type.
     pub fn link(&mut self, trace_type: TraceType, random: &mut fastrand::Rng) -> Link {
-        let caller = self.rpc().and_then(|rpc| rpc.call.command.caller.as_ref());
-        let caller = caller.map(|caller| (caller.trace, caller.sampled == Some(true)));
         let span = *self.root_id.get_or_insert_with(|| random.u64(1..).into());
-        Link { trace: self.fixed_id(random), span, trace_type, caller }
+        Link { trace: self.fixed_id(random), span, trace_type }
     }
 
     pub fn touch(&mut self, time: KernelTime) {
@@ -171,6 +174,13 @@ impl Draft {
         self.tree.len() + self.adopted.iter().map(Self::nodes).sum::<usize>()
     }
 
+    /// Adds the calls that it has made, and those that the drafts it has adopted have.
+    pub fn list_hops(&self, into: &mut Vec<Hop>) {
+        into.extend(self.rpc().filter(|rpc| !rpc.ends.is_served()).and_then(|rpc| rpc.hop));
+        into.extend(self.tree.hops());
+        self.adopted.iter().for_each(|adopted| adopted.list_hops(into));
+    }
+
     pub fn await_return(&mut self, scope: Rc<Scope>) {
         self.timed_calls.retain(|call| !call.has_returned());
         self.timed_calls.extend(Some(scope).filter(|scope| scope.kind().is_timed()));
@@ -186,6 +196,7 @@ impl Draft {
         let quiet = !waits && now.since(self.last_activity) >= linger;
         let age = now.since(self.opened);
         match (self.ended(), self.origin) {
+            _ if self.gathers.is_some() => quiet,
             (Some(end), _) => quiet || now.since(end) >= LONGEST_LINGER,
             (None, Origin::Request { .. } | Origin::Call) => false,
             (None, Origin::Withdrawn) => true,

@@ -10,7 +10,7 @@ use super::{
     work::link_through,
 };
 use crate::{
-    capture::event::{Content, FileCall, UnfinishedCall},
+    capture::event::{Content, Draw, FileCall, UnfinishedCall},
     profile::FileRole,
     protocol::{Clue, ozone::journal},
     trace_type::TraceType,
@@ -179,17 +179,19 @@ impl Process {
 
     /// Opens a draft for this one call, with links to and from the requests that it serves.
     fn share(&mut self, served: &Served, call: &FileCall, budget: &mut Budget) -> Option<DraftId> {
-        let open = served.iter().flatten().filter_map(|id| Some((*id, self.drafts.get(id)?.draw)));
-        let open: Vec<_> = open.take(MOST_LINKS).collect();
-        // So that a target which keeps any of them keeps this too.
-        let draw = open.iter().map(|(_, draw)| *draw).max_by_key(|draw| draw.random())?;
+        let has_room =
+            |id: &&DraftId| self.drafts.get(id).is_some_and(|it| it.links.len() < MOST_LINKS);
+        let open: Vec<_> =
+            served.iter().flatten().filter(has_room).take(MOST_LINKS).copied().collect();
+        open.first()?;
+        let draw = Draw(self.random.u64(..));
         let shared = self.open(Origin::Shared, draw, call.id.start, budget)?;
         let back = self.drafts.get_mut(&shared)?.link(TraceType::Os, &mut self.random);
-        for (id, _) in open {
+        for id in open {
             let draft = self.drafts.get_mut(&id)?;
             let link = draft.link(TraceType::Rpc, &mut self.random);
             draft.touch(call.id.start);
-            draft.links.extend((draft.links.len() < MOST_LINKS).then_some(back));
+            draft.links.push(back);
             self.drafts.get_mut(&shared)?.links.push(link);
         }
         Some(shared)

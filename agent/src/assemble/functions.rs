@@ -17,6 +17,7 @@ use crate::{
         event::{Draw, FunctionCall, Passage},
     },
     profile::Layer,
+    protocol::minio,
 };
 
 const MOST_STEP_NAMES: usize = 256;
@@ -74,9 +75,18 @@ impl Process {
             Passage::RequestSent { method, host } => {
                 self.request_sent(call, method, host, time, budget)
             }
-            Passage::RequestConnected { local_port, peer } => {
-                self.request_connected(call.task, local_port, peer)
+            Passage::RequestConnected { connection, local_port, peer } => {
+                self.request_connected(call.task, connection, local_port, peer)?
             }
+            Passage::CallQueued(queued) => self.call_queued(call, queued, time, budget),
+            Passage::CallAwaited(stream) => {
+                self.outgoing.hand_over(minio::grid_hop(stream.ids), call.task)?
+            }
+            Passage::CallAnswered { size, error } => {
+                self.call_answered(call, size, error, time, budget)?
+            }
+            Passage::CallReceived(received) => self.call_received(call, received, time, budget)?,
+            Passage::CallServed => self.call_served(call, time)?,
             Passage::RequestAnswered { status } => {
                 self.request_answered(call, status, time, budget)?
             }

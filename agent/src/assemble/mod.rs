@@ -7,11 +7,13 @@ mod call_span;
 mod calls;
 mod clues;
 mod connections;
+mod dialled;
 mod draft;
 mod drives;
 mod errno;
 mod evidence;
 mod functions;
+mod grid;
 mod lineage;
 mod outgoing;
 mod process;
@@ -35,6 +37,7 @@ use crate::{
         event::{Body, Event, Pid, Tick},
     },
     discover::Server,
+    hop::Hop,
     loss::Losses,
     span::Trace,
 };
@@ -82,12 +85,18 @@ impl Assembler {
             .min()
     }
 
+    /// The calls to other processes that began before `time`, in traces that are still open.
+    pub fn open_hops(&self, time: KernelTime) -> impl Iterator<Item = Hop> {
+        self.processes.values().flat_map(move |process| process.open_hops(time))
+    }
+
     pub fn feed(&mut self, event: Event) {
         self.note_losses(event.lost_before);
         let Some(process) = self.processes.get_mut(&event.pid) else { return };
         let (time, budget) = (event.time, &mut self.budget);
         match event.body {
             Body::Socket(call) if process.rpc_traffic(&call, time, budget) => {}
+            Body::Socket(call) if call.dialled => _ = process.dialled_traffic(&call, time),
             Body::Content(content) => process.journals.note(&content),
             Body::Socket(call) => process.socket_call(&call, time, event.lost_before, budget),
             Body::File(call) => process.file_call(call, time, budget),

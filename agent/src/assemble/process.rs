@@ -11,11 +11,12 @@ use super::{
     budget::Budget,
     calls::Channels,
     clues::Clues,
+    dialled::Dialled,
     draft::{Draft, DraftId, Group, Origin},
     drives::Drives,
     evidence::Journals,
     lineage::Lineage,
-    outgoing::Outgoing,
+    outgoing::{Open, Outgoing},
     requests::Served,
     work::group_of,
 };
@@ -25,6 +26,7 @@ use crate::{
         event::{Draw, UnfinishedCall},
     },
     discover::Server,
+    hop::Hop,
     loss::Loss,
 };
 
@@ -39,6 +41,9 @@ pub struct Process {
     pub background: HashMap<Group, DraftId>,
     pub connections: HashMap<u32, Served>,
     pub outgoing: Outgoing,
+    pub dialled: Dialled,
+    /// The multiplexed calls that it serves, by their draws.
+    pub served_calls: HashMap<u64, DraftId>,
     pub channels: Channels,
     pub clues: Clues,
     pub journals: Journals,
@@ -62,7 +67,9 @@ impl Process {
             drafts: BTreeMap::new(),
             background: HashMap::new(),
             connections: HashMap::new(),
-            outgoing: Outgoing::new(),
+            outgoing: Outgoing::default(),
+            dialled: Dialled::default(),
+            served_calls: HashMap::new(),
             channels: Channels::default(),
             clues: Clues::new(),
             journals: Journals::default(),
@@ -94,6 +101,18 @@ impl Process {
         })
     }
 
+    pub fn open_hops(&self, before: KernelTime) -> Vec<Hop> {
+        let mut hops = Vec::new();
+        for draft in self.drafts.values().filter(|draft| draft.opened < before) {
+            draft.list_hops(&mut hops);
+        }
+        let is_awaited = |open: &&Open| {
+            open.leaf.start < before && open.draft.is_some_and(|id| self.drafts.contains_key(&id))
+        };
+        hops.extend(self.outgoing.all().filter(is_awaited).filter_map(|open| open.leaf.hop()));
+        hops
+    }
+
     /// Takes out the drafts that are complete at `now`.
     pub fn due<'a>(
         &mut self,
@@ -105,6 +124,8 @@ impl Process {
             self.last_sweep = now;
             self.sweep_connections(now, budget);
             self.sweep_channels(now, budget);
+            self.sweep_dialled();
+            self.end_served_calls(None, now);
         }
         let waiting = in_flight.filter_map(|call| {
             let in_background = || {
@@ -114,7 +135,7 @@ impl Process {
             };
             self.owner_of_unfinished(call).map(|(owner, _)| owner).or_else(in_background)
         });
-        let waiting = waiting.chain(self.outgoing.values().filter_map(|open| open.draft));
+        let waiting = waiting.chain(self.outgoing.all().filter_map(|open| open.draft));
         let waiting: HashSet<_> = waiting.chain(self.blocks.awaited(now, BLOCK_PATIENCE)).collect();
         self.take(now, budget, |id, draft| {
             let waits = waiting.contains(&id) || draft.has_open_calls();
@@ -130,6 +151,8 @@ impl Process {
     pub fn end(mut self, reason: &'static str, now: KernelTime, budget: &mut Budget) -> Vec<Draft> {
         self.end_connections(reason, now, budget, |_| true);
         self.end_channels(reason, now, budget);
+        self.end_served_calls(Some(reason), now);
+        self.end_outgoing(reason, now, budget);
         self.take(now, budget, |_, _| true)
     }
 
@@ -159,7 +182,8 @@ impl Process {
                         .and_modify(|served| served.forget(id, stream));
                     self.drop_if_done(connection, budget);
                 }
-                Origin::Background(_) | Origin::Call | Origin::Shared | Origin::Withdrawn => {}
+                Origin::Call => _ = self.served_calls.remove(&draft.draw.0),
+                Origin::Background(_) | Origin::Shared | Origin::Withdrawn => {}
             }
             match draft
                 .adopter

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::{
     Assembler,
     calls::Rpc,
+    clues::Adopter,
     draft::{Draft, DraftId},
     process::Process,
     spans,
@@ -15,6 +16,7 @@ use crate::{
         KernelTime,
         event::{Draw, Tick, Total},
     },
+    hop::Hop,
     protocol::{http::Exchange, rpc::Outcome},
     span::Trace,
     trace_type::TraceType,
@@ -61,9 +63,11 @@ impl Assembler {
                 let Some(draft) = process.drafts.get_mut(&id) else { continue };
                 (report.id, draft.stuck_for) = (Some(draft.fixed_id(&mut self.random)), limit);
                 process.add_unfinished_calls(id, &mut report, tick);
+                process.add_unanswered_hops(id, &mut report, now);
                 for mut trace in spans::traces(report, &process.server, tick.now, &mut self.random)
                 {
                     trace.origin.stuck_for = Some(limit);
+                    trace.spans.iter_mut().for_each(|span| span.hop = span.hop.map(Hop::of_report));
                     reports.push(trace);
                 }
             }
@@ -98,6 +102,24 @@ impl Process {
             Some((id, limit, report))
         });
         requests.chain(calls).collect()
+    }
+
+    /// The callees' own reports will hang from these.
+    fn add_unanswered_hops(&self, id: DraftId, report: &mut Draft, now: KernelTime) {
+        for open in self.outgoing.all().filter(|it| it.draft == Some(id) && it.leaf.hop().is_some())
+        {
+            report.tree.add(ROOT, Leaf { end: now, incomplete: Some(STUCK), ..open.leaf.clone() });
+        }
+        for (_, call) in self.drafts.range(id..) {
+            let adopter = call.adopter.filter(|adopter| adopter.draft == id);
+            if let Some((adopter, rpc)) = adopter.zip(call.rpc().filter(|it| it.outcome.is_none()))
+            {
+                let copy = report.adopted.push_mut(Draft::new(call.origin, call.draw, call.opened));
+                copy.adopter = Some(Adopter { node: ROOT, ..adopter });
+                copy.rpc =
+                    Some(Rpc { outcome: Some(Outcome::unseen(STUCK, now)), ..rpc.clone() }.into());
+            }
+        }
     }
 
     fn add_unfinished_calls(&mut self, id: DraftId, report: &mut Draft, tick: &Tick) {

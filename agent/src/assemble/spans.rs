@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use super::{
-    call_span::call_span,
+    call_span::{call_span, gather_calls},
     clues::Adopter,
     draft::Draft,
     tree::{Node, ROOT},
@@ -13,7 +13,7 @@ use crate::{
     discover::Server,
     protocol::{
         http::{Break, Exchange},
-        iceberg,
+        iceberg, minio,
     },
     span::{Attributes, Origin, SUMMARY, Span, SpanId, SpanKind, Trace, TraceId, key},
     trace_type::TraceType,
@@ -84,6 +84,9 @@ pub fn traces(
         for inner in self::traces(adopted, server, clock, random) {
             graft(&mut traces[trace], parent, link, inner);
         }
+    }
+    if let Some(name) = draft.gathers {
+        gather_calls(&mut traces[0], name, SpanId::from(random.u64(1..)));
     }
     traces
 }
@@ -165,6 +168,9 @@ fn request_span(
         attributes.set_some(key::PART_NUMBER, request.part_number);
         attributes.set_some(key::RANGE, request.range);
     }
+    let between_nodes = exchange.between_nodes.filter(|_| server.has_grid());
+    attributes.set_some(key::RPC_SYSTEM, between_nodes.map(|_| minio::REST));
+    attributes.set_some(key::RPC_METHOD, between_nodes.and_then(|call| call.method));
     attributes.set(key::METHOD, request.method);
     attributes.set(key::URL_SCHEME, if endpoints.encrypted { "https" } else { "http" });
     attributes.set_some(key::PROTOCOL_VERSION, exchange.is_http2.then_some("2"));
@@ -208,11 +214,12 @@ fn request_span(
         attributes,
         links: Vec::new(),
         drive_length: None,
+        hop: between_nodes.map(|call| call.hop),
     }
 }
 
 fn node_span(node: Node, clock: Moment, id: SpanId, parent: Option<SpanId>) -> Span {
-    let call = node.call;
+    let (hop, call) = (node.call.hop(), node.call);
     let mut attributes = Attributes::default();
     let subject = if call.trace_type == TraceType::Os { key::FILE_PATH } else { key::DEVICE };
     attributes.set_some(subject, call.subject);
@@ -223,17 +230,7 @@ fn node_span(node: Node, clock: Moment, id: SpanId, parent: Option<SpanId>) -> S
         attributes.set_some(key::KEY, object.key);
     }
     let kind = if call.sent.is_some() { SpanKind::Client } else { SpanKind::Internal };
-    if let Some(sent) = call.sent {
-        let with_port = sent
-            .host
-            .rsplit_once(':')
-            .and_then(|(host, port)| Some((host, Some(port.parse::<u64>().ok()?))));
-        let (host, port) = with_port.unwrap_or((&sent.host, None));
-        attributes.set(key::METHOD, sent.method);
-        attributes.set(key::SERVER_ADDRESS, host.trim_matches(['[', ']']).to_owned());
-        attributes.set_some(key::SERVER_PORT, port);
-        attributes.set_some(key::STATUS, sent.status.map(u64::from));
-    }
+    call.sent.into_iter().for_each(|sent| sent.describe(&mut attributes));
     attributes.set_some(key::BYTES, call.bytes);
     attributes.set_some(key::ERROR, call.failure.map(|failure| failure.name));
     attributes.set_some(key::LINK, parent.map(|_| call.link));
@@ -256,5 +253,6 @@ fn node_span(node: Node, clock: Moment, id: SpanId, parent: Option<SpanId>) -> S
         attributes,
         links: Vec::new(),
         drive_length: call.drive_length,
+        hop,
     }
 }

@@ -8,6 +8,7 @@ use crate::{
         KernelTime,
         event::{Total, TotalOf},
     },
+    hop::Hop,
     profile::Kind,
     span::SUMMARY,
     trace_type::TraceType,
@@ -25,6 +26,7 @@ pub type NodeId = usize;
 pub const ROOT: NodeId = 0;
 
 /// A finished system call, block request or outgoing request.
+#[derive(Clone)]
 pub struct Leaf {
     pub name: &'static str,
     pub trace_type: TraceType,
@@ -43,6 +45,10 @@ pub struct Leaf {
 }
 
 impl Leaf {
+    pub fn hop(&self) -> Option<Hop> {
+        self.sent.as_ref()?.hop
+    }
+
     pub fn new(
         name: &'static str,
         trace_type: TraceType,
@@ -162,10 +168,32 @@ impl Tree {
     pub fn add(&mut self, parent: NodeId, call: Leaf) -> NodeId {
         self.extend(parent, call.start, call.end);
         let busy = call.end.0.saturating_sub(call.start.0);
+        // The callee's spans will hang from a call between nodes, so it has to stay single.
+        let singles = if call.sent.as_ref().is_some_and(|sent| sent.system.is_some()) {
+            u32::MAX
+        } else {
+            SINGLE_CALLS
+        };
         self.insert(
             Node { inferred: false, busy, slowest: busy, ..Node::new(parent, call) },
-            SINGLE_CALLS,
+            singles,
         )
+    }
+
+    pub fn leaf(&mut self, id: NodeId) -> &mut Leaf {
+        &mut self.nodes[id - 1].call
+    }
+
+    /// Makes a leaf last until `end`.
+    pub fn prolong(&mut self, id: NodeId, end: KernelTime) {
+        let node = &mut self.nodes[id - 1];
+        node.call.end = node.call.end.max(end);
+        let (parent, start) = (node.parent, node.call.start);
+        self.extend(parent, start, end);
+    }
+
+    pub fn hops(&self) -> impl Iterator<Item = Hop> {
+        self.nodes.iter().filter_map(|node| node.call.hop())
     }
 
     /// Makes a scope's node, and those above it, cover this time.

@@ -4,6 +4,7 @@
 mod code_map;
 mod frame;
 mod functions;
+mod grid;
 mod image;
 mod module;
 pub mod openssl;
@@ -74,7 +75,10 @@ impl GoProgram {
             || profile.map(|it| CodeMap::build(&image, &module, &functions, &it.marks.0));
         let (types, mapped) = std::thread::scope(|scope| {
             let mapping = scope.spawn(map_code);
-            (Types::read(&image, &module), mapping.join().ok().flatten())
+            (
+                Types::read(&image, &module, named.contains_key(grid::ENTRIES[0].0)),
+                mapping.join().ok().flatten(),
+            )
         });
         let (types, (code, unmatched)) =
             (types.ok_or(BinaryError::Layout("types"))?, mapped.unwrap_or_default());

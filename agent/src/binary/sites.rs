@@ -2,7 +2,7 @@
 
 use borehole_common::hooks;
 
-use super::{Image, Module, frame::Frame, functions::Named, types::Library};
+use super::{Image, Module, frame::Frame, functions::Named, grid, types::Library};
 use crate::profile::{self, Kind, Layer, Profile};
 
 const TLS_READ: &str = "crypto/tls.(*Conn).Read";
@@ -25,6 +25,7 @@ pub enum Purpose {
     Tls,
     Streams,
     Requests,
+    Grid,
     Layer(&'static Layer),
 }
 
@@ -59,7 +60,8 @@ fn probed_layers(
 /// All that [`find`] may ask for.
 pub fn functions() -> impl Iterator<Item = &'static str> {
     let layers = profile::all().iter().flat_map(probed_layers).map(|(function, _)| function);
-    layers.chain([TLS_READ, TLS_WRITE, ROUND_TRIP, CONNECTED, STREAM])
+    let of_grid = grid::ENDS.into_iter().chain(grid::ENTRIES).map(|(function, _)| function);
+    layers.chain(of_grid).chain([TLS_READ, TLS_WRITE, ROUND_TRIP, CONNECTED, STREAM])
 }
 
 pub fn find(
@@ -101,6 +103,12 @@ pub fn find(
         entry(ROUND_TRIP, hooks::REQUEST_SENT, 0),
     ];
     found.add(Purpose::Requests, &requests);
+    let ends = grid::ENDS.map(|(name, hook)| returns(name, hook, 0));
+    let entries = grid::ENTRIES
+        .map(|(name, hook)| entry(name, hook, 0).filter(|_| library.layout.grid.is_known()));
+    if !found.add(Purpose::Grid, &[&ends[..], &entries].concat()) {
+        found.unprobed.extend(Some(grid::ENTRIES[0].0).filter(|name| named.contains_key(name)));
+    }
     for (name, layer) in profile.into_iter().flat_map(probed_layers) {
         let index = found.sets.len() as u32;
         let parts = match layer.kind {

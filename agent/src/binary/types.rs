@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use borehole_common::maps::GoLayout;
 
-use super::{Image, Module, u32_at, u64_at};
+use super::{Image, Module, grid, u32_at, u64_at};
 
 /// Offsets in `abi.Type` and the descriptors that extend it.
 const KIND: usize = 23;
@@ -48,16 +48,24 @@ pub struct Library {
 }
 
 impl<'a> Types<'a> {
-    pub fn read(image: &'a Image, module: &Module) -> Option<Self> {
+    pub fn read(image: &'a Image, module: &Module, has_grid: bool) -> Option<Self> {
+        let wanted = [&WANTED[..], if has_grid { &grid::TYPES } else { &[] }].concat();
         // The descriptors come first, and much else after them. A starting server does not wait.
         let whole = module.types.end.checked_sub(module.types.start)?;
         let is_enough =
-            |types: &Self| types.found.len() == 2 * WANTED.len() && types.runtime().is_some();
-        let first = (whole > USUAL_BYTES).then(|| Self::scan(image, module, USUAL_BYTES)).flatten();
-        first.filter(is_enough).or_else(|| Self::scan(image, module, whole))
+            |types: &Self| types.found.len() == 2 * wanted.len() && types.runtime().is_some();
+        let first = (whole > USUAL_BYTES)
+            .then(|| Self::scan(image, module, &wanted, USUAL_BYTES))
+            .flatten();
+        first.filter(is_enough).or_else(|| Self::scan(image, module, &wanted, whole))
     }
 
-    fn scan(image: &'a Image, module: &Module, length: u64) -> Option<Self> {
+    fn scan(
+        image: &'a Image,
+        module: &Module,
+        wanted: &[&'static str],
+        length: u64,
+    ) -> Option<Self> {
         let types = image.read(module.types.start, length)?;
 
         // A name is a byte of flags, a length and the text.
@@ -66,7 +74,7 @@ impl<'a> Types<'a> {
             let places = memchr::memmem::find_iter(&types, &text).take(MOST_NAMESAKES);
             places.filter_map(|at| Some((at.checked_sub(1)? as u32, name))).collect::<Vec<_>>()
         };
-        let mut names: Vec<_> = WANTED.into_iter().flat_map(places).collect();
+        let mut names: Vec<_> = wanted.iter().copied().flat_map(places).collect();
         names.sort_unstable();
         let mut found = HashMap::<_, Vec<_>>::new();
         for at in (0..types.len().saturating_sub(DESCRIPTOR_SIZE)).step_by(8) {
@@ -120,6 +128,7 @@ impl<'a> Types<'a> {
             tcp
         };
         let http2_server = http2_server().is_some();
+        layout.grid = grid::layout(self).unwrap_or(layout.grid);
         let tls = tcp.is_some() && self.of("*tls.Conn", ["conn"]) == Some([0]);
         Library { layout, tls, http_client, http2_server }
     }
@@ -129,7 +138,7 @@ impl<'a> Types<'a> {
     }
 
     /// Nothing if namesakes disagree, since there is then no telling which is meant.
-    fn of<const N: usize>(&self, name: &'static str, path: [&str; N]) -> Option<[u32; N]> {
+    pub fn of<const N: usize>(&self, name: &'static str, path: [&str; N]) -> Option<[u32; N]> {
         let is_standard = |address: &u64| {
             let witness = match name {
                 "*http.Request" => "GetBody",

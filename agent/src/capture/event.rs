@@ -111,7 +111,7 @@ pub struct SocketCall<'a> {
     pub draw: Draw,
     pub connection: u32,
     pub peer: SocketAddr,
-    pub local_port: u16,
+    pub local: SocketAddr,
     pub action: SocketAction,
     /// The process made the connection, rather than accepted it.
     pub dialled: bool,
@@ -186,7 +186,9 @@ pub enum Passage<'a> {
         method: &'a [u8],
         host: &'a [u8],
     },
+    /// The connection is 0 if it was not found.
     RequestConnected {
+        connection: u32,
         local_port: u16,
         peer: SocketAddr,
     },
@@ -195,6 +197,26 @@ pub enum Passage<'a> {
     },
     /// The task has begun to serve the stream in its context.
     StreamStarted,
+    CallQueued(GridCall<'a>),
+    /// The task has taken over the wait for a stream that another has queued.
+    CallAwaited(GridCall<'a>),
+    CallAnswered {
+        size: u64,
+        error: Option<&'a [u8]>,
+    },
+    /// The task's context is now that of the call's handler.
+    CallReceived(GridCall<'a>),
+    CallServed,
+}
+
+#[derive(Clone, Copy)]
+pub struct GridCall<'a> {
+    /// Of its caller, of its callee, and its own.
+    pub ids: [u64; 3],
+    pub handler: u8,
+    pub size: u64,
+    /// The URL of the other end.
+    pub other: &'a [u8],
 }
 
 pub struct BlockRequest {
@@ -241,9 +263,12 @@ pub fn decode(record: &[u8], preflush_mask: u32) -> Option<Event<'_>> {
     Some(Event { pid: header.pid, time, lost_before: header.ring_losses, body })
 }
 
+fn address(words: [u32; 4], port: u16) -> SocketAddr {
+    SocketAddr::new(Ipv6Addr::from(bytemuck::cast::<_, [u8; 16]>(words)).to_canonical(), port)
+}
+
 fn peer(endpoints: raw::Endpoints) -> SocketAddr {
-    let address = Ipv6Addr::from(bytemuck::cast::<_, [u8; 16]>(endpoints.peer_address));
-    SocketAddr::new(address.to_canonical(), u16::from_be_bytes(endpoints.peer_port))
+    address(endpoints.peer_address, u16::from_be_bytes(endpoints.peer_port))
 }
 
 fn function(record: &[u8]) -> Option<FunctionCall<'_>> {
@@ -251,6 +276,8 @@ fn function(record: &[u8]) -> Option<FunctionCall<'_>> {
     let part = |start: usize, length: u64| record[start..].get(..usize::try_from(length).ok()?);
     let text = part(offset_of!(raw::FunctionEvent, text), event.text_length)?;
     let set = (event.cookie >> 32) as u32;
+    let (ids, handler, size) = (event.ids, event.value as u8, event.value >> 8);
+    let grid = GridCall { ids, handler, size, other: text };
     let passage = match event.cookie as u32 {
         hooks::ENTERED | hooks::NAMED_ENTERED | hooks::UNIT_ENTERED => {
             Passage::Entered { set, argument: text }
@@ -262,6 +289,7 @@ fn function(record: &[u8]) -> Option<FunctionCall<'_>> {
             Passage::RequestSent { method, host: text }
         }
         hooks::REQUEST_CONNECTED => Passage::RequestConnected {
+            connection: event.value as u32,
             local_port: event.endpoints.local_port,
             peer: peer(event.endpoints),
         },
@@ -269,6 +297,13 @@ fn function(record: &[u8]) -> Option<FunctionCall<'_>> {
             status: event.value.try_into().ok().filter(|status| *status != 0),
         },
         hooks::STREAM_STARTED => Passage::StreamStarted,
+        hooks::CALL_QUEUED => Passage::CallQueued(grid),
+        hooks::CALL_AWAITED => Passage::CallAwaited(grid),
+        hooks::CALL_ANSWERED | hooks::STREAM_ANSWERED => {
+            Passage::CallAnswered { size, error: (event.value & 1 != 0).then_some(text) }
+        }
+        hooks::CALL_RECEIVED => Passage::CallReceived(grid),
+        hooks::CALL_SERVED => Passage::CallServed,
         _ => return None,
     };
     let stack =
@@ -283,7 +318,7 @@ fn socket(record: &[u8]) -> Option<SocketCall<'_>> {
         draw: Draw(event.draw),
         connection: event.connection,
         peer: peer(event.endpoints),
-        local_port: event.endpoints.local_port,
+        local: address(event.endpoints.local_address, event.endpoints.local_port),
         action: match event.action {
             action::RECEIVED => SocketAction::Received,
             action::SENT => SocketAction::Sent,

@@ -55,6 +55,8 @@ pub fn settings(types: &KernelTypes, pid_namespace: u32) -> Result<Settings, Cap
         sock_dport: at("sock.__sk_common.skc_dport")?,
         sock_daddr: at("sock.__sk_common.skc_daddr")?,
         sock_v6_daddr: at("sock.__sk_common.skc_v6_daddr").unwrap_or(0),
+        sock_saddr: at("sock.__sk_common.skc_rcv_saddr")?,
+        sock_v6_saddr: at("sock.__sk_common.skc_v6_rcv_saddr").unwrap_or(0),
         tcp_copied_seq: at("tcp_sock.copied_seq")?,
         tcp_write_seq: at("tcp_sock.write_seq")?,
         bio_next: at("bio.bi_next")?,
@@ -76,8 +78,8 @@ pub fn settings(types: &KernelTypes, pid_namespace: u32) -> Result<Settings, Cap
             call_number: at("pt_regs.syscallno")?,
             stack_pointer: at("pt_regs.sp")?,
             goroutine: x(28),
-            go_second_argument: x(1),
-            first_word: x(0),
+            go_arguments: [0, 1, 2, 3, 4, 5, 6].map(x),
+            go_argument_count: 16,
             c_arguments: [0, 1, 2, 3, 4].map(x),
         }
     } else {
@@ -91,8 +93,16 @@ pub fn settings(types: &KernelTypes, pid_namespace: u32) -> Result<Settings, Cap
             call_number: at("pt_regs.orig_ax")?,
             stack_pointer: at("pt_regs.sp")?,
             goroutine: at("pt_regs.r14")?,
-            go_second_argument: at("pt_regs.bx")?,
-            first_word: at("pt_regs.ax")?,
+            go_arguments: [
+                at("pt_regs.ax")?,
+                at("pt_regs.bx")?,
+                at("pt_regs.cx")?,
+                at("pt_regs.di")?,
+                at("pt_regs.si")?,
+                at("pt_regs.r8")?,
+                at("pt_regs.r9")?,
+            ],
+            go_argument_count: 9,
             c_arguments: [
                 at("pt_regs.di")?,
                 at("pt_regs.si")?,

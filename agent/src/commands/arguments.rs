@@ -9,7 +9,7 @@ use crate::{
     config::{Entry, Key, Scope, join_pairs},
     control,
     discover::Selectors,
-    text,
+    peer, text,
     trace_type::TypeSet,
 };
 
@@ -51,6 +51,8 @@ pub enum Command {
         #[command(flatten)]
         limit: Limit,
         #[command(flatten)]
+        cluster: WholeCluster,
+        #[command(flatten)]
         capture: Capture,
         #[command(flatten)]
         export: Export,
@@ -61,6 +63,8 @@ pub enum Command {
         limit: Limit,
         #[command(flatten)]
         recording: Recording,
+        #[command(flatten)]
+        cluster: WholeCluster,
         #[command(flatten)]
         capture: Capture,
     },
@@ -134,13 +138,42 @@ pub enum ConfigAction {
         /// Undo the change after this long, such as 15m
         #[arg(long = "for", value_name = "TIME", value_parser = text::duration)]
         lasting: Option<Duration>,
+        #[command(flatten)]
+        reach: ConfigReach,
     },
     /// Undo live changes
     Reset {
         /// target, target:NAME or agent [default: all]
         scope: Option<Scope>,
         keys: Vec<Key>,
+        #[command(flatten)]
+        reach: ConfigReach,
     },
+}
+
+#[derive(Args)]
+pub struct ConfigReach {
+    /// Change this node's agent and all its peers, or the agents that --peer names
+    #[arg(long)]
+    pub cluster: bool,
+    #[command(flatten)]
+    pub peers: peer::Options,
+}
+
+#[derive(Args)]
+pub struct WholeCluster {
+    /// Capture through this node's agent and all its peers, or the agents that --peer names
+    #[arg(long)]
+    pub cluster: bool,
+    /// The control socket of this node's agent [default: /run/borehole/control.sock]
+    #[arg(long, value_name = "PATH", requires = "cluster")]
+    control: Option<PathBuf>,
+}
+
+impl WholeCluster {
+    pub fn control(&self) -> PathBuf {
+        self.control.clone().unwrap_or_else(|| control::DEFAULT_PATH.into())
+    }
 }
 
 #[derive(Args)]
@@ -232,6 +265,8 @@ pub struct Capture {
     pub domains: Vec<String>,
     #[command(flatten)]
     pub selectors: Selectors,
+    #[command(flatten)]
+    pub peers: peer::Options,
 }
 
 /// The entries for the flags that were given.

@@ -15,6 +15,7 @@ use super::{signals, trace::Order};
 use crate::{
     config::{ConfigError, Entry, Files, Live, Settings, Sources},
     control::{Answer, Listener, Request, Status},
+    peer::Answerer,
 };
 
 const POLL_PERIOD: Duration = Duration::from_millis(200);
@@ -69,8 +70,11 @@ impl Manager {
         })
     }
 
-    /// Returns the orders that the capture loop is to follow.
-    pub fn start(mut self, listener: Option<&Listener>) -> std::io::Result<Receiver<Order>> {
+    /// Returns the orders that the capture loop is to follow, and the way for peers to ask.
+    pub fn start(
+        mut self,
+        listener: Option<&Listener>,
+    ) -> std::io::Result<(Receiver<Order>, Answerer)> {
         let (orders, followed) = mpsc::channel();
         let (forward, requests) = mpsc::channel::<(Request, Sender<Answer>)>();
         let own = forward.clone();
@@ -78,7 +82,7 @@ impl Manager {
             round_trip(&forward, |reply| (request, reply))
                 .unwrap_or_else(|| Answer::Refused(STOPPING.into()))
         };
-        listener.map(|listener| listener.serve(answer)).transpose()?;
+        listener.map(|listener| listener.serve(answer.clone())).transpose()?;
         std::thread::spawn(move || {
             let _keeps_the_channel_open = own;
             loop {
@@ -96,7 +100,7 @@ impl Manager {
                 self.watch_files(&orders);
             }
         });
-        Ok(followed)
+        Ok((followed, Arc::new(answer)))
     }
 
     fn answer(&mut self, request: Request, orders: &Sender<Order>) -> Result<Answer, ConfigError> {
@@ -110,6 +114,10 @@ impl Manager {
                     settings_problem: self.problem.clone(),
                     ..status
                 }));
+            }
+            Request::Peers => {
+                return round_trip(orders, Order::ListPeers)
+                    .ok_or_else(|| ConfigError(STOPPING.into()));
             }
             Request::Set { scope, pairs, lasting } => {
                 let entries: Vec<_> = pairs

@@ -2,7 +2,10 @@
 
 mod analyze;
 mod arguments;
+mod cluster;
 mod doctor;
+mod gather;
+mod joining;
 mod manager;
 mod notices;
 mod output_file;
@@ -14,6 +17,7 @@ mod remote;
 mod replay;
 mod scanner;
 mod signals;
+mod taps;
 mod targets;
 mod trace;
 mod types;
@@ -26,7 +30,7 @@ use manager::Manager;
 use trace::Plan;
 
 use crate::{
-    config::{self, ConfigError, Entry, Live, Shown, Sources, Target},
+    config::{self, ConfigError, Entry, Live, Scope, Settings, Shown, Sources, Target},
     control::{self, Listener},
     profile::{self, Profile},
     text::{self, Inert},
@@ -66,7 +70,7 @@ fn add_profiles(paths: &[PathBuf]) -> anyhow::Result<()> {
 fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Doctor { selectors, export } => {
-            let targets = exporting_targets(Vec::new(), &export)?;
+            let targets = exporting(Vec::new(), &export)?.targets;
             return Ok(doctor::run(
                 selectors,
                 &targets.into_iter().filter_map(|target| target.link).collect::<Vec<_>>(),
@@ -79,12 +83,12 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
             let (target, _) = local_target(capture.entries())?;
             trace::run_and_report(capture, vec![target], limit.plan())?;
         }
-        Command::Record { capture, limit, recording } => {
-            record::run(capture, limit.duration, &recording)?
+        Command::Record { capture, limit, recording, cluster } => {
+            record::run(capture, limit.duration, &recording, &cluster)?
         }
         Command::Replay { files, types, shift_to_now, export } => {
             let Some(link) =
-                exporting_targets(Vec::new(), &export)?.into_iter().find_map(|target| target.link)
+                exporting(Vec::new(), &export)?.targets.into_iter().find_map(|target| target.link)
             else {
                 return Err(
                     ConfigError("no collector to send to; add --endpoint URL".into()).into()
@@ -94,15 +98,23 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
             replay::run(&files, link, types, shift_to_now)?;
         }
         Command::Analyze(arguments) => analyze::run(arguments)?,
-        Command::Proxy { capture, limit, export } => {
-            let targets = exporting_targets(capture.entries(), &export)?;
+        Command::Proxy { capture, limit, export, cluster } => {
+            let Settings { mut targets, mut shown } = exporting(capture.entries(), &export)?;
             if targets.is_empty() {
                 return Err(ConfigError(
                     "no collector to export to; add --endpoint URL, or use `borehole watch`".into(),
                 )
                 .into());
             }
-            trace::run_and_report(capture, targets, limit.plan())?;
+            let plan = limit.plan();
+            if !cluster.cluster {
+                return trace::run_and_report(capture, targets, plan).map(|()| ExitCode::SUCCESS);
+            }
+            let (target, losses) = (targets.remove(0), plan.losses.clone());
+            let many = "--cluster streams to one collector; choose it with --endpoint";
+            anyhow::ensure!(targets.is_empty(), ConfigError(many.into()));
+            shown.retain(|shown| shown.scope == Scope::Target(target.name.clone()));
+            notices::stopped(gather::run(&cluster, &capture, target, &shown, plan)?, &losses);
         }
         Command::Run { control, state, capture, export } => {
             run_agent(control, state, capture, &export)?
@@ -129,11 +141,12 @@ fn local_target(flags: Vec<Entry>) -> Result<(Target, Vec<Shown>), ConfigError> 
 }
 
 /// The enabled targets of a command that runs once. With `--endpoint`, that one alone.
-fn exporting_targets(flags: Vec<Entry>, export: &Export) -> Result<Vec<Target>, ConfigError> {
+fn exporting(flags: Vec<Entry>, export: &Export) -> Result<Settings, ConfigError> {
     let sources = sources(flags, export)?;
-    let targets = sources.resolve(&sources.read_files()?, &Live::default())?.targets;
-    let most = if export.endpoint.is_some() { 1 } else { targets.len() };
-    Ok(targets.into_iter().take(most).filter(|target| target.enabled).collect())
+    let mut settings = sources.resolve(&sources.read_files()?, &Live::default())?;
+    settings.targets.truncate(if export.endpoint.is_some() { 1 } else { usize::MAX });
+    settings.targets.retain(|target| target.enabled);
+    Ok(settings)
 }
 
 fn run_agent(
@@ -157,8 +170,9 @@ fn run_agent(
     };
     let manager = Manager::new(sources, state.or(usual_state))?;
     let targets = manager.settings.targets.clone();
-    let orders = Some(manager.start(listener.as_ref())?);
-    trace::run_and_report(capture, targets, Plan { orders, ..Plan::default() })
+    let (orders, answerer) = manager.start(listener.as_ref())?;
+    let (orders, answerer) = (Some(orders), Some(answerer));
+    trace::run_and_report(capture, targets, Plan { orders, answerer, ..Plan::default() })
 }
 
 fn one_line(mistake: &clap::Error) -> String {

@@ -6,8 +6,6 @@ use super::pipeline::Pipeline;
 use crate::{
     discover::{Selectors, cgroup_folder},
     loss::{Loss, Losses},
-    profile,
-    trace_type::TypeSet,
 };
 
 const LOSS_REPORT_PERIOD: Duration = Duration::from_secs(10);
@@ -48,10 +46,6 @@ pub fn nothing_found(selectors: &Selectors) -> String {
     }
 }
 
-pub fn warn_of_silent_types(types: TypeSet) {
-    let produced = profile::produced_types();
-    let silent: TypeSet = types.iter().filter(|wanted| !produced.contains(*wanted)).collect();
-    if types != TypeSet::ALL && silent != TypeSet::NONE {
-        log::warn!("this version makes no spans of type {silent}; it has {produced}");
-    }
+pub fn stopped(delivered: u64, losses: &Losses) {
+    log::info!("stopped; {delivered} spans delivered; lost: {}", losses.in_words());
 }

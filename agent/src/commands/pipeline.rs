@@ -12,8 +12,11 @@ use crate::{
     assemble::Assembler,
     binary::{BinaryError, Purpose},
     capture::{CaptureError, Depth, KernelTime, Probes, Reader, event::Pid},
-    discover::Found,
+    discover::{Found, Server},
+    hop::Hop,
+    join::Reach,
     loss::{Loss, Losses},
+    protocol::minio::STORAGE_PATH,
     sample::depth_for,
     span::Trace,
     trace_type::{TraceType, TypeSet},
@@ -38,11 +41,14 @@ impl Needs {
         depth_for(self.types)
     }
 
-    fn wants(&self, purpose: Purpose) -> bool {
+    /// `joins` says that the server is a node of a cluster whose traces are joined.
+    fn wants(&self, purpose: Purpose, joins: bool) -> bool {
         use TraceType::{Disk, Object, Os, S3, Storage};
         match purpose {
             Purpose::Tls => true,
             Purpose::Goroutines | Purpose::Streams => self.depth() >= Depth::Files,
+            Purpose::Grid | Purpose::Requests if joins => self.depth() >= Depth::Files,
+            Purpose::Grid => self.types.contains(TraceType::Internal),
             // An outgoing request has the type of the work that sent it.
             Purpose::Requests => {
                 self.depth() >= Depth::Files
@@ -55,6 +61,8 @@ impl Needs {
 
 pub struct Pipeline {
     needs: Needs,
+    has_peers: bool,
+    reach: Reach,
     probes: Probes,
     reader: Reader,
     assembler: Assembler,
@@ -75,13 +83,20 @@ pub struct Yield {
 }
 
 impl Pipeline {
-    pub fn start(needs: Needs, searches: bool, losses: Arc<Losses>) -> Result<Self, CaptureError> {
+    pub fn start(
+        needs: Needs,
+        searches: bool,
+        has_peers: bool,
+        losses: Arc<Losses>,
+    ) -> Result<Self, CaptureError> {
         let (mut probes, reader) = Probes::load(needs.depth(), searches)?;
         probes.set_policy(needs.policy)?;
         // The standard library seeds its hashers from the operating system.
         let assembler = Assembler::new(std::hash::RandomState::new().hash_one(0), losses.clone());
         Ok(Self {
             needs,
+            has_peers,
+            reach: Reach::Nobody,
             probes,
             reader,
             assembler,
@@ -97,8 +112,34 @@ impl Pipeline {
         needs: Needs,
         servers: impl Iterator<Item = &'a Found>,
     ) -> Result<(), CaptureError> {
-        self.probes.set_policy(needs.policy)?;
-        if std::mem::replace(&mut self.needs, needs).types != self.needs.types {
+        let types = std::mem::replace(&mut self.needs, needs).types;
+        self.update(types != self.needs.types, servers)
+    }
+
+    pub fn reach(&self) -> Reach {
+        self.reach
+    }
+
+    /// Follows a change of the needs, or of the servers.
+    fn update<'a>(
+        &mut self,
+        types_differ: bool,
+        servers: impl Iterator<Item = &'a Found>,
+    ) -> Result<(), CaptureError> {
+        let has_hops = |server: &&Arc<Server>| match server.speaks_rpc {
+            true => self.needs.types.contains(TraceType::Rpc),
+            false => server.has_grid() && self.needs.depth() >= Depth::Files,
+        };
+        let reach = match self.assembler.servers().filter(has_hops).count() {
+            1.. if self.has_peers => Reach::Peers,
+            2.. => Reach::ThisNode,
+            // The last halves of a server that has gone are still to be joined.
+            _ if !types_differ => self.reach,
+            _ => Reach::Nobody,
+        };
+        let hop_path = if reach == Reach::Nobody { 0 } else { u64::from_le_bytes(STORAGE_PATH) };
+        self.probes.set_policy(Policy { hop_path, ..self.needs.policy })?;
+        if std::mem::replace(&mut self.reach, reach) != reach || types_differ {
             self.probes.set_depth(self.needs.depth())?;
             // One that has just left must not be put back.
             let departed = self.probes.departed();
@@ -119,8 +160,12 @@ impl Pipeline {
         self.assembler.oldest_open()
     }
 
+    pub fn open_hops(&self, before: KernelTime) -> impl Iterator<Item = Hop> {
+        self.assembler.open_hops(before)
+    }
+
     /// Starts tracing a server, and returns false if it has gone since it was found.
-    pub fn add(&mut self, found: &Found) -> bool {
+    pub fn add<'a>(&mut self, found: &Found, others: impl Iterator<Item = &'a Found>) -> bool {
         let server = &found.server;
         if self.traces(server.pid) {
             // It may have loaded OpenSSL since.
@@ -130,6 +175,9 @@ impl Pipeline {
             return true;
         }
         self.assembler.add_server(server.clone());
+        if let Err(error) = self.update(false, others) {
+            log::warn!("traces may not be joined across processes: {error}");
+        }
         if self.attach(found) {
             log::info!("tracing {} (pid {})", server.name, server.pid);
             return true;
@@ -157,7 +205,7 @@ impl Pipeline {
         let mut sets: Vec<_> = found.probes().enumerate().filter(|_| watched.is_ok()).collect();
         sets.sort_by_key(|(_, (_, set))| set.purpose != Purpose::Goroutines);
         for (number, (file, set)) in sets {
-            if !(self.needs.wants(set.purpose)
+            if !(self.needs.wants(set.purpose, self.reach != Reach::Nobody && server.has_grid())
                 && (set.purpose == Purpose::Tls || server.runtime().is_some()))
             {
                 self.probes.detach(pid, number);

@@ -9,7 +9,8 @@ use std::{
 use anyhow::{Result, anyhow, bail};
 
 use super::{
-    arguments::{Capture, Recording},
+    arguments::{Capture, Recording, WholeCluster},
+    gather,
     output_file::OutputFile,
     progress::Progress,
     signals,
@@ -26,10 +27,17 @@ use crate::{
 /// A call that never returns would otherwise be missing from the recording of a sick node.
 const STUCK_AFTER: &str = "10s";
 
-pub fn run(capture: Capture, duration: Option<Duration>, recording: &Recording) -> Result<()> {
+pub fn run(
+    capture: Capture,
+    duration: Option<Duration>,
+    recording: &Recording,
+    whole: &WholeCluster,
+) -> Result<()> {
     let stuck_after = Entry::new(&Scope::default_target(), Key::StuckAfter, STUCK_AFTER, "record");
     let (target, shown) = super::local_target([capture.entries(), vec![stuck_after]].concat())?;
-    host::check_privileges()?;
+    if !whole.cluster {
+        host::check_privileges()?;
+    }
     // Caught, so that a limit on file size is a failed write like any other.
     signals::flag(&[signals::SIGXFSZ])?;
     let path = recording.output.clone().unwrap_or_else(usual_name);
@@ -41,13 +49,14 @@ pub fn run(capture: Capture, duration: Option<Duration>, recording: &Recording) 
         added: target.resource.clone(),
         losses: losses.clone(),
         tally: tally.clone(),
+        noted: String::new(),
     };
     let cannot_write = |error: &dyn std::error::Error| {
         format!("cannot write {path:?}: {error}; free some space, or record elsewhere with -o")
     };
     let length =
         duration.map(|time| ("duration".into(), humantime::format_duration(time).to_string()));
-    let settings = settings(shown, target.redaction.hides_any()).chain(length);
+    let settings = settings(shown.clone(), target.redaction.hides_any()).chain(length);
     recorder.introduce(settings).map_err(|error| anyhow!(cannot_write(&error)))?;
 
     let (mut progress, mut began) = (Progress::new(), None);
@@ -74,7 +83,10 @@ pub fn run(capture: Capture, duration: Option<Duration>, recording: &Recording) 
         observe: Some(&mut observe),
         ..Plan::default()
     };
-    let spans = trace::run(capture, vec![target], plan)?;
+    let spans = match whole.cluster {
+        true => gather::run(whole, &capture, target, &shown, plan)?,
+        false => trace::run(capture, vec![target], plan)?,
+    };
     drop(progress);
     let Some(began) = began else {
         log::info!("stopped before any server was traced, so nothing was recorded");

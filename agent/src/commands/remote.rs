@@ -2,12 +2,13 @@
 
 use std::{fmt::Write as _, io::Write as _, path::Path};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 
-use super::arguments::ConfigAction;
+use super::{arguments::ConfigAction, cluster::Cluster};
 use crate::{
     config::{ConfigError, Key, Scope, Shown},
     control::{self, Answer, Request, Status},
+    figures::duration,
     text::Inert,
     trace_type::TraceType,
 };
@@ -28,13 +29,17 @@ fn print(text: &str) {
 }
 
 pub fn config(socket: &Path, action: ConfigAction) -> Result<()> {
-    let request = match action {
+    let (request, reach) = match action {
         ConfigAction::Get { scope, keys, json } => return get(socket, scope, &keys, json),
-        ConfigAction::Set { scope, pairs, lasting } => {
-            Request::Set { scope: scope.parse()?, pairs, lasting }
+        ConfigAction::Set { scope, pairs, lasting, reach } => {
+            (Request::Set { scope: scope.parse()?, pairs, lasting }, reach)
         }
-        ConfigAction::Reset { scope, keys } => Request::Reset { scope, keys },
+        ConfigAction::Reset { scope, keys, reach } => (Request::Reset { scope, keys }, reach),
     };
+    if reach.cluster {
+        return Cluster::find(&reach.peers, socket)?.configure(request);
+    }
+    ensure!(reach.peers.is_empty(), ConfigError("to change the peers too, add --cluster".into()));
     if let Answer::Changed { warning: Some(warning) } = ask(socket, &request)? {
         log::warn!("{warning}");
     }
@@ -116,7 +121,9 @@ fn describe(status: &Status) -> Result<String, std::fmt::Error> {
     }
     writeln!(text, "\ntargets")?;
     for target in &status.targets {
-        let Some(endpoint) = target.endpoint.as_ref().filter(|_| target.enabled) else {
+        let Some(endpoint) =
+            target.enabled.then(|| target.endpoint.as_deref().unwrap_or("a --cluster command"))
+        else {
             writeln!(text, "  {}: off", target.name)?;
             continue;
         };
@@ -135,6 +142,20 @@ fn describe(status: &Status) -> Result<String, std::fmt::Error> {
         if let Some(problem) = &target.problem {
             writeln!(text, "    failing: {}", Inert(problem))?;
         }
+    }
+    if !status.peers.is_empty() {
+        writeln!(text, "\npeers")?;
+    }
+    for peer in &status.peers {
+        let state = match (&peer.problem, peer.clock_ahead_ns.zip(peer.clock_error_ns)) {
+            (Some(problem), _) => format!("not joined: {}", Inert(problem)),
+            (None, Some((ahead, error))) if ahead.unsigned_abs() > error => {
+                let side = if ahead > 0 { "ahead" } else { "behind" };
+                format!("joined; its clock is {} {side}", duration(ahead.unsigned_abs()))
+            }
+            (None, _) => "joined".into(),
+        };
+        writeln!(text, "  {}: {state}", peer.address)?;
     }
     writeln!(text, "\nlosses")?;
     status.losses.iter().try_for_each(|(name, count)| writeln!(text, "  {name:<24}{count}"))?;

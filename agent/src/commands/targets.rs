@@ -7,15 +7,17 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::pipeline::Needs;
+use super::{pipeline::Needs, taps};
 use crate::{
     capture::KernelTime,
     config::Target,
     control::TargetStatus,
-    export::{self, Outlet, Recorder, Redirect, terminal},
+    export::{self, Outlet, Recorder, Redirect, Tapper, terminal},
+    hop::Hop,
+    join::{Fate, Ready, TargetId, Verdict},
     loss::{Loss, Losses},
-    sample::{Allowance, Redaction, Selection, kernel_policy},
-    span::Trace,
+    sample::{Allowance, Choice, Redaction, Selection, kernel_policy},
+    span::{Span, SpanKind, Trace},
     trace_type::TypeSet,
 };
 
@@ -25,13 +27,15 @@ const LONGEST_MEMORY: Duration = Duration::from_secs(300);
 const MOST_ERAS: usize = 1024;
 /// Events are at most this old when the agent gets them, unless it is overrun.
 const EVENT_DELAY: Duration = Duration::from_secs(1);
-const TARGET_LOSSES: [Loss; 4] =
-    [Loss::CallerCapped, Loss::QueueFull, Loss::ExportRefused, Loss::ExportFailed];
+/// How long a `--cluster` command that has ended still gets the traces that were in flight.
+const LAST_CALL: Duration = Duration::from_secs(4);
 
 /// The time from one change to the next.
 struct Era {
     since: KernelTime,
     selections: Vec<(String, Selection)>,
+    /// The same targets, in the same order.
+    ids: Arc<[TargetId]>,
 }
 
 struct Sink {
@@ -41,6 +45,8 @@ struct Sink {
     allowance: Allowance,
     losses: Arc<Losses>,
     last_wanted: Instant,
+    /// Since the last flush.
+    chosen: Vec<Trace>,
 }
 
 pub struct Targets {
@@ -53,12 +59,15 @@ pub struct Targets {
     salt: u64,
     /// Takes the spans of the target that has no link, in place of the terminal.
     recorder: Option<Recorder>,
+    /// The same, for the next target of a `--cluster` command.
+    pub tapper: Option<Tapper>,
 }
 
 impl Targets {
     pub fn new(losses: Arc<Losses>, recorder: Option<Recorder>) -> Self {
         Self {
             recorder,
+            tapper: None,
             current: Vec::new(),
             eras: VecDeque::new(),
             sinks: BTreeMap::new(),
@@ -107,6 +116,9 @@ impl Targets {
                 let (outlet, redirect) = match &target.link {
                     Some(link) => export::start(link.clone(), losses.clone())
                         .map(|(outlet, redirect)| (outlet, Some(redirect)))?,
+                    None if let Some(tapper) = self.tapper.take() => {
+                        (tapper.start(losses.clone()), None)
+                    }
                     None => match self.recorder.take() {
                         Some(recorder) => (recorder.start(losses.clone()), None),
                         None => (terminal::start(losses.clone()), None),
@@ -122,6 +134,7 @@ impl Targets {
                         allowance,
                         losses,
                         last_wanted: Instant::now(),
+                        chosen: Vec::new(),
                     },
                 );
             }
@@ -136,6 +149,7 @@ impl Targets {
         let enabled = targets.iter().filter(|target| target.enabled);
         self.eras.push_back(Era {
             since,
+            ids: enabled.clone().map(|target| TargetId::named(&target.name)).collect(),
             selections: enabled
                 .map(|target| (target.name.clone(), target.selection.clone()))
                 .collect(),
@@ -144,21 +158,44 @@ impl Targets {
         Ok(())
     }
 
-    pub fn send(&mut self, traces: &[Trace]) {
-        for (name, sink) in &mut self.sinks {
-            let chosen = traces.iter().filter_map(|trace| {
-                let era = self.eras.get(
-                    self.eras
-                        .partition_point(|era| era.since <= trace.origin.began)
-                        .saturating_sub(1),
-                )?;
-                let (_, selection) = era.selections.iter().find(|(owner, _)| owner == name)?;
-                let mut copy = selection.select(trace, &mut sink.allowance, &sink.losses)?;
-                sink.redaction.apply(&mut copy);
-                Some(copy)
-            });
-            sink.outlet.send(chosen.collect());
+    /// Whether every target joins a caller whose context is on the wire.
+    pub fn trust_callers(&self) -> bool {
+        self.current.iter().all(|target| !target.enabled || target.selection.application_aware)
+    }
+
+    /// Gives each target its copy. Returns what the callees have to hear, and what became of the
+    /// root if shared work links to it.
+    pub fn judge(&mut self, ready: &Ready) -> (Vec<(Hop, Verdict)>, Option<Fate>) {
+        let (trace, root) = (&ready.trace, &ready.trace.spans[0]);
+        let era = self.eras.partition_point(|era| era.since <= trace.origin.began);
+        let Some(era) = self.eras.get(era.saturating_sub(1)) else { return Default::default() };
+        let blank = |(hop, call): (Hop, &Span)| {
+            let (judges, times) = (era.ids.clone(), [call.start, call.end]);
+            (hop, Verdict { judges, adoptions: Vec::new(), times, shift: ready.shift })
+        };
+        let mut verdicts: Vec<_> = trace.calls().map(blank).collect();
+        let is_linked_to = root.kind == SpanKind::Server && !root.links.is_empty();
+        let mut fate = is_linked_to.then(|| Fate { span: root.id, traces: Vec::new() });
+        for ((name, selection), id) in era.selections.iter().zip(era.ids.iter().copied()) {
+            let Some(sink) = self.sinks.get_mut(name) else { continue };
+            let choice =
+                selection.select(trace, ready.ruling(id), &mut sink.allowance, &sink.losses);
+            let Some(Choice { copy, root, callees }) = choice else { continue };
+            for ((_, verdict), adoption) in verdicts.iter_mut().zip(callees) {
+                verdict.adoptions.push((id, adoption));
+            }
+            if let Some(fate) = fate.as_mut().filter(|_| root.is_sampled) {
+                fate.traces.push((id, root.trace));
+            }
+            if let Some(copy) = copy {
+                sink.redaction.apply(sink.chosen.push_mut(copy));
+            }
         }
+        (verdicts, fate)
+    }
+
+    pub fn flush(&mut self) {
+        self.sinks.values_mut().for_each(|sink| sink.outlet.send(std::mem::take(&mut sink.chosen)));
     }
 
     /// Forgets the settings that no open trace began under, and the sinks that only those had.
@@ -172,17 +209,21 @@ impl Targets {
         {
             self.eras.pop_front();
         }
-        let is_spent = |name: &String, sink: &mut Sink| {
-            if self.eras.iter().flat_map(|era| &era.selections).any(|(owner, _)| owner == name) {
+        let is_over = |name: &String, sink: &mut Sink| {
+            let is_tap = name.starts_with(taps::PREFIX);
+            let is_wanted = |era: &Era| era.selections.iter().any(|(owner, _)| owner == name);
+            if self.eras.iter().rev().take(if is_tap { 1 } else { usize::MAX }).any(is_wanted) {
                 sink.last_wanted = Instant::now();
             }
-            sink.last_wanted.elapsed() > LONGEST_FLUSH
+            sink.last_wanted.elapsed() > if is_tap { LAST_CALL } else { LONGEST_FLUSH }
         };
-        self.delivered += self
-            .sinks
-            .extract_if(.., is_spent)
-            .map(|(_, sink)| sink.outlet.finish(Instant::now()))
-            .sum::<u64>();
+        for (name, Sink { outlet, .. }) in self.sinks.extract_if(.., is_over) {
+            if name.starts_with(taps::PREFIX) {
+                std::thread::spawn(|| outlet.finish(Instant::now() + LONGEST_FLUSH));
+            } else {
+                self.delivered += outlet.finish(Instant::now());
+            }
+        }
         self.eras.len() != before
     }
 
@@ -199,7 +240,7 @@ impl Targets {
                 spans_delivered: progress.delivered,
                 spans_queued: progress.held as u64,
                 problem: progress.problem,
-                losses: TARGET_LOSSES
+                losses: Loss::OF_TARGETS
                     .map(|loss| (loss.name().into(), sink.map_or(0, |sink| sink.losses.get(loss))))
                     .into(),
             }

@@ -14,19 +14,23 @@ use anyhow::{Result, ensure};
 
 use super::{
     arguments::Capture,
+    joining::Joining,
     notices::{self, LossReporter},
-    pipeline::Pipeline,
+    pipeline::{Pipeline, Yield},
     scanner::{News, Scanner},
     signals,
+    taps::{self, Tapped},
     targets::Targets,
 };
 use crate::{
     capture::{Clock, event::Pid, host},
     config::Target,
-    control::{ServerStatus, Status},
+    control::{Answer, ServerStatus, Status},
     discover::{Discovery, Found},
-    export::Recorder,
+    export::{Recorder, Tapper},
     loss::Losses,
+    peer::{Answerer, Mesh},
+    span::Trace,
 };
 
 /// How long the probes stay after the last target is turned off, for the requests in flight.
@@ -37,6 +41,7 @@ const IDLE_STEP: Duration = Duration::from_millis(100);
 pub enum Order {
     Apply(Vec<Target>, Sender<Result<(), String>>),
     Report(Sender<Status>),
+    ListPeers(Sender<Answer>),
 }
 
 struct Agent {
@@ -46,6 +51,10 @@ struct Agent {
     /// Absent while no target is enabled.
     pipeline: Option<Pipeline>,
     targets: Targets,
+    /// The operator's targets, and those of `--cluster` commands.
+    configured: Vec<Target>,
+    tapped: Vec<Tapped>,
+    joining: Joining,
     changed: Instant,
     events: u64,
     clock: Clock,
@@ -60,6 +69,7 @@ type Observer<'a> = &'a mut dyn FnMut(Option<Duration>) -> Result<bool>;
 pub struct Plan<'a> {
     pub duration: Option<Duration>,
     pub orders: Option<Receiver<Order>>,
+    pub answerer: Option<Answerer>,
     pub recorder: Option<Recorder>,
     pub observe: Option<Observer<'a>>,
     pub losses: Arc<Losses>,
@@ -68,15 +78,15 @@ pub struct Plan<'a> {
 /// Runs, and closes with a line on what was delivered and lost.
 pub fn run_and_report(capture: Capture, targets: Vec<Target>, plan: Plan) -> Result<()> {
     let losses = plan.losses.clone();
-    let delivered = run(capture, targets, plan)?;
-    log::info!("stopped; {delivered} spans delivered; lost: {}", losses.in_words());
+    notices::stopped(run(capture, targets, plan)?, &losses);
     Ok(())
 }
 
 /// Returns how many spans were delivered.
 pub fn run(capture: Capture, targets: Vec<Target>, plan: Plan) -> Result<u64> {
-    let Plan { duration, orders, recorder, mut observe, losses } = plan;
+    let Plan { duration, orders, answerer, recorder, mut observe, losses } = plan;
     let stop = signals::flag(&[signals::SIGINT, signals::SIGTERM])?;
+    let mesh = Mesh::start(&capture.peers, answerer, losses.clone())?;
     host::check_privileges()?;
     host::pid_namespace()?;
     let nothing_found = notices::nothing_found(&capture.selectors);
@@ -86,6 +96,9 @@ pub fn run(capture: Capture, targets: Vec<Target>, plan: Plan) -> Result<u64> {
         servers: BTreeMap::new(),
         pipeline: None,
         targets: Targets::new(losses.clone(), recorder),
+        configured: Vec::new(),
+        tapped: Vec::new(),
+        joining: Joining::new(mesh, losses.clone(), Clock::new().now().kernel),
         changed: Instant::now(),
         events: 0,
         clock: Clock::new(),
@@ -126,11 +139,13 @@ pub fn run(capture: Capture, targets: Vec<Target>, plan: Plan) -> Result<u64> {
         {
             break;
         }
+        agent.follow_taps(started.is_some());
         agent.step()?;
         reporter.report(agent.pipeline.as_mut(), &losses);
     }
     drop(orders);
     agent.detach("agent_stopped");
+    agent.joining.finish(&mut agent.targets, agent.clock.now().kernel);
     let delivered = agent.targets.finish();
     ensure!(found_any || stop.load(Relaxed), "stopped without finding a server");
     Ok(delivered)
@@ -143,25 +158,80 @@ impl Agent {
                 _ = done.send(self.apply(targets).map_err(|error| error.to_string()))
             }
             Order::Report(reply) => _ = reply.send(self.status()),
+            Order::ListPeers(reply) => {
+                let list = |mesh: &Mesh| Answer::Peers {
+                    own: mesh.own_address,
+                    others: mesh.addresses(),
+                    secret: mesh.secret.clone(),
+                };
+                let none = || Answer::Refused("it has no peers".into());
+                _ = reply.send(self.joining.mesh.as_ref().map_or_else(none, list));
+            }
         }
     }
 
+    /// A new tap waits for the first scan, so that it can be told of the servers.
+    fn follow_taps(&mut self, has_scanned: bool) {
+        if self.tapped.extract_if(.., |tapped| tapped.has_ended()).count() > 0 {
+            self.reapply().unwrap_or_else(|error| log::warn!("{error}"));
+        }
+        let mesh = self.joining.mesh.as_ref().filter(|_| has_scanned);
+        for tap in mesh.map(Mesh::new_taps).unwrap_or_default() {
+            let target = match taps::target_for(&tap.opening, &self.configured[0]) {
+                Ok(target) => target,
+                Err(error) => {
+                    tap.refuse(error.0);
+                    continue;
+                }
+            };
+            log::info!("{} has begun to capture from this agent", tap.from.ip());
+            let added = target.resource.clone();
+            self.tapped.push(Tapped { target, is_over: tap.is_over.clone() });
+            if let Err(error) = self.prepare(&self.all_targets(&self.configured)) {
+                self.tapped.pop();
+                tap.refuse(error.to_string());
+                continue;
+            }
+            let named = |found: &Found| format!("{} (pid {})", found.server.name, found.server.pid);
+            self.targets.tapper = Some(Tapper {
+                as_recording: tap.opening.as_recording,
+                added,
+                servers: self.servers.values().map(named).collect(),
+                losses: self.losses.clone(),
+                send: Box::new(tap.into_sender()),
+            });
+            self.reapply().unwrap_or_else(|error| log::warn!("{error}"));
+            self.targets.tapper = None;
+        }
+    }
+
+    fn all_targets(&self, configured: &[Target]) -> Vec<Target> {
+        configured.iter().chain(self.tapped.iter().map(|tapped| &tapped.target)).cloned().collect()
+    }
+
+    fn reapply(&mut self) -> Result<()> {
+        self.apply(self.configured.clone())
+    }
+
     /// The kernel is made ready first, so that no trace is promised more than was captured.
-    fn apply(&mut self, targets: Vec<Target>) -> Result<()> {
-        let needs = self.targets.needs(Some(&targets));
+    fn apply(&mut self, configured: Vec<Target>) -> Result<()> {
+        let targets = self.all_targets(&configured);
+        self.prepare(&targets)?;
+        self.targets.change(targets, self.clock.now().kernel)?;
+        (self.configured, self.changed) = (configured, Instant::now());
+        Ok(())
+    }
+
+    fn prepare(&mut self, targets: &[Target]) -> Result<()> {
+        let (needs, has_peers) = (self.targets.needs(Some(targets)), self.joining.mesh.is_some());
         match &mut self.pipeline {
             Some(pipeline) => pipeline.configure(needs, self.servers.values())?,
             None if targets.iter().any(|target| target.enabled) => {
-                self.pipeline = Some(Pipeline::start(needs, self.searches, self.losses.clone())?)
+                self.pipeline =
+                    Some(Pipeline::start(needs, self.searches, has_peers, self.losses.clone())?)
             }
             None => {}
         }
-        targets
-            .iter()
-            .filter(|target| target.enabled)
-            .for_each(|target| notices::warn_of_silent_types(target.selection.types));
-        self.targets.change(targets, self.clock.now().kernel)?;
-        self.changed = Instant::now();
         for found in std::mem::take(&mut self.servers).into_values() {
             self.add(found);
         }
@@ -171,7 +241,10 @@ impl Agent {
     /// Returns whether the server is still there.
     fn add(&mut self, found: Found) -> bool {
         let pid = found.server.pid;
-        let is_there = self.pipeline.as_mut().is_none_or(|pipeline| pipeline.add(&found));
+        let is_there = self
+            .pipeline
+            .as_mut()
+            .is_none_or(|pipeline| pipeline.add(&found, self.servers.values()));
         if is_there {
             self.servers.insert(pid, found);
         } else {
@@ -181,16 +254,12 @@ impl Agent {
     }
 
     fn step(&mut self) -> Result<()> {
-        let (mut departed, mut started) = (Vec::new(), Vec::new());
-        match &mut self.pipeline {
-            Some(pipeline) => {
-                let step = pipeline.step();
-                self.events += step.events;
-                self.targets.send(&step.traces);
-                (departed, started) = (step.departed, step.started);
-            }
-            None => std::thread::sleep(IDLE_STEP),
-        }
+        let Yield { traces, mut departed, started, events } = match &mut self.pipeline {
+            Some(pipeline) => pipeline.step(),
+            None => (std::thread::sleep(IDLE_STEP), Yield::default()).1,
+        };
+        self.events += events;
+        self.send(traces);
         // The kernel tells of traced processes only.
         let untraced = self.servers.iter().filter(|(pid, _)| !self.is_traced(**pid));
         departed.extend(untraced.filter(|(_, found)| !found.is_current()).map(|(pid, _)| *pid));
@@ -200,6 +269,7 @@ impl Agent {
         }
         self.scanner.look_at(started);
         let oldest_open = self.pipeline.as_ref().and_then(Pipeline::oldest_open);
+        let oldest_open = oldest_open.into_iter().chain(self.joining.joiner.oldest_held()).min();
         if self.targets.tidy(oldest_open, self.clock.now().kernel)
             && let Some(pipeline) = &mut self.pipeline
         {
@@ -214,13 +284,18 @@ impl Agent {
         Ok(())
     }
 
+    fn send(&mut self, traces: Vec<Trace>) {
+        let now = self.clock.now().kernel;
+        self.joining.step(traces, self.pipeline.as_ref(), &mut self.targets, now);
+    }
+
     fn is_traced(&self, pid: Pid) -> bool {
         self.pipeline.as_ref().is_some_and(|pipeline| pipeline.traces(pid))
     }
 
     /// Returns whether there was anything to detach.
     fn detach(&mut self, reason: &'static str) -> bool {
-        self.pipeline.take().map(|pipeline| self.targets.send(&pipeline.stop(reason))).is_some()
+        self.pipeline.take().map(|pipeline| self.send(pipeline.stop(reason))).is_some()
     }
 
     fn status(&mut self) -> Status {
@@ -239,6 +314,8 @@ impl Agent {
             settings_problem: None,
             servers: self.servers.iter().map(server).collect(),
             targets: self.targets.status(),
+            peers: self.joining.mesh.iter().flat_map(Mesh::status).collect(),
+            held_bytes: self.joining.joiner.held_bytes() as u64,
             events: self.events,
             losses: self.losses.iter().map(|(name, count)| (name.into(), count)).collect(),
         }

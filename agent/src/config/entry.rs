@@ -72,6 +72,23 @@ impl Key {
         )
     }
 
+    /// Whether it bears on which spans there are and what is in them, rather than on where they go.
+    pub fn shapes_spans(self) -> bool {
+        use Key::*;
+        !matches!(
+            self,
+            Enable
+                | Endpoint
+                | Protocol
+                | Headers
+                | TlsCa
+                | TlsCert
+                | TlsSecret
+                | Compression
+                | Timeout
+        )
+    }
+
     /// The value as it may be shown.
     pub fn masked(self, value: &str) -> String {
         const MASK: &str = "********";

@@ -1,10 +1,13 @@
 //! What is asked of a running agent, and what it answers. `Status` is also `status --json`.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use crate::config::{Key, Scope, Shown};
+use crate::{
+    config::{Key, Scope, Shown},
+    peer::Secret,
+};
 
 #[derive(Serialize, Deserialize)]
 pub enum Request {
@@ -12,6 +15,7 @@ pub enum Request {
     Set { scope: Scope, pairs: Vec<String>, lasting: Option<Duration> },
     Reset { scope: Option<Scope>, keys: Vec<Key> },
     Status,
+    Peers,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -19,6 +23,7 @@ pub enum Answer {
     Settings(Vec<Shown>),
     Changed { warning: Option<String> },
     Status(Status),
+    Peers { own: Option<SocketAddr>, others: Vec<SocketAddr>, secret: Secret },
     Refused(String),
 }
 
@@ -31,6 +36,11 @@ pub struct Status {
     pub settings_problem: Option<String>,
     pub servers: Vec<ServerStatus>,
     pub targets: Vec<TargetStatus>,
+    #[serde(default)]
+    pub peers: Vec<PeerStatus>,
+    /// The memory of the spans that wait for their callers' decisions.
+    #[serde(default)]
+    pub held_bytes: u64,
     /// The events that the kernel has sent.
     pub events: u64,
     pub losses: BTreeMap<String, u64>,
@@ -58,4 +68,14 @@ pub struct TargetStatus {
     /// Why its last request failed.
     pub problem: Option<String>,
     pub losses: BTreeMap<String, u64>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct PeerStatus {
+    pub address: String,
+    /// Why traces cannot be joined with it.
+    pub problem: Option<String>,
+    /// How far its clock is ahead of this node's, give or take the error.
+    pub clock_ahead_ns: Option<i64>,
+    pub clock_error_ns: Option<u64>,
 }

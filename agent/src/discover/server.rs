@@ -34,6 +34,10 @@ impl Server {
         self.go()?.runtime.as_ref().ok()
     }
 
+    pub fn has_grid(&self) -> bool {
+        self.go().is_some_and(|go| go.layout.grid.is_known())
+    }
+
     pub fn layer_of(&self, set: u32) -> Option<&'static Layer> {
         match self.go()?.probes.sets.get(set as usize)?.purpose {
             Purpose::Layer(layer) => Some(layer),

@@ -116,6 +116,7 @@ fn attribute((name, value): (&str, Value)) -> KeyValue {
     let any = |value| AnyValue { value: Some(value) };
     let mut value = any(match value {
         Value::Text(text) => any_value::Value::StringValue(text.into_owned()),
+        Value::Signed(number) => any_value::Value::IntValue(number),
         Value::Number(number) => any_value::Value::IntValue(number.try_into().unwrap_or(i64::MAX)),
     });
     if key::is_list(name) {

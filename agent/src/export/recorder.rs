@@ -13,7 +13,7 @@ use std::{
 use super::{Outlet, queue::Queue};
 use crate::{
     loss::{Loss, Losses},
-    recording::{compress, note_line, notes, span_lines},
+    recording::{compress, members, note_line, notes},
     span::{Trace, Value},
 };
 
@@ -44,6 +44,8 @@ pub struct Recorder {
     /// Those of the whole agent.
     pub losses: Arc<Losses>,
     pub tally: Arc<Tally>,
+    /// The counters in the last note.
+    pub noted: String,
 }
 
 impl Recorder {
@@ -66,28 +68,50 @@ impl Recorder {
 
     pub fn start(mut self, losses: Arc<Losses>) -> Outlet {
         Outlet::spawn(losses, move |queue| {
-            let mut noted = String::new();
             while let Some(traces) = queue.gather(FLUSH_SPANS, Instant::now() + FLUSH_PERIOD) {
                 self.flush(&traces, queue);
-                if std::mem::replace(&mut noted, self.losses.summary()) != noted {
-                    let written =
-                        self.loss_note(None).and_then(|note| self.append_within_limit(&note));
-                    self.judge(written);
-                }
+                self.note_losses();
             }
-            let end = match self.tally.full.get() {
-                None => "stopped",
-                Some(Full::SizeLimit) => "max_size",
-                Some(Full::Failed(_)) => "write_failed",
-            };
-            let closed = self.loss_note(Some(end)).and_then(|note| self.append(&note));
-            let closed = closed.and_then(|()| match self.file.sync_data() {
-                // A pipe has nothing to sync.
-                Err(error) if error.kind() == io::ErrorKind::InvalidInput => Ok(()),
-                synced => synced,
-            });
-            self.judge(closed.map(|()| true));
+            self.close();
         })
+    }
+
+    /// Writes a note if the counters have changed.
+    pub fn note_losses(&mut self) {
+        if std::mem::replace(&mut self.noted, self.losses.summary()) != self.noted {
+            let written = self.loss_note(None).and_then(|note| self.append_within_limit(&note));
+            self.judge(written);
+        }
+    }
+
+    /// Writes the last note.
+    pub fn close(&mut self) {
+        let end = match self.tally.full.get() {
+            None => "stopped",
+            Some(Full::SizeLimit) => "max_size",
+            Some(Full::Failed(_)) => "write_failed",
+        };
+        let closed = self.loss_note(Some(end)).and_then(|note| self.append(&note));
+        let closed = closed.and_then(|()| match self.file.sync_data() {
+            // A pipe has nothing to sync.
+            Err(error) if error.kind() == io::ErrorKind::InvalidInput => Ok(()),
+            synced => synced,
+        });
+        self.judge(closed.map(|()| true));
+    }
+
+    /// Writes what another agent has compressed, and returns how many spans there was room for.
+    pub fn add(&mut self, members: &[u8], traces: u64, spans: u64) -> u64 {
+        if self.tally.full.get().is_none() {
+            let written = self.append_within_limit(members);
+            self.judge(written);
+        }
+        if self.tally.full.get().is_some() {
+            self.losses.add(Loss::FileFull, spans);
+            return 0;
+        }
+        self.tally.traces.fetch_add(traces, Relaxed);
+        spans
     }
 
     /// Writes whole traces, as many as there is room for.
@@ -96,10 +120,8 @@ impl Recorder {
         let mut at_once = traces.len();
         while !traces.is_empty() && self.tally.full.get().is_none() {
             let (some, rest) = traces.split_at(at_once.min(traces.len()));
-            let members = span_lines(some, &self.added).and_then(|lines| {
-                lines.iter().map(|line| compress(line)).collect::<io::Result<Vec<_>>>()
-            });
-            match members.and_then(|members| self.append_within_limit(&members.concat())) {
+            match members(some, &self.added).and_then(|members| self.append_within_limit(&members))
+            {
                 Ok(true) => {
                     self.tally.traces.fetch_add(some.len() as u64, Relaxed);
                     queue.settle(spans(some), None);

@@ -1,30 +1,75 @@
 //! Draws traces as trees.
 
-use std::{collections::HashMap, fmt::Write as _, io::Write as _, sync::Arc};
+use std::{
+    collections::HashMap,
+    fmt::Write as _,
+    io::Write as _,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use indexmap::IndexMap;
 
 use super::Outlet;
 use crate::{
     figures::{duration, time_of_day},
     loss::{Loss, Losses},
-    span::{Span, Trace},
+    span::{Span, Trace, TraceId},
     span_label,
 };
 
 const LABEL_WIDTH: usize = 88;
 
+/// How long a tree waits for more of its callees' spans.
+const PATIENCE: Duration = Duration::from_secs(2);
+const STEP: Duration = Duration::from_millis(100);
+
 /// Prints to standard output until that is closed.
 pub fn start(losses: Arc<Losses>) -> Outlet {
     Outlet::spawn(losses, |queue| {
-        while let Some(traces) = queue.take(1000) {
+        let mut growing = Growing::default();
+        loop {
+            let next = match growing.0.is_empty() {
+                true => queue.take(1000),
+                false => queue.gather(usize::MAX, Instant::now() + STEP),
+            };
+            let is_last = next.is_none();
+            let mut traces: Vec<_> =
+                next.into_iter().flatten().filter_map(|it| growing.add(it)).collect();
+            let is_due =
+                |_: &_, (_, since): &mut (_, Instant)| is_last || since.elapsed() > PATIENCE;
+            traces.extend(growing.0.extract_if(.., is_due).map(|(_, (trace, _))| trace));
             let text: String = traces.iter().map(render).collect();
             let written = std::io::stdout().write_all(text.as_bytes());
             let spans = traces.iter().map(|trace| trace.spans.len()).sum();
             queue.settle(spans, written.is_err().then_some(Loss::ExportFailed));
-            if written.is_err() {
+            if written.is_err() || is_last {
                 return;
             }
         }
     })
+}
+
+/// The traces that have made calls, and when each last grew. The queue's limit bounds them.
+#[derive(Default)]
+struct Growing(IndexMap<TraceId, (Trace, Instant)>);
+
+impl Growing {
+    /// Gives the trace back if it has no part in a call.
+    fn add(&mut self, mut trace: Trace) -> Option<Trace> {
+        match self.0.get_mut(&trace.id) {
+            Some((whole, since)) => {
+                let service = trace.resource.text("service.name").unwrap_or_default();
+                let root = &mut trace.spans[0];
+                root.name = format!("[{service}] {}", root.name).into();
+                whole.spans.extend(trace.spans);
+                *since = Instant::now();
+            }
+            None if trace.calls().next().is_none() => return Some(trace),
+            None => _ = self.0.insert(trace.id, (trace, Instant::now())),
+        }
+        None
+    }
 }
 
 fn render(trace: &Trace) -> String {

@@ -2,7 +2,7 @@
 
 use super::table::pad;
 use crate::{
-    analyze::{Analysis, critical_path, drives::Example},
+    analyze::{Analysis, critical_path, drives::Example, store::Span},
     figures::{duration, moment},
     span::{SpanId, key},
     span_label::label,
@@ -45,8 +45,13 @@ impl Waterfall {
         let length = (spans().map(|span| span.end()).max().unwrap_or(0) - start).max(1) as f64;
         let row = |(node, own): (&crate::analyze::tree::Node, Option<u64>)| {
             let span = &node.span;
+            let host_of = |span: &Span| analysis.hosts[span.resource as usize];
             let name =
-                label(span.name, node.depth == 0, |key| span.text(key), |key| span.number(key));
+                match node.parent.is_some_and(|parent| host_of(&tree[parent]) != host_of(span)) {
+                    true => format!("[{}] {}", &analysis.labels[host_of(span)], span.name),
+                    false => span.name.into(),
+                };
+            let name = label(&name, node.depth == 0, |key| span.text(key), |key| span.number(key));
             let facts = [
                 ("span", Some(format!("{} {}", span.name, SpanId::from_bytes(span.id)))),
                 ("start", Some(moment(span.start))),

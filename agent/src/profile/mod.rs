@@ -14,7 +14,7 @@ pub use recognise::{Recognise, Role};
 pub use routes::Route;
 use serde::Deserialize;
 
-use crate::trace_type::{TraceType, TypeSet};
+use crate::trace_type::TypeSet;
 
 const BUILT_IN: [&str; 6] = [
     include_str!("../../profiles/minio.toml"),
@@ -114,29 +114,25 @@ pub fn layer_types() -> TypeSet {
     *TYPES.get_or_init(|| layers.flat_map(Layer::types).collect())
 }
 
-/// The types that this agent can make spans of.
-pub fn produced_types() -> TypeSet {
-    use TraceType::{Disk, Network, Os, Rpc, S3, Tables};
-    let routes = all().iter().flat_map(|profile| &profile.routes).map(|route| route.trace_type);
-    routes.chain([S3, Os, Disk, Network, Rpc, Tables]).collect::<TypeSet>().union(layer_types())
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::trace_type::TraceType;
 
     #[test]
-    fn the_built_in_profile_names_spans_after_type_and_function_and_has_all_22_types() {
+    fn the_built_in_profile_names_spans_after_type_and_function_and_has_every_type() {
         let function = "github.com/minio/minio/cmd.(*xlStorage).CleanAbandonedData";
         let named = &all()[0].marks.0[function].layer().unwrap().named;
         assert_eq!(
             (&*named.name, named.trace_type),
             ("storage.DeleteAbandonedParts", TraceType::Storage)
         );
-        let missing = TypeSet::ALL.iter().filter(|wanted| !produced_types().contains(*wanted));
-        assert_eq!(missing.collect::<Vec<_>>(), [TraceType::Wait]);
+        use TraceType::{Disk, Os, Rpc, S3};
+        let of_routes = all()[0].routes.iter().map(|route| route.trace_type);
+        let produced: TypeSet = of_routes.chain([S3, Os, Disk, Rpc]).collect();
+        assert_eq!(produced.union(layer_types()), TypeSet::ALL);
     }
 
     #[test]

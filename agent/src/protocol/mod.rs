@@ -6,6 +6,7 @@ mod clue;
 pub mod http;
 mod http2;
 pub mod iceberg;
+pub mod minio;
 pub mod ozone;
 mod protobuf;
 pub mod rpc;

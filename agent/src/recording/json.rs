@@ -8,6 +8,7 @@ use serde::{
 };
 
 pub const SERVER_KIND: u64 = 2;
+pub const CLIENT_KIND: u64 = 3;
 pub const ERROR_STATUS: u64 = 2;
 
 pub fn parse(line: &[u8]) -> Result<Document<'_>, String> {

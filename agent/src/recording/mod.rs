@@ -13,4 +13,6 @@ mod write;
 
 pub use lines::{Line, Lines, ReadError};
 pub use rewrite::{Rewrite, Survey};
-pub use write::{compress, note_line, span_lines};
+#[cfg(test)]
+pub use write::span_lines;
+pub use write::{compress, members, note_line};

@@ -41,6 +41,12 @@ pub fn span_lines(traces: &[Trace], added: &[(String, String)]) -> io::Result<Ve
     Ok(lines)
 }
 
+/// Those lines, as they go into a recording.
+pub fn members(traces: &[Trace], added: &[(String, String)]) -> io::Result<Vec<u8>> {
+    let lines = span_lines(traces, added)?;
+    Ok(lines.iter().map(|line| compress(line)).collect::<io::Result<Vec<_>>>()?.concat())
+}
+
 /// One gzip member. A file of whole members is valid gzip, and damage to one spares the others.
 pub fn compress(line: &[u8]) -> io::Result<Vec<u8>> {
     let mut gzip = GzEncoder::new(Vec::new(), Compression::new(3));
@@ -101,6 +107,7 @@ fn write_attributes<'a>(
                 out.extend(br#"{"stringValue":"#);
                 serde_json::to_writer(&mut *out, text)?;
             }
+            Value::Signed(number) => write!(out, r#"{{"intValue":"{number}""#)?,
             Value::Number(number) => {
                 write!(out, r#"{{"intValue":"{}""#, (*number).min(i64::MAX as u64))?
             }

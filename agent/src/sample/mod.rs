@@ -13,4 +13,4 @@ pub use filter::Filter;
 pub use policy::{depth_for, kernel_policy};
 pub use rate::{Rate, Rule};
 pub use redact::Redaction;
-pub use selection::{Allowance, Selection};
+pub use selection::{Allowance, Choice, Selection};

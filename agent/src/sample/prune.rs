@@ -2,12 +2,16 @@
 
 use std::collections::HashMap;
 
-use crate::span::{Span, Trace, key};
+use crate::span::{Span, SpanId, Trace, key};
 
 /// Each span that `keeps` picks hangs from its nearest kept ancestor, or becomes a root.
-/// `keeps` sees every span with its original parent, parents first.
-pub fn prune(mut trace: Trace, mut keeps: impl FnMut(&Span) -> bool) -> Option<Trace> {
-    let incomplete = trace.spans.first()?.attributes.text(key::INCOMPLETE).map(str::to_owned);
+/// `keeps` sees every span with its original parent, parents first. Returns that ancestor for each
+/// span that was removed.
+pub fn prune(
+    trace: &mut Trace,
+    mut keeps: impl FnMut(&Span) -> bool,
+) -> HashMap<SpanId, Option<SpanId>> {
+    let incomplete = trace.spans[0].attributes.text(key::INCOMPLETE).map(str::to_owned);
     let mut stand_ins = HashMap::new();
     trace.spans.retain_mut(|span| {
         let (kept, original) = (keeps(span), span.parent);
@@ -23,5 +27,5 @@ pub fn prune(mut trace: Trace, mut keeps: impl FnMut(&Span) -> bool) -> Option<T
         }
         kept
     });
-    (!trace.spans.is_empty()).then_some(trace)
+    stand_ins
 }

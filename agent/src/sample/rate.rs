@@ -28,8 +28,8 @@ impl Rate {
     }
 
     /// The member of `tracestate` that tells a back end how many traces this one stands for.
-    pub fn trace_state(self) -> String {
-        let digits = format!("{:014x}", self.threshold);
+    pub fn trace_state(threshold: u64) -> String {
+        let digits = format!("{threshold:014x}");
         format!("ot=th:{:0<1}", digits.trim_end_matches('0'))
     }
 }

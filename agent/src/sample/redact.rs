@@ -59,6 +59,21 @@ impl Redaction {
         Ok(it)
     }
 
+    pub fn secret(&self) -> &[u8] {
+        &self.secret
+    }
+
+    /// Hides all that either does, and hashes with this `secret`.
+    pub fn with(&self, other: &Self, secret: &[u8]) -> Self {
+        Self {
+            bucket: self.bucket.max(other.bucket),
+            key: self.key.max(other.key),
+            user: self.user.max(other.user),
+            client: self.client.max(other.client),
+            secret: secret.into(),
+        }
+    }
+
     fn hide(&self, mode: Mode, name: &str) -> Option<String> {
         match mode {
             Mode::Keep => Some(name.into()),

@@ -8,6 +8,7 @@ use std::{
 use super::{Filter, Rate, Rule, depth_for, prune::prune};
 use crate::{
     capture::{Depth, KernelTime},
+    join::{Adoption, Ruling},
     loss::{Loss, Losses},
     protocol::caller::Caller,
     span::{SUMMARY, Span, SpanKind, Trace, key},
@@ -27,6 +28,14 @@ pub struct Selection {
     pub follow_caller: bool,
     /// Requests a second that callers may add to the rate.
     pub caller_limit: u32,
+}
+
+/// What a target takes of a trace.
+pub struct Choice {
+    pub copy: Option<Trace>,
+    pub root: Adoption,
+    /// For each of the trace's calls, in order.
+    pub callees: Vec<Adoption>,
 }
 
 /// A token bucket on the events' clock. It holds two seconds' worth.
@@ -85,84 +94,161 @@ impl Selection {
             || (self.keep_errors && trace.spans.iter().any(|span| span.failed))
     }
 
-    /// This target's copy of a trace, if it gets one.
-    pub fn select(
+    /// How a trace fares by its own root. It has no parent, unless its caller is to be joined.
+    fn by_root(
         &self,
         trace: &Trace,
+        stands_out: bool,
         allowance: &mut Allowance,
         losses: &Losses,
-    ) -> Option<Trace> {
-        let (origin, root) =
-            (&trace.origin, trace.spans.first().filter(|root| self.filter.passes(root))?);
-        if origin.stuck_for.is_some() && origin.stuck_for != self.stuck_after {
-            return None;
-        }
-        let (random, own_rule) = (origin.draw.random(), self.rule_for(root));
+    ) -> Adoption {
+        let (origin, random) = (&trace.origin, trace.origin.draw.random());
         let caller = origin.caller.as_ref().filter(|_| self.application_aware);
         let asked = caller.and_then(|caller| caller.sampled).filter(|_| self.follow_caller);
         let is_unwanted = asked == Some(false) || origin.is_routine;
-        let rate = own_rule.unwrap_or(if is_unwanted { Rate::NEVER } else { self.rate });
-        let by_rate = rate.keeps(random);
-        let whole = origin.stuck_for.is_some() || self.stands_out(trace);
-        let mut kept = by_rate || whole;
-        let serves_caller =
-            root.links.iter().any(|link| link.caller.is_some_and(|(_, asked)| asked));
-        if !kept && !origin.is_routine && (asked == Some(true) || serves_caller && self.follows()) {
+        let usual = if is_unwanted { Rate::NEVER } else { self.rate };
+        let rate = self.rule_for(&trace.spans[0]).unwrap_or(usual);
+        let mut is_sampled = rate.keeps(random) || stands_out;
+        if !is_sampled && !origin.is_routine && asked == Some(true) {
             // The kernel has a limit too; past that one there is only a summary to give.
-            kept = (origin.draw.is_detailed() || !self.wants_detail())
+            is_sampled = (origin.draw.is_detailed() || !self.wants_detail())
                 && allowance.take(self.caller_limit, origin.began);
-            losses.add(Loss::CallerCapped, (!kept).into());
+            losses.add(Loss::CallerCapped, (!is_sampled).into());
         }
-        let wanted_by_rule = |span: &Span| self.rule_for(span).map(|rate| rate.keeps(random));
-        if !kept && !trace.spans[1..].iter().any(|span| wanted_by_rule(span) == Some(true)) {
+        // A trace that was kept for another reason, or twice, stands for no known number of others.
+        let is_by_rate = rate.keeps(random) && caller.is_none() && origin.stuck_for.is_none();
+        Adoption {
+            trace: caller.map_or(trace.id, |caller| caller.trace),
+            parent: caller.filter(|_| origin.traced_calls.is_empty()).map(|caller| caller.span),
+            random,
+            is_sampled,
+            is_whole: stands_out,
+            threshold: is_by_rate.then_some(rate.threshold),
+        }
+    }
+
+    /// How a trace's root is taken, unless nothing of the trace can be.
+    fn take(
+        &self,
+        trace: &Trace,
+        ruling: &Ruling,
+        allowance: &mut Allowance,
+        losses: &Losses,
+    ) -> Option<Adoption> {
+        let (origin, root) = (&trace.origin, trace.spans.first()?);
+        if origin.stuck_for.is_some() && origin.stuck_for != self.stuck_after {
             return None;
         }
+        let stands_out = origin.stuck_for.is_some() || self.stands_out(trace);
+        let alone = Adoption {
+            trace: trace.id,
+            parent: None,
+            random: origin.draw.random(),
+            is_sampled: false,
+            is_whole: false,
+            threshold: None,
+        };
+        let below = |above: Adoption| {
+            let by_rule = self.rule_for(root).map(|rate| rate.keeps(above.random));
+            let is_whole = above.is_whole || stands_out;
+            Adoption {
+                is_whole,
+                is_sampled: is_whole || by_rule.unwrap_or(above.is_sampled),
+                ..above
+            }
+        };
+        match ruling {
+            Ruling::Adopted(above) => Some(below(*above)),
+            Ruling::Serves(calls) if !calls.is_empty() => {
+                Some(below(Adoption { is_sampled: true, ..alone }))
+            }
+            _ if !self.filter.passes(root) => None,
+            Ruling::Serves(_) => Some(below(alone)),
+            Ruling::Declined => stands_out.then(|| below(alone)),
+            Ruling::Open => Some(self.by_root(trace, stands_out, allowance, losses)),
+        }
+    }
 
-        let mut copy = trace.clone();
+    /// What this target takes of a trace, if anything.
+    pub fn select(
+        &self,
+        trace: &Trace,
+        ruling: Ruling,
+        allowance: &mut Allowance,
+        losses: &Losses,
+    ) -> Option<Choice> {
+        let caller = trace.origin.caller.as_ref().filter(|_| self.application_aware);
+        let ruling = if caller.is_some() { Ruling::Open } else { ruling };
+        let root = self.take(trace, &ruling, allowance, losses)?;
+        let wanted_by_rule = |span: &Span| self.rule_for(span).map(|rate| rate.keeps(root.random));
+        // What lies below a call is known to its callee alone.
+        let may_want_callees = || {
+            let wants = |rule: &Rule| rule.method().is_none() && rule.rate.keeps(root.random);
+            self.rules.iter().any(wants) && trace.calls().next().is_some()
+        };
+        if !root.is_sampled
+            && !trace.spans[1..].iter().any(|span| wanted_by_rule(span) == Some(true))
+            && !may_want_callees()
+        {
+            return None;
+        }
+        let mut copy = Trace { id: root.trace, ..trace.clone() };
+        if let Ruling::Serves(calls) = ruling {
+            copy.spans[0].links = calls;
+        }
         if !self.wants_detail() {
             copy.spans[0]
                 .attributes
                 .rewrite(key::INCOMPLETE, |reason| (reason != SUMMARY).then(|| reason.into()));
         }
         let mut sampled = HashSet::new();
-        let mut copy = prune(copy, |span| {
+        let stand_ins = prune(&mut copy, |span| {
             let is_sampled = match span.parent {
-                None => kept,
+                None => root.is_sampled,
                 Some(parent) => {
-                    whole || wanted_by_rule(span).unwrap_or_else(|| sampled.contains(&parent))
+                    root.is_whole
+                        || wanted_by_rule(span).unwrap_or_else(|| sampled.contains(&parent))
                 }
             };
             sampled.extend(is_sampled.then_some(span.id));
             is_sampled && self.types.contains(span.trace_type)
-        })?;
-        for span in &mut copy.spans {
-            span.links.retain(|link| self.types.contains(link.trace_type));
-            for link in span.links.iter_mut().filter(|_| self.application_aware) {
-                link.trace = link.caller.map_or(link.trace, |(trace, _)| trace);
-            }
-        }
-        match caller {
-            Some(caller) => join(&mut copy, caller, asked == Some(true)),
-            // A trace that was kept for another reason, or twice, stands for no known number of others.
-            None if by_rate && origin.stuck_for.is_none() => copy.state = rate.trace_state(),
-            None => {}
-        }
-        Some(copy)
+        });
+        self.attach(&mut copy, &root, caller);
+        let for_callee = |(_, call): (_, &Span)| {
+            let parent =
+                stand_ins.get(&call.id).map_or(Some(call.id), |above| above.or(root.parent));
+            Adoption { parent, is_sampled: sampled.contains(&call.id), ..root }
+        };
+        let callees = trace.calls().map(for_callee).collect();
+        Some(Choice { copy: Some(copy).filter(|copy| !copy.spans.is_empty()), root, callees })
     }
-}
 
-fn join(trace: &mut Trace, caller: &Caller, as_asked: bool) {
-    trace.id = caller.trace;
-    // The caller's threshold describes only the traces that the caller chose.
-    let members = caller.state.split(',').filter(|member| as_asked || !member.starts_with("ot="));
-    trace.state = members.collect::<Vec<_>>().join(",");
-    let traced_calls: HashMap<_, _> = trace.origin.traced_calls.iter().copied().collect();
-    for span in &mut trace.spans {
-        let own = (traced_calls.is_empty() && span.parent.is_none()).then_some(caller.span);
-        if let Some(parent) = own.or(traced_calls.get(&span.id).copied()) {
-            span.parent = Some(parent);
-            span.attributes.remove(key::LINK);
-            span.attributes.set(key::LINK, "wire");
+    /// Hangs a pruned copy from what is above it, and drops the links that would lead nowhere.
+    fn attach(&self, copy: &mut Trace, root: &Adoption, caller: Option<&Caller>) {
+        copy.state = match caller {
+            Some(caller) => {
+                // The caller's threshold describes only the traces that the caller chose.
+                let as_asked = self.follow_caller && caller.sampled == Some(true);
+                let members =
+                    caller.state.split(',').filter(|it| as_asked || !it.starts_with("ot="));
+                members.collect::<Vec<_>>().join(",")
+            }
+            None => root.threshold.map(Rate::trace_state).unwrap_or_default(),
+        };
+        let traced_calls = copy.origin.traced_calls.iter().filter(|_| caller.is_some());
+        let traced_calls: HashMap<_, _> = traced_calls.copied().collect();
+        for span in &mut copy.spans {
+            let above = root.parent.filter(|_| span.parent.is_none());
+            if let Some(parent) = above.or(traced_calls.get(&span.id).copied()) {
+                span.parent = Some(parent);
+                span.attributes.remove(key::LINK);
+                span.attributes.set(key::LINK, if caller.is_some() { "wire" } else { "peer" });
+            }
+            let callee = span.hop.filter(|_| span.kind == SpanKind::Client);
+            span.links.retain(|link| {
+                self.types.contains(link.trace_type)
+                    && callee.is_none_or(|hop| self.rate.keeps(hop.key.random()))
+            });
         }
     }
 }

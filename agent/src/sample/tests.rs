@@ -4,6 +4,7 @@ use super::*;
 use crate::{
     capture::{KernelTime, event::Draw},
     config,
+    join::Ruling,
     loss::Losses,
     profile,
     protocol::caller::Caller,
@@ -39,8 +40,9 @@ fn called(keeping_rate: f64, sampled: Option<bool>) -> Trace {
 
 /// Each kept span as its id and its parent's, then the trace state.
 fn kept(settings: &str, trace: &Trace) -> String {
-    let Some(kept) =
-        selection(settings).select(trace, &mut Allowance::default(), &Losses::default())
+    let Some(kept) = selection(settings)
+        .select(trace, Ruling::Open, &mut Allowance::default(), &Losses::default())
+        .and_then(|choice| choice.copy)
     else {
         return String::new();
     };
@@ -55,7 +57,7 @@ fn kept(settings: &str, trace: &Trace) -> String {
 #[test]
 fn thresholds_are_those_of_the_specification() {
     let states = ["1", "0.5", "25%", "0.1", "0.01", "0.001"]
-        .map(|rate| rate.parse::<Rate>().unwrap().trace_state());
+        .map(|rate| Rate::trace_state(rate.parse::<Rate>().unwrap().threshold));
     assert_eq!(
         states,
         ["0", "8", "c", "e666", "fd70a", "ffbe77"].map(|digits| format!("ot=th:{digits}"))
@@ -110,7 +112,7 @@ fn callers_cannot_force_more_than_the_limit() {
     let followed = (0..10_000).filter(|millisecond| {
         let mut trace = called(1.0, Some(true));
         trace.origin.began = KernelTime(millisecond * 1_000_000);
-        selection.select(&trace, &mut allowance, &losses).is_some()
+        selection.select(&trace, Ruling::Open, &mut allowance, &losses).is_some()
     });
     assert_eq!((followed.count(), losses.summary().as_str()), (119, "caller_capped=9881"));
 }

@@ -1,6 +1,7 @@
 //! Measures how right the traces are, against witnesses that know nothing of Borehole: the
 //! client's log, the keys in paths, strace and MinIO's own trace. docs/accuracy.md has the method.
 
+pub mod cluster;
 mod keys;
 pub mod other_servers;
 pub mod ozone;

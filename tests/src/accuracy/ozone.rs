@@ -1,7 +1,8 @@
 //! How right Ozone's traces are, by its audit log, its counters, its block files and strace.
 
 use std::{
-    collections::HashMap, fs::File, io::Read, iter::repeat_n, thread::sleep, time::Duration,
+    collections::HashMap, fs::File, io::Read, iter::repeat_n, path::Path, process::Command,
+    thread::sleep, time::Duration,
 };
 
 use anyhow::Result;
@@ -14,7 +15,7 @@ use crate::{
     agent::Agent,
     collector::Collector,
     ozone::{Ozone, Role},
-    process::wait_for,
+    process::{output, wait_for},
     spans::{Span, Spans},
 };
 
@@ -82,33 +83,37 @@ pub fn measure(ozone: &Ozone, objects: usize, with_strace: bool) -> Result<(Scor
             counted,
             of_blocks.map(|it| it.line(&["process.pid", STATUS])),
         ),
-        outgoing_calls(&spans),
+        outgoing_calls(&spans, &block_owners(&ozone.home(Role::Datanode(1)))?),
     ];
     tallies.extend(transfers.iter().flat_map(|transfers| writes(transfers, &spans)));
     Ok((Scorecard(tallies, said), spans))
 }
 
 /// Whether the gateway's calls are under the request for their key, which a block's file tells.
-fn outgoing_calls(spans: &Spans) -> Tally {
-    let mut owners = HashMap::new();
-    for path in spans.of_type("OS").map(|span| span.get("file.path")) {
-        let mut start = [0; 512];
-        if let Some(block) = block_at(path).filter(|block| !owners.contains_key(block))
-            && File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok()
-        {
-            owners.insert(block, keys_in(&String::from_utf8_lossy(&start)).concat());
-        }
-    }
+fn outgoing_calls(spans: &Spans, stored: &HashMap<String, String>) -> Tally {
+    let owners: HashMap<_, _> =
+        stored.iter().filter_map(|(path, key)| Some((block_at(path)?, key))).collect();
     let mut tally = Tally::new("the gateway's calls about a key or a block", 0.95, 0.005);
     for call in spans.of_type("RPC").filter(|span| span.get("service.name") == "S3gateway") {
         let own = Some(call.get("aws.s3.key")).filter(|key| !key.is_empty());
-        if let Some(key) = own.or(owners.get(call.get("ozone.block.id")).map(String::as_str)) {
+        if let Some(key) = own.or(owners.get(call.get("ozone.block.id")).map(|key| key.as_str())) {
             tally.count(
                 spans.parent(call).map(|request| key.starts_with(request.get("aws.s3.key"))),
             );
         }
     }
     tally
+}
+
+/// The key whose marks are in each block file below a folder.
+pub(super) fn block_owners(folder: &Path) -> Result<HashMap<String, String>> {
+    let files = output(Command::new("find").arg(folder).args(["-name", "*.block"]))?;
+    let owner = |path: &str| {
+        let mut start = [0; 512];
+        File::open(path).and_then(|mut file| file.read_exact(&mut start)).ok()?;
+        Some((path.into(), keys_in(&String::from_utf8_lossy(&start)).first()?.to_string()))
+    };
+    Ok(files.lines().filter_map(owner).collect())
 }
 
 fn block_at(path: &str) -> Option<&str> {

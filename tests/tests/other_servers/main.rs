@@ -5,9 +5,4 @@ mod any_server;
 mod hadoop;
 mod ozone;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-fn turn() -> MutexGuard<'static, ()> {
-    static MACHINE: Mutex<()> = Mutex::new(());
-    MACHINE.lock().unwrap_or_else(PoisonError::into_inner)
-}
+use borehole_tests::process::turn;

@@ -2,6 +2,7 @@
 
 mod background;
 mod drives;
+mod network;
 mod queueing;
 mod requests;
 
@@ -24,6 +25,7 @@ pub enum Cause {
     SlowClient,
     LargeListing,
     Lock,
+    Network,
 }
 
 impl Cause {
@@ -36,6 +38,7 @@ impl Cause {
             "slow-client",
             "large-listing",
             "lock",
+            "network",
         ];
         names[self as usize]
     }
@@ -99,6 +102,7 @@ pub fn find(analysis: &Analysis) -> Vec<Finding> {
     found.extend(requests::hangs(analysis));
     found.extend(requests::slow_clients(analysis));
     found.extend(requests::large_listings(analysis));
+    found.extend(network::slow_links(analysis));
     let competing = background::competing(analysis);
     found.extend(drives::slow(analysis, &competing));
     found.extend(competing);

@@ -9,6 +9,7 @@ use crate::{
     analyze::{Analysis, Unit, groups::slowest, index::Role},
     figures::{count, counted, duration, percent, size},
     span::key,
+    trace_type::TraceType::Os,
 };
 
 /// A request waited for its client if that took this long, and this share of it.
@@ -109,8 +110,9 @@ pub fn hangs<'a>(analysis: &'a Analysis) -> Vec<Suspicion<'a>> {
         let is_answered = |node: &crate::analyze::tree::Node| {
             node.span.served && node.span.text(key::INCOMPLETE).is_none()
         };
+        let below = || tree.from(report.node as usize).skip(1).map(|index| &tree[index]);
         let call =
-            tree.children(report.node as usize).next().map(|call| tree[call].name.to_owned());
+            below().find(|span| span.is(Os)).or(below().next()).map(|call| call.name.to_owned());
         // One that got its answer later is explained by its whole trace.
         if !tree.0.iter().any(is_answered) {
             let drive = report.drive.map(|drive| analysis.drive_name(drive));

@@ -135,7 +135,7 @@ impl Scene {
             draw: Draw(self.draw),
             connection,
             peer,
-            local_port: 1,
+            local: ([127, 0, 0, 1], 1).into(),
             action,
             starts_call: true,
             encrypted: false,
@@ -581,7 +581,11 @@ fn a_request_to_itself_is_adopted_by_its_connection_and_no_other_is() {
     scene.pass(
         ftp,
         &[],
-        Passage::RequestConnected { local_port: 7, peer: ([127, 0, 0, 1], 1).into() },
+        Passage::RequestConnected {
+            connection: 0,
+            local_port: 7,
+            peer: ([127, 0, 0, 1], 1).into(),
+        },
     );
     let [own, other] =
         [(7, "/b/own"), (8, "/b/other")].map(|(connection, path)| scene.request(connection, path));

@@ -13,7 +13,7 @@ use crate::{
         KernelTime,
         event::{SocketAction, SocketCall, Task},
     },
-    protocol::{caller::Caller, s3},
+    protocol::{caller::Caller, minio::RestCall, s3},
 };
 
 const MOST_PIPELINED: usize = 1024;
@@ -293,6 +293,7 @@ impl Connection {
         if let Some(head) = &parsed {
             (exchange.request, exchange.caller) =
                 (s3::Request::new(head, &self.domains), Caller::of(head));
+            exchange.between_nodes = RestCall::of(head);
         }
         if self.pending.is_empty() {
             out.push(Progress::Began { number: exchange.number, reader, at: time });

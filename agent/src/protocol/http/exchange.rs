@@ -2,7 +2,7 @@
 
 use crate::{
     capture::{KernelTime, event::Task},
-    protocol::{caller::Caller, s3},
+    protocol::{caller::Caller, minio::RestCall, s3},
 };
 
 #[derive(Clone)]
@@ -12,6 +12,8 @@ pub struct Exchange {
     pub is_http2: bool,
     pub request: s3::Request,
     pub caller: Option<Caller>,
+    /// Set when another node of its cluster sent it.
+    pub between_nodes: Option<RestCall>,
     /// The task that read the end of the head.
     pub reader: Task,
     pub start: KernelTime,
@@ -51,6 +53,7 @@ impl Exchange {
             is_http2: false,
             request: s3::Request::unreadable(),
             caller: None,
+            between_nodes: None,
             reader,
             start,
             end,

@@ -10,4 +10,5 @@ mod tests;
 pub use body::Stretch;
 pub use connection::Connection;
 pub use exchange::{Break, Exchange, Progress, Response};
+pub use head::{Collected, HeadBuffer, REQUEST_STARTS};
 pub use head::{Headers, RequestHead, ResponseHead};

@@ -37,7 +37,7 @@ impl Wire {
             draw: Default::default(),
             connection: 1,
             peer: ([127, 0, 0, 1], 1).into(),
-            local_port: 9000,
+            local: ([127, 0, 0, 1], 9000).into(),
             action,
             starts_call: true,
             encrypted: false,

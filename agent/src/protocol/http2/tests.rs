@@ -55,7 +55,7 @@ impl Wire {
             draw: Default::default(),
             connection: 1,
             peer: ([127, 0, 0, 1], 1).into(),
-            local_port: 1,
+            local: ([127, 0, 0, 1], 1).into(),
             action,
             starts_call: true,
             encrypted: true,

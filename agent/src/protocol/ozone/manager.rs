@@ -14,6 +14,11 @@ pub fn body(envelope: Message) -> Option<Message> {
     envelope.inner().find(|(number, _)| *number > 10 && *number != S3_AUTHENTICATION).map(|it| it.1)
 }
 
+/// The id that a key has from its creation to its commit.
+fn open_key(id: u64) -> Clue {
+    Clue::of(("open key", id))
+}
+
 pub fn command(request: Message, call_id: u64) -> Command {
     let (body, s3) = (body(request).unwrap_or_default(), request.at(&[S3_AUTHENTICATION]));
     let mut command = Command {
@@ -23,6 +28,14 @@ pub fn command(request: Message, call_id: u64) -> Command {
         is_run_by_replier: true,
         ..envelope(request, &names::OM_COMMANDS)
     };
+    if command.sent_for.is_none() && command.caller.is_none() {
+        match request.number(1).unwrap_or(0) {
+            31 | 72 => command.begins = Some("client.WriteKey"),
+            32 | 73 | 111 => command.begins = Some("client.ReadKey"),
+            36 | 37 => command.sent_for = body.number(2).map(open_key),
+            _ => {}
+        }
+    }
     let first = body.at(&[1]);
     (command.volume, command.bucket) = match request.number(1).unwrap_or(0) {
         31..=34 | 36 | 37 | 45..=48 | 70..=74 | 111 | 129 | 140..=142 => {
@@ -53,7 +66,16 @@ pub fn reply(envelope: Message) -> Reply {
         72 | 73 | 111 => body.at(&[1]),
         _ => return reply,
     };
+    let open = match envelope.number(1) {
+        Some(31) => body.number(3),
+        Some(72) => body.number(2),
+        _ => None,
+    };
     let locations = key.all(7).flat_map(|version| version.all(2));
-    let reply = Reply { size: key.number(4).filter(|size| *size > 0), ..reply };
+    let reply = Reply {
+        grants: open.map(open_key).into_iter().collect(),
+        size: key.number(4).filter(|size| *size > 0),
+        ..reply
+    };
     granting(reply, locations.map(|location| location.at(&[1, 1])))
 }

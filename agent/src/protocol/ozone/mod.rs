@@ -17,6 +17,8 @@ use super::{
     rpc::{Command, Reply},
 };
 
+use crate::hop::HopKey;
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Service {
     Manager,
@@ -107,6 +109,14 @@ pub fn reply(service: Service, reply: Message) -> Reply {
 /// Nothing for a service that answers in order.
 pub fn request_id(service: Service, request: Message) -> Option<u64> {
     ratis::call_id(service, request, request.get(ratis::ENTRIES).is_none())
+}
+
+/// Names the command at `index` of a request, for a service that has ids of its own.
+pub fn request_key(service: Service, request: Message, index: u64) -> Option<HopKey> {
+    let (call, header) = (request_id(service, request)?, request.at(&[1]));
+    // Who sends it, to whom, and in which group. Calls are numbered anew in each term.
+    let parties = [&[1][..], &[2], &[3, 1]].map(|path| header.at(path).0).concat();
+    Some(HopKey::of(&parties, &[call, index, request.number(2).unwrap_or(0)]))
 }
 
 pub fn reply_id(service: Service, reply: Message) -> Option<u64> {

@@ -4,8 +4,18 @@ use std::borrow::Cow;
 
 use crate::{
     capture::{KernelTime, event::Task},
+    hop::HopKey,
     protocol::{Clue, caller::Caller},
 };
+
+/// What both ends of a call can name it by.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum CallId {
+    /// The protocol's own ids, which pass through a proxy.
+    Global(HopKey),
+    /// Ids that mean something only within the connection.
+    OnConnection(HopKey),
+}
 
 /// What a request asks for.
 #[derive(Clone, Debug, Default)]
@@ -25,6 +35,7 @@ pub struct Command {
     pub size: Option<u64>,
     pub log_index: Option<u64>,
     pub caller: Option<Caller>,
+    pub id: Option<CallId>,
     pub writes: bool,
     /// A heartbeat, or the like.
     pub is_routine: bool,
@@ -40,6 +51,8 @@ pub struct Command {
     pub sent_for: Option<Clue>,
     /// Or else that work's own reply will pass on what this one's grants.
     pub is_passed_on: bool,
+    /// Where no request causes it, the name of the work that it begins, whose later calls use its grants.
+    pub begins: Option<&'static str>,
 }
 
 #[derive(Clone, Debug)]

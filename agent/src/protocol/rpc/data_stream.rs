@@ -2,12 +2,15 @@
 //! because the datanode writes a packet's bytes only after later ones have come.
 
 use super::{
-    Call, Outcome, Reply, Step,
+    Call, CallId, Outcome, Reply, Step,
     connection::Traffic,
     gathering::Gathering,
     pairing::{Pairing, Steps},
 };
-use crate::protocol::{ozone, protobuf::Message};
+use crate::{
+    hop::HopKey,
+    protocol::{ozone, protobuf::Message},
+};
 
 const LONGEST_HEADER: usize = 4096;
 /// Of a packet's data: enough for the request that opens a stream.
@@ -96,7 +99,9 @@ impl DataStreams {
             ((client, header.number(3).unwrap_or(0)), header.number(4).unwrap_or(0));
         let opens = header.number(2).is_none();
         if traffic.is_request && opens {
-            let command = ozone::stream_command(Message(&packet.kept[data..]))?;
+            let mut command = ozone::stream_command(Message(&packet.kept[data..]))?;
+            // A datanode passes a stream on under the same ids.
+            command.id = Some(CallId::OnConnection(HopKey::of(header.at(&[1]).0, &[key.1])));
             self.is_certain = true;
             let (system, start) = (Some("ratis_stream"), packet.start);
             let call = Call { command, system, method: None, start, request_bytes: packet.taken };

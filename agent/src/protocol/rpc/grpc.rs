@@ -4,12 +4,13 @@
 use std::collections::BTreeMap;
 
 use super::{
-    Call, Command, Outcome, Reply, Step,
+    Call, CallId, Command, Outcome, Reply, Step,
     connection::Traffic,
     pairing::{Answer, Pairing, Steps, on_stream},
 };
 use crate::{
     capture::KernelTime,
+    hop::HopKey,
     protocol::{
         http::Stretch,
         http2::{
@@ -212,6 +213,7 @@ impl Grpc {
             name: format!("{family}.{}{rest}", first.to_ascii_uppercase()).into(),
             is_routine: whole.starts_with("opentelemetry.") || whole.starts_with("grpc.health."),
             is_stream: true,
+            id: Some(CallId::OnConnection(HopKey::of(whole.as_bytes(), &[id.into()]))),
             ..Command::default()
         };
         let call = Call { command, system: Some(SYSTEM), method, start, request_bytes: 0 };
@@ -265,7 +267,13 @@ impl Grpc {
         let service = named.or_else(|| Service::of_shape(message))?;
         self.is_certain = true;
         stream.requests += 1;
-        let commands = ozone::commands(service, message);
+        let mut commands = ozone::commands(service, message);
+        for (index, command) in (0..).zip(&mut commands) {
+            let about = [command.block, command.offset].map(Option::unwrap_or_default);
+            let place = HopKey::of(command.name.as_bytes(), &[id.into(), about[0], about[1]]);
+            let own = ozone::request_key(service, message, index).map(CallId::Global);
+            command.id = own.or(Some(CallId::OnConnection(place)));
+        }
         let key = (id, ozone::request_id(service, message).unwrap_or(stream.requests));
         let is_streamed = |command: &&Command| command.is_stream;
         let bytes = commands.first().filter(is_streamed).and_then(|it| it.size).unwrap_or(0);

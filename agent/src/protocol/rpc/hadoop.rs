@@ -1,7 +1,7 @@
 //! Hadoop RPC: frames with a length before them, whose replies name the call that they answer.
 
 use super::{
-    Call, Command, Outcome, Reply, Step,
+    Call, CallId, Command, Outcome, Reply, Step,
     connection::Traffic,
     gathering::Gathering,
     pairing::{Answer, Pairing, Steps},
@@ -9,6 +9,7 @@ use super::{
 };
 use crate::{
     capture::KernelTime,
+    hop::HopKey,
     protocol::{
         caller::Caller,
         ozone::{self, Service},
@@ -178,6 +179,8 @@ impl Hadoop {
             }
         };
         command.caller = command.caller.or_else(|| Caller::of_hadoop(header.get(6)?));
+        let attempt = [id, header.number(5).unwrap_or(0)];
+        command.id = header.get(4).map(|client| CallId::Global(HopKey::of(client.0, &attempt)));
         let method = Some(format!("{protocol}/{method}"));
         (Call { command, system: Some(SYSTEM), method, start, request_bytes: length }, service)
     }

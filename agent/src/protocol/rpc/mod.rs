@@ -12,6 +12,6 @@ mod sealed;
 #[cfg(test)]
 pub mod tests;
 
-pub use call::{Call, Command, Outcome, Reply, Step};
+pub use call::{Call, CallId, Command, Outcome, Reply, Step};
 pub use connection::Connection;
 pub use sealed::ENCRYPTED;

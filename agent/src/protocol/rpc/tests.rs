@@ -136,7 +136,7 @@ impl Wire {
             draw: Draw(0),
             connection: 1,
             peer: ([127, 0, 0, 1], 1).into(),
-            local_port: 1,
+            local: ([127, 0, 0, 1], 1).into(),
             action,
             dialled: false,
             starts_call: true,

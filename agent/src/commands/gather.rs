@@ -1,0 +1,164 @@
+//! `record --cluster` and `proxy --cluster`: takes in the spans of every agent.
+
+use std::{
+    collections::BTreeSet,
+    net::SocketAddr,
+    sync::atomic::Ordering::Relaxed,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, ensure};
+use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest;
+use prost::Message;
+use tokio::sync::{mpsc, watch};
+use tokio_stream::wrappers::WatchStream;
+
+use super::{
+    arguments::{Capture, WholeCluster},
+    cluster::Cluster,
+    notices::LossReporter,
+    signals,
+    trace::Plan,
+};
+use crate::{
+    config::{ConfigError, Key, Shown, Target},
+    export::{Courier, Receipt},
+    loss::{Loss, Losses},
+    peer::{Chunk, Connection, Opening},
+};
+
+const STEP: Duration = Duration::from_millis(100);
+/// How long the agents get to send their last spans.
+const LONGEST_FLUSH: Duration = Duration::from_secs(20);
+
+async fn listen(
+    (address, agent): (SocketAddr, Connection),
+    opening: watch::Receiver<Opening>,
+    to: mpsc::Sender<(SocketAddr, Result<Chunk, String>)>,
+) {
+    let all = async {
+        let mut chunks = agent.capture(WatchStream::new(opening)).await?;
+        while let Some(chunk) = chunks.next().await? {
+            let _ = to.send((address, Ok(chunk))).await;
+        }
+        Ok(())
+    };
+    if let Err(problem) = all.await {
+        let _ = to.send((address, Err(problem))).await;
+    }
+}
+
+/// Returns how many spans arrived.
+fn deliver(
+    courier: &mut Courier,
+    chunk: &Chunk,
+    losses: &Losses,
+    goes_on: impl Fn() -> bool,
+) -> u64 {
+    let receipt = match ExportTraceServiceRequest::decode(&chunk.data[..]) {
+        Ok(request) => courier.deliver(&request, chunk.spans as usize, |_| goes_on()),
+        Err(error) => {
+            Receipt::Undelivered(format!("an agent sent spans that cannot be read ({error})"))
+        }
+    };
+    let (loss, lost, cause) = match receipt {
+        Receipt::Accepted => return chunk.spans,
+        Receipt::Refused { spans, cause } => {
+            (Loss::ExportRefused, spans as u64, format!("the collector refused spans: {cause}"))
+        }
+        Receipt::Undelivered(advice) => (Loss::ExportFailed, chunk.spans, advice),
+    };
+    if losses.get(loss) == 0 {
+        log::warn!("{cause}");
+    }
+    losses.add(loss, lost);
+    chunk.spans - lost
+}
+
+/// `shown` are the settings of `target`. Returns how many spans were delivered.
+pub fn run(
+    whole: &WholeCluster,
+    capture: &Capture,
+    target: Target,
+    shown: &[Shown],
+    plan: Plan,
+) -> Result<u64> {
+    const SELECTED: &str = "with --cluster, each running agent has chosen its servers; leave out the selectors and --s3-domain";
+    ensure!(
+        capture.selectors.is_empty() && capture.domains.is_empty(),
+        ConfigError(SELECTED.into())
+    );
+    let Plan { duration, mut recorder, mut observe, losses, .. } = plan;
+    let stop = signals::flag(&[signals::SIGINT, signals::SIGTERM])?;
+    let Cluster { runtime, agents, .. } = Cluster::find(&capture.peers, &whole.control())?;
+    let mut courier = target.link.map(Courier::new).transpose()?;
+    let is_given = |it: &&Shown| {
+        it.key.shapes_spans() && it.key != Key::RedactSecret && it.source != "default"
+    };
+    let (opening, opened) = watch::channel(Opening {
+        id: fastrand::u64(..),
+        settings: shown
+            .iter()
+            .filter(is_given)
+            .map(|it| format!("{}={}", it.key.name(), it.value))
+            .collect(),
+        redact_key: target.redaction.secret().into(),
+        as_recording: recorder.is_some(),
+    });
+    let (to, mut chunks) = mpsc::channel(4);
+    let mut opening = Some(opening);
+    agents
+        .into_iter()
+        .for_each(|agent| _ = runtime.spawn(listen(agent, opened.clone(), to.clone())));
+    drop(to);
+    let (mut started, mut stopped, mut delivered) = (None::<Instant>, None::<Instant>, 0);
+    let (mut reporter, mut heard) = (LossReporter::new(), BTreeSet::new());
+    while stopped.is_none_or(|stopped| stopped.elapsed() < LONGEST_FLUSH) {
+        let left = duration
+            .map(|all| all.saturating_sub(started.map(|it| it.elapsed()).unwrap_or_default()));
+        let goes_on = match observe.as_mut().filter(|_| started.is_some()) {
+            Some(observe) => observe(left)?,
+            None => true,
+        };
+        if !goes_on || stop.load(Relaxed) || left == Some(Duration::ZERO) {
+            opening.take().inspect(|_| stopped = Some(Instant::now()));
+        }
+        reporter.report(None, &losses);
+        let Ok(next) = runtime.block_on(async { tokio::time::timeout(STEP, chunks.recv()).await })
+        else {
+            continue;
+        };
+        let Some((address, chunk)) = next else { break };
+        let chunk = match chunk {
+            Ok(chunk) => chunk,
+            Err(problem) => {
+                log::warn!("going on without the agent at {address}: {problem}");
+                continue;
+            }
+        };
+        if heard.insert(address) {
+            started.get_or_insert_with(Instant::now);
+            match &chunk.servers[..] {
+                [] => log::warn!("the agent at {address} has found no server yet"),
+                servers => log::info!("tracing {} through {address}", servers.join(", ")),
+            }
+        }
+        chunk.losses.iter().for_each(|(name, count)| losses.add_named(name, *count));
+        delivered += match (&mut recorder, &mut courier) {
+            _ if chunk.spans == 0 => 0,
+            (Some(recorder), _) => recorder.add(&chunk.data, chunk.traces, chunk.spans),
+            (None, Some(courier)) => deliver(courier, &chunk, &losses, || {
+                !stop.load(Relaxed) && left != Some(Duration::ZERO)
+            }),
+            (None, None) => 0,
+        };
+        recorder.iter_mut().for_each(|recorder| recorder.note_losses());
+    }
+    recorder.iter_mut().for_each(|recorder| recorder.close());
+    if !chunks.is_closed() {
+        log::warn!("an agent did not send its last spans in time, so they are missing");
+    }
+    ensure!(stopped.is_some(), "no agent is left to capture from");
+    runtime.shutdown_background();
+    Ok(delivered)
+}

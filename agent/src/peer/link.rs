@@ -1,0 +1,148 @@
+//! Keeps up the connection over which one peer is told of the calls that were made to its node.
+
+use std::{
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use prost::Message;
+use tokio::{
+    sync::{OwnedSemaphorePermit, mpsc},
+    task::AbortHandle,
+};
+use tokio_stream::{StreamExt, wrappers::ReceiverStream};
+
+use super::{
+    Connection,
+    clocks::Clocks,
+    dial::explain,
+    mesh::Shared,
+    wire::{Letter, Receipt},
+};
+use crate::{control::PeerStatus, hop::Callee, join::MOST_CALLEES};
+
+const PING_PERIOD: Duration = Duration::from_secs(2);
+/// After this much silence a peer is told nothing more. It is less than a callee's patience.
+const LONGEST_SILENCE: Duration = Duration::from_secs(5);
+const RETRY: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(2));
+const QUEUED_LETTERS: usize = 64;
+
+/// A letter, and its share of the room that all queues have together.
+pub type Posted = (Letter, Option<OwnedSemaphorePermit>);
+
+#[derive(Default)]
+pub struct Link {
+    pub outbox: Option<mpsc::Sender<Posted>>,
+    pub clocks: Clocks,
+    pub callees: Vec<Callee>,
+    pub is_self: bool,
+    pub task: Option<AbortHandle>,
+    last_heard: Option<Instant>,
+    problem: Option<String>,
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.task.iter().for_each(AbortHandle::abort);
+    }
+}
+
+impl Link {
+    pub fn is_live(&self) -> bool {
+        self.outbox.is_some()
+            && self.last_heard.is_some_and(|last| last.elapsed() < LONGEST_SILENCE)
+    }
+
+    /// Returns whether the letter is on its way.
+    pub fn post(&self, letter: Letter, shared: &Shared) -> bool {
+        let room = shared.room.clone().try_acquire_many_owned(letter.encoded_len() as u32);
+        let outbox = self.outbox.as_ref().filter(|_| self.is_live());
+        outbox
+            .zip(room.ok())
+            .is_some_and(|(outbox, room)| outbox.try_send((letter, Some(room))).is_ok())
+    }
+
+    pub fn status(&self, address: SocketAddr) -> PeerStatus {
+        let problem =
+            || self.problem.clone().unwrap_or_else(|| "it has not answered lately".into());
+        PeerStatus {
+            address: address.to_string(),
+            problem: (!self.is_live()).then(problem),
+            clock_ahead_ns: self.clocks.skew().map(|skew| skew.ahead),
+            clock_error_ns: self.clocks.skew().map(|skew| skew.error),
+        }
+    }
+}
+
+/// Runs until the peer is no longer listed, or turns out to be this agent.
+pub async fn keep_up(address: SocketAddr, shared: Arc<Shared>) -> Option<()> {
+    let mut wait = RETRY.0;
+    loop {
+        let problem = converse(address, &shared).await.err()?;
+        {
+            let mut table = shared.lock();
+            let link = table.links.get_mut(&address)?;
+            // Peers start one after another, so one that was never there is no news at first.
+            let was_connected = link.outbox.take().is_some();
+            wait = if was_connected { RETRY.0 } else { RETRY.1.min(wait * 2) };
+            if (was_connected || wait == RETRY.1) && link.problem.replace(problem.clone()).is_none()
+            {
+                log::warn!("traces cannot be joined with the peer {address}: {problem}");
+            }
+        }
+        tokio::time::sleep(wait.mul_f64(0.5 + fastrand::f64())).await;
+    }
+}
+
+async fn converse(address: SocketAddr, shared: &Shared) -> Result<(), String> {
+    let connection = Connection::open(address, &shared.tls).await?;
+    let (outbox, queued) = mpsc::channel::<Posted>(QUEUED_LETTERS);
+    let clock = shared.clock;
+    // The time is read last, so that a wait in the queue does not count as distance.
+    let letters = ReceiverStream::new(queued).map(move |(letter, _room)| Letter {
+        asked_at: letter.asked_at.map(|_| clock()),
+        ..letter
+    });
+    let mut receipts = connection.exchange(letters).await.map_err(|status| explain(&status))?;
+    let mut pings = tokio::time::interval(PING_PERIOD);
+    pings.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+    loop {
+        let receipt = tokio::select! {
+            receipt = receipts.message() => receipt.map_err(|status| explain(&status))?,
+            _ = pings.tick() => {
+                let _ = outbox.try_send((Letter { asked_at: Some(0), ..Letter::default() }, None));
+                continue;
+            }
+        };
+        if note(address, &receipt.ok_or("it has stopped")?, &outbox, shared).is_none() {
+            return Ok(());
+        }
+    }
+}
+
+/// Gives nothing if the link is of no more use.
+fn note(
+    address: SocketAddr,
+    receipt: &Receipt,
+    outbox: &mpsc::Sender<Posted>,
+    shared: &Shared,
+) -> Option<()> {
+    let (now, mut table) = ((shared.clock)(), shared.lock());
+    let link = table.links.get_mut(&address)?;
+    link.is_self = receipt.agent == shared.id;
+    (!link.is_self).then_some(())?;
+    link.clocks.note(receipt.asked_at, receipt.clock, now);
+    if link.problem.take().is_some() {
+        log::info!("the peer {address} answers now");
+    }
+    (link.outbox, link.last_heard) = (Some(outbox.clone()), Some(Instant::now()));
+    // A peer that has restarted is still where its servers are, though it has yet to see a call.
+    if !receipt.callees.is_empty() {
+        table.set_callees(
+            address,
+            receipt.callees.iter().take(MOST_CALLEES).copied().map(Callee).collect(),
+        );
+    }
+    Some(())
+}

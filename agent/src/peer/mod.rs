@@ -1,0 +1,23 @@
+//! How agents find and talk to each other: gRPC over TLS, keyed by a secret that they share.
+//! It carries notices, requests and captured spans, and knows nothing of how they come about.
+
+mod clocks;
+mod dial;
+mod kubernetes;
+mod link;
+mod listen;
+mod mesh;
+mod options;
+mod secret;
+mod sources;
+#[cfg(test)]
+mod tests;
+mod wire;
+
+pub use dial::Connection;
+pub use listen::{Answerer, Tap};
+pub use mesh::{Mesh, Route, allow_many_connections};
+pub use options::Options;
+pub use secret::Secret;
+pub use sources::Source;
+pub use wire::{Chunk, Opening};

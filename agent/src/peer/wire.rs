@@ -1,0 +1,224 @@
+//! The gRPC service between agents, and its messages. Fields may be added; a change that an older
+//! agent would misread needs a new version in the paths.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use prost::Message;
+
+use crate::{
+    hop::HopKey,
+    join::{Adoption, Notice, Skew, TargetId, Verdict},
+};
+
+/// A stream of [`Letter`]s, and one of [`Receipt`]s.
+pub const EXCHANGE: &str = "/borehole.peer.v1.Peer/Exchange";
+/// One [`Json`] request of the control socket's, and its answer.
+pub const CONFIGURE: &str = "/borehole.peer.v1.Peer/Configure";
+/// One [`Opening`], and [`Chunk`]s until a while after the caller has ended its stream.
+pub const CAPTURE: &str = "/borehole.peer.v1.Peer/Capture";
+
+pub const LARGEST_REQUEST: usize = 256 << 10;
+/// A letter ends once it has this many keys and adoptions, which keeps it well below that size.
+const LETTER_ITEMS: usize = 1024;
+/// As many as an agent can have.
+const MOST_JUDGES: usize = 512;
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Letter {
+    /// The sender's time, when it wants a receipt.
+    #[prost(fixed64, optional, tag = "1")]
+    pub asked_at: Option<u64>,
+    /// The sender's estimate of the receiver's clock.
+    #[prost(sint64, tag = "2")]
+    pub ahead: i64,
+    #[prost(uint64, optional, tag = "3")]
+    pub error: Option<u64>,
+    #[prost(fixed64, repeated, tag = "4")]
+    pub pending: Vec<u64>,
+    /// The targets that have judged the rest.
+    #[prost(fixed64, repeated, tag = "5")]
+    pub judges: Vec<u64>,
+    #[prost(fixed64, repeated, tag = "6")]
+    pub declined: Vec<u64>,
+    #[prost(message, repeated, tag = "7")]
+    pub kept: Vec<Kept>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Kept {
+    #[prost(fixed64, tag = "1")]
+    key: u64,
+    #[prost(fixed64, tag = "2")]
+    start: u64,
+    #[prost(uint64, tag = "3")]
+    took: u64,
+    #[prost(sint64, tag = "4")]
+    shift: i64,
+    #[prost(message, repeated, tag = "5")]
+    by: Vec<KeptBy>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct KeptBy {
+    /// An index into the letter's judges.
+    #[prost(uint32, tag = "1")]
+    judge: u32,
+    #[prost(bytes = "vec", tag = "2")]
+    trace: Vec<u8>,
+    #[prost(fixed64, tag = "3")]
+    parent: u64,
+    #[prost(uint64, tag = "4")]
+    random: u64,
+    #[prost(bool, tag = "5")]
+    is_sampled: bool,
+    #[prost(bool, tag = "6")]
+    is_whole: bool,
+    #[prost(uint64, optional, tag = "7")]
+    threshold: Option<u64>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Receipt {
+    /// Drawn when the agent starts.
+    #[prost(fixed64, tag = "1")]
+    pub agent: u64,
+    #[prost(fixed64, tag = "2")]
+    pub asked_at: u64,
+    #[prost(fixed64, tag = "3")]
+    pub clock: u64,
+    /// The names by which its servers have been called.
+    #[prost(fixed64, repeated, tag = "4")]
+    pub callees: Vec<u64>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Json {
+    #[prost(bytes = "vec", tag = "1")]
+    pub text: Vec<u8>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Opening {
+    /// The same on every node, so that they judge as one target.
+    #[prost(fixed64, tag = "1")]
+    pub id: u64,
+    /// Each as `key=value`.
+    #[prost(string, repeated, tag = "2")]
+    pub settings: Vec<String>,
+    #[prost(bytes = "vec", tag = "3")]
+    pub redact_key: Vec<u8>,
+    /// Whether chunks are parts of a recording, rather than OTLP requests.
+    #[prost(bool, tag = "4")]
+    pub as_recording: bool,
+}
+
+/// The first has no spans, and says that the agent's probes are live.
+#[derive(Clone, PartialEq, Message)]
+pub struct Chunk {
+    #[prost(bytes = "vec", tag = "1")]
+    pub data: Vec<u8>,
+    #[prost(uint64, tag = "2")]
+    pub spans: u64,
+    #[prost(uint64, tag = "3")]
+    pub traces: u64,
+    /// What the agent has lost since the chunk before.
+    #[prost(btree_map = "string, uint64", tag = "4")]
+    pub losses: BTreeMap<String, u64>,
+    /// In the first: each server's name and pid.
+    #[prost(string, repeated, tag = "5")]
+    pub servers: Vec<String>,
+}
+
+impl Letter {
+    pub fn pack<'a>(notices: impl Iterator<Item = &'a Notice>, skew: Option<Skew>) -> Vec<Self> {
+        let (mut letters, mut items) = (Vec::<Self>::new(), 0);
+        for notice in notices {
+            let fits = |letter: &Self| match notice {
+                Notice::Decided(_, verdict) if letter.verdicts() > 0 => {
+                    letter.judges.iter().copied().eq(verdict.judges.iter().map(|judge| judge.0))
+                }
+                _ => true,
+            };
+            let letter = match letters.last_mut() {
+                Some(last) if items < LETTER_ITEMS && fits(last) => last,
+                _ => {
+                    let (ahead, error) = (skew.map_or(0, |it| it.ahead), skew.map(|it| it.error));
+                    items = 0;
+                    letters.push_mut(Self { ahead, error, ..Self::default() })
+                }
+            };
+            items += notice.weight();
+            match notice {
+                Notice::Pending(key) => letter.pending.push(key.0),
+                Notice::Decided(key, verdict) => letter.add(*key, verdict),
+            }
+        }
+        letters
+    }
+
+    pub fn verdicts(&self) -> usize {
+        self.declined.len() + self.kept.len()
+    }
+
+    fn add(&mut self, HopKey(key): HopKey, verdict: &Verdict) {
+        if self.verdicts() == 0 {
+            self.judges = verdict.judges.iter().map(|judge| judge.0).collect();
+        }
+        let kept_by = |(target, it): &(TargetId, Adoption)| {
+            Some(KeptBy {
+                judge: verdict.judges.iter().position(|judge| judge == target)? as u32,
+                trace: it.trace.to_bytes().into(),
+                parent: it.parent.map_or(0, |parent| u64::from_be_bytes(parent.to_bytes())),
+                random: it.random,
+                is_sampled: it.is_sampled,
+                is_whole: it.is_whole,
+                threshold: it.threshold,
+            })
+        };
+        let by: Vec<_> = verdict.adoptions.iter().filter_map(kept_by).collect();
+        let ([start, end], shift) = (verdict.times, verdict.shift);
+        match by.is_empty() {
+            true => self.declined.push(key),
+            false => {
+                self.kept.push(Kept { key, start, took: end.saturating_sub(start), shift, by })
+            }
+        }
+    }
+
+    /// Without an estimate, the clocks could be anywhere.
+    pub fn skew(&self) -> Skew {
+        Skew { ahead: self.ahead, error: self.error.unwrap_or(u64::MAX) }
+    }
+
+    pub fn unpack(&self) -> impl Iterator<Item = Notice> {
+        let judges: Arc<[_]> =
+            self.judges.iter().take(MOST_JUDGES).copied().map(TargetId).collect();
+        let blank = Verdict { judges, adoptions: Vec::new(), times: [0; 2], shift: 0 };
+        let declined = blank.clone();
+        let kept = self.kept.iter().map(move |kept| {
+            let adoptions =
+                kept.by.iter().take(MOST_JUDGES).filter_map(|it| it.read(&blank.judges));
+            let (adoptions, times) =
+                (adoptions.collect(), [kept.start, kept.start.saturating_add(kept.took)]);
+            (kept.key, Verdict { adoptions, times, shift: kept.shift, ..blank.clone() })
+        });
+        let verdicts = kept.chain(self.declined.iter().map(move |key| (*key, declined.clone())));
+        let pending = self.pending.iter().map(|key| Notice::Pending(HopKey(*key)));
+        pending.chain(verdicts.map(|(key, verdict)| Notice::Decided(HopKey(key), verdict)))
+    }
+}
+
+impl KeptBy {
+    fn read(&self, judges: &[TargetId]) -> Option<(TargetId, Adoption)> {
+        let trace = u128::from_be_bytes(self.trace[..].try_into().ok()?);
+        let adoption = Adoption {
+            trace: Some(trace).filter(|id| *id != 0)?.into(),
+            parent: (self.parent != 0).then(|| self.parent.into()),
+            random: self.random,
+            is_sampled: self.is_sampled,
+            is_whole: self.is_whole,
+            threshold: self.threshold.filter(|threshold| *threshold < 1 << 56),
+        };
+        Some((*judges.get(self.judge as usize)?, adoption))
+    }
+}

@@ -1,0 +1,107 @@
+//! The calls between the nodes of a MinIO cluster: small ones on its grid, and bulk data over HTTP.
+
+mod names;
+
+use std::sync::LazyLock;
+
+pub use names::ENDLESS_HANDLERS;
+
+use super::http::RequestHead;
+use crate::hop::{Callee, Hop, HopKey};
+
+pub const GRID: &str = "minio_grid";
+pub const REST: &str = "minio_rest";
+/// How the paths of the calls that reach a drive start.
+pub const STORAGE_PATH: [u8; 8] = *b"/minio/s";
+
+/// The name of a grid call's spans.
+pub fn span_name(handler: u8) -> &'static str {
+    static NAMES: LazyLock<Vec<String>> = LazyLock::new(|| {
+        names::HANDLERS.split(' ').map(|name| format!("internal.{name}")).collect()
+    });
+    NAMES.get(usize::from(handler)).unwrap_or(&NAMES[0])
+}
+
+/// `ids` are the caller's, the callee's and the call's. A node draws its id when it starts.
+pub fn grid_hop(ids: [u64; 3]) -> Hop {
+    Hop { key: HopKey::of(b"grid", &ids), callee: Callee(ids[1]) }
+}
+
+/// A grid call's error by name, and whether it is a fault. Text that is not known is not passed on.
+pub fn grid_error(text: &[u8]) -> (&'static str, bool) {
+    let among = |known: &[(&str, &'static str)]| {
+        known.iter().find(|(own, _)| own.as_bytes() == text).map(|(_, name)| *name)
+    };
+    match among(&names::REFUSALS) {
+        Some(name) => (name, false),
+        None => (among(&names::FAULTS).unwrap_or("_OTHER"), true),
+    }
+}
+
+/// A node's `host:port`, from the URL that names it.
+pub fn host_of(url: &[u8]) -> String {
+    let url = String::from_utf8_lossy(url);
+    url.split_once("://").map_or(&*url, |(_, host)| host).into()
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct RestCall {
+    pub hop: Hop,
+    pub method: Option<&'static str>,
+}
+
+impl RestCall {
+    /// Each has the sender's time in nanoseconds, which a proxy passes on.
+    pub fn of(head: &RequestHead) -> Option<Self> {
+        let path = head.target.strip_prefix("/minio/")?.split('?').next()?;
+        ["storage/", "peer/"].iter().find(|start| path.starts_with(*start))?;
+        let (sent, last) = (head.headers.number("x-minio-time")?, path.rsplit('/').next()?);
+        let key = HopKey::of(head.target.as_bytes(), &[sent]);
+        let method = names::REST_METHODS.iter().find(|(own, _)| *own == last).map(|it| it.1);
+        Some(Self { hop: Hop { key, callee: Callee::named(head.headers.get("host")?) }, method })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn read(target: &str, headers: &str) -> Option<RestCall> {
+        let head = format!("POST {target} HTTP/1.1\r\nHost: n:9\r\n{headers}\r\n");
+        RestCall::of(&RequestHead::parse(head.as_bytes())?)
+    }
+
+    #[test]
+    fn a_call_over_http_is_named_by_its_time_and_target_whatever_a_proxy_adds() {
+        let target = "/minio/storage/d1/v63/cfile?fp=a/rxl";
+        let call = read(target, "X-Minio-Time: 5\r\n").unwrap();
+        assert_eq!(call.method, Some("CreateFile"));
+        assert_eq!(read(target, "Via: proxy\r\nx-minio-time: 5\r\n"), Some(call));
+        assert_ne!(read(target, "X-Minio-Time: 6\r\n"), Some(call));
+        assert_eq!(
+            [read(target, ""), read("/minio/health/live", "X-Minio-Time: 5\r\n")],
+            [None; 2]
+        );
+    }
+
+    #[test]
+    fn handlers_and_errors_have_names_from_a_fixed_set() {
+        let names =
+            ["internal.Lock", "internal.RenameData", "internal.CheckParts", "internal.Call"];
+        assert_eq!([1, 73, 77, 200].map(span_name), names);
+        assert_eq!(grid_error(b"file not found"), ("file_not_found", false));
+        assert_eq!(grid_error(b"open /d1/bucket/key: input/output error"), ("_OTHER", true));
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn only_a_number_is_a_time(path in "[a-z/?%]{0,20}", time in "[0-9x-]{0,24}") {
+            let call = read(&format!("/minio/peer/{path}"), &format!("X-Minio-Time: {time}\r\n"));
+            prop_assert_eq!(call.is_some(), time.parse::<u64>().is_ok());
+        }
+    }
+}
