@@ -38,6 +38,7 @@ pub struct Post {
     pub headers: String,
     /// Decompressed.
     pub body: Vec<u8>,
+    pub sent_bytes: usize,
     pub accepted: bool,
 }
 
@@ -129,6 +130,7 @@ fn serve(mut request: Request, log: &Mutex<Log>) -> std::io::Result<()> {
         path: request.url().into(),
         headers,
         body,
+        sent_bytes: request.body_length().unwrap_or(0),
         accepted,
     });
     request.respond(match answer {

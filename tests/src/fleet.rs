@@ -35,11 +35,6 @@ impl Fleet {
         Ok(())
     }
 
-    /// Changes the default target of all.
-    pub fn set(&self, pairs: &str) -> Result<()> {
-        self.0[0].ask(&format!("config set --cluster target {pairs}")).map(drop)
-    }
-
     /// Stops all at once, and returns their last lines.
     pub fn stop(mut self) -> Result<String> {
         // A client can have its answer before the other nodes are done.

@@ -1,10 +1,10 @@
 //! A real MinIO of four nodes with a drive each.
 
 use std::{
-    cell::Cell,
     fs,
     path::{Path, PathBuf},
     process::Command,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
 use anyhow::Result;
@@ -40,7 +40,7 @@ pub struct MinioCluster {
     pub relay: Relay,
     pub slow_drive: Option<SlowDrive>,
     scheme: &'static str,
-    written: Cell<usize>,
+    written: AtomicUsize,
     folder: MemoryFolder,
 }
 
@@ -81,7 +81,7 @@ impl MinioCluster {
         };
         let servers = network.nodes.iter().map(start).collect::<Result<_>>()?;
         let mut cluster =
-            Self { servers, network, relay, slow_drive, scheme, written: Cell::new(0), folder };
+            Self { servers, network, relay, slow_drive, scheme, written: 0.into(), folder };
         for node in 0..NODES.len() {
             let mut ready = cluster.mc_command(node, "admin info local")?;
             let is_whole =
@@ -135,10 +135,34 @@ impl MinioCluster {
 
     /// Writes and reads this many new objects, through the nodes in turn.
     pub fn load(&self, objects: usize, clients: usize) -> Result<Vec<Logged>> {
-        let first = self.written.replace(self.written.get() + objects);
+        let first = self.written.fetch_add(objects, Relaxed);
         let urls: Vec<_> = (0..NODES.len()).map(|node| self.url(node)).collect();
         let arguments = format!("{first} {objects} {clients} {}", urls.join(" "));
         run_script(self.client(tools::python()?), "spread_load.py", &arguments)
+    }
+
+    /// One request and no other, which mc would not keep to.
+    pub fn start_put(&self, node: usize, key: &str, bytes: usize) -> Result<Running> {
+        let file = self.folder.path().join(format!("{node}-{key}"));
+        fs::write(&file, vec![b'x'; bytes])?;
+        let mut curl = self.client("curl".into());
+        curl.args(
+            "--silent --show-error --fail --noproxy * --aws-sigv4 aws:amz:us-east-1:s3".split(' '),
+        );
+        curl.args(["--header", "x-amz-content-sha256: UNSIGNED-PAYLOAD", "--user"]).arg(format!(
+            "{}:{}",
+            minio::USER,
+            minio::PASSWORD
+        ));
+        Running::start(
+            curl.arg("--upload-file").arg(file).arg(format!("{}/{BUCKET}/{key}", self.url(node))),
+        )
+    }
+
+    pub fn put(&self, node: usize, key: &str, bytes: usize) -> Result<()> {
+        let mut upload = self.start_put(node, key, bytes)?;
+        anyhow::ensure!(upload.wait()?.success(), "{}", upload.stderr());
+        Ok(())
     }
 
     /// The nodes that have this key on their drives.

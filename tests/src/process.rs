@@ -35,6 +35,24 @@ pub fn turn() -> MutexGuard<'static, ()> {
     MACHINE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// What all the threads of a process have used, its exited ones too.
+pub fn cpu_time(pid: u32) -> Result<Duration> {
+    let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
+    // SAFETY: each call writes only to the one value that it is given.
+    let failed = unsafe {
+        libc::clock_getcpuclockid(pid as i32, &mut clock) != 0
+            || libc::clock_gettime(clock, &mut time) != 0
+    };
+    ensure!(!failed, "process {pid} has gone");
+    Ok(Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
+}
+
+pub fn resident_bytes(pid: u32) -> Result<u64> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
+    let size = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB"));
+    Ok(size.context("it has no memory")?.trim().parse::<u64>()? << 10)
+}
+
 pub fn free_port() -> Result<u16> {
     Ok(TcpListener::bind("127.0.0.1:0")?.local_addr()?.port())
 }

@@ -124,6 +124,14 @@ pub fn garage() -> Result<PathBuf> {
     conda_program("garage", "garage", "2.2")
 }
 
+pub fn etcd() -> Result<PathBuf> {
+    conda_program("etcd", "etcd", "3")
+}
+
+pub fn kube_apiserver() -> Result<PathBuf> {
+    conda_program("kube-apiserver", "kubernetes-server", "1")
+}
+
 pub fn mc() -> Result<PathBuf> {
     go_program("mc", "minio-client", "github.com/minio/mc@latest")
 }

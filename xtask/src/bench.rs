@@ -22,7 +22,7 @@ pub enum Servers {
     Others,
 }
 
-fn prepare() -> Result<()> {
+pub fn prepare() -> Result<()> {
     test::install_packages()?;
     for fetch in [tools::minio, tools::mc, tools::python] {
         fetch()?;

@@ -1,8 +1,10 @@
 //! Borehole's development commands. Each does its own set-up.
 
 mod bench;
+mod bench_cluster;
 mod cargo;
 mod demo;
+mod demo_cluster;
 mod demo_ozone;
 mod ebpf;
 mod root;
@@ -40,6 +42,8 @@ enum Server {
     Minio,
     /// With three datanodes
     Ozone,
+    /// MinIO on four nodes, one with a slow drive
+    Cluster,
 }
 
 #[derive(Subcommand)]
@@ -50,6 +54,13 @@ enum Bench {
         servers: bench::Servers,
         #[arg(long, default_value_t = 5000)]
         requests: usize,
+    },
+    /// Measure how whole traces across nodes are, and what joining them costs
+    Cluster {
+        #[arg(value_enum, default_value_t = bench_cluster::Part::All)]
+        part: bench_cluster::Part,
+        #[arg(long, default_value_t = 1000)]
+        objects: usize,
     },
     /// Attach and detach over and over under TLS load, and check every answer
     Cycles {
@@ -68,11 +79,13 @@ fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Demo { server: Server::Minio, jaeger } => demo::run(jaeger),
         Task::Demo { server: Server::Ozone, jaeger: false } => demo_ozone::run(),
+        Task::Demo { server: Server::Cluster, jaeger: false } => demo_cluster::run(),
         Task::Demo { .. } => anyhow::bail!("--jaeger is for MinIO's demo; leave it out"),
         Task::Test { filter } => test::run(filter),
         Task::Ebpf { check: false } => ebpf::rebuild(),
         Task::Ebpf { check: true } => ebpf::check_build(),
         Task::Bench(Bench::Accuracy { servers, requests }) => bench::accuracy(servers, requests),
+        Task::Bench(Bench::Cluster { part, objects }) => bench_cluster::run(part, objects),
         Task::Bench(Bench::Cycles { count }) => bench::cycles(count),
         Task::Bench(Bench::Analyze { spans }) => bench::analyze(spans),
     }

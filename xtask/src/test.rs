@@ -64,6 +64,10 @@ pub fn fetch_other_servers() -> Result<()> {
 
 pub fn install_packages() -> Result<()> {
     install_missing(&PROGRAMS)?;
+    install_python()
+}
+
+pub fn install_python() -> Result<()> {
     let has_venv = output(Command::new("python3").args(["-c", "import ensurepip"])).is_ok();
     apt_install(if has_venv { &[] } else { &["python3-venv"] })
 }
@@ -79,6 +83,8 @@ pub fn run(filter: Option<String>) -> Result<()> {
         tools::python,
         tools::jaeger,
         tools::otel_collector,
+        tools::etcd,
+        tools::kube_apiserver,
         vm::kernel,
     ] {
         fetch()?;
