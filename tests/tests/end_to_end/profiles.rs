@@ -88,11 +88,7 @@ fn an_entry_that_matches_nothing_is_reported_and_costs_only_itself() -> Result<(
 #[test]
 fn types_lists_each_type_and_the_built_in_profile_fits_both_releases() -> Result<()> {
     let listed = output(&mut agent::command(&[], "types")?)?;
-    assert_eq!(
-        listed.lines().filter(|line| !line.contains("not in this version")).count(),
-        25,
-        "{listed}"
-    );
+    assert_eq!(listed.lines().count(), 26, "{listed}");
     for program in [tools::minio()?, tools::newest_minio()?] {
         let minio = Minio::start_with(&borehole_tests::minio::Options {
             program: Some(program),
