@@ -111,6 +111,25 @@ impl Collector {
     }
 }
 
+/// Accepts everything and keeps nothing, so that a benchmark pays little for it.
+pub struct Sink {
+    pub url: String,
+}
+
+impl Sink {
+    pub fn start() -> Result<Self> {
+        let server = Server::http("127.0.0.1:0").map_err(|error| anyhow!(error))?;
+        let url = format!("http://{}", server.server_addr());
+        std::thread::spawn(move || {
+            for mut request in server.incoming_requests() {
+                let _ = std::io::copy(request.as_reader(), &mut std::io::sink());
+                let _ = request.respond(Response::from_data([]));
+            }
+        });
+        Ok(Self { url })
+    }
+}
+
 impl Drop for Collector {
     fn drop(&mut self) {
         self.server.unblock();

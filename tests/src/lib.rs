@@ -19,6 +19,7 @@ pub mod minio_cluster;
 pub mod network;
 pub mod otel_collector;
 pub mod other_servers;
+pub mod overhead;
 pub mod ozone;
 pub mod process;
 pub mod recording;

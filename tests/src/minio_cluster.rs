@@ -2,6 +2,7 @@
 
 use std::{
     fs,
+    ops::Range,
     path::{Path, PathBuf},
     process::Command,
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
@@ -135,8 +136,17 @@ impl MinioCluster {
 
     /// Writes and reads this many new objects, through the nodes in turn.
     pub fn load(&self, objects: usize, clients: usize) -> Result<Vec<Logged>> {
+        self.load_through(0..NODES.len(), objects, clients)
+    }
+
+    pub fn load_through(
+        &self,
+        nodes: Range<usize>,
+        objects: usize,
+        clients: usize,
+    ) -> Result<Vec<Logged>> {
         let first = self.written.fetch_add(objects, Relaxed);
-        let urls: Vec<_> = (0..NODES.len()).map(|node| self.url(node)).collect();
+        let urls: Vec<_> = nodes.map(|node| self.url(node)).collect();
         let arguments = format!("{first} {objects} {clients} {}", urls.join(" "));
         run_script(self.client(tools::python()?), "spread_load.py", &arguments)
     }

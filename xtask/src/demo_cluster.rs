@@ -35,11 +35,9 @@ pub fn run() -> Result<()> {
     let mut record =
         Agent(Running::start(&mut agent::command(&cluster.network.nodes[0].wrapper, &arguments)?)?);
     record.await_tracing(NODES.len())?;
-    eprintln!(
-        "One drive now takes 30 ms longer for each write. Four clients write and read 24 objects."
-    );
-    cluster.slow_drive.iter().for_each(|drive| drive.set_delay(30));
-    record.stop_after(|| cluster.load(24, 4).map(drop))?;
+    eprintln!("One drive is now slow. Two clients write and read 24 objects, through other nodes.");
+    cluster.slow_drive.iter().for_each(|drive| drive.set_delay(3));
+    record.stop_after(|| cluster.load_through(0..SLOW_NODE, 24, 2).map(drop))?;
 
     eprintln!("node1$ borehole analyze --report cluster.jsonl.gz");
     let report = output(&mut agent::command(&[], &format!("analyze --report {recording}"))?)?;

@@ -35,9 +35,7 @@ pub fn run() -> Result<()> {
     let (background, mut requests): (Vec<_>, Vec<_>) =
         drawn.split_terminator("\n\n").partition(|tree| tree.starts_with("os."));
     ensure!(
-        requests
-            .iter()
-            .any(|tree| tree.starts_with("datanode.WriteChunk") && tree.contains("os.write")),
+        requests.iter().any(|tree| tree.starts_with("s3.PutObject") && tree.contains(".block")),
         "the upload's traces are not whole:\n{drawn}{log}"
     );
     // Each tree's first line ends with its time.

@@ -2,6 +2,7 @@
 
 mod bench;
 mod bench_cluster;
+mod bench_overhead;
 mod cargo;
 mod demo;
 mod demo_cluster;
@@ -62,6 +63,16 @@ enum Bench {
         #[arg(long, default_value_t = 1000)]
         objects: usize,
     },
+    /// Compare the CPU that a request takes under Borehole, under `mc admin trace` and under neither
+    Overhead {
+        /// Such as get-4k or put-10m-tls [default: all]
+        workloads: Vec<String>,
+        #[arg(long, default_value_t = 8, value_parser = clap::value_parser!(u8).range(2..))]
+        rounds: u8,
+        /// The length of each trial
+        #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u64).range(1..))]
+        seconds: u64,
+    },
     /// Attach and detach over and over under TLS load, and check every answer
     Cycles {
         /// For each of the two MinIO releases
@@ -86,6 +97,9 @@ fn main() -> anyhow::Result<()> {
         Task::Ebpf { check: true } => ebpf::check_build(),
         Task::Bench(Bench::Accuracy { servers, requests }) => bench::accuracy(servers, requests),
         Task::Bench(Bench::Cluster { part, objects }) => bench_cluster::run(part, objects),
+        Task::Bench(Bench::Overhead { workloads, rounds, seconds }) => {
+            bench_overhead::run(&workloads, rounds, seconds)
+        }
         Task::Bench(Bench::Cycles { count }) => bench::cycles(count),
         Task::Bench(Bench::Analyze { spans }) => bench::analyze(spans),
     }

@@ -9,7 +9,9 @@ use crate::{
     config::{Entry, Key, Scope, join_pairs},
     control,
     discover::Selectors,
-    peer, text,
+    peer,
+    sample::CpuBudget,
+    text,
     trace_type::TypeSet,
 };
 
@@ -260,6 +262,9 @@ pub struct Capture {
     /// Hash or drop names, such as bucket,key,user=drop,client=drop; alone, it hashes all four
     #[arg(long, value_name = "FIELDS", num_args = 0..=1, default_missing_value = "all")]
     redact: Vec<String>,
+    /// Lower the sample rates while the agent uses more of a core than this, such as 20%
+    #[arg(long, value_name = "SHARE", allow_negative_numbers = true)]
+    pub max_cpu: Option<CpuBudget>,
     /// Read the bucket from hosts below this domain; MinIO's MINIO_DOMAIN needs no flag
     #[arg(long = "s3-domain", value_name = "DOMAIN")]
     pub domains: Vec<String>,

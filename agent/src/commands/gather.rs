@@ -83,9 +83,9 @@ pub fn run(
     shown: &[Shown],
     plan: Plan,
 ) -> Result<u64> {
-    const SELECTED: &str = "with --cluster, each running agent has chosen its servers; leave out the selectors and --s3-domain";
+    const SELECTED: &str = "with --cluster, each agent has its own servers and budget; leave out the selectors, --s3-domain and --max-cpu";
     ensure!(
-        capture.selectors.is_empty() && capture.domains.is_empty(),
+        capture.selectors.is_empty() && capture.domains.is_empty() && capture.max_cpu.is_none(),
         ConfigError(SELECTED.into())
     );
     let Plan { duration, mut recorder, mut observe, losses, .. } = plan;

@@ -19,6 +19,7 @@ mod scanner;
 mod signals;
 mod taps;
 mod targets;
+mod throttle;
 mod trace;
 mod types;
 

@@ -101,6 +101,9 @@ fn describe(status: &Status) -> Result<String, std::fmt::Error> {
     if let Some(problem) = &status.settings_problem {
         writeln!(text, "keeping the old settings: {}", Inert(problem))?;
     }
+    if let Some(ceiling) = status.rate_ceiling {
+        writeln!(text, "over --max-cpu, so no rate is above {ceiling:.4}")?;
+    }
     writeln!(text, "\nservers{}", if status.servers.is_empty() { ": none found" } else { "" })?;
     for server in &status.servers {
         writeln!(

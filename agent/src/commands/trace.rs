@@ -21,6 +21,7 @@ use super::{
     signals,
     taps::{self, Tapped},
     targets::Targets,
+    throttle::Throttle,
 };
 use crate::{
     capture::{Clock, event::Pid, host},
@@ -55,6 +56,7 @@ struct Agent {
     configured: Vec<Target>,
     tapped: Vec<Tapped>,
     joining: Joining,
+    throttle: Option<Throttle>,
     changed: Instant,
     events: u64,
     clock: Clock,
@@ -98,6 +100,7 @@ pub fn run(capture: Capture, targets: Vec<Target>, plan: Plan) -> Result<u64> {
         targets: Targets::new(losses.clone(), recorder),
         configured: Vec::new(),
         tapped: Vec::new(),
+        throttle: capture.max_cpu.map(Throttle::new),
         joining: Joining::new(mesh, losses.clone(), Clock::new().now().kernel),
         changed: Instant::now(),
         events: 0,
@@ -206,7 +209,12 @@ impl Agent {
     }
 
     fn all_targets(&self, configured: &[Target]) -> Vec<Target> {
-        configured.iter().chain(self.tapped.iter().map(|tapped| &tapped.target)).cloned().collect()
+        let mut all: Vec<_> =
+            configured.iter().chain(self.tapped.iter().map(|it| &it.target)).cloned().collect();
+        if let Some(throttle) = &self.throttle {
+            all.iter_mut().for_each(|target| throttle.hold_down(&mut target.selection));
+        }
+        all
     }
 
     fn reapply(&mut self) -> Result<()> {
@@ -245,6 +253,7 @@ impl Agent {
             .pipeline
             .as_mut()
             .is_none_or(|pipeline| pipeline.add(&found, self.servers.values()));
+        self.throttle.iter_mut().for_each(Throttle::restart);
         if is_there {
             self.servers.insert(pid, found);
         } else {
@@ -260,6 +269,10 @@ impl Agent {
         };
         self.events += events;
         self.send(traces);
+        let asked = self.configured.iter().chain(self.tapped.iter().map(|it| &it.target));
+        if self.throttle.as_mut().is_some_and(|throttle| throttle.adjust(asked)) {
+            self.reapply()?;
+        }
         // The kernel tells of traced processes only.
         let untraced = self.servers.iter().filter(|(pid, _)| !self.is_traced(**pid));
         departed.extend(untraced.filter(|(_, found)| !found.is_current()).map(|(pid, _)| *pid));
@@ -315,6 +328,7 @@ impl Agent {
             servers: self.servers.iter().map(server).collect(),
             targets: self.targets.status(),
             peers: self.joining.mesh.iter().flat_map(Mesh::status).collect(),
+            rate_ceiling: self.throttle.as_ref().and_then(Throttle::ceiling),
             held_bytes: self.joining.joiner.held_bytes() as u64,
             events: self.events,
             losses: self.losses.iter().map(|(name, count)| (name.into(), count)).collect(),

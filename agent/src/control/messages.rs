@@ -38,6 +38,9 @@ pub struct Status {
     pub targets: Vec<TargetStatus>,
     #[serde(default)]
     pub peers: Vec<PeerStatus>,
+    /// Present while `--max-cpu` holds the rates down.
+    #[serde(default)]
+    pub rate_ceiling: Option<f64>,
     /// The memory of the spans that wait for their callers' decisions.
     #[serde(default)]
     pub held_bytes: u64,

@@ -22,9 +22,11 @@ use super::{
 };
 use crate::{control::PeerStatus, hop::Callee, join::MOST_CALLEES};
 
+/// Peers are asked for a receipt this often, or less so when they are many.
 const PING_PERIOD: Duration = Duration::from_secs(2);
-/// After this much silence a peer is told nothing more. It is less than a callee's patience.
-const LONGEST_SILENCE: Duration = Duration::from_secs(5);
+const PINGS_A_SECOND: u32 = 125;
+/// A peer whose receipt is this late is told nothing more.
+const LATENESS: Duration = Duration::from_secs(3);
 const RETRY: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(2));
 const QUEUED_LETTERS: usize = 64;
 
@@ -38,7 +40,7 @@ pub struct Link {
     pub callees: Vec<Callee>,
     pub is_self: bool,
     pub task: Option<AbortHandle>,
-    last_heard: Option<Instant>,
+    live_until: Option<Instant>,
     problem: Option<String>,
 }
 
@@ -50,8 +52,7 @@ impl Drop for Link {
 
 impl Link {
     pub fn is_live(&self) -> bool {
-        self.outbox.is_some()
-            && self.last_heard.is_some_and(|last| last.elapsed() < LONGEST_SILENCE)
+        self.outbox.is_some() && self.live_until.is_some_and(|until| Instant::now() < until)
     }
 
     /// Returns whether the letter is on its way.
@@ -105,17 +106,18 @@ async fn converse(address: SocketAddr, shared: &Shared) -> Result<(), String> {
         ..letter
     });
     let mut receipts = connection.exchange(letters).await.map_err(|status| explain(&status))?;
-    let mut pings = tokio::time::interval(PING_PERIOD);
-    pings.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+    let mut next_ping = Instant::now();
     loop {
         let receipt = tokio::select! {
-            receipt = receipts.message() => receipt.map_err(|status| explain(&status))?,
-            _ = pings.tick() => {
-                let _ = outbox.try_send((Letter { asked_at: Some(0), ..Letter::default() }, None));
-                continue;
-            }
-        };
-        if note(address, &receipt.ok_or("it has stopped")?, &outbox, shared).is_none() {
+                    receipt = receipts.message() => receipt.map_err(|status| explain(&status))?,
+                    () = tokio::time::sleep_until(next_ping.into()) => {
+        let peers = shared.lock().links.len() as u32;
+        next_ping = Instant::now() + PING_PERIOD.max(Duration::from_secs(1) * peers / PINGS_A_SECOND);
+                        let _ = outbox.try_send((Letter { asked_at: Some(0), ..Letter::default() }, None));
+                        continue;
+                    }
+                };
+        if note(address, &receipt.ok_or("it has stopped")?, &outbox, next_ping, shared).is_none() {
             return Ok(());
         }
     }
@@ -126,6 +128,7 @@ fn note(
     address: SocketAddr,
     receipt: &Receipt,
     outbox: &mpsc::Sender<Posted>,
+    next_ping: Instant,
     shared: &Shared,
 ) -> Option<()> {
     let (now, mut table) = ((shared.clock)(), shared.lock());
@@ -136,7 +139,7 @@ fn note(
     if link.problem.take().is_some() {
         log::info!("the peer {address} answers now");
     }
-    (link.outbox, link.last_heard) = (Some(outbox.clone()), Some(Instant::now()));
+    (link.outbox, link.live_until) = (Some(outbox.clone()), Some(next_ping + LATENESS));
     // A peer that has restarted is still where its servers are, though it has yet to see a call.
     if !receipt.callees.is_empty() {
         table.set_callees(

@@ -1,6 +1,7 @@
 //! Decides what of a trace each target gets, and in what form. It does no I/O.
 
 mod filter;
+mod governor;
 mod policy;
 mod prune;
 mod rate;
@@ -10,6 +11,7 @@ mod selection;
 mod tests;
 
 pub use filter::Filter;
+pub use governor::{CpuBudget, Governor};
 pub use policy::{depth_for, kernel_policy};
 pub use rate::{Rate, Rule};
 pub use redact::Redaction;

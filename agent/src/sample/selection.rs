@@ -64,6 +64,15 @@ impl Selection {
         self.keep_slow.into_iter().chain(self.stuck_after).min()
     }
 
+    pub fn highest_rate(&self) -> f64 {
+        self.rules.iter().map(|rule| rule.rate.share).fold(self.rate.share, f64::max)
+    }
+
+    pub fn hold_below(&mut self, ceiling: Rate) {
+        let rates = self.rules.iter_mut().map(|rule| &mut rule.rate).chain([&mut self.rate]);
+        rates.filter(|rate| rate.share > ceiling.share).for_each(|rate| *rate = ceiling);
+    }
+
     pub fn follows(&self) -> bool {
         self.application_aware && self.follow_caller
     }

@@ -42,7 +42,7 @@ fn a_slow_link_is_told_from_a_slow_drive_and_each_is_named() -> Result<()> {
     })?;
     let drive = cluster.slow_drive.as_ref().unwrap();
 
-    drive.set_delay(30);
+    drive.set_delay(5);
     let (found, all) = findings(&cluster, 24)?;
     drive.set_delay(0);
     assert_eq!(found, [format!("slow-drive node2:{}", cluster.drive(1).display())], "{all:#}");

@@ -367,3 +367,34 @@ fn callers_are_found_anywhere_in_a_head_and_followed_up_to_the_limit() -> Result
     );
     Ok(())
 }
+
+#[test]
+fn past_its_cpu_budget_the_agent_keeps_fewer_whole_traces_says_how_many_and_recovers() -> Result<()>
+{
+    let (minio, collector) = (Minio::start()?, Collector::start()?);
+    minio.put("small", 10)?;
+    let arguments = format!("--pid {} --endpoint {} --max-cpu 3%", minio.pid(), collector.url);
+    let mut service = Service::start(tempfile::tempdir()?, &arguments, &[])?;
+    service.agent.await_tracing(1)?;
+    let is_thinned = |span: &Span| !["", "ot=th:0"].contains(&&*span.state);
+    wait_for("traces at a lower rate", || {
+        get_often(&minio, 2000, |_| String::new())?;
+        let is_held = service.status()?["rate_ceiling"].is_number();
+        Ok((is_held && collector.spans().of_type("S3").any(is_thinned)).then_some(()))
+    })?;
+    wait_for("the full rate", || {
+        std::thread::sleep(std::time::Duration::from_secs(1));
+        Ok(service.status()?["rate_ceiling"].is_null().then_some(()))
+    })?;
+    minio.put("after", 10)?;
+    let spans = collector.through("s3.PutObject", "after", &mut service.agent)?;
+    assert_eq!(spans.request("s3.PutObject", "after").unwrap().state, "ot=th:0");
+    for request in spans.of_type("S3").filter(|it| is_thinned(it)).take(20) {
+        let threshold = format!("{:0<14}", &request.state["ot=th:".len()..]);
+        assert!(request.trace[18..] >= *threshold, "{request:?}");
+        let reads =
+            spans.below(request).filter(|it| it.name == "os.read" && it.state == request.state);
+        assert!(reads.count() >= 2 && request.get("borehole.incomplete").is_empty(), "{request:?}");
+    }
+    Ok(())
+}

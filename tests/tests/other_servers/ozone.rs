@@ -56,12 +56,11 @@ fn agrees_with_every_witness(ozone: &Ozone) -> Result<()> {
         "S3gateway: s3.PutObject > om.CreateKey",
         "S3gateway: s3.PutObject > ratis.Watch",
         "S3gateway: s3.GetObject > datanode.ReadChunk",
-        "OzoneManager: om.CreateKey > scm.AllocateScmBlock",
-        "OzoneManager: om.CommitKey > os.fdatasync",
-        "StorageContainerManager: scm.AllocateScmBlock",
-        "HddsDatanodeService: datanode.WriteChunk > ratis.AppendEntries",
-        "HddsDatanodeService: datanode.WriteChunk > os.fdatasync > disk.write",
-        "HddsDatanodeService: datanode.ReadChunk > os.readv",
+        "OzoneManager: s3.PutObject > om.CommitKey > om.CommitKey > os.fdatasync",
+        "StorageContainerManager: s3.PutObject > om.CreateKey > om.CreateKey > scm.AllocateScmBlock > scm.AllocateScmBlock",
+        "HddsDatanodeService: s3.PutObject > datanode.WriteChunk > datanode.WriteChunk > ratis.AppendEntries",
+        "HddsDatanodeService: s3.PutObject > datanode.WriteChunk > datanode.WriteChunk > os.fdatasync > disk.write",
+        "HddsDatanodeService: s3.GetObject > datanode.ReadChunk > datanode.ReadChunk > os.readv",
     ] {
         assert!(lineages.contains(expected), "{expected} is not in {lineages:#?}");
     }
@@ -107,8 +106,11 @@ fn rules_and_redaction_apply(ozone: &Ozone) -> Result<()> {
     })?;
     agent.stop()?;
     let spans = collector.spans();
-    let roots: BTreeSet<_> = spans.all.iter().map(|span| &*spans.root(span).name).collect();
-    // A sync that serves several calls goes by the rate.
+    // A sync that serves several calls is kept with any of them.
+    let is_shared =
+        |root: &&Span| root.is("OS") && root.links.iter().any(|it| spans.linked(it).is_some());
+    let roots = spans.all.iter().map(|span| spans.root(span)).filter(|root| !is_shared(root));
+    let roots: BTreeSet<_> = roots.map(|root| &*root.name).collect();
     assert_eq!(roots, ["datanode.WriteChunk", "om.CommitKey", "scm.SendHeartbeat"].into());
     assert!(
         !["marked-", "photos", "ozone.volume", "borehole-user"]
