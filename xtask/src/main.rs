@@ -60,7 +60,7 @@ enum Bench {
     Cluster {
         #[arg(value_enum, default_value_t = bench_cluster::Part::All)]
         part: bench_cluster::Part,
-        #[arg(long, default_value_t = 1000)]
+        #[arg(long, default_value_t = 500)]
         objects: usize,
     },
     /// Compare the CPU that a request takes under Borehole, under `mc admin trace` and under neither

@@ -200,6 +200,45 @@ fn the_files_of_several_nodes_merge_by_trace_id() {
     );
 }
 
+/// Uploads through each of four hosts in turn, which wait for a call to each of the others.
+fn cluster(transit: impl Fn([u64; 2]) -> u64) -> Vec<Trace> {
+    let on_host = |host: u64, trace: Trace| {
+        let mut resource = Attributes::default();
+        resource.set("host.name", format!("n{host}"));
+        Trace { resource: resource.into(), ..trace }
+    };
+    let mut traces = Vec::new();
+    for (index, host) in (0..80).map(|index| (index, index % 4)) {
+        let (start, others) = (index * 1000, (0..4).filter(|other| *other != host));
+        let ends =
+            others.map(|other| (other, start + 5 + transit([host.min(other), host.max(other)])));
+        let last = ends.clone().map(|(_, end)| end).max().unwrap();
+        let mut upload = Sketch::new(index + 1, "s3.PutObject", S3, [start, last + 1]);
+        for (other, end) in ends {
+            let call = upload.add(Some(1), "internal.Lock", TraceType::Internal, [start, end]);
+            upload.0.spans[call as usize - 1].kind = SpanKind::Client;
+            let mut half =
+                Sketch::new(index + 1, "internal.Lock", TraceType::Internal, [start, start + 5]);
+            half.set(key::CLOCK_SKEW, crate::span::Value::Signed(-7));
+            let served = &mut half.0.spans[0];
+            (served.id, served.parent, served.kind) =
+                ((10 + call).into(), Some(call.into()), SpanKind::Server);
+            traces.push(on_host(other, half.0));
+        }
+        traces.push(on_host(host, upload.0));
+    }
+    traces
+}
+
+#[test]
+fn a_host_is_blamed_for_its_links_a_link_for_itself_and_none_when_all_are_alike() {
+    let slow_where =
+        |is_slow: fn([u64; 2]) -> bool| causes(cluster(|ends| if is_slow(ends) { 50 } else { 1 }));
+    assert_eq!(slow_where(|ends| ends.contains(&2)), ["network n2"]);
+    assert_eq!(slow_where(|ends| ends == [1, 3]), ["network n1 - n3"]);
+    assert_eq!(slow_where(|_| true), [""; 0]);
+}
+
 #[test]
 fn figures_and_searches_count_what_is_there() {
     let analysis = analysis(&[uploads(100, |index| [index, 0, 0, 0])]);

@@ -60,7 +60,10 @@ impl Cluster {
             for source in sources {
                 match runtime.block_on(source.addresses()) {
                     Ok(found) => addresses.extend(found),
-                    Err(problem) => (missing += 1, log::warn!("{problem}")).0,
+                    Err(problem) => {
+                        log::warn!("{problem}");
+                        missing += 1;
+                    }
                 }
             }
             secret
@@ -80,8 +83,8 @@ impl Cluster {
                     agents.extend(seen.insert(id).then_some((address, connection)))
                 }
                 Err(problem) => {
-                    (missing += 1, log::warn!("going on without the agent at {address}: {problem}"))
-                        .0
+                    log::warn!("going on without the agent at {address}: {problem}");
+                    missing += 1;
                 }
             }
         }

@@ -11,7 +11,7 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use super::{signals, trace::Order};
+use super::{agent::Order, signals};
 use crate::{
     config::{ConfigError, Entry, Files, Live, Settings, Sources},
     control::{Answer, Listener, Request, Status},

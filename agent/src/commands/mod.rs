@@ -1,5 +1,6 @@
 //! The commands. This is the edge where errors become one line and an exit code.
 
+mod agent;
 mod analyze;
 mod arguments;
 mod cluster;

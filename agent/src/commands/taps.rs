@@ -5,9 +5,12 @@ use std::sync::{
     atomic::{AtomicBool, Ordering::Relaxed},
 };
 
+use super::agent::Agent;
 use crate::{
     config::{ConfigError, Entry, Key, Scope, Target},
-    peer::Opening,
+    discover::Found,
+    export::Tapper,
+    peer::{Mesh, Opening},
 };
 
 /// No target of the operator's can have a name like this.
@@ -15,17 +18,11 @@ pub const PREFIX: &str = "cluster:";
 
 pub struct Tapped {
     pub target: Target,
-    pub is_over: Arc<AtomicBool>,
-}
-
-impl Tapped {
-    pub fn has_ended(&self) -> bool {
-        self.is_over.load(Relaxed)
-    }
+    is_over: Arc<AtomicBool>,
 }
 
 /// It hides at least what the agent's `own` default target does.
-pub fn target_for(opening: &Opening, own: &Target) -> Result<Target, ConfigError> {
+fn target_for(opening: &Opening, own: &Target) -> Result<Target, ConfigError> {
     let entry = |pair: &String| Entry::typed(&Scope::default_target(), pair, "--cluster");
     let mut entries = opening.settings.iter().map(entry).collect::<Result<Vec<_>, _>>()?;
     entries.retain(|entry| entry.key.shapes_spans() && entry.key != Key::RedactSecret);
@@ -36,4 +33,41 @@ pub fn target_for(opening: &Opening, own: &Target) -> Result<Target, ConfigError
         resource: [&own.resource[..], &asked.resource].concat(),
         ..asked
     })
+}
+
+impl Agent {
+    /// A new tap waits for the first scan, so that it can be told of the servers.
+    pub fn follow_taps(&mut self, has_scanned: bool) {
+        if self.tapped.extract_if(.., |tapped| tapped.is_over.load(Relaxed)).count() > 0 {
+            self.reapply().unwrap_or_else(|error| log::warn!("{error}"));
+        }
+        let mesh = self.joining.mesh.as_ref().filter(|_| has_scanned);
+        for tap in mesh.map(Mesh::new_taps).unwrap_or_default() {
+            let target = match target_for(&tap.opening, &self.configured[0]) {
+                Ok(target) => target,
+                Err(error) => {
+                    tap.refuse(error.0);
+                    continue;
+                }
+            };
+            log::info!("{} has begun to capture from this agent", tap.from.ip());
+            let added = target.resource.clone();
+            self.tapped.push(Tapped { target, is_over: tap.is_over.clone() });
+            if let Err(error) = self.prepare(&self.all_targets(&self.configured)) {
+                self.tapped.pop();
+                tap.refuse(error.to_string());
+                continue;
+            }
+            let named = |found: &Found| format!("{} (pid {})", found.server.name, found.server.pid);
+            self.targets.tapper = Some(Tapper {
+                as_recording: tap.opening.as_recording,
+                added,
+                servers: self.servers.values().map(named).collect(),
+                losses: self.losses.clone(),
+                send: Box::new(tap.into_sender()),
+            });
+            self.reapply().unwrap_or_else(|error| log::warn!("{error}"));
+            self.targets.tapper = None;
+        }
+    }
 }

@@ -37,7 +37,11 @@ pub fn explain(status: &Status) -> String {
         (Code::Unimplemented, _) => {
             "it runs another version of borehole; upgrade the older one".into()
         }
-        (_, Some(cause)) => format!("the connection broke ({})", with_causes(cause)),
+        (_, Some(cause)) => match with_causes(cause) {
+            // The cause has lost its type on the way, and its text reads like a fault of TLS.
+            causes if causes.contains("close_notify") => "it has stopped".into(),
+            causes => format!("the connection broke ({causes})"),
+        },
         _ => bounded(status.message().as_bytes(), 500),
     }
 }

@@ -109,18 +109,21 @@ async fn converse(address: SocketAddr, shared: &Shared) -> Result<(), String> {
     let mut next_ping = Instant::now();
     loop {
         let receipt = tokio::select! {
-                    receipt = receipts.message() => receipt.map_err(|status| explain(&status))?,
-                    () = tokio::time::sleep_until(next_ping.into()) => {
-        let peers = shared.lock().links.len() as u32;
-        next_ping = Instant::now() + PING_PERIOD.max(Duration::from_secs(1) * peers / PINGS_A_SECOND);
-                        let _ = outbox.try_send((Letter { asked_at: Some(0), ..Letter::default() }, None));
-                        continue;
-                    }
-                };
+            receipt = receipts.message() => receipt.map_err(|status| explain(&status))?,
+            () = tokio::time::sleep_until(next_ping.into()) => {
+                next_ping = Instant::now() + ping_period(shared.lock().links.len());
+                let _ = outbox.try_send((Letter { asked_at: Some(0), ..Letter::default() }, None));
+                continue;
+            }
+        };
         if note(address, &receipt.ok_or("it has stopped")?, &outbox, next_ping, shared).is_none() {
             return Ok(());
         }
     }
+}
+
+fn ping_period(peers: usize) -> Duration {
+    PING_PERIOD.max(Duration::from_secs(1) * peers as u32 / PINGS_A_SECOND)
 }
 
 /// Gives nothing if the link is of no more use.

@@ -284,6 +284,8 @@ impl Mesh {
 
 impl Drop for Mesh {
     fn drop(&mut self) {
+        // A link that is left has nothing more to log.
+        self.shared.lock().links.clear();
         // A lookup of a name may hang.
         self.runtime.take().into_iter().for_each(Runtime::shutdown_background);
     }

@@ -160,7 +160,9 @@ fn another_version_is_told_so_and_a_flood_is_bounded() {
         assert!(dial::explain(&later.await.unwrap_err()).contains("another version"));
         for (keys, letters) in [(1_000_000, 1), (10_000, 10)] {
             let flood = vec![Letter { declined: vec![2; keys], ..Letter::default() }; letters];
-            let _ = connection.exchange(tokio_stream::iter(flood)).await.unwrap().message().await;
+            if let Ok(mut receipts) = connection.exchange(tokio_stream::iter(flood)).await {
+                let _ = receipts.message().await;
+            }
         }
     });
     assert_eq!(

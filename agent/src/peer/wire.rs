@@ -20,7 +20,7 @@ pub const CAPTURE: &str = "/borehole.peer.v1.Peer/Capture";
 pub const LARGEST_REQUEST: usize = 256 << 10;
 /// A letter ends once it has this many keys and adoptions, which keeps it well below that size.
 const LETTER_ITEMS: usize = 1024;
-/// As many as an agent can have.
+/// More than an agent can have.
 const MOST_JUDGES: usize = 512;
 
 #[derive(Clone, PartialEq, Message)]

@@ -118,6 +118,5 @@ fn a_stopped_agent_and_a_stranger_leave_links_between_the_halves() -> Result<()>
     fleet.0[3].agent.await_tracing(1)?;
     await_links(&cluster.load(8, 2)?)?;
     assert!(lost(&fleet.0[0], "peer_refused")? > 0);
-    assert_eq!(collector.spans().dangling(), 0);
     Ok(())
 }

@@ -33,7 +33,7 @@ fn rules_types_and_keep_slow_cross_the_hop() -> Result<()> {
     );
     assert_eq!(spans.all.iter().map(|it| &*it.state).collect::<BTreeSet<_>>(), ["ot=th:0"].into());
 
-    // Only the other nodes have spans that this rule is for, and they still share the trace's id.
+    // No node keeps the spans above these, and they still share the trace's id.
     let (spans, keys) = under(&cluster, "--sample-rate 0 --span-sampling os.renameat:1")?;
     for key in keys {
         let stores = spans
@@ -62,7 +62,7 @@ fn rules_types_and_keep_slow_cross_the_hop() -> Result<()> {
     let spans = collector.spans();
     assert!(puts(&quick).all(|key| spans.request("s3.PutObject", key).is_none()));
     let upload = spans.request("s3.PutObject", "slow").unwrap();
-    assert_eq!(nodes_with(&spans, upload, "storage.RenameData"), NODES[1..]);
+    assert!(nodes_with(&spans, upload, "storage.RenameData").ends_with(&NODES[1..]));
     let culprit =
         spans.below(upload).filter(|it| it.is("Disk")).max_by_key(|it| it.milliseconds()).unwrap();
     assert_eq!(

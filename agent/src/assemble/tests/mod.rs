@@ -1,4 +1,5 @@
 mod calls;
+mod grid;
 
 use borehole_common::policy::DETAILED;
 use bytemuck::Zeroable;

@@ -1,0 +1,237 @@
+//! A running agent's servers, probes and targets, and the step that moves traces between them.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, mpsc::Sender},
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+
+use super::{
+    arguments::Capture,
+    joining::Joining,
+    pipeline::{Pipeline, Yield},
+    scanner::Scanner,
+    taps::Tapped,
+    targets::Targets,
+    throttle::Throttle,
+};
+use crate::{
+    capture::{Clock, event::Pid},
+    config::Target,
+    control::{Answer, ServerStatus, Status},
+    discover::{Discovery, Found},
+    export::Recorder,
+    loss::Losses,
+    peer::Mesh,
+    span::Trace,
+};
+
+/// How long the probes stay after the last target is turned off, for the requests in flight.
+const GRACE: Duration = Duration::from_millis(600);
+const IDLE_STEP: Duration = Duration::from_millis(100);
+
+/// What the settings' manager asks of the loop.
+pub enum Order {
+    Apply(Vec<Target>, Sender<Result<(), String>>),
+    Report(Sender<Status>),
+    ListPeers(Sender<Answer>),
+}
+
+pub struct Agent {
+    pub scanner: Scanner,
+    searches: bool,
+    pub servers: BTreeMap<Pid, Found>,
+    /// Absent while no target is enabled.
+    pub pipeline: Option<Pipeline>,
+    pub targets: Targets,
+    /// The operator's targets, and those of `--cluster` commands.
+    pub configured: Vec<Target>,
+    pub tapped: Vec<Tapped>,
+    pub joining: Joining,
+    throttle: Option<Throttle>,
+    changed: Instant,
+    events: u64,
+    clock: Clock,
+    pub losses: Arc<Losses>,
+}
+
+impl Agent {
+    pub fn new(
+        capture: Capture,
+        mesh: Option<Mesh>,
+        recorder: Option<Recorder>,
+        losses: Arc<Losses>,
+    ) -> Result<Self> {
+        let clock = Clock::new();
+        Ok(Self {
+            searches: capture.selectors.searches(),
+            scanner: Scanner::start(Discovery::new(capture.selectors, capture.domains)?),
+            servers: BTreeMap::new(),
+            pipeline: None,
+            targets: Targets::new(losses.clone(), recorder),
+            configured: Vec::new(),
+            tapped: Vec::new(),
+            joining: Joining::new(mesh, losses.clone(), clock.now().kernel),
+            throttle: capture.max_cpu.map(Throttle::new),
+            changed: Instant::now(),
+            events: 0,
+            clock,
+            losses,
+        })
+    }
+
+    /// Flushes everything, and returns how many spans were delivered.
+    pub fn finish(mut self) -> u64 {
+        self.detach("agent_stopped");
+        self.joining.finish(&mut self.targets, self.clock.now().kernel);
+        self.targets.finish()
+    }
+
+    pub fn follow(&mut self, order: Order) {
+        match order {
+            Order::Apply(targets, done) => {
+                _ = done.send(self.apply(targets).map_err(|error| error.to_string()))
+            }
+            Order::Report(reply) => _ = reply.send(self.status()),
+            Order::ListPeers(reply) => {
+                let list = |mesh: &Mesh| Answer::Peers {
+                    own: mesh.own_address,
+                    others: mesh.addresses(),
+                    secret: mesh.secret.clone(),
+                };
+                let none = || Answer::Refused("it has no peers".into());
+                _ = reply.send(self.joining.mesh.as_ref().map_or_else(none, list));
+            }
+        }
+    }
+
+    pub fn all_targets(&self, configured: &[Target]) -> Vec<Target> {
+        let mut all: Vec<_> =
+            configured.iter().chain(self.tapped.iter().map(|it| &it.target)).cloned().collect();
+        if let Some(throttle) = &self.throttle {
+            all.iter_mut().for_each(|target| throttle.hold_down(&mut target.selection));
+        }
+        all
+    }
+
+    pub fn reapply(&mut self) -> Result<()> {
+        self.apply(self.configured.clone())
+    }
+
+    /// The kernel is made ready first, so that no trace is promised more than was captured.
+    pub fn apply(&mut self, configured: Vec<Target>) -> Result<()> {
+        let targets = self.all_targets(&configured);
+        self.prepare(&targets)?;
+        self.targets.change(targets, self.clock.now().kernel)?;
+        (self.configured, self.changed) = (configured, Instant::now());
+        Ok(())
+    }
+
+    pub fn prepare(&mut self, targets: &[Target]) -> Result<()> {
+        let (needs, has_peers) = (self.targets.needs(Some(targets)), self.joining.mesh.is_some());
+        match &mut self.pipeline {
+            Some(pipeline) => pipeline.configure(needs, self.servers.values())?,
+            None if targets.iter().any(|target| target.enabled) => {
+                self.pipeline =
+                    Some(Pipeline::start(needs, self.searches, has_peers, self.losses.clone())?)
+            }
+            None => {}
+        }
+        for found in std::mem::take(&mut self.servers).into_values() {
+            self.add(found);
+        }
+        Ok(())
+    }
+
+    /// Returns whether the server is still there.
+    pub fn add(&mut self, found: Found) -> bool {
+        let pid = found.server.pid;
+        let is_there = self
+            .pipeline
+            .as_mut()
+            .is_none_or(|pipeline| pipeline.add(&found, self.servers.values()));
+        self.throttle.iter_mut().for_each(Throttle::restart);
+        if is_there {
+            self.servers.insert(pid, found);
+        } else {
+            self.scanner.forget(pid);
+        }
+        is_there
+    }
+
+    pub fn step(&mut self) -> Result<()> {
+        if self.pipeline.is_none() {
+            std::thread::sleep(IDLE_STEP);
+        }
+        let Yield { traces, mut departed, started, events } =
+            self.pipeline.as_mut().map(Pipeline::step).unwrap_or_default();
+        self.events += events;
+        self.send(traces);
+        let asked = self.configured.iter().chain(self.tapped.iter().map(|it| &it.target));
+        if self.throttle.as_mut().is_some_and(|throttle| throttle.adjust(asked)) {
+            self.reapply()?;
+        }
+        // The kernel tells of traced processes only.
+        let untraced = self.servers.iter().filter(|(pid, _)| !self.is_traced(**pid));
+        departed.extend(untraced.filter(|(_, found)| !found.is_current()).map(|(pid, _)| *pid));
+        for pid in departed {
+            self.servers.remove(&pid);
+            self.scanner.forget(pid);
+        }
+        self.scanner.look_at(started);
+        let oldest_open = self.pipeline.as_ref().and_then(Pipeline::oldest_open);
+        let oldest_open = oldest_open.into_iter().chain(self.joining.joiner.oldest_held()).min();
+        if self.targets.tidy(oldest_open, self.clock.now().kernel)
+            && let Some(pipeline) = &mut self.pipeline
+        {
+            pipeline.configure(self.targets.needs(None), self.servers.values())?;
+        }
+        if !self.targets.any_enabled()
+            && self.changed.elapsed() >= GRACE
+            && self.detach("target_disabled")
+        {
+            log::info!("no target is enabled, so the probes are detached");
+        }
+        Ok(())
+    }
+
+    fn send(&mut self, traces: Vec<Trace>) {
+        let now = self.clock.now().kernel;
+        self.joining.step(traces, self.pipeline.as_ref(), &mut self.targets, now);
+    }
+
+    fn is_traced(&self, pid: Pid) -> bool {
+        self.pipeline.as_ref().is_some_and(|pipeline| pipeline.traces(pid))
+    }
+
+    /// Returns whether there was anything to detach.
+    fn detach(&mut self, reason: &'static str) -> bool {
+        self.pipeline.take().map(|pipeline| self.send(pipeline.stop(reason))).is_some()
+    }
+
+    fn status(&mut self) -> Status {
+        self.pipeline.iter_mut().for_each(Pipeline::count_skipped_runs);
+        let server = |(pid, found): (&Pid, &Found)| ServerStatus {
+            name: found.server.name.clone(),
+            pid: *pid,
+            traced: self.is_traced(*pid),
+            tls: found.tls().ok().map(str::to_owned),
+            tls_problem: found.tls().err().map(str::to_owned),
+        };
+        Status {
+            version: env!("CARGO_PKG_VERSION").into(),
+            pid: std::process::id(),
+            probes_attached: self.pipeline.is_some(),
+            settings_problem: None,
+            servers: self.servers.iter().map(server).collect(),
+            targets: self.targets.status(),
+            peers: self.joining.mesh.iter().flat_map(Mesh::status).collect(),
+            rate_ceiling: self.throttle.as_ref().and_then(Throttle::ceiling),
+            held_bytes: self.joining.joiner.held_bytes() as u64,
+            events: self.events,
+            losses: self.losses.iter().map(|(name, count)| (name.into(), count)).collect(),
+        }
+    }
+}
