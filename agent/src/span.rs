@@ -120,7 +120,9 @@ impl Attributes {
     }
 
     pub fn set_some(&mut self, key: &'static str, value: Option<impl Into<Value>>) {
-        self.0.extend(value.map(|value| (key, value.into())));
+        if let Some(value) = value {
+            self.set(key, value);
+        }
     }
 
     /// Changes an attribute that is text, or removes it.

@@ -129,6 +129,7 @@ pub struct FileEvent {
     pub stack_length: u64,
 }
 
+/// Followed by a stack.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct SpawnEvent {
@@ -136,8 +137,6 @@ pub struct SpawnEvent {
     pub parent: Task,
     pub child: Task,
     pub context: Context,
-    pub stack_length: u64,
-    pub stack: [u64; SPAWN_FRAMES],
 }
 
 /// A probe in a Go function was passed. What the fields hold depends on its [`crate::hooks`].
@@ -159,7 +158,7 @@ pub struct FunctionEvent {
     /// A string argument, the other end's host, or an error.
     pub text: [u8; 128],
     pub stack_length: u64,
-    pub stack: [u64; SPAWN_FRAMES],
+    pub stack: [[u8; 8]; SPAWN_FRAMES],
 }
 
 /// A finished block request. `thread` and `call_start` name the call that queued it.

@@ -5,7 +5,11 @@ use bytemuck::{Pod, Zeroable};
 use crate::events::{Context, Task};
 
 pub const MAX_PROCESSES: u32 = 1024;
+/// Pids fall into this many groups, by their remainder.
+pub const PID_GROUPS: u32 = 4096;
 pub const RING_BYTES: u32 = 16 << 20;
+/// The agent is woken when the ring holds more than this.
+pub const WAKE_BYTES: u32 = RING_BYTES / 16;
 
 /// Bits of [`Process::wants`].
 pub mod wants {

@@ -89,7 +89,9 @@ pub struct UringOffsets {
 pub struct Registers {
     pub arguments: [u32; 4],
     pub call_number: u32,
+    pub instruction: u32,
     pub stack_pointer: u32,
+    pub frame_pointer: u32,
     /// Where Go keeps the running goroutine.
     pub goroutine: u32,
     /// Where Go passes the first words of arguments and results. C's result is in the first too.
@@ -112,7 +114,15 @@ pub struct Settings {
     pub announces_every_exec: u32,
     /// 1 when a program that has functions may make tail calls.
     pub has_tail_calls: u32,
+    /// The BTF id of a struct that starts with a plain 64-bit number. 0 unless the agent has
+    /// replaced [`CAST_HELPER`] and [`LOOP_MARK`].
+    pub cast_type: u32,
 }
+
+/// The number of no helper. The agent turns each call of it into one of `bpf_rdonly_cast`.
+pub const CAST_HELPER: u32 = 0x7fca_57ed;
+/// The agent turns each jump that compares with this number into a `may_goto`.
+pub const LOOP_MARK: u32 = 0x7f10_0b5a;
 
 /// System calls have numbers below this. From here on, each stands for an opcode of io_uring.
 pub const FIRST_URING_NUMBER: u32 = 768;

@@ -17,6 +17,7 @@ use crate::{
     memory::{as_number, copy_kernel_string, kernel, now},
     ring, sampling,
     settings::{member, setting},
+    steps::steps,
     uring,
 };
 
@@ -71,7 +72,7 @@ fn block_rq_complete(context: BtfTracePointContext) -> i32 {
     }
     let status: u8 = context.arg(1);
     let mut bio: u64 = kernel(member!(request, request_bio));
-    for _ in 0..MOST_BIOS_IN_A_REQUEST {
+    for _ in steps(MOST_BIOS_IN_A_REQUEST) {
         if bio == 0 {
             break;
         }

@@ -15,13 +15,15 @@ use borehole_common::{
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    descriptors::{Descriptor, classify, file_of},
+    descriptors::{Descriptor, classify, file_of, is_socket},
     files,
     memory::{kernel, now},
-    processes::{current_thread, selected},
-    ring, sampling,
+    processes::{Ids, current_thread},
+    resting, ring, sampling,
     settings::{member, setting, shape_of},
-    sockets, tasks, tls, totals,
+    sockets,
+    stacks::Walk,
+    tasks, tls, totals,
     trace_headers::Scan,
     turns,
 };
@@ -37,7 +39,9 @@ const RESTARTS: core::ops::RangeInclusive<i64> = -516..=-512;
 pub struct Workspace {
     pub file: files::Record,
     pub socket: sockets::Record,
+    pub spawn: tasks::Record,
     pub scan: Scan,
+    pub walk: Walk,
 }
 
 #[map]
@@ -160,54 +164,69 @@ fn continue_or_flush(context: &BtfTracePointContext, record: &mut sockets::Recor
     sockets::flush(record);
 }
 
+/// Most calls are of no interest, so the cheapest tests come first.
 #[inline(always)]
 fn enter(registers: u64, number: u64) -> Option<()> {
-    let (pid, process) = selected()?;
     let shape = shape_of(number);
     if number >= FIRST_URING_NUMBER.into() || shape.effect == effect::IGNORED {
         return None;
     }
-    let registers = crate::memory::as_number(registers);
-    let call = of_or_new(current_thread())?;
-    call.start = 0;
-    call.socket = 0;
-    call.is_plain_text = 0;
-    call.files = 0;
-    call.bios = 0;
-    call.device = 0;
-    call.pid = pid;
-    call.thread = current_thread();
-    call.wants = process.wants;
-    call.number = number as u32;
-    for index in 0..4 {
-        call.arguments[index] = kernel(registers + setting!(registers.arguments[index]));
+    let ids = Ids::current();
+    let (pid, process) = ids.selected()?;
+    let thread = ids.thread();
+    if !resting::is_resting(thread) {
+        // The exit of its last call was missed, or another thread has taken its slot.
+        if let Some(call) = of(thread) {
+            call.start = 0;
+        }
+        resting::rest(thread);
     }
-    note_operand(call, &shape, 0);
-    note_operand(call, &shape, 1);
-    if call.wants & wants::OPENSSL != 0 && call.socket != 0 {
-        tls::note_socket(pid, call.arguments[0] as u32, call.connection);
+    let (policy, registers) = (sampling::policy()?, crate::memory::as_number(registers));
+    let mut wants = process.wants;
+    let (task, mut context) = match wants & wants::FILES {
+        0 if !uses_socket(&shape, registers) => return None,
+        _ => tasks::current_with_context(pid, &process, registers),
+    };
+    context.draw = sampling::draw_for(policy, &context, pid, wants, now);
+    let is_wanted = context.draw & DETAILED | policy.slow_call | policy.routine_errors != 0;
+    if wants & wants::FILES != 0 && !is_wanted {
+        uses_socket(&shape, registers).then_some(())?;
+        wants &= !wants::FILES;
     }
+    let call = of_or_new(thread)?;
+    (call.pid, call.thread, call.wants, call.number) = (pid, thread, wants, number as u32);
+    (call.task, call.context) = (task, context);
+    begin(call, registers)
+}
+
+#[inline(always)]
+fn in_register(registers: u64, index: u8) -> u64 {
+    kernel(registers + setting!(registers.arguments[usize::from(index) % 4]))
+}
+
+#[inline(always)]
+fn uses_socket(shape: &CallShape, registers: u64) -> bool {
+    let is_one = |index: usize| is_socket(in_register(registers, shape.operands[index].descriptor));
+    shape.effect != effect::METADATA && (is_one(0) || shape.effect == effect::COPY && is_one(1))
+}
+
+#[inline(never)]
+fn begin(call: &mut Call, registers: u64) -> Option<()> {
+    let shape = &shape_of(call.number.into());
+    (call.socket, call.is_plain_text, call.files, call.bios, call.device) = (0, 0, 0, 0, 0);
+    call.arguments = [0, 1, 2, 3].map(|index| in_register(registers, index));
+    note_operand(call, shape, 0);
+    note_operand(call, shape, 1);
     if call.wants & wants::FILES == 0 {
         call.files = 0;
     }
-    if call.socket == 0 && call.files == 0 {
-        return None;
-    }
-    call.task = tasks::current(&process, registers);
-    call.context = tasks::context_of(pid, &call.task);
-    let policy = sampling::policy()?;
-    let start = now();
-    call.context.draw = sampling::draw_for(policy, call, start);
-    if call.context.draw & DETAILED == 0 && policy.slow_call | policy.routine_errors == 0 {
-        call.files = 0;
-        if call.socket == 0 {
-            return None;
-        }
-    }
-    let workspace = workspace()?;
     if call.socket != 0 {
+        if call.wants & wants::OPENSSL != 0 {
+            tls::note_socket(call.pid, call.arguments[0] as u32, call.connection);
+        }
         sockets::note_positions(call);
-        sockets::note_endpoints(call, &mut workspace.socket);
+    } else if call.files == 0 {
+        return None;
     }
     if call.wants & wants::RPC != 0 {
         call.position = match shape.is_positional {
@@ -215,10 +234,16 @@ fn enter(registers: u64, number: u64) -> Option<()> {
             _ => call.arguments[3],
         };
     }
-    if shape.effect == effect::CLOSE && call.files != 0 {
-        files::name_operands(call, &mut workspace.file);
+    if call.socket != 0 || shape.effect == effect::CLOSE {
+        let workspace = entry_or_new(&WORKSPACES, call.thread)?;
+        if call.socket != 0 {
+            sockets::note_endpoints(call, &mut workspace.socket);
+        } else {
+            files::name_operands(call, &mut workspace.file);
+        }
     }
-    call.start = start;
+    resting::wake(call.thread);
+    call.start = now();
     Some(())
 }
 
@@ -255,7 +280,12 @@ pub fn note_descriptor(call: &mut Call, shape: &CallShape, index: usize, descrip
 
 #[inline(always)]
 fn exit(context: &BtfTracePointContext) -> Option<()> {
-    let call = of(current_thread())?;
+    let thread = current_thread();
+    if resting::is_resting(thread) {
+        return None;
+    }
+    resting::rest(thread);
+    let call = of(thread)?;
     call.issuing_start = 0;
     if call.start == 0 {
         return None;
@@ -267,10 +297,12 @@ fn exit(context: &BtfTracePointContext) -> Option<()> {
     let same_call = kernel::<u32>(registers + setting!(registers.call_number)) == call.number;
     if same_call
         && !RESTARTS.contains(&result)
-        && let Some(workspace) = entry(&WORKSPACES, current_thread())
+        && let Some(workspace) = entry_or_new(&WORKSPACES, thread)
     {
-        sockets::report_content(call, &mut workspace.socket, end, result);
-        finish_file(context, call, &mut workspace.file, end, result);
+        if call.files != 0 {
+            sockets::report_content(call, &mut workspace.socket, end, result);
+            finish_file(context, call, workspace, end, result);
+        }
         if call.socket != 0 {
             sockets::finish(call, workspace, end, result);
             call.start = 0;
@@ -285,7 +317,7 @@ fn exit(context: &BtfTracePointContext) -> Option<()> {
 pub fn finish_file(
     context: &BtfTracePointContext,
     call: &mut Call,
-    record: &mut files::Record,
+    workspace: &mut Workspace,
     end: u64,
     result: i64,
 ) {
@@ -293,9 +325,9 @@ pub fn finish_file(
         return;
     }
     if shape_of(call.number.into()).effect != effect::CLOSE {
-        files::name_operands(call, record);
+        files::name_operands(call, &mut workspace.file);
     }
-    files::finish(context, call, record, end, result);
+    files::finish(context, call, workspace, end, result);
 }
 
 /// Whether a finished file call goes unreported, in which case it is added to its request's totals.

@@ -31,14 +31,27 @@ pub enum Descriptor {
 }
 
 /// The descriptor's `struct file`, or 0.
-#[inline(never)]
-pub fn file_of(descriptor: u64) -> u64 {
+#[inline(always)]
+fn look_up(descriptor: u64) -> u64 {
     let files: u64 = kernel(member!(current_task_struct(), task_files));
     let table: u64 = kernel(member!(files, files_fdt));
     if descriptor as u32 >= kernel::<u32>(member!(table, fdtable_max_fds)) {
         return 0;
     }
     kernel(kernel::<u64>(member!(table, fdtable_fd)) + u64::from(descriptor as u32) * 8)
+}
+
+#[inline(never)]
+pub fn file_of(descriptor: u64) -> u64 {
+    look_up(descriptor)
+}
+
+#[inline(always)]
+pub fn is_socket(descriptor: u64) -> bool {
+    let file = look_up(descriptor);
+    file != 0
+        && kernel::<u16>(member!(kernel::<u64>(member!(file, file_inode)), inode_mode)) & TYPE_MASK
+            == SOCKET
 }
 
 #[inline(always)]

@@ -10,13 +10,13 @@ use borehole_common::{
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    calls::argument,
+    calls::{Workspace, argument},
     descriptors::{Descriptor, classify, file_of},
     memory::{copy_kernel_string, copy_user_string, fresh, kernel},
     processes::current_task_struct,
     ring,
     settings::{member, setting, shape_of},
-    tasks::user_stack,
+    steps::steps,
 };
 
 /// Room for both paths of a call.
@@ -102,7 +102,7 @@ fn climb(record: &mut Record, from: u64, root: u64) -> bool {
     let root_mount: u64 = kernel(member!(root, path_mnt));
     let mut dentry: u64 = kernel(member!(from, path_dentry));
     let mut vfsmount: u64 = kernel(member!(from, path_mnt));
-    for _ in 0..DEEPEST_PATH {
+    for _ in steps(DEEPEST_PATH) {
         if (dentry ^ root_dentry) | (vfsmount ^ root_mount) == 0 {
             return true;
         }
@@ -131,13 +131,17 @@ fn climb(record: &mut Record, from: u64, root: u64) -> bool {
 pub fn finish(
     context: &BtfTracePointContext,
     call: &Call,
-    record: &mut Record,
+    workspace: &mut Workspace,
     end: u64,
     result: i64,
 ) {
-    record.event.stack_length = match call.wants & wants::STACKS {
-        0 => 0,
-        _ => user_stack(context, record.room::<{ CALL_FRAMES * 8 }>()),
+    let (record, walk) = (&mut workspace.file, &mut workspace.walk);
+    let frames = record.room::<{ CALL_FRAMES * 8 }>().as_chunks_mut().0.first_chunk_mut();
+    record.event.stack_length = match frames {
+        Some(frames) if call.wants & wants::STACKS != 0 => {
+            walk.take::<CALL_FRAMES>(context, call.task.slot, frames)
+        }
+        _ => 0,
     };
     let event = &mut record.event;
     event.header = ring::header(kind::FILE, call.pid, end);

@@ -10,6 +10,7 @@ use borehole_common::{
 };
 
 use crate::{
+    calls,
     descriptors::{Descriptor, classify, endpoints},
     go_values::{argument, descriptor_under, field, layout_of, words},
     grid,
@@ -30,8 +31,8 @@ fn report(probe: &ProbeContext) -> Option<()> {
     let (pid, process) = selected()?;
     let (layout, policy) = (layout_of(pid)?, sampling::policy()?);
     let (registers, cookie, time) = (probe.as_ptr() as u64, cookie(probe), now());
-    let (hook, task) = (cookie as u32, tasks::current(&process, registers));
-    let mut context = tasks::context_of(pid, &task);
+    let hook = cookie as u32;
+    let (task, mut context) = tasks::current_with_context(pid, &process, registers);
     if hook == hooks::STREAM_STARTED {
         context = stream_context(layout, registers)?;
         (context.branched, context.draw) = (time, sampling::draw(policy.unknown_method));
@@ -57,7 +58,7 @@ fn report(probe: &ProbeContext) -> Option<()> {
         context.draw = sampling::draw(policy.background);
         tasks::bind(pid, &task, context);
     }
-    context.draw = sampling::draw_of(policy, &context, pid, time);
+    context.draw = sampling::draw_of(policy, &context, pid, || time);
     // The callee of a request that is not wanted has to be told so.
     let is_hop = matches!(
         hook,
@@ -126,8 +127,10 @@ fn send(
     }
     let hook = event.cookie as u32;
     read_values(event, layout, probe.as_ptr() as u64);
-    if hook <= hooks::REQUEST_SENT || hook == hooks::CALL_QUEUED {
-        event.stack_length = tasks::user_stack(probe, bytemuck::bytes_of_mut(&mut event.stack));
+    if (hook <= hooks::REQUEST_SENT || hook == hooks::CALL_QUEUED)
+        && let Some(workspace) = calls::workspace()
+    {
+        event.stack_length = workspace.walk.take(probe, task.slot, &mut event.stack);
     }
     entry.submit(ring::wake_flags());
     Some(())

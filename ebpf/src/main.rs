@@ -3,7 +3,11 @@
 //!
 //! It also compiles for the host, so that clippy can check it; `cargo xtask ebpf` builds it for real.
 #![cfg_attr(target_arch = "bpf", no_std, no_main)]
-#![cfg_attr(target_arch = "bpf", feature(core_intrinsics), allow(internal_features))]
+#![cfg_attr(
+    target_arch = "bpf",
+    feature(asm_experimental_arch, core_intrinsics),
+    allow(internal_features)
+)]
 
 mod block;
 mod calls;
@@ -14,10 +18,13 @@ mod go_values;
 mod grid;
 mod memory;
 mod processes;
+mod resting;
 mod ring;
 mod sampling;
 mod settings;
 mod sockets;
+mod stacks;
+mod steps;
 mod tasks;
 mod tls;
 mod totals;

@@ -10,7 +10,10 @@ use aya_ebpf::{
     },
     maps::HashMap,
 };
+use borehole_common::settings::CAST_HELPER;
 use bytemuck::Pod;
+
+use crate::settings::setting;
 
 /// Reads a value anew, so that the compiler assumes nothing about it. That keeps the bounds
 /// checks that the verifier needs, and lets the verifier merge the paths of a loop.
@@ -33,8 +36,19 @@ pub fn cookie(probe: &impl EbpfContext) -> u64 {
     unsafe { bpf_get_attach_cookie(probe.as_ptr()) }
 }
 
+/// After a cast, which costs nothing, the read is one instruction. The helper is three calls deep.
 #[inline(always)]
 pub fn kernel<T: Pod>(address: u64) -> T {
+    let cast_type = setting!(cast_type);
+    if size_of::<T>() <= 8 && cast_type != 0 {
+        // SAFETY: with the setting, the agent has also made this a call of the kernel's cast. A load
+        // through its result gives zeroes if it faults, and any bytes are a valid `T`.
+        return unsafe {
+            let cast: unsafe extern "C" fn(u64, u64) -> *const T =
+                core::mem::transmute(CAST_HELPER as usize);
+            cast(address, cast_type).read_volatile()
+        };
+    }
     let mut value = MaybeUninit::<T>::uninit();
     // SAFETY: the helper checks the source and always fills the value; any bytes are a valid `T`.
     unsafe {

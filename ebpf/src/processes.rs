@@ -2,25 +2,33 @@
 //! reused pid or a new program is never traced by mistake.
 
 use aya_ebpf::{
-    helpers::{bpf_get_current_pid_tgid, generated::bpf_get_current_task},
+    helpers::{
+        bpf_get_current_pid_tgid,
+        generated::{bpf_get_current_task, bpf_get_current_task_btf, bpf_task_pt_regs},
+    },
     macros::{btf_tracepoint, map},
-    maps::{HashMap, RingBuf},
+    maps::{Array, HashMap, RingBuf},
     programs::BtfTracePointContext,
 };
 use aya_log_ebpf::debug;
-use borehole_common::maps::{MAX_PROCESSES, Process};
+use borehole_common::maps::{MAX_PROCESSES, PID_GROUPS, Process};
 
 use crate::{
     calls,
-    memory::{kernel, lookup},
+    memory::{as_number, fresh, kernel, lookup},
     settings::{member, setting},
+    steps::steps,
     tasks,
 };
 
-const MAX_NAMESPACE_DEPTH: u64 = 32;
+const MAX_NAMESPACE_DEPTH: usize = 32;
 
 #[map]
 static PROCESSES: HashMap<u32, Process> = HashMap::with_max_entries(MAX_PROCESSES, 0);
+
+/// 1 for each group of pids that has a selected process. It spares all the others a hash lookup.
+#[map]
+static SELECTED_GROUPS: Array<u32> = Array::with_max_entries(PID_GROUPS, 0);
 
 /// The pids of processes that have started a program, so that a server is caught as it starts.
 /// The size is the largest page's.
@@ -33,23 +41,52 @@ pub fn current_task_struct() -> u64 {
     unsafe { bpf_get_current_task() }
 }
 
+/// The address of the registers that the current thread had in user space.
+#[inline(always)]
+pub fn user_registers() -> u64 {
+    // SAFETY: the argument is the current task.
+    as_number(unsafe { bpf_task_pt_regs(bpf_get_current_task_btf()) } as u64)
+}
+
 #[inline(always)]
 pub fn current_thread() -> u32 {
     bpf_get_current_pid_tgid() as u32
 }
 
-#[inline(always)]
-fn current_pid() -> u32 {
-    match setting!(pid_namespace) {
-        0 => (bpf_get_current_pid_tgid() >> 32) as u32,
-        namespace => pid_in(namespace),
+/// The current thread's id in the low half, and its process's in the high one.
+#[derive(Clone, Copy)]
+pub struct Ids(u64);
+
+impl Ids {
+    #[inline(always)]
+    pub fn current() -> Self {
+        Self(bpf_get_current_pid_tgid())
+    }
+
+    #[inline(always)]
+    pub fn thread(self) -> u32 {
+        self.0 as u32
+    }
+
+    #[inline(always)]
+    fn pid(self) -> u32 {
+        match setting!(pid_namespace) {
+            0 => (self.0 >> 32) as u32,
+            namespace => pid_in(namespace),
+        }
+    }
+
+    #[inline(always)]
+    pub fn selected(self) -> Option<(u32, Process)> {
+        let pid = self.pid();
+        SELECTED_GROUPS.get(pid % PID_GROUPS).filter(|has_any| fresh(*has_any) != 0)?;
+        Some((pid, lookup(&PROCESSES, &pid)?))
     }
 }
 
 #[inline(always)]
 pub fn selected() -> Option<(u32, Process)> {
-    let pid = current_pid();
-    Some((pid, lookup(&PROCESSES, &pid)?))
+    Ids::current().selected()
 }
 
 /// The current process's id in an enclosing PID namespace, or 0 when it is outside that one.
@@ -58,7 +95,7 @@ fn pid_in(namespace: u64) -> u32 {
     let leader: u64 = kernel(member!(current_task_struct(), task_group_leader));
     let pid: u64 = kernel(member!(leader, task_thread_pid));
     let deepest: u32 = kernel(member!(pid, pid_level));
-    for level in 1..=MAX_NAMESPACE_DEPTH {
+    for level in steps(MAX_NAMESPACE_DEPTH).map(|above| above as u64 + 1) {
         if level > deepest.into() {
             break;
         }
@@ -87,7 +124,7 @@ fn sched_process_exit(context: BtfTracePointContext) -> i32 {
 // sched_process_exec(struct task_struct *task, pid_t old_pid, struct linux_binprm *)
 #[btf_tracepoint(function = "sched_process_exec")]
 fn sched_process_exec(context: BtfTracePointContext) -> i32 {
-    let pid = current_pid();
+    let pid = Ids::current().pid();
     let was_selected = PROCESSES.remove(pid).is_ok();
     if was_selected {
         // A thread that calls exec takes the leader's id, so its own would never be seen to exit.

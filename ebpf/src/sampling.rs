@@ -3,7 +3,7 @@
 use aya_ebpf::{helpers::generated::bpf_get_prandom_u32, macros::map, maps::Array};
 use borehole_common::{
     events::Context,
-    maps::{Call, wants},
+    maps::wants,
     policy::{DETAILED, METHOD_LETTERS, Policy, RANDOM},
 };
 
@@ -45,12 +45,12 @@ pub fn draw_request(policy: &Policy, first_letter: u8) -> u64 {
 /// The draw that a task's work goes by. Background work that has no known beginning to draw at
 /// shares one draw for about four seconds.
 #[inline(always)]
-pub fn draw_of(policy: &Policy, context: &Context, pid: u32, time: u64) -> u64 {
+pub fn draw_of(policy: &Policy, context: &Context, pid: u32, time: impl FnOnce() -> u64) -> u64 {
     if context.connection != 0 || context.draw != 0 {
         // Judged again, so that a higher rate reaches work that outlives its request.
         return context.draw | judged(context.draw & RANDOM, policy.background);
     }
-    let mut mixed = policy.salt ^ (time >> 32 << 24) ^ u64::from(pid);
+    let mut mixed = policy.salt ^ (time() >> 32 << 24) ^ u64::from(pid);
     for _ in 0..2 {
         mixed = (mixed ^ mixed >> 31).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     }
@@ -59,9 +59,15 @@ pub fn draw_of(policy: &Policy, context: &Context, pid: u32, time: u64) -> u64 {
 
 /// The agent finds out whose work an RPC server's call is, so it needs them all.
 #[inline(always)]
-pub fn draw_for(policy: &Policy, call: &Call, time: u64) -> u64 {
-    let draw = draw_of(policy, &call.context, call.pid, time);
-    if call.wants & wants::RPC != 0 { draw | DETAILED } else { draw }
+pub fn draw_for(
+    policy: &Policy,
+    context: &Context,
+    pid: u32,
+    wants: u32,
+    time: impl FnOnce() -> u64,
+) -> u64 {
+    let draw = draw_of(policy, context, pid, time);
+    if wants & wants::RPC != 0 { draw | DETAILED } else { draw }
 }
 
 /// Takes one from this second's allowance. CPUs can race, which lets a few more through.

@@ -30,3 +30,9 @@ pub(crate) use {member, setting};
 pub fn shape_of(number: u64) -> CallShape {
     crate::memory::fresh(&CALL_SHAPES[number as usize % CALL_NUMBERS])
 }
+
+/// Whether the agent has filled in the instructions that only recent kernels have.
+#[inline(always)]
+pub fn is_recent() -> bool {
+    setting!(cast_type) != 0
+}

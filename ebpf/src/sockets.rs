@@ -14,6 +14,7 @@ use crate::{
     memory::{copy_user, fresh, kernel, user},
     ring,
     settings::{member, shape_of},
+    steps::steps,
     tasks,
     turns::{self, Traffic},
 };
@@ -109,7 +110,7 @@ pub fn report_content(call: &Call, record: &mut Record, end: u64, result: i64) {
     (record.event.connection, record.event.continued) = (call.thread, 0);
     (record.used, record.wanted, record.unreported) = (0, length, length);
     aim(call, record, buffer::FLAT, length as u32);
-    for _ in 0..CONTENT_PIECES {
+    for _ in steps(CONTENT_PIECES) {
         if !record.has_more_to_copy() {
             break;
         }
@@ -190,7 +191,7 @@ fn settle_draw(call: &Call, workspace: &mut Workspace) {
 
 #[inline(never)]
 pub fn copy(record: &mut Record) {
-    for _ in 0..MOST_STEPS {
+    for _ in steps(MOST_STEPS) {
         if !record.has_more_to_copy() {
             break;
         }

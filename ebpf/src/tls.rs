@@ -104,7 +104,7 @@ fn report(probe: &ProbeContext) -> Option<()> {
     let (registers, hook) = (probe.as_ptr() as u64, cookie(probe) as u32);
     let (call, workspace) = calls::scratch()?;
     call.pid = pid;
-    call.task = tasks::current(&process, registers);
+    (call.task, call.context) = tasks::current_with_context(pid, &process, registers);
     call.sends = (hook == hooks::GO_TLS_WROTE || hook == hooks::OPENSSL_WROTE).into();
     let length = match hook {
         hooks::GO_TLS_READ | hooks::GO_TLS_WROTE => go_transfer(call, registers),
@@ -114,7 +114,6 @@ fn report(probe: &ProbeContext) -> Option<()> {
         return None;
     }
     (call.is_plain_text, call.wants) = (1, 0);
-    call.context = tasks::context_of(pid, &call.task);
     sockets::note_positions(call);
     sockets::note_endpoints(call, &mut workspace.socket);
     turns::place_plain_text(call, length)?;

@@ -4,7 +4,10 @@ use core::hint::black_box;
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::memory::{copy_user, fresh};
+use crate::{
+    memory::{copy_user, fresh},
+    steps::steps,
+};
 
 const LONGEST: usize = 4096;
 /// A step passes eight bytes or one line break.
@@ -42,7 +45,7 @@ impl Scan {
         if fresh(&self.verdict) != UNDECIDED || !copy_user(&mut self.text[..=last], self.address) {
             return;
         }
-        for _ in 0..MOST_STEPS {
+        for _ in steps(MOST_STEPS) {
             step(self);
             if fresh(&self.verdict) != UNDECIDED {
                 return;
@@ -69,7 +72,7 @@ pub fn is_zero(value: u64) -> u64 {
     black_box((black_box(value.wrapping_sub(1)) & !value) >> 63)
 }
 
-#[inline(never)]
+#[inline(always)]
 fn step(scan: &mut Scan) {
     let at = fresh(&scan.at);
     let zero_at_breaks = word(&scan.text[at as usize % LONGEST..]) ^ (u64::from(b'\n') * EACH_BYTE);

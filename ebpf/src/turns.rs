@@ -259,9 +259,12 @@ fn read(turn: &mut Turn, traffic: &Traffic, scan: &mut Scan) -> Option<()> {
 /// 1 when `path` follows a method of three or four letters, whose first may have been read apart.
 #[inline(never)]
 fn is_hop(address: u64, path: u64) -> u64 {
+    if path == 0 {
+        return 0;
+    }
     let [low, high]: [u64; 2] = user(address);
     let is_at = |bytes: u32| is_zero((low >> (8 * bytes) | high << (64 - 8 * bytes)) ^ path);
-    (is_at(3) | is_at(4) | is_at(5)) & (1 ^ is_zero(path))
+    is_at(3) | is_at(4) | is_at(5)
 }
 
 /// Has the connection's request reported in detail after all, if the limit allows.

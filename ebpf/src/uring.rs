@@ -13,7 +13,7 @@ use crate::{
     descriptors::{Descriptor, classify_file, file_of},
     memory::{as_number, kernel, now},
     processes::{current_thread, selected},
-    ring, sampling,
+    resting, ring, sampling,
     settings::{member, shape_of},
     sockets, tasks, turns,
 };
@@ -51,6 +51,7 @@ fn io_uring_file_get(context: BtfTracePointContext) -> i32 {
         && let Some(own) = calls::of_or_new(current_thread())
     {
         (own.issuing, own.issuing_start) = (id, calls::of(id).map_or(0, |call| call.start));
+        resting::wake(current_thread());
     }
     0
 }
@@ -115,7 +116,8 @@ fn submit(request: u64) -> Option<()> {
     call.task = Task { slot: current_thread().into(), goid: 0 };
     call.context = tasks::context_of(pid, &call.task);
     call.start = now();
-    call.context.draw = sampling::draw_for(sampling::policy()?, call, call.start);
+    call.context.draw =
+        sampling::draw_for(sampling::policy()?, &call.context, pid, call.wants, || call.start);
     Some(())
 }
 
@@ -126,7 +128,7 @@ fn complete(context: &BtfTracePointContext, request: u64, call: &mut Call) -> Op
     let (end, workspace) = (now(), calls::workspace()?);
     let result = kernel::<i32>(member!(request, uring.request_result)).into();
     settle(request, call, result);
-    calls::finish_file(context, call, &mut workspace.file, end, result);
+    calls::finish_file(context, call, workspace, end, result);
     if call.socket != 0 {
         sockets::note_endpoints(call, &mut workspace.socket);
         turns::place_operation(call, result.max(0) as u32);

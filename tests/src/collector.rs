@@ -117,8 +117,8 @@ pub struct Sink {
 }
 
 impl Sink {
-    pub fn start() -> Result<Self> {
-        let server = Server::http("127.0.0.1:0").map_err(|error| anyhow!(error))?;
+    pub fn start_at(host: &str) -> Result<Self> {
+        let server = Server::http((host, 0)).map_err(|error| anyhow!(error))?;
         let url = format!("http://{}", server.server_addr());
         std::thread::spawn(move || {
             for mut request in server.incoming_requests() {

@@ -1,30 +1,47 @@
-//! `cargo xtask bench overhead`: Borehole at several rates, beside no tracer and MinIO's own.
+//! `cargo xtask bench overhead`: Borehole at several rates, beside no tracer and the others.
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
-use borehole_tests::overhead::{Bench, Estimate, Tracer, Trial, Workload};
+use anyhow::{Context, Result, ensure};
+use borehole_tests::{
+    overhead::{Cluster, Estimate, Single, Subject, Tracer, Trial, TwoOzones, Workload, bpftrace},
+    ozone, tools,
+};
 
-use crate::{bench, test};
+use crate::{bench, bench_agent, test};
 
-fn five_types(rate: f64) -> Tracer {
-    Tracer::Borehole { types: Tracer::FIVE_TYPES, rate }
-}
+const CLUSTER: &str = "cluster";
+const OZONE: &str = "ozone";
 
-/// Each with the most CPU that it may add.
-fn tracers(workload: Workload) -> Vec<(Tracer, Option<f64>)> {
+/// A tracer, with the most CPU that it may add.
+type Contender = (Tracer, Option<f64>);
+
+fn contenders(workload: Workload) -> Vec<Contender> {
     let goal = |share| Some(share).filter(|_| !workload.tls);
     let own = match workload.is_large() {
-        true => vec![(five_types(1.0), Some(if workload.tls { 0.12 } else { 0.05 }))],
+        true => vec![
+            (Tracer::five_types(0.01), None),
+            (Tracer::five_types(1.0), Some(if workload.tls { 0.12 } else { 0.05 })),
+        ],
         false => vec![
             (Tracer::Borehole { types: "s3", rate: 0.01 }, goal(0.02)),
-            (five_types(0.01), goal(0.06)),
-            (five_types(0.1), goal(0.09)),
-            (five_types(0.5), None),
-            (five_types(1.0), goal(0.25)),
+            (Tracer::five_types(0.01), goal(0.06)),
+            (Tracer::five_types(0.1), goal(0.09)),
+            (Tracer::five_types(0.5), None),
+            (Tracer::five_types(1.0), goal(0.25)),
         ],
     };
-    [vec![(Tracer::None, None)], own, vec![(Tracer::Mc, None)]].concat()
+    [
+        vec![(Tracer::None, None), (Tracer::Elsewhere, None)],
+        own,
+        vec![(Tracer::BuiltIn, None), (Tracer::Bpftrace, None)],
+    ]
+    .concat()
+}
+
+fn without_goals(types: &'static str) -> Vec<Contender> {
+    let [low, high] = [0.01, 1.0].map(|rate| Tracer::Borehole { types, rate });
+    [Tracer::None, low, high, Tracer::BuiltIn].map(|tracer| (tracer, None)).into()
 }
 
 fn ratio(trials: &[[Trial; 3]], figure: fn(&Trial) -> f64) -> Estimate {
@@ -42,27 +59,44 @@ pub fn run(names: &[String], rounds: u8, seconds: u64) -> Result<()> {
     let all: Vec<_> = shapes
         .flat_map(|(method, bytes)| [false, true].map(|tls| Workload { method, bytes, tls }))
         .collect();
-    let known: Vec<_> = all.iter().map(Workload::to_string).collect();
-    ensure!(
-        names.iter().all(|name| known.contains(name)),
-        "the workloads are {}",
-        known.join(", ")
-    );
-    test::install_missing(&[("wrk", "wrk"), ("bpftool", "bpftool")])?;
+    let others = [CLUSTER, OZONE].into_iter().chain(bench_agent::PARTS).map(str::to_owned);
+    let known: Vec<_> = all.iter().map(Workload::to_string).chain(others).collect();
+    ensure!(names.iter().all(|name| known.contains(name)), "the parts are {}", known.join(", "));
+    let parts = if names.is_empty() { &known } else { names };
+    test::install_missing(&["wrk", "bpftool", "debootstrap"].map(|name| (name, name)))?;
+    if parts.iter().any(|part| part == OZONE) {
+        test::install_java()?;
+        ozone::fetch()?;
+        tools::jaeger()?;
+    }
     bench::prepare()?;
-    let mut misses = Vec::new();
-    for workload in all.into_iter().filter(|it| names.is_empty() || names.contains(&it.to_string()))
-    {
-        misses.extend(measure(workload, rounds.into(), Duration::from_secs(seconds))?);
+    bpftrace::program()?;
+    let (rounds, length, mut misses) = (rounds.into(), Duration::from_secs(seconds), Vec::new());
+    for part in parts {
+        let compare = |it: &dyn Subject, contenders| measure(part, it, contenders, rounds, length);
+        let run = || match (&**part, all.iter().find(|it| it.to_string() == *part)) {
+            (_, Some(workload)) => compare(&Single::start(*workload)?, contenders(*workload)),
+            (CLUSTER, _) => compare(&Cluster::start()?, without_goals(Tracer::FIVE_TYPES)),
+            (OZONE, _) => compare(&TwoOzones::start()?, without_goals("s3,rpc,os,disk")),
+            _ => bench_agent::run(part, rounds),
+        };
+        // Some give their thread a network of its own.
+        let ended = std::thread::scope(|scope| scope.spawn(run).join());
+        misses.extend(ended.ok().context("the benchmark failed")??);
     }
     ensure!(misses.is_empty(), "missed: {}", misses.join("; "));
     Ok(())
 }
 
 /// Returns the goals that were missed.
-fn measure(workload: Workload, rounds: usize, length: Duration) -> Result<Vec<String>> {
-    let (bench, (tracers, goals)): (_, (Vec<_>, Vec<_>)) =
-        (Bench::start(workload)?, tracers(workload).into_iter().unzip());
+fn measure(
+    workload: &str,
+    bench: &dyn Subject,
+    contenders: Vec<Contender>,
+    rounds: usize,
+    length: Duration,
+) -> Result<Vec<String>> {
+    let (tracers, goals): (Vec<_>, Vec<_>) = contenders.into_iter().unzip();
     let (trials, mut misses, mut added) =
         (bench.interleave(&tracers, rounds, length)?, Vec::new(), Vec::new());
     let mean = |trials: &[[Trial; 3]], figure: fn(&Trial) -> f64| {
@@ -96,17 +130,16 @@ fn measure(workload: Workload, rounds: usize, length: Duration) -> Result<Vec<St
         );
         added.push(cpu.mean - 1.0);
     }
-    if let [.., ours, theirs] = added[..]
-        && ours > theirs / 4.0
-        && !workload.is_large()
-        && !workload.tls
+    if let [.., ours, built_in, _] = added[..]
+        && workload.ends_with("-4k")
+        && ours > built_in / 4.0
     {
         misses.push(format!("{workload} at a quarter of mc admin trace"));
     }
-    for tracer in [five_types(0.01), five_types(1.0)].into_iter().filter(|it| tracers.contains(it))
-    {
+    let is_timed = |it: &&Tracer| matches!(it, Tracer::Borehole { rate: 0.01 | 1.0, .. });
+    for tracer in tracers.iter().filter(is_timed).copied() {
         let (times, requests) = bench.probe_times(tracer, length)?;
-        let each = times.iter().map(|it| {
+        let each = times.iter().filter(|it| it.runs * 10 >= requests).map(|it| {
             format!(
                 "{} {:.1} × {} ns",
                 it.name,

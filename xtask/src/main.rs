@@ -1,6 +1,7 @@
 //! Borehole's development commands. Each does its own set-up.
 
 mod bench;
+mod bench_agent;
 mod bench_cluster;
 mod bench_overhead;
 mod cargo;
@@ -63,14 +64,14 @@ enum Bench {
         #[arg(long, default_value_t = 500)]
         objects: usize,
     },
-    /// Compare the CPU that a request takes under Borehole, under `mc admin trace` and under neither
+    /// Compare the CPU that a request takes under Borehole, under other tracers and under none
     Overhead {
-        /// Such as get-4k or put-10m-tls [default: all]
-        workloads: Vec<String>,
-        #[arg(long, default_value_t = 8, value_parser = clap::value_parser!(u8).range(2..))]
+        /// Such as get-4k, put-10m-tls, cluster, ozone, agent, scale or memory [default: all]
+        parts: Vec<String>,
+        #[arg(long, default_value_t = 20, value_parser = clap::value_parser!(u8).range(2..))]
         rounds: u8,
         /// The length of each trial
-        #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u64).range(1..))]
+        #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u64).range(1..))]
         seconds: u64,
     },
     /// Attach and detach over and over under TLS load, and check every answer
@@ -97,8 +98,8 @@ fn main() -> anyhow::Result<()> {
         Task::Ebpf { check: true } => ebpf::check_build(),
         Task::Bench(Bench::Accuracy { servers, requests }) => bench::accuracy(servers, requests),
         Task::Bench(Bench::Cluster { part, objects }) => bench_cluster::run(part, objects),
-        Task::Bench(Bench::Overhead { workloads, rounds, seconds }) => {
-            bench_overhead::run(&workloads, rounds, seconds)
+        Task::Bench(Bench::Overhead { parts, rounds, seconds }) => {
+            bench_overhead::run(&parts, rounds, seconds)
         }
         Task::Bench(Bench::Cycles { count }) => bench::cycles(count),
         Task::Bench(Bench::Analyze { spans }) => bench::analyze(spans),

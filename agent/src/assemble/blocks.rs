@@ -1,6 +1,8 @@
 //! Matches block requests with the calls that queued them. Either can be reported first.
 
-use std::{collections::HashMap, time::Duration};
+use std::time::Duration;
+
+use foldhash::HashMap;
 
 use super::{
     draft::DraftId,
@@ -75,6 +77,9 @@ impl Blocks {
         queued: u32,
         place: Option<(DraftId, NodeId)>,
     ) -> Vec<Leaf> {
+        if queued == 0 && self.held == 0 {
+            return Vec::new();
+        }
         let early = self.early.remove(&call.thread).unwrap_or_default();
         self.held -= early.1.len();
         let leaves = if early.0 == call.start { early.1 } else { Vec::new() };

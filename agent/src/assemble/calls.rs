@@ -1,11 +1,9 @@
 //! Follows the remote calls that a process serves and makes. Each is a draft of its own, and one
 //! that it makes is adopted by the work that it was made for.
 
-use std::{
-    collections::{HashMap, HashSet, hash_map::Entry},
-    net::SocketAddr,
-    rc::Rc,
-};
+use std::{collections::hash_map::Entry, net::SocketAddr, rc::Rc};
+
+use foldhash::{HashMap, HashSet};
 
 use super::{
     budget::Budget,
@@ -125,7 +123,7 @@ impl Process {
             entry.insert(Channel {
                 connection: rpc::Connection::new(may_be_tls),
                 ends: Ends::Socket { client, server, is_served: !call.dialled },
-                open: HashMap::new(),
+                open: HashMap::default(),
             });
         }
         self.drive_channel(id, budget, |connection, out| connection.feed(call, time, out));

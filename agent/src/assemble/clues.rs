@@ -1,6 +1,8 @@
 //! Which open traces hold each clue, and how one trace becomes part of another.
 
-use std::collections::{HashMap, VecDeque, hash_map::Entry};
+use std::collections::{VecDeque, hash_map::Entry};
+
+use foldhash::HashMap;
 
 use super::{draft::DraftId, process::Process, tree::NodeId};
 use crate::{capture::KernelTime, protocol::Clue};

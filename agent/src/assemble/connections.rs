@@ -186,9 +186,14 @@ impl Process {
                     }
                     None => self.open(origin, draw, exchange.start, budget)?,
                 };
-                let draft = self.drafts.get_mut(&draft)?;
+                let (id, draft) = (draft, self.drafts.get_mut(&draft)?);
                 draft.touch(exchange.end);
                 draft.exchange = Some((exchange, endpoints));
+                if draft.origin == origin && self.interest.is_done_with(draft) {
+                    self.drafts.remove(&id);
+                    budget.drafts -= 1;
+                    self.connections.get_mut(&connection)?.forget(id, 0);
+                }
             }
             Progress::LostTrack(at) => {
                 self.connections.get_mut(&connection)?.end_turn(at);

@@ -1,7 +1,7 @@
 //! What the socket adds to a request between nodes: the key that names it, and its last byte,
 //! which can come long after the sender has its answer's head.
 
-use std::collections::HashMap;
+use foldhash::HashMap;
 
 use super::{
     draft::DraftId,

@@ -1,7 +1,9 @@
 //! Finds whose work a file call is when its thread does not say: by an id in its path, or in
 //! what it writes. A call that serves several requests is linked to each, and given to none.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
+
+use foldhash::HashMap;
 
 use super::{
     budget::Budget,

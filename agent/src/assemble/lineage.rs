@@ -1,7 +1,9 @@
 //! Which named functions each task is working under: those on its own stack, and those on its
 //! ancestors' stacks when they started it.
 
-use std::{cell::Cell, collections::HashMap, rc::Rc};
+use std::{cell::Cell, rc::Rc};
+
+use foldhash::HashMap;
 
 use crate::{
     capture::{

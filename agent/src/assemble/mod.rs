@@ -14,6 +14,7 @@ mod errno;
 mod evidence;
 mod functions;
 mod grid;
+mod interest;
 mod lineage;
 mod outgoing;
 mod process;
@@ -28,7 +29,9 @@ mod work;
 use std::{collections::BTreeMap, sync::Arc};
 
 use budget::Budget;
+use draft::Draft;
 pub use errno::routine_errors;
+pub use interest::Interest;
 use process::Process;
 
 use crate::{
@@ -45,6 +48,7 @@ use crate::{
 pub struct Assembler {
     processes: BTreeMap<Pid, Process>,
     budget: Budget,
+    interest: Interest,
     lost_before: u64,
     random: fastrand::Rng,
 }
@@ -52,11 +56,22 @@ pub struct Assembler {
 impl Assembler {
     pub fn new(seed: u64, losses: Arc<Losses>) -> Self {
         let random = fastrand::Rng::with_seed(seed);
-        Self { processes: BTreeMap::new(), budget: Budget::new(losses), lost_before: 0, random }
+        Self {
+            processes: BTreeMap::new(),
+            budget: Budget::new(losses),
+            interest: Interest::default(),
+            lost_before: 0,
+            random,
+        }
     }
 
     pub fn add_server(&mut self, server: Arc<Server>) {
-        self.processes.insert(server.pid, Process::new(server, self.random.fork()));
+        self.processes.insert(server.pid, Process::new(server, self.interest, self.random.fork()));
+    }
+
+    pub fn set_interest(&mut self, interest: Interest) {
+        self.interest = interest;
+        self.processes.values_mut().for_each(|process| process.interest = interest);
     }
 
     /// Says whether the plain text of a server's TLS is reported, and whether its RPC is.
@@ -118,16 +133,15 @@ impl Assembler {
 
     /// The traces that are complete. Each gets its wall times from this one moment, so a step of
     /// the clock never stretches a span.
-    pub fn tick(&mut self, tick: &Tick) -> Vec<Trace> {
+    pub fn tick(&mut self, tick: &Tick) -> impl Iterator<Item = Trace> + use<> {
         self.note_losses(tick.lost_before);
-        let mut traces = Vec::new();
+        let mut closed = Vec::new();
         for (pid, process) in &mut self.processes {
             let in_flight = tick.in_flight.iter().filter(|call| call.pid == *pid);
-            for draft in process.due(tick.now.kernel, in_flight, &mut self.budget) {
-                traces.extend(spans::traces(draft, &process.server, tick.now, &mut self.random));
-            }
+            let drafts = process.due(tick.now.kernel, in_flight, &mut self.budget);
+            closed.push(traces_of(drafts, process.server.clone(), tick.now, self.random.fork()));
         }
-        traces
+        closed.into_iter().flatten()
     }
 
     /// All the traces of a server that will not be heard from again. Unanswered requests are
@@ -136,9 +150,16 @@ impl Assembler {
         let Some(process) = self.processes.remove(&pid) else { return Vec::new() };
         let server = process.server.clone();
         let drafts = process.end(reason, now.kernel, &mut self.budget);
-        drafts
-            .into_iter()
-            .flat_map(|draft| spans::traces(draft, &server, now, &mut self.random))
-            .collect()
+        traces_of(drafts, server, now, self.random.fork()).collect()
     }
+}
+
+/// Each is made when it is asked for, so that it is still in the CPU's cache when it is encoded.
+fn traces_of(
+    drafts: Vec<Draft>,
+    server: Arc<Server>,
+    now: Moment,
+    mut random: fastrand::Rng,
+) -> impl Iterator<Item = Trace> {
+    drafts.into_iter().flat_map(move |draft| spans::traces(draft, &server, now, &mut random))
 }

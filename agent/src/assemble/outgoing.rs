@@ -1,10 +1,9 @@
 //! The requests and calls that a Go server sends. One that it sends to itself adopts the trace of
 //! serving it, on the evidence of the connection's two ports.
 
-use std::{
-    collections::{HashMap, VecDeque},
-    net::SocketAddr,
-};
+use std::{collections::VecDeque, net::SocketAddr};
+
+use foldhash::HashMap;
 
 use super::{
     budget::Budget,

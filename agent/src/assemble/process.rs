@@ -1,10 +1,8 @@
 //! The open traces of one process, and when each closes.
 
-use std::{
-    collections::{BTreeMap, HashMap, HashSet},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use foldhash::{HashMap, HashSet};
 
 use super::{
     blocks::Blocks,
@@ -15,6 +13,7 @@ use super::{
     draft::{Draft, DraftId, Group, Origin},
     drives::Drives,
     evidence::Journals,
+    interest::Interest,
     lineage::Lineage,
     outgoing::{Open, Outgoing},
     requests::Served,
@@ -34,10 +33,11 @@ const BLOCK_PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Process {
     pub server: Arc<Server>,
+    pub interest: Interest,
     pub lineage: Lineage,
     pub drives: Drives,
     pub blocks: Blocks,
-    pub drafts: BTreeMap<DraftId, Draft>,
+    pub drafts: BTreeMap<DraftId, Box<Draft>>,
     pub background: HashMap<Group, DraftId>,
     pub connections: HashMap<u32, Served>,
     pub outgoing: Outgoing,
@@ -59,25 +59,26 @@ pub struct Process {
 }
 
 impl Process {
-    pub fn new(server: Arc<Server>, random: fastrand::Rng) -> Self {
+    pub fn new(server: Arc<Server>, interest: Interest, random: fastrand::Rng) -> Self {
         Self {
+            interest,
             lineage: Lineage::default(),
             drives: Drives::new(server.profile.map(|profile| &profile.paths)),
             blocks: Blocks::default(),
             drafts: BTreeMap::new(),
-            background: HashMap::new(),
-            connections: HashMap::new(),
+            background: HashMap::default(),
+            connections: HashMap::default(),
             outgoing: Outgoing::default(),
             dialled: Dialled::default(),
-            served_calls: HashMap::new(),
+            served_calls: HashMap::default(),
             channels: Channels::default(),
-            clues: Clues::new(),
+            clues: Clues::default(),
             journals: Journals::default(),
             random,
             shares_threads: server.profile.is_some_and(|profile| profile.shares_threads),
             reads_tls: false,
             reads_rpc: false,
-            threads: HashMap::new(),
+            threads: HashMap::default(),
             domains: server.domains.clone().into(),
             drafts_made: 0,
             last_sweep: KernelTime::default(),
@@ -96,7 +97,7 @@ impl Process {
         budget.allows_draft().then(|| {
             budget.drafts += 1;
             self.drafts_made += 1;
-            self.drafts.insert(self.drafts_made, Draft::new(origin, draw, time));
+            self.drafts.insert(self.drafts_made, Draft::new(origin, draw, time).into());
             self.drafts_made
         })
     }
@@ -191,11 +192,11 @@ impl Process {
             {
                 Some(adopter) => {
                     adopter.awaited -= 1;
-                    adopter.adopted.push(draft);
+                    adopter.adopted.push(*draft);
                 }
                 None => {
                     budget.nodes -= draft.nodes();
-                    closed.push(draft);
+                    closed.extend(Some(*draft).filter(|draft| !self.interest.passes_over(draft)));
                 }
             }
         }

@@ -93,9 +93,10 @@ impl Served {
             return None;
         }
         let time = if context.branched == 0 { time } else { KernelTime(context.branched) };
-        let turn = self
-            .turns
-            .get(self.turns.partition_point(|turn| turn.since <= time).checked_sub(1)?)?;
+        let earlier = || {
+            self.turns.get(self.turns.partition_point(|turn| turn.since <= time).checked_sub(1)?)
+        };
+        let turn = self.turns.back().filter(|last| last.since <= time).or_else(earlier)?;
         turn.until.is_none_or(|until| time < until).then_some(turn.draft)
     }
 }

@@ -37,7 +37,7 @@ impl Assembler {
             let unanswered = process.connections.values().flat_map(|served| {
                 served.unanswered().map(|(id, exchange, _)| (id, exchange.start))
             });
-            let unanswered: std::collections::HashMap<_, _> = unanswered.collect();
+            let unanswered: foldhash::HashMap<_, _> = unanswered.collect();
             for (id, draft) in
                 process.drafts.iter_mut().filter(|(_, draft)| !draft.draw.is_detailed())
             {

@@ -66,7 +66,8 @@ pub fn traces(
     });
     let root = root.or_else(|| Some(call_span(*draft.rpc?, clock, SpanId::from(random.u64(1..)))));
     let root = root.map(|span| begin(&mut traces, span, trace_id(draft.draw, random)));
-    let mut places = Vec::new();
+    let mut places = Vec::with_capacity(draft.tree.len());
+    traces.iter_mut().for_each(|trace| trace.spans.reserve_exact(draft.tree.len()));
     for node in draft.tree.into_nodes() {
         let parent = if node.parent == ROOT { root } else { Some(places[node.parent - 1]) };
         let span = node_span(node, clock, SpanId::from(random.u64(1..)), parent.map(|(_, id)| id));
@@ -148,7 +149,7 @@ fn request_span(
         _ => (request.operation, TraceType::S3),
     };
 
-    let mut attributes = Attributes::default();
+    let mut attributes = Attributes(Vec::with_capacity(16));
     if let Some(table) = table {
         attributes.set_some(key::BUCKET, table.warehouse);
         attributes.set_some(key::KEY, table.subject);

@@ -1,6 +1,8 @@
 //! The spans of a trace while it grows. Long runs of one call fold into one node.
 
-use std::{collections::HashMap, rc::Rc};
+use std::{cmp::Ordering, rc::Rc};
+
+use foldhash::HashMap;
 
 use super::{errno::Failure, lineage::Scope, outgoing::Sent};
 use crate::{
@@ -18,6 +20,7 @@ use crate::{
 const SINGLE_CALLS: u32 = 16;
 /// The same for the calls of a layer, per drive.
 const SINGLE_SCOPES: u32 = 64;
+const SMALLEST_GROWTH: usize = 20;
 const MOST_NODES: usize = 10_000;
 /// Bounds the tables of scopes and open files, which folding does not.
 const MOST_REMEMBERED: usize = 16_384;
@@ -87,6 +90,8 @@ pub struct Node {
     pub count: u64,
     pub busy: u64,
     pub slowest: u64,
+    /// How many have been put right below it.
+    calls: u32,
 }
 
 /// What all the paths below a span have in common.
@@ -96,6 +101,9 @@ pub struct Object {
     pub bucket: Option<String>,
     pub key: Option<String>,
 }
+
+/// A parent, a name and a drive.
+type RunKey = (NodeId, &'static str, Option<Rc<str>>);
 
 #[derive(Default)]
 struct Run {
@@ -108,7 +116,8 @@ pub struct Tree {
     /// Node `n` is at index `n - 1`. Each parent comes before its children.
     nodes: Vec<Node>,
     scopes: HashMap<u64, NodeId>,
-    runs: HashMap<(NodeId, &'static str, Option<Rc<str>>), Run>,
+    runs: HashMap<RunKey, Run>,
+    root_calls: u32,
     /// The Storage node that opened each file.
     openers: HashMap<String, NodeId>,
 }
@@ -248,14 +257,38 @@ impl Tree {
     }
 
     fn insert(&mut self, node: Node, singles: u32) -> NodeId {
-        let run = self.runs.entry((node.parent, node.call.name, node.drive.clone())).or_default();
-        if run.length <= singles {
-            self.nodes.push(node);
-            *run = Run { length: run.length + 1, last: self.nodes.len() };
-        } else {
-            self.nodes[run.last - 1].absorb(node);
+        let parent = node.parent;
+        let calls =
+            if parent == ROOT { &mut self.root_calls } else { &mut self.nodes[parent - 1].calls };
+        *calls = calls.saturating_add(1);
+        // Most spans have too few children for any to fold, and so need no runs counted.
+        match (*calls).cmp(&SINGLE_CALLS) {
+            Ordering::Less => return self.push(node),
+            Ordering::Equal => self.count_runs_below(parent),
+            Ordering::Greater => {}
         }
+        let run = self.runs.entry(node.run()).or_default();
+        if run.length <= singles {
+            *run = Run { length: run.length + 1, last: self.nodes.len() + 1 };
+            return self.push(node);
+        }
+        self.nodes[run.last - 1].absorb(node);
         run.last
+    }
+
+    fn count_runs_below(&mut self, parent: NodeId) {
+        for child in self.nodes[parent..].iter().filter(|node| node.parent == parent) {
+            self.runs.entry(child.run()).or_default().length += 1;
+        }
+    }
+
+    /// Thousands of trees linger at once, so one grows by less than a vector would.
+    fn push(&mut self, node: Node) -> NodeId {
+        if self.nodes.len() == self.nodes.capacity() && !self.nodes.is_empty() {
+            self.nodes.reserve_exact(SMALLEST_GROWTH.max(self.nodes.len() / 2));
+        }
+        self.nodes.push(node);
+        self.nodes.len()
     }
 
     pub fn note_opened(&mut self, path: &str, by: NodeId) {
@@ -282,7 +315,12 @@ impl Node {
             count: 1,
             busy: 0,
             slowest: 0,
+            calls: 0,
         }
+    }
+
+    fn run(&self) -> RunKey {
+        (self.parent, self.call.name, self.drive.clone())
     }
 
     fn absorb(&mut self, other: Node) {

@@ -22,15 +22,30 @@ const DEEPEST_INLINING: usize = 64;
 const MOST_RUNS: usize = 20_000_000;
 const MOST_RANGES: usize = 100_000;
 const LARGEST_FUNCTION_DATA: u64 = 128 << 20;
+const STRETCH: u64 = 512;
+const FILTER_WORDS: usize = 2048;
+/// A longer range is rare enough to turn the filter off.
+const LONGEST_FILTERED: u64 = 1 << 20;
 
 #[derive(Debug, Default)]
 pub struct CodeMap {
     /// Sorted by address, each with its marks from the outermost call inwards.
     ranges: Vec<(Range<u64>, Vec<&'static Mark>)>,
+    /// A bit for each stretch of code that may be in a range, since most frames are in none.
+    filter: Vec<u64>,
+}
+
+fn bit_of(address: u64) -> (usize, u64) {
+    let stretch = address / STRETCH;
+    ((stretch / 64) as usize % FILTER_WORDS, 1 << (stretch % 64))
 }
 
 impl CodeMap {
     pub fn marks_at(&self, address: u64) -> &[&'static Mark] {
+        let (word, bit) = bit_of(address);
+        if self.filter.get(word).is_some_and(|word| word & bit == 0) {
+            return &[];
+        }
         let index = self.ranges.partition_point(|(range, _)| range.end <= address);
         self.ranges
             .get(index)
@@ -119,7 +134,20 @@ impl CodeMap {
             }
             map.push(start..end, own.into_iter().collect());
         }
+        map.make_filter();
         (map, unmatched.into_iter().collect())
+    }
+
+    fn make_filter(&mut self) {
+        if self.ranges.iter().all(|(range, _)| range.end - range.start <= LONGEST_FILTERED) {
+            self.filter = vec![0; FILTER_WORDS];
+            for (range, _) in &self.ranges {
+                for address in range.clone().step_by(STRETCH as usize).chain([range.end - 1]) {
+                    let (word, bit) = bit_of(address);
+                    self.filter[word] |= bit;
+                }
+            }
+        }
     }
 }
 

@@ -6,11 +6,13 @@ const MAGIC: u16 = 0xeb9f;
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
 const ENUM: u32 = 6;
+const FUNCTION: u32 = 12;
 /// typedef, volatile, const, restrict and type tag: other names for another type.
 const ALIASES: [u32; 5] = [8, 9, 10, 11, 18];
 const DEEPEST_NESTING: usize = 16;
 
 struct Type<'a> {
+    name: u32,
     kind: u32,
     has_bitfields: bool,
     size_or_type: u32,
@@ -54,10 +56,10 @@ impl<'a> KernelTypes<'a> {
             };
             let body = rest.get(12..12 + length)?;
             let has_bitfields = info >> 31 == 1;
-            all.types.push(Type { kind, has_bitfields, size_or_type: word(rest, 2)?, body });
+            let (name, size_or_type) = (word(rest, 0)?, word(rest, 2)?);
+            all.types.push(Type { name, kind, has_bitfields, size_or_type, body });
             if kind == STRUCT {
-                let name = all.string(word(rest, 0)?)?;
-                all.structs.entry(name).or_insert(all.types.len() as u32);
+                all.structs.entry(all.string(name)?).or_insert(all.types.len() as u32);
             }
             rest = &rest[12 + length..];
         }
@@ -108,6 +110,16 @@ impl<'a> KernelTypes<'a> {
     /// Whether any type or function has this name.
     pub fn has_name(&self, name: &str) -> bool {
         memchr::memmem::find(self.strings, format!("\0{name}\0").as_bytes()).is_some()
+    }
+
+    pub fn struct_id(&self, name: &str) -> Option<u32> {
+        self.structs.get(name.as_bytes()).copied()
+    }
+
+    pub fn function_id(&self, name: &str) -> Option<u32> {
+        let is_it =
+            |it: &Type| it.kind == FUNCTION && self.string(it.name) == Some(name.as_bytes());
+        Some(self.types.iter().position(is_it)? as u32 + 1)
     }
 
     pub fn size(&self, name: &str) -> Option<u32> {

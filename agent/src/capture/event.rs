@@ -373,14 +373,20 @@ fn file(record: &[u8]) -> Option<FileCall<'_>> {
 
 /// Joins pieces that come last first. `..` stays: past a symbolic link it cannot be undone.
 fn join_path(pieces: &[u8], cut: bool) -> String {
-    let mut path = Vec::with_capacity(pieces.len() + 1);
-    let names =
-        pieces.rsplit(|byte| *byte == 0).flat_map(|piece| piece.split(|byte| *byte == b'/'));
-    for name in names.filter(|name| !matches!(*name, b"" | b".")) {
-        if !(cut && path.is_empty()) {
-            path.push(b'/');
+    let (mut path, mut rest) = (Vec::with_capacity(pieces.len() + 1), pieces);
+    while !rest.is_empty() {
+        let split = memchr::memrchr(0, rest);
+        let (piece, mut start) = (&rest[split.map_or(0, |at| at + 1)..], 0);
+        rest = &rest[..split.unwrap_or(0)];
+        for end in memchr::memchr_iter(b'/', piece).chain([piece.len()]) {
+            let name = &piece[std::mem::replace(&mut start, end + 1)..end];
+            if !matches!(name, b"" | b".") {
+                if !(cut && path.is_empty()) {
+                    path.push(b'/');
+                }
+                path.extend_from_slice(name);
+            }
         }
-        path.extend_from_slice(name);
     }
     if path.is_empty() && !cut {
         path.push(b'/');
@@ -389,8 +395,7 @@ fn join_path(pieces: &[u8], cut: bool) -> String {
 }
 
 fn spawn(record: &[u8]) -> Option<Spawn<'_>> {
-    let (event, _) = split::<raw::SpawnEvent>(record)?;
-    let stack = record[offset_of!(raw::SpawnEvent, stack)..].get(..event.stack_length as usize)?;
+    let (event, stack) = split::<raw::SpawnEvent>(record)?;
     let stack = Stack(stack.as_chunks().0);
     Some(Spawn { parent: event.parent, child: event.child, context: event.context, stack })
 }

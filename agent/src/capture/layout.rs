@@ -76,7 +76,9 @@ pub fn settings(types: &KernelTypes, pid_namespace: u32) -> Result<Settings, Cap
         Registers {
             arguments: [0, 1, 2, 3].map(x),
             call_number: at("pt_regs.syscallno")?,
+            instruction: at("pt_regs.pc")?,
             stack_pointer: at("pt_regs.sp")?,
+            frame_pointer: x(29),
             goroutine: x(28),
             go_arguments: [0, 1, 2, 3, 4, 5, 6].map(x),
             go_argument_count: 16,
@@ -91,7 +93,9 @@ pub fn settings(types: &KernelTypes, pid_namespace: u32) -> Result<Settings, Cap
                 at("pt_regs.r10")?,
             ],
             call_number: at("pt_regs.orig_ax")?,
+            instruction: at("pt_regs.ip")?,
             stack_pointer: at("pt_regs.sp")?,
+            frame_pointer: at("pt_regs.bp")?,
             goroutine: at("pt_regs.r14")?,
             go_arguments: [
                 at("pt_regs.ax")?,
@@ -119,6 +123,7 @@ pub fn settings(types: &KernelTypes, pid_namespace: u32) -> Result<Settings, Cap
         flush_sequence: 1 << flush_bit,
         pid_namespace,
         announces_every_exec: 0,
+        cast_type: 0,
         has_tail_calls: (cfg!(target_arch = "x86_64")
             || types.has_name("bpf_jit_supports_subprog_tailcalls"))
         .into(),

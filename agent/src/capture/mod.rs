@@ -1,6 +1,7 @@
 //! Loads the kernel program, tells it which processes to watch, and reads its events.
 //! It knows nothing of protocols or traces.
 
+pub mod bell;
 mod btf;
 mod clock;
 mod error;
@@ -10,6 +11,7 @@ mod layout;
 mod multi;
 mod probes;
 mod reader;
+mod recent;
 pub mod syscalls;
 mod uprobes;
 

@@ -4,22 +4,23 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     fs::File,
     os::fd::AsRawFd,
+    panic::resume_unwind,
 };
 
 use aya::{
     Btf, Ebpf, EbpfLoader, Endianness,
     maps::{Array, HashMap, MapData, ProgramArray},
-    programs::{BtfTracePoint, Program, tp_btf::BtfTracePointLinkId},
+    programs::{BtfTracePoint, Program, ProgramError, tp_btf::BtfTracePointLinkId},
 };
 use borehole_common::{
-    maps::{GoLayout, MAX_PROCESSES, Process, TaskContext, TaskKey, wants},
+    maps::{GoLayout, MAX_PROCESSES, PID_GROUPS, Process, TaskContext, TaskKey, wants},
     policy::Policy,
     settings::Settings,
 };
 
 use super::{
     CaptureError, Plain, Reader, btf::KernelTypes, event::Pid, host, layout, program_named,
-    syscalls, take_map, uprobes::Uprobes,
+    recent::Recent, syscalls, take_map, uprobes::Uprobes,
 };
 use crate::{binary::Sites, discover::Found};
 
@@ -44,6 +45,32 @@ fn is_of_uring(program: &str) -> bool {
     program.starts_with("io_uring")
 }
 
+/// Loads the tracepoints' programs side by side, since the verifier takes most of the time to start.
+fn verify(
+    object: &mut Ebpf,
+    submission: Option<&'static str>,
+    btf: &Btf,
+) -> Vec<(String, Result<(), CaptureError>)> {
+    std::thread::scope(|scope| {
+        let mut loads = Vec::new();
+        for (name, program) in object.programs_mut() {
+            let Program::BtfTracePoint(program) = program else { continue };
+            let tracepoint = match (name, submission) {
+                ("sys_exit_continued", _) => "sys_exit",
+                (URING_SUBMISSION, Some(submission)) => submission,
+                (_, None) if is_of_uring(name) => continue,
+                _ => name,
+            };
+            let refused = move |error: ProgramError| {
+                CaptureError::from_kernel(&format!("load {name}"), &error)
+            };
+            loads.push((name, scope.spawn(move || program.load(tracepoint, btf).map_err(refused))));
+        }
+        let ended = loads.into_iter().map(|(name, load)| (name.to_owned(), load.join()));
+        ended.map(|(name, it)| (name, it.unwrap_or_else(|panic| resume_unwind(panic)))).collect()
+    })
+}
+
 /// How far down to look. Each level includes those before it, and costs the server more.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Depth {
@@ -58,6 +85,7 @@ pub struct Probes {
     layouts: HashMap<MapData, Pid, Plain<GoLayout>>,
     depth: Depth,
     processes: HashMap<MapData, Pid, Plain<Process>>,
+    groups: Array<MapData, u32>,
     tasks: HashMap<MapData, Plain<TaskKey>, Plain<TaskContext>>,
     spared: HashMap<MapData, u32, u8>,
     policy: Array<MapData, Plain<Policy>>,
@@ -66,6 +94,8 @@ pub struct Probes {
     /// The kernel empties it once it is closed.
     continuation: ProgramArray<MapData>,
     pub traces_uring: bool,
+    /// Whether it has the instructions of recent kernels.
+    pub is_fast: bool,
 }
 
 impl Probes {
@@ -76,21 +106,49 @@ impl Probes {
         let bytes = host::read_btf()?;
         let unreadable = || CaptureError::OldKernel("its BTF cannot be parsed".into());
         let types = KernelTypes::parse(&bytes).ok_or_else(unreadable)?;
-        let settings = Plain(Settings {
+        // The loader parses the kernel's types too, and keeps them to itself.
+        let (loader, btf) = std::thread::scope(|scope| {
+            let parsing = scope.spawn(|| Btf::parse(&bytes, Endianness::default()).ok());
+            (EbpfLoader::new(), parsing.join().ok().flatten())
+        });
+        let btf = btf.ok_or_else(unreadable)?;
+        let settings = Settings {
             announces_every_exec: searches.into(),
             ..layout::settings(&types, host::pid_namespace()?)?
+        };
+        let mut loader = Some(loader);
+        let mut load = |object: &[u8], cast_type| {
+            let settings = Settings { cast_type, ..settings };
+            Self::load_object(loader.take().unwrap_or_default(), object, settings, &types, &btf)
+        };
+        let faster = Recent::find(&types).and_then(|recent| {
+            let loaded = load(bytemuck::cast_slice(&recent.fill_in(OBJECT)), recent.cast_type);
+            loaded.inspect_err(|error| log::debug!("the faster probes were refused: {error}")).ok()
         });
-        let btf = Btf::parse(&bytes, Endianness::default()).map_err(|_| unreadable())?;
-        let mut program = EbpfLoader::new()
+        let (mut probes, reader) = faster.map_or_else(|| load(OBJECT, 0), Ok)?;
+        probes.set_depth(depth)?;
+        Ok((probes, reader))
+    }
+
+    fn load_object(
+        loader: EbpfLoader,
+        object: &[u8],
+        settings: Settings,
+        types: &KernelTypes,
+        btf: &Btf,
+    ) -> Result<(Self, Reader), CaptureError> {
+        let mut program = { loader }
             .btf(None)
-            .override_global("SETTINGS", &settings, true)
+            .override_global("SETTINGS", &Plain(settings), true)
             .override_global("CALL_SHAPES", &Plain(syscalls::shapes()), true)
-            .load(OBJECT)
+            .load(object)
             .map_err(|error| CaptureError::from_kernel("create BPF maps", &error))?;
-        let uprobes = Uprobes::load(OBJECT, &mut program)?;
-        let reader = Reader::new(&mut program, layout::preflush_mask(&types));
+        let uprobes = Uprobes::load(object, &mut program)?;
+        let reader = Reader::new(&mut program, layout::preflush_mask(types))
+            .map_err(|error| CaptureError::from_kernel("wait for events", &error))?;
         let mut probes = Self {
             processes: take_map(&mut program, "PROCESSES"),
+            groups: take_map(&mut program, "SELECTED_GROUPS"),
             layouts: take_map(&mut program, "GO_LAYOUTS"),
             tasks: take_map(&mut program, "TASKS"),
             spared: take_map(&mut program, "SPARED"),
@@ -99,32 +157,25 @@ impl Probes {
             traces_uring: false,
             attached: BTreeMap::new(),
             program,
-            depth,
+            depth: Depth::Sockets,
+            is_fast: settings.cast_type != 0,
             watched: BTreeSet::new(),
             uprobes,
         };
-        let mut load = |name: &str, tracepoint: &str| {
-            let loaded = probes.named::<BtfTracePoint>(name).load(tracepoint, &btf);
-            loaded.map_err(|error| CaptureError::from_kernel(&format!("load {name}"), &error))
-        };
-        let (of_uring, others): (Vec<_>, Vec<_>) =
-            TRACEPOINTS.map(|(name, _)| name).into_iter().partition(|name| is_of_uring(name));
-        others.into_iter().try_for_each(|name| load(name, name))?;
-        load("sys_exit_continued", "sys_exit")?;
+        let submission = layout::uring_submission(types);
+        let mut verdicts = verify(&mut probes.program, submission, btf);
         // Few servers need it, so a kernel that refuses it costs only that.
-        let uring = layout::uring_submission(&types).map(|submission| {
-            let tracepoint = |name| if name == URING_SUBMISSION { submission } else { name };
-            let loaded = of_uring.into_iter().try_for_each(|name| load(name, tracepoint(name)));
-            loaded.inspect_err(|error| log::warn!("io_uring cannot be traced: {error}"))
-        });
-        probes.traces_uring = matches!(uring, Some(Ok(())));
+        let uring: Vec<_> = verdicts.extract_if(.., |(name, _)| is_of_uring(name)).collect();
+        verdicts.into_iter().try_for_each(|(_, verdict)| verdict)?;
+        let uring = uring.into_iter().try_for_each(|(_, verdict)| verdict);
+        let uring = uring.inspect_err(|error| log::warn!("io_uring cannot be traced: {error}"));
+        probes.traces_uring = submission.is_some() && uring.is_ok();
         let refused = |error: &(dyn std::error::Error + 'static)| {
             CaptureError::from_kernel("chain two programs", error)
         };
         let continued = program_named::<BtfTracePoint>(&mut probes.program, "sys_exit_continued");
         let continued = continued.fd().map_err(|error| refused(&error))?;
         probes.continuation.set(0, continued, 0).map_err(|error| refused(&error))?;
-        probes.set_depth(depth)?;
         Ok((probes, reader))
     }
 
@@ -215,7 +266,14 @@ impl Probes {
         }
         self.processes.insert(server.pid, Plain(process), 0).map_err(full)?;
         self.watched.insert(server.pid);
+        self.update_group(server.pid);
         Ok(())
+    }
+
+    fn update_group(&mut self, pid: Pid) {
+        let has_any = self.watched.iter().any(|other| other % PID_GROUPS == pid % PID_GROUPS);
+        // The index is in range, and an array needs no memory for it.
+        let _ = self.groups.set(pid % PID_GROUPS, u32::from(has_any), 0);
     }
 
     /// Puts a set of probes in a process's code, unless it has the set with this number.
@@ -249,6 +307,7 @@ impl Probes {
         self.uprobes.detach(|owner, _| owner == pid);
         let _ = self.layouts.remove(&pid);
         self.watched.remove(&pid);
+        self.update_group(pid);
         let keys = self.tasks.keys().flatten().take(1 << 20);
         for key in keys.filter(|key| key.0.pid == u64::from(pid)).collect::<Vec<_>>() {
             let _ = self.tasks.remove(&key);

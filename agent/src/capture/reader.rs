@@ -1,6 +1,11 @@
 //! Drains the kernel program's ring, and makes the ticks that go between events.
 
-use std::time::Duration;
+use std::{
+    io,
+    mem::MaybeUninit,
+    os::fd::{AsFd, OwnedFd},
+    time::Duration,
+};
 
 use aya::{
     Ebpf,
@@ -8,16 +13,16 @@ use aya::{
 };
 use aya_log::EbpfLogger;
 use borehole_common::{
-    maps::{Call, RING_BYTES, loss},
+    maps::{Call, RING_BYTES, WAKE_BYTES, loss},
     policy::{self, Totals},
 };
 use rustix::{
-    event::{PollFd, PollFlags, Timespec, poll},
+    event::{Timespec, epoll},
     process::{getpriority_process, setpriority_process},
 };
 
 use super::{
-    KernelTime, Plain,
+    KernelTime, Plain, bell,
     clock::Clock,
     event::{self, Draw, Event, Pid, Tick, Total, TotalOf, UnfinishedCall},
     syscalls, take_map,
@@ -37,6 +42,8 @@ const KERNEL_COUNTERS: [(u32, Loss); loss::COUNT as usize] = [
 pub struct Reader {
     ring: RingBuf<MapData>,
     execs: RingBuf<MapData>,
+    /// Readable after a wake-up from either ring. A ring itself is so with anything in it.
+    wake_ups: OwnedFd,
     counters: Array<MapData, u64>,
     counted: [u64; loss::COUNT as usize],
     calls: HashMap<MapData, u32, Plain<Call>>,
@@ -44,15 +51,23 @@ pub struct Reader {
     logger: Option<EbpfLogger<&'static dyn log::Log>>,
     clock: Clock,
     preflush_mask: u32,
-    /// The last drain found the ring filling.
+    /// The last drain found the ring filling, so the kernel may not wake the agent again.
     is_behind: bool,
 }
 
 impl Reader {
-    pub(super) fn new(program: &mut Ebpf, preflush_mask: u32) -> Self {
-        Self {
-            ring: take_map(program, "EVENTS"),
-            execs: take_map(program, "EXECS"),
+    pub(super) fn new(program: &mut Ebpf, preflush_mask: u32) -> io::Result<Self> {
+        let [ring, execs]: [RingBuf<_>; 2] =
+            ["EVENTS", "EXECS"].map(|name| take_map(program, name));
+        let wake_ups = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        for ring in [&ring, &execs] {
+            let on_edges = epoll::EventFlags::IN | epoll::EventFlags::ET;
+            epoll::add(&wake_ups, ring, epoll::EventData::new_u64(0), on_edges)?;
+        }
+        Ok(Self {
+            ring,
+            execs,
+            wake_ups,
             counters: take_map(program, "LOSSES"),
             counted: Default::default(),
             calls: take_map(program, "CALLS"),
@@ -61,7 +76,7 @@ impl Reader {
             clock: Clock::new(),
             preflush_mask,
             is_behind: false,
-        }
+        })
     }
 
     /// What the kernel has added up for the request with this draw.
@@ -92,19 +107,13 @@ impl Reader {
         Some([read(&totals.by_call, &call), read(&totals.by_device, &device)].concat())
     }
 
-    /// Sleeps until the ring is filling up or a program starts, or for `longest`.
+    /// Sleeps until the ring is filling up, a program starts or the bell rings, or for `longest`.
     pub fn wait(&self, longest: Duration) {
-        if self.is_behind {
-            return;
+        if !self.is_behind {
+            bell::sleep(longest, Some(self.wake_ups.as_fd()));
+            let mut taken = [MaybeUninit::uninit(); 2];
+            let _ = epoll::wait(&self.wake_ups, &mut taken, Some(&Timespec::default()));
         }
-        // A ring with anything in it counts as readable, which would turn this into a busy loop.
-        let nap = longest.min(Duration::from_millis(10));
-        std::thread::sleep(nap);
-        let timeout = Timespec::try_from(longest - nap).unwrap_or_default();
-        let _ = poll(
-            &mut [&self.ring, &self.execs].map(|ring| PollFd::new(ring, PollFlags::IN)),
-            Some(&timeout),
-        );
     }
 
     /// Lets the calling thread run ahead of others, unless the user has set its priority. RPC fills
@@ -149,7 +158,7 @@ impl Reader {
                 None => losses.add(Loss::MalformedEvent, 1),
             }
         }
-        self.is_behind = budget < RING_BYTES as usize / 8 * 7;
+        self.is_behind = budget < (RING_BYTES - WAKE_BYTES / 2) as usize;
         if let Some(logger) = &mut self.logger {
             logger.flush();
         }

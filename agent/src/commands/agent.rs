@@ -11,14 +11,14 @@ use anyhow::Result;
 use super::{
     arguments::Capture,
     joining::Joining,
-    pipeline::{Pipeline, Yield},
+    pipeline::{IDLE_TICK, Pipeline, TICK, Yield},
     scanner::Scanner,
     taps::Tapped,
     targets::Targets,
     throttle::Throttle,
 };
 use crate::{
-    capture::{Clock, event::Pid},
+    capture::{Clock, bell, event::Pid},
     config::Target,
     control::{Answer, ServerStatus, Status},
     discover::{Discovery, Found},
@@ -30,7 +30,7 @@ use crate::{
 
 /// How long the probes stay after the last target is turned off, for the requests in flight.
 const GRACE: Duration = Duration::from_millis(600);
-const IDLE_STEP: Duration = Duration::from_millis(100);
+const TRIM_PERIOD: Duration = Duration::from_secs(10);
 
 /// What the settings' manager asks of the loop.
 pub enum Order {
@@ -52,6 +52,7 @@ pub struct Agent {
     pub joining: Joining,
     throttle: Option<Throttle>,
     changed: Instant,
+    last_trim: Instant,
     events: u64,
     clock: Clock,
     pub losses: Arc<Losses>,
@@ -76,6 +77,7 @@ impl Agent {
             joining: Joining::new(mesh, losses.clone(), clock.now().kernel),
             throttle: capture.max_cpu.map(Throttle::new),
             changed: Instant::now(),
+            last_trim: Instant::now(),
             events: 0,
             clock,
             losses,
@@ -152,6 +154,7 @@ impl Agent {
             .pipeline
             .as_mut()
             .is_none_or(|pipeline| pipeline.add(&found, self.servers.values()));
+        self.trim_memory();
         self.throttle.iter_mut().for_each(Throttle::restart);
         if is_there {
             self.servers.insert(pid, found);
@@ -161,14 +164,19 @@ impl Agent {
         is_there
     }
 
-    pub fn step(&mut self) -> Result<()> {
+    /// Waits for no more than `longest`.
+    pub fn step(&mut self, longest: Duration) -> Result<()> {
+        let longest = longest.min(if self.joining.mesh.is_some() { TICK } else { IDLE_TICK });
         if self.pipeline.is_none() {
-            std::thread::sleep(IDLE_STEP);
+            bell::sleep(longest, None);
         }
         let Yield { traces, mut departed, started, events } =
-            self.pipeline.as_mut().map(Pipeline::step).unwrap_or_default();
+            self.pipeline.as_mut().map(|pipeline| pipeline.step(longest)).unwrap_or_default();
         self.events += events;
-        self.send(traces);
+        self.send(traces.into_iter().flatten());
+        if self.last_trim.elapsed() >= TRIM_PERIOD {
+            self.trim_memory();
+        }
         let asked = self.configured.iter().chain(self.tapped.iter().map(|it| &it.target));
         if self.throttle.as_mut().is_some_and(|throttle| throttle.adjust(asked)) {
             self.reapply()?;
@@ -197,7 +205,13 @@ impl Agent {
         Ok(())
     }
 
-    fn send(&mut self, traces: Vec<Trace>) {
+    /// The allocator would hold on to what a burst, or the reading of a program, has freed.
+    fn trim_memory(&mut self) {
+        mimalloc::collect(true);
+        self.last_trim = Instant::now();
+    }
+
+    fn send(&mut self, traces: impl IntoIterator<Item = Trace>) {
         let now = self.clock.now().kernel;
         self.joining.step(traces, self.pipeline.as_ref(), &mut self.targets, now);
     }

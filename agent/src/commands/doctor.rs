@@ -51,7 +51,12 @@ pub fn run(selectors: Selectors, links: &[Link]) -> ExitCode {
             let verified = probes
                 .verified_instructions()
                 .map(|count| format!(" (at most {count} instructions verified)"));
-            format!("{kernel} accepts the probes{}", verified.unwrap_or_default())
+            let form = if probes.is_fast {
+                ""
+            } else {
+                ", in their slower form; the faster needs Linux 6.9"
+            };
+            format!("{kernel} accepts the probes{}{form}", verified.unwrap_or_default())
         });
         if probes.as_ref().is_some_and(|(probes, _)| !probes.traces_uring) {
             report.line(

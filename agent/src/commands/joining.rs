@@ -46,7 +46,7 @@ impl Joining {
 
     pub fn step(
         &mut self,
-        traces: Vec<Trace>,
+        traces: impl IntoIterator<Item = Trace>,
         pipeline: Option<&Pipeline>,
         targets: &mut Targets,
         now: KernelTime,
@@ -59,7 +59,10 @@ impl Joining {
             self.joiner.hear(notice, skew, now);
         }
         let trusts_callers = targets.trust_callers();
-        traces.into_iter().for_each(|trace| self.joiner.offer(trace, trusts_callers, now));
+        for trace in traces {
+            self.joiner.offer(trace, trusts_callers, now);
+            self.judge(targets, now);
+        }
         if now.since(self.last_reminder) >= REMINDER_PERIOD {
             self.remind(pipeline, now);
         }
@@ -109,8 +112,9 @@ impl Joining {
             if self.joiner.reach == Reach::Peers {
                 self.link_the_unreachable(&mut ready);
             }
-            let (verdicts, fate) = targets.judge(&ready);
-            fate.into_iter().for_each(|fate| self.joiner.settle(ready.linked_as, fate, now));
+            let linked_as = ready.linked_as;
+            let (verdicts, fate) = targets.judge(ready);
+            fate.into_iter().for_each(|fate| self.joiner.settle(linked_as, fate, now));
             for (Hop { key, callee }, verdict) in verdicts {
                 if self.joiner.reach != Reach::Nobody {
                     self.tell(callee, Notice::Decided(key, verdict), now);

@@ -18,7 +18,9 @@ use crate::{
     peer::Answerer,
 };
 
-const POLL_PERIOD: Duration = Duration::from_millis(200);
+/// Between looks at the files, and after one that found them changed. Together they are under a second.
+const POLL_PERIOD: Duration = Duration::from_millis(600);
+const SETTLING: Duration = Duration::from_millis(200);
 
 pub struct Manager {
     sources: Sources,
@@ -86,7 +88,8 @@ impl Manager {
         std::thread::spawn(move || {
             let _keeps_the_channel_open = own;
             loop {
-                match requests.recv_timeout(POLL_PERIOD) {
+                let is_changing = self.last_seen != self.last_tried;
+                match requests.recv_timeout(if is_changing { SETTLING } else { POLL_PERIOD }) {
                     Ok((request, reply)) => {
                         _ = reply.send(
                             self.answer(request, &orders)
@@ -215,5 +218,6 @@ const STOPPING: &str = "the agent is stopping";
 fn round_trip<M, R>(to: &Sender<M>, message: impl FnOnce(Sender<R>) -> M) -> Option<R> {
     let (reply, replied) = mpsc::channel();
     to.send(message(reply)).ok()?;
+    crate::capture::bell::ring();
     replied.recv().ok()
 }

@@ -9,7 +9,7 @@ use std::{
 use borehole_common::policy::Policy;
 
 use crate::{
-    assemble::Assembler,
+    assemble::{Assembler, Interest},
     binary::{BinaryError, Purpose},
     capture::{CaptureError, Depth, KernelTime, Probes, Reader, event::Pid},
     discover::{Found, Server},
@@ -22,7 +22,9 @@ use crate::{
     trace_type::{TraceType, TypeSet},
 };
 
-const TICK: Duration = Duration::from_millis(100);
+pub const TICK: Duration = Duration::from_millis(100);
+/// Events wait in the ring for this long while nothing is open. Their traces would linger for most of it.
+pub const IDLE_TICK: Duration = Duration::from_millis(800);
 /// For this long after a program has started, steps are short: it may be a server.
 const ALERT: Duration = Duration::from_millis(500);
 
@@ -30,8 +32,7 @@ const ALERT: Duration = Duration::from_millis(500);
 pub struct Needs {
     pub types: TypeSet,
     pub policy: Policy,
-    /// The shortest time after which a request counts as slow.
-    pub slow: Option<Duration>,
+    pub interest: Interest,
     /// In rising order.
     pub stuck_after: Vec<Duration>,
 }
@@ -75,7 +76,7 @@ pub struct Pipeline {
 /// What one step brought.
 #[derive(Default)]
 pub struct Yield {
-    pub traces: Vec<Trace>,
+    pub traces: Option<Box<dyn Iterator<Item = Trace>>>,
     pub departed: Vec<Pid>,
     /// Processes that have started a program.
     pub started: Vec<Pid>,
@@ -139,6 +140,7 @@ impl Pipeline {
         };
         let hop_path = if reach == Reach::Nobody { 0 } else { u64::from_le_bytes(STORAGE_PATH) };
         self.probes.set_policy(Policy { hop_path, ..self.needs.policy })?;
+        self.assembler.set_interest(Interest { hops: hop_path != 0, ..self.needs.interest });
         if std::mem::replace(&mut self.reach, reach) != reach || types_differ {
             self.probes.set_depth(self.needs.depth())?;
             // One that has just left must not be put back.
@@ -235,9 +237,23 @@ impl Pipeline {
         watched.is_ok()
     }
 
-    /// Waits a little, and takes in what has happened.
-    pub fn step(&mut self) -> Yield {
-        self.reader.wait(if self.last_start.elapsed() < ALERT { TICK / 10 } else { TICK });
+    fn pause(&self) -> Duration {
+        // The kernel has to hear soon which connections of RPC need no copy.
+        let reads_rpc = self.needs.types.contains(TraceType::Rpc)
+            && self.assembler.servers().any(|server| server.speaks_rpc);
+        let is_busy = self.assembler.has_open_traces();
+        match self.last_start.elapsed() < ALERT || (reads_rpc && is_busy) {
+            true => TICK / 10,
+            false if is_busy || reads_rpc || self.reach != Reach::Nobody => {
+                TICK.saturating_sub(self.last_tick.elapsed())
+            }
+            false => IDLE_TICK,
+        }
+    }
+
+    /// Waits for no more than `longest`, and takes in what has happened.
+    pub fn step(&mut self, longest: Duration) -> Yield {
+        self.reader.wait(self.pause().min(longest));
         let started = self.reader.started();
         if !started.is_empty() {
             self.last_start = Instant::now();
@@ -245,7 +261,7 @@ impl Pipeline {
         let ticks = self.last_tick.elapsed() >= TICK || started.iter().any(|pid| self.traces(*pid));
         // Asked before the ring is drained, so that a server's last events are not missed.
         let departed = if ticks { self.probes.departed() } else { Vec::new() };
-        let sweep = ticks && self.assembler.has_open_traces();
+        let sweep = ticks && self.assembler.has_open_traces() && self.needs.depth() >= Depth::Files;
         let mut events = 0;
         let tick = self.reader.drain(sweep, &self.losses, |event| {
             events += 1;
@@ -258,17 +274,18 @@ impl Pipeline {
             return Yield { events, started, ..Yield::default() };
         }
         self.last_tick = Instant::now();
-        if let Some(slow) = self.needs.slow {
+        if let Some(slow) = self.needs.interest.slow {
             self.assembler.fetch_totals(slow, tick.now.kernel, |draw| self.reader.totals(draw));
         }
-        let mut traces = self.assembler.stuck(&tick, &self.needs.stuck_after);
-        traces.extend(self.assembler.tick(&tick));
+        let stuck = self.assembler.stuck(&tick, &self.needs.stuck_after);
+        let (due, mut last) = (self.assembler.tick(&tick), Vec::new());
         for pid in &departed {
             self.probes.forget(*pid);
-            traces.extend(self.assembler.remove_server(*pid, "server_exited", tick.now));
+            last.extend(self.assembler.remove_server(*pid, "server_exited", tick.now));
             log::info!("process {pid} has exited or restarted");
         }
-        Yield { traces, departed, started, events }
+        let traces = stuck.into_iter().chain(due).chain(last);
+        Yield { traces: Some(Box::new(traces)), departed, started, events }
     }
 
     /// Brings the loss counters up to date with one that is costly to read.
@@ -284,10 +301,10 @@ impl Pipeline {
         let Self { probes, mut reader, mut assembler, losses, needs, .. } = self;
         drop(probes);
         let tick = reader.drain(false, &losses, |event| assembler.feed(event));
-        if let Some(slow) = needs.slow {
+        if let Some(slow) = needs.interest.slow {
             assembler.fetch_totals(slow, tick.now.kernel, |draw| reader.totals(draw));
         }
-        let mut traces = assembler.tick(&tick);
+        let mut traces: Vec<_> = assembler.tick(&tick).collect();
         for pid in assembler.servers().map(|server| server.pid).collect::<Vec<_>>() {
             traces.extend(assembler.remove_server(pid, reason, tick.now));
         }

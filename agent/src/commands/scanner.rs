@@ -6,15 +6,13 @@ use std::{
         atomic::{AtomicBool, Ordering::Relaxed},
         mpsc::{self, Receiver, RecvTimeoutError, Sender},
     },
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use crate::{
-    capture::event::Pid,
-    discover::{Discovery, Found},
+    capture::{bell, event::Pid},
+    discover::{Discovery, Found, SCAN_PERIOD},
 };
-
-const SCAN_PERIOD: Duration = Duration::from_millis(200);
 
 pub enum News {
     Found(Found),
@@ -48,17 +46,21 @@ impl Scanner {
             loop {
                 let hint = hinted.recv_timeout(next_scan.saturating_duration_since(Instant::now()));
                 has_hint.fetch_and(!matches!(hint, Ok(Hint::Started(_))), Relaxed);
+                let soon = Instant::now() + SCAN_PERIOD;
                 let found = match hint {
                     Ok(Hint::Departed(pid)) => {
                         discovery.forget(pid);
+                        next_scan = next_scan.min(soon);
                         continue;
                     }
                     Ok(Hint::Started(pids)) if Instant::now() < next_scan => {
+                        next_scan = next_scan.min(soon);
                         discovery.scan_among(&pids.into_iter().collect())
                     }
                     Ok(_) | Err(RecvTimeoutError::Timeout) => {
-                        next_scan = Instant::now() + SCAN_PERIOD;
-                        discovery.scan()
+                        let found = discovery.scan();
+                        next_scan = Instant::now() + discovery.pause();
+                        found
                     }
                     Err(RecvTimeoutError::Disconnected) => return,
                 };
@@ -68,7 +70,7 @@ impl Scanner {
                     .map(News::Found)
                     .chain(first.take())
                     .chain(exhausted)
-                    .any(|news| tell.send(news).is_err())
+                    .any(|news| tell.send(news).map(|()| bell::ring()).is_err())
                 {
                     return;
                 }

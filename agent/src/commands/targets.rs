@@ -2,6 +2,7 @@
 //! it began, so a change loses nothing in flight. It is delivered and redacted by the newest.
 
 use std::{
+    borrow::Cow,
     collections::{BTreeMap, VecDeque},
     sync::Arc,
     time::{Duration, Instant},
@@ -12,12 +13,12 @@ use crate::{
     capture::KernelTime,
     config::Target,
     control::TargetStatus,
-    export::{self, Outlet, Recorder, Redirect, Tapper, terminal},
+    export::{self, Outbox, Recorder, Redirect, Tapper, terminal},
     hop::Hop,
     join::{Fate, Ready, TargetId, Verdict},
     loss::{Loss, Losses},
-    sample::{Allowance, Choice, Redaction, Selection, kernel_policy},
-    span::{Span, SpanKind, Trace},
+    sample::{Allowance, Choice, Redaction, Selection, interest, kernel_policy},
+    span::{Span, SpanKind},
     trace_type::TypeSet,
 };
 
@@ -39,14 +40,12 @@ struct Era {
 }
 
 struct Sink {
-    outlet: Outlet,
+    outbox: Outbox,
     redirect: Option<Redirect>,
     redaction: Redaction,
     allowance: Allowance,
     losses: Arc<Losses>,
     last_wanted: Instant,
-    /// Since the last flush.
-    chosen: Vec<Trace>,
 }
 
 pub struct Targets {
@@ -83,7 +82,7 @@ impl Targets {
 
     /// Whether standard output, as the only destination, has been closed.
     pub fn is_broken(&self) -> bool {
-        self.sinks.values().any(|sink| sink.redirect.is_none() && sink.outlet.is_broken())
+        self.sinks.values().any(|sink| sink.outbox.is_broken())
     }
 
     /// What `next`, and the traces in flight, need of the kernel. Without `next`, what is in force.
@@ -103,7 +102,7 @@ impl Targets {
         Needs {
             types: all().fold(TypeSet::NONE, |types, selection| types.union(selection.types)),
             policy: kernel_policy(&current, &earlier, self.salt),
-            slow: all().filter_map(|selection| selection.slow_threshold()).min(),
+            interest: interest(&all().copied().collect::<Vec<_>>()),
             stuck_after,
         }
     }
@@ -113,28 +112,27 @@ impl Targets {
         for target in &targets {
             if target.enabled && !self.sinks.contains_key(&target.name) {
                 let losses = Arc::new(Losses::part_of(self.losses.clone()));
-                let (outlet, redirect) = match &target.link {
+                let (outbox, redirect) = match &target.link {
                     Some(link) => export::start(link.clone(), losses.clone())
-                        .map(|(outlet, redirect)| (outlet, Some(redirect)))?,
+                        .map(|(outbox, redirect)| (outbox, Some(redirect)))?,
                     None if let Some(tapper) = self.tapper.take() => {
-                        (tapper.start(losses.clone()), None)
+                        (tapper.start(losses.clone()).into(), None)
                     }
                     None => match self.recorder.take() {
-                        Some(recorder) => (recorder.start(losses.clone()), None),
-                        None => (terminal::start(losses.clone()), None),
+                        Some(recorder) => (recorder.start(losses.clone()).into(), None),
+                        None => (terminal::start(losses.clone()).into(), None),
                     },
                 };
                 let (redaction, allowance) = Default::default();
                 self.sinks.insert(
                     target.name.clone(),
                     Sink {
-                        outlet,
+                        outbox,
                         redirect,
                         redaction,
                         allowance,
                         losses,
                         last_wanted: Instant::now(),
-                        chosen: Vec::new(),
                     },
                 );
             }
@@ -165,7 +163,7 @@ impl Targets {
 
     /// Gives each target its copy. Returns what the callees have to hear, and what became of the
     /// root if shared work links to it.
-    pub fn judge(&mut self, ready: &Ready) -> (Vec<(Hop, Verdict)>, Option<Fate>) {
+    pub fn judge(&mut self, ready: Ready) -> (Vec<(Hop, Verdict)>, Option<Fate>) {
         let (trace, root) = (&ready.trace, &ready.trace.spans[0]);
         let era = self.eras.partition_point(|era| era.since <= trace.origin.began);
         let Some(era) = self.eras.get(era.saturating_sub(1)) else { return Default::default() };
@@ -176,10 +174,13 @@ impl Targets {
         let mut verdicts: Vec<_> = trace.calls().map(blank).collect();
         let is_linked_to = root.kind == SpanKind::Server && !root.links.is_empty();
         let mut fate = is_linked_to.then(|| Fate { span: root.id, traces: Vec::new() });
-        for ((name, selection), id) in era.selections.iter().zip(era.ids.iter().copied()) {
-            let Some(sink) = self.sinks.get_mut(name) else { continue };
-            let choice =
-                selection.select(trace, ready.ruling(id), &mut sink.allowance, &sink.losses);
+        let rulings: Vec<_> = era.ids.iter().map(|id| (*id, ready.ruling(*id))).collect();
+        let (mut trace, last) = (Some(ready.trace), era.ids.last().copied());
+        for ((name, selection), (id, ruling)) in era.selections.iter().zip(rulings) {
+            let owned = trace.take_if(|_| Some(id) == last).map(Cow::Owned);
+            let lent = owned.or(trace.as_ref().map(Cow::Borrowed));
+            let Some((sink, lent)) = self.sinks.get_mut(name).zip(lent) else { continue };
+            let choice = selection.select(lent, ruling, &mut sink.allowance, &sink.losses);
             let Some(Choice { copy, root, callees }) = choice else { continue };
             for ((_, verdict), adoption) in verdicts.iter_mut().zip(callees) {
                 verdict.adoptions.push((id, adoption));
@@ -187,15 +188,16 @@ impl Targets {
             if let Some(fate) = fate.as_mut().filter(|_| root.is_sampled) {
                 fate.traces.push((id, root.trace));
             }
-            if let Some(copy) = copy {
-                sink.redaction.apply(sink.chosen.push_mut(copy));
+            if let Some(mut copy) = copy {
+                sink.redaction.apply(&mut copy);
+                sink.outbox.add(copy);
             }
         }
         (verdicts, fate)
     }
 
     pub fn flush(&mut self) {
-        self.sinks.values_mut().for_each(|sink| sink.outlet.send(std::mem::take(&mut sink.chosen)));
+        self.sinks.values_mut().for_each(|sink| sink.outbox.flush());
     }
 
     /// Forgets the settings that no open trace began under, and the sinks that only those had.
@@ -217,11 +219,11 @@ impl Targets {
             }
             sink.last_wanted.elapsed() > if is_tap { LAST_CALL } else { LONGEST_FLUSH }
         };
-        for (name, Sink { outlet, .. }) in self.sinks.extract_if(.., is_over) {
+        for (name, Sink { outbox, .. }) in self.sinks.extract_if(.., is_over) {
             if name.starts_with(taps::PREFIX) {
-                std::thread::spawn(|| outlet.finish(Instant::now() + LONGEST_FLUSH));
+                std::thread::spawn(|| outbox.finish(Instant::now() + LONGEST_FLUSH));
             } else {
-                self.delivered += outlet.finish(Instant::now());
+                self.delivered += outbox.finish(Instant::now());
             }
         }
         self.eras.len() != before
@@ -230,7 +232,7 @@ impl Targets {
     pub fn status(&self) -> Vec<TargetStatus> {
         let status = |target: &Target| {
             let sink = self.sinks.get(&target.name);
-            let progress = sink.map(|sink| sink.outlet.progress()).unwrap_or_default();
+            let progress = sink.map(|sink| sink.outbox.progress()).unwrap_or_default();
             TargetStatus {
                 name: target.name.clone(),
                 enabled: target.enabled,
@@ -252,6 +254,6 @@ impl Targets {
     pub fn finish(self) -> u64 {
         let deadline = Instant::now() + LONGEST_FLUSH;
         self.delivered
-            + self.sinks.into_values().map(|sink| sink.outlet.finish(deadline)).sum::<u64>()
+            + self.sinks.into_values().map(|sink| sink.outbox.finish(deadline)).sum::<u64>()
     }
 }

@@ -26,6 +26,8 @@ use crate::{
 
 /// A new process may still exec or start listening, so it is looked at on every scan for this long.
 const YOUTH: Duration = Duration::from_secs(10);
+pub const SCAN_PERIOD: Duration = Duration::from_millis(200);
+const CALM_SCAN_PERIOD: Duration = Duration::from_secs(1);
 const FULL_SCAN_PERIOD: Duration = Duration::from_secs(5);
 const MOST_CACHED_PROGRAMS: usize = 64;
 const JVMS: [&str; 2] = ["java", "jsvc"];
@@ -160,6 +162,18 @@ impl Discovery {
         self.reported.remove(&pid);
         self.without_tls.remove(&pid);
         self.first_seen.insert(pid, Instant::now());
+    }
+
+    /// How long the next scan can wait. The kernel tells of a program that starts, and of a server that ends.
+    pub fn pause(&self) -> Duration {
+        let mut ages =
+            self.first_seen.values().chain(self.without_tls.values()).map(Instant::elapsed);
+        let is_awaited = self.named.keys().any(|pid| !self.reported.contains(pid));
+        match is_awaited || ages.any(|age| age < YOUTH) {
+            true => SCAN_PERIOD,
+            false if self.selectors.searches() => CALM_SCAN_PERIOD,
+            false => FULL_SCAN_PERIOD,
+        }
     }
 
     /// Whether only pids were asked for, and all of them are gone.

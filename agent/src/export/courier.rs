@@ -2,7 +2,9 @@
 
 use std::{io, time::Duration};
 
+use bytes::Bytes;
 use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest;
+use prost::Message;
 use tokio::{runtime::Runtime, time::Instant};
 
 use super::{
@@ -50,10 +52,11 @@ impl Courier {
         mut goes_on: impl FnMut(&str) -> bool,
     ) -> Receipt {
         let Self { transport, runtime, has_answered } = self;
+        let body = Bytes::from(request.encode_to_vec());
         let outcome = runtime.block_on(async {
             let (mut contact, mut backoffs) = (Instant::now(), retry::backoffs());
             loop {
-                let error = match transport.send(request).await {
+                let error = match transport.send(body.clone()).await {
                     Err(error) if error.retryable => error,
                     settled => return settled,
                 };

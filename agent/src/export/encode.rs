@@ -1,160 +1,239 @@
-//! Turns traces into OTLP requests that a collector will accept in one piece.
+//! Writes traces as OTLP requests that a collector will accept in one piece. It goes straight to
+//! protobuf: building the generated structs first takes some twenty allocations a span.
 
 use std::sync::Arc;
 
-use opentelemetry_proto::tonic::{
-    collector::trace::v1::ExportTraceServiceRequest,
-    common::v1::{AnyValue, ArrayValue, InstrumentationScope, KeyValue, any_value},
-    resource::v1::Resource,
-    trace::v1::{self as otlp, ResourceSpans, ScopeSpans, status::StatusCode},
-};
-use prost::Message;
+use bytes::Bytes;
 
+use super::queue::Parcel;
 use crate::span::{Attributes, Span, Trace, TraceId, Value, key};
 
 /// Well below the 4 MiB at which gRPC servers commonly stop.
-const BATCH_BYTES: usize = 2 << 20;
+pub const BATCH_BYTES: usize = 2 << 20;
+const PARCEL_BYTES: usize = 8 << 10;
 const SAMPLED: u32 = 1;
+const STATUS_ERROR: u64 = 2;
 
-#[derive(Default)]
-pub struct Batch {
-    pub request: ExportTraceServiceRequest,
+/// An `ExportTraceServiceRequest`.
+pub struct Encoded {
+    pub body: Bytes,
     pub spans: usize,
-    bytes: usize,
-    resources: Vec<Arc<Attributes>>,
 }
 
-impl Batch {
-    fn push(&mut self, resource: &Arc<Attributes>, added: &[(String, String)], span: otlp::Span) {
-        let index =
-            self.resources.iter().position(|known| known == resource).unwrap_or_else(|| {
-                self.resources.push(resource.clone());
-                self.request.resource_spans.push(empty_group(resource, added));
-                self.resources.len() - 1
-            });
-        self.push_to(index, span);
-    }
-
-    fn push_to(&mut self, index: usize, span: otlp::Span) {
-        self.spans += 1;
-        self.bytes += span.encoded_len();
-        self.request.resource_spans[index].scope_spans[0].spans.push(span);
-    }
-}
-
-pub fn batches(traces: Vec<Trace>, added: &[(String, String)]) -> Vec<Batch> {
-    let mut batches: Vec<Batch> = Vec::new();
-    for Trace { id, resource, spans, state, .. } in traces {
-        for span in spans {
-            with_room(&mut batches).push(&resource, added, encode_span(id, &state, span));
-        }
-    }
-    batches
-}
-
-/// Regroups requests of any size into batches, and drops groups that have no spans.
+/// Each method takes the number of a field.
 #[derive(Default)]
-pub struct Batcher(Vec<Batch>);
+struct Writer(Vec<u8>);
 
-impl Batcher {
-    pub fn add(
-        &mut self,
-        request: ExportTraceServiceRequest,
-        mut keeps: impl FnMut(&mut otlp::Span) -> bool,
-    ) {
-        for mut group in request.resource_spans {
-            for mut scope in std::mem::take(&mut group.scope_spans) {
-                let spans = std::mem::take(&mut scope.spans);
-                let empty = ResourceSpans { scope_spans: vec![scope], ..group.clone() };
-                let mut is_open = false;
-                for span in
-                    spans.into_iter().filter_map(|mut span| keeps(&mut span).then_some(span))
-                {
-                    let batch = with_room(&mut self.0);
-                    if !std::mem::replace(&mut is_open, true) || batch.spans == 0 {
-                        batch.bytes += empty.encoded_len();
-                        batch.request.resource_spans.push(empty.clone());
-                    }
-                    batch.push_to(batch.request.resource_spans.len() - 1, span);
-                }
-            }
+impl Writer {
+    #[inline]
+    fn varint(&mut self, mut number: u64) {
+        while number >= 0x80 {
+            self.0.push(number as u8 | 0x80);
+            number >>= 7;
+        }
+        self.0.push(number as u8);
+    }
+
+    fn number(&mut self, field: u64, number: u64) {
+        self.varint(field << 3);
+        self.varint(number);
+    }
+
+    fn fixed<const SIZE: usize>(&mut self, field: u64, little_endian: [u8; SIZE]) {
+        self.varint(field << 3 | if SIZE == 8 { 1 } else { 5 });
+        self.0.extend_from_slice(&little_endian);
+    }
+
+    /// For this many bytes, which are to follow.
+    #[inline]
+    fn announce(&mut self, field: u64, length: usize) {
+        self.varint(field << 3 | 2);
+        self.varint(length as u64);
+    }
+
+    #[inline]
+    fn bytes(&mut self, field: u64, bytes: &[u8]) {
+        self.announce(field, bytes.len());
+        self.0.extend_from_slice(bytes);
+    }
+
+    /// Most are short enough for the one byte that is kept for the length.
+    fn message(&mut self, field: u64, write: impl FnOnce(&mut Self)) {
+        self.announce(field, 0);
+        let start = self.0.len();
+        write(self);
+        let end = self.0.len();
+        if end - start < 0x80 {
+            self.0[start - 1] = (end - start) as u8;
+        } else {
+            self.varint((end - start) as u64 >> 7);
+            let longer = self.0.len() - end;
+            self.0[start - 1] = (end - start) as u8 | 0x80;
+            self.0[start..].rotate_right(longer);
         }
     }
 
-    pub fn take_full(&mut self) -> Vec<Batch> {
-        self.0.drain(..self.0.len().saturating_sub(1)).collect()
+    fn attribute(&mut self, field: u64, name: &str, value: &Value) {
+        let any_value = |out: &mut Self| match value {
+            Value::Text(text) => out.bytes(1, text.as_bytes()),
+            Value::Signed(number) => out.number(3, *number as u64),
+            Value::Number(number) => out.number(3, (*number).min(i64::MAX as u64)),
+        };
+        self.message(field, |out| {
+            out.bytes(1, name.as_bytes());
+            match key::is_list(name) {
+                true => out.message(2, |out| out.message(5, |out| out.message(1, any_value))),
+                false => out.message(2, any_value),
+            }
+        });
     }
 
-    pub fn take_all(&mut self) -> Vec<Batch> {
-        std::mem::take(&mut self.0)
+    fn span(&mut self, trace: TraceId, state: &str, span: &Span) {
+        self.bytes(1, &trace.to_bytes());
+        self.bytes(2, &span.id.to_bytes());
+        if !state.is_empty() {
+            self.bytes(3, state.as_bytes());
+        }
+        span.parent.inspect(|parent| self.bytes(4, &parent.to_bytes()));
+        self.bytes(5, span.name.as_bytes());
+        self.number(6, span.kind as u64);
+        self.fixed(7, span.start.to_le_bytes());
+        self.fixed(8, span.end.to_le_bytes());
+        self.attribute(9, key::TYPE, &span.trace_type.name().into());
+        span.attributes.0.iter().for_each(|(name, value)| self.attribute(9, name, value));
+        for link in &span.links {
+            self.message(13, |out| {
+                out.bytes(1, &link.trace.to_bytes());
+                out.bytes(2, &link.span.to_bytes());
+            });
+        }
+        if span.failed {
+            self.message(15, |out| out.number(3, STATUS_ERROR));
+        }
+        self.fixed(16, SAMPLED.to_le_bytes());
+    }
+
+    fn resource_spans(&mut self, resource: &[(&str, Value)], spans: &[&[u8]]) {
+        let (mut head, mut scope) = (Self::default(), Self::default());
+        head.message(1, |out| resource.iter().for_each(|(name, it)| out.attribute(1, name, it)));
+        scope.message(1, |out| {
+            out.bytes(1, b"borehole");
+            out.bytes(2, env!("CARGO_PKG_VERSION").as_bytes());
+        });
+        let length = scope.0.len() + spans.iter().map(|run| run.len()).sum::<usize>();
+        head.announce(2, length);
+        self.announce(1, head.0.len() + length);
+        self.0.reserve_exact(head.0.len() + length);
+        [&head.0[..], &scope.0].iter().chain(spans).for_each(|part| self.0.extend_from_slice(part));
     }
 }
 
-fn with_room(batches: &mut Vec<Batch>) -> &mut Batch {
-    if batches.last().is_none_or(|batch| batch.bytes >= BATCH_BYTES) {
-        batches.push(Batch::default());
-    }
-    let last = batches.len() - 1;
-    &mut batches[last]
+/// Whole traces of one process, as the spans of a `ScopeSpans`.
+pub struct Packed {
+    resource: Arc<Attributes>,
+    bytes: Box<[u8]>,
+    /// Where each span ends.
+    ends: Box<[usize]>,
 }
 
-fn empty_group(resource: &Attributes, added: &[(String, String)]) -> ResourceSpans {
-    let attributes = resource.overridden_by(added).into_iter().map(attribute).collect();
-    let scope = InstrumentationScope {
-        name: "borehole".into(),
-        version: env!("CARGO_PKG_VERSION").into(),
-        ..Default::default()
-    };
-    ResourceSpans {
-        resource: Some(Resource { attributes, ..Default::default() }),
-        scope_spans: vec![ScopeSpans { scope: Some(scope), ..Default::default() }],
-        ..Default::default()
+impl Parcel for Packed {
+    fn spans(&self) -> usize {
+        self.ends.len()
     }
 }
 
-fn attribute((name, value): (&str, Value)) -> KeyValue {
-    let any = |value| AnyValue { value: Some(value) };
-    let mut value = any(match value {
-        Value::Text(text) => any_value::Value::StringValue(text.into_owned()),
-        Value::Signed(number) => any_value::Value::IntValue(number),
-        Value::Number(number) => any_value::Value::IntValue(number.try_into().unwrap_or(i64::MAX)),
-    });
-    if key::is_list(name) {
-        value = any(any_value::Value::ArrayValue(ArrayValue { values: vec![value] }));
-    }
-    KeyValue { key: name.into(), value: Some(value), ..Default::default() }
+#[derive(Default)]
+pub struct Packer {
+    packed: Vec<Packed>,
+    /// The parcel that is being filled.
+    resource: Arc<Attributes>,
+    out: Writer,
+    ends: Vec<usize>,
 }
 
-fn encode_span(trace: TraceId, state: &str, span: Span) -> otlp::Span {
-    let attributes =
-        [(key::TYPE, span.trace_type.name().into())].into_iter().chain(span.attributes.0);
-    otlp::Span {
-        trace_id: trace.to_bytes().into(),
-        span_id: span.id.to_bytes().into(),
-        parent_span_id: span.parent.map_or(Vec::new(), |parent| parent.to_bytes().into()),
-        trace_state: state.into(),
-        flags: SAMPLED,
-        name: span.name.into_owned(),
-        kind: span.kind as i32,
-        start_time_unix_nano: span.start,
-        end_time_unix_nano: span.end,
-        attributes: attributes.map(attribute).collect(),
-        links: (span.links.iter())
-            .map(|link| otlp::span::Link {
-                trace_id: link.trace.to_bytes().into(),
-                span_id: link.span.to_bytes().into(),
-                ..Default::default()
-            })
-            .collect(),
-        status: span
-            .failed
-            .then(|| otlp::Status { code: StatusCode::Error.into(), ..Default::default() }),
-        ..Default::default()
+impl Packer {
+    pub fn add(&mut self, trace: &Trace) {
+        if self.out.0.len() >= PARCEL_BYTES || !Arc::ptr_eq(&self.resource, &trace.resource) {
+            self.seal();
+            self.resource = trace.resource.clone();
+        }
+        for span in &trace.spans {
+            self.out.message(2, |out| out.span(trace.id, &trace.state, span));
+            self.ends.push(self.out.0.len());
+        }
     }
+
+    fn seal(&mut self) {
+        if !self.ends.is_empty() {
+            let (bytes, ends) = (self.out.0[..].into(), self.ends.drain(..).collect());
+            self.packed.push(Packed { resource: self.resource.clone(), bytes, ends });
+            self.out.0.clear();
+            self.out.0.shrink_to(4 * PARCEL_BYTES);
+        }
+    }
+
+    pub fn take(&mut self) -> Vec<Packed> {
+        self.seal();
+        std::mem::take(&mut self.packed)
+    }
+}
+
+/// The spans of one request, by resource.
+#[derive(Default)]
+struct Groups<'a> {
+    all: Vec<(&'a Arc<Attributes>, Vec<&'a [u8]>)>,
+    spans: usize,
+    bytes: usize,
+}
+
+impl<'a> Groups<'a> {
+    fn push(&mut self, resource: &'a Arc<Attributes>, run: &'a [u8], spans: usize) {
+        match self.all.iter_mut().find(|(known, _)| *known == resource) {
+            Some((_, runs)) => runs.push(run),
+            None => self.all.push((resource, vec![run])),
+        }
+        (self.spans, self.bytes) = (self.spans + spans, self.bytes + run.len());
+    }
+
+    fn finish(self, added: &[(String, String)]) -> Encoded {
+        let mut request = Writer::default();
+        for (resource, runs) in self.all {
+            request.resource_spans(&resource.overridden_by(added), &runs);
+        }
+        Encoded { body: request.0.into(), spans: self.spans }
+    }
+}
+
+/// `added` are attributes for every resource.
+pub fn requests(parcels: Vec<Packed>, added: &[(String, String)]) -> Vec<Encoded> {
+    let (mut requests, mut groups) = (Vec::new(), Groups::default());
+    for Packed { resource, bytes, ends } in &parcels {
+        let (mut start, mut ends) = (0, &ends[..]);
+        while !ends.is_empty() {
+            if groups.bytes >= BATCH_BYTES {
+                requests.push(std::mem::take(&mut groups).finish(added));
+            }
+            let fitting =
+                ends.partition_point(|end| groups.bytes + end - start <= BATCH_BYTES).max(1);
+            groups.push(resource, &bytes[start..ends[fitting - 1]], fitting);
+            (start, ends) = (ends[fitting - 1], &ends[fitting..]);
+        }
+    }
+    requests.extend((groups.spans > 0).then(|| groups.finish(added)));
+    requests
+}
+
+pub fn requests_of(traces: &[Trace], added: &[(String, String)]) -> Vec<Encoded> {
+    let mut packer = Packer::default();
+    traces.iter().for_each(|trace| packer.add(trace));
+    requests(packer.take(), added)
 }
 
 #[cfg(test)]
 mod tests {
+    use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest;
+    use prost::Message;
+
     use super::*;
     use crate::trace_type::TraceType::Os;
 
@@ -165,8 +244,21 @@ mod tests {
             .spans
             .iter_mut()
             .for_each(|span| span.attributes.set(key::FILE_PATH, "x".repeat(2000)));
-        let batches = batches(vec![trace], &[]);
-        assert_eq!(batches.iter().map(|batch| batch.spans).sum::<usize>(), 5000);
-        assert!(batches.iter().all(|batch| batch.request.encoded_len() < 3 << 20));
+        let requests = requests_of(&[trace], &[]);
+        assert_eq!(requests.iter().map(|request| request.spans).sum::<usize>(), 5000);
+        assert!(requests.iter().all(|request| request.body.len() < 3 << 20));
+    }
+
+    #[test]
+    fn at_every_size_of_length_the_bytes_are_those_of_the_generated_code() {
+        for length in (1..300).chain(16_200..16_400) {
+            let mut trace = Trace::chain(&[Os; 2]);
+            trace.spans[1].attributes.set(key::FILE_PATH, "x".repeat(length));
+            trace.spans.iter_mut().for_each(|span| span.start = 1);
+            let body = requests_of(&[trace], &[]).remove(0).body;
+            let decoded = ExportTraceServiceRequest::decode(&*body).unwrap();
+            assert_eq!(decoded.resource_spans[0].scope_spans[0].spans.len(), 2);
+            assert!(decoded.encode_to_vec() == body, "{length}");
+        }
     }
 }

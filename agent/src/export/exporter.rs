@@ -1,6 +1,10 @@
 //! Sends a queue's traces to one collector, and says when that stops or starts working.
 
-use std::{io, sync::Arc};
+use std::{
+    io,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use tokio::{
     runtime::{Builder, Runtime},
@@ -8,8 +12,8 @@ use tokio::{
 };
 
 use super::{
-    Destination, Link, Outlet,
-    encode::{self, Batch},
+    Destination, Link, Outbox, Outlet,
+    encode::{self, Encoded, Packed},
     queue::Queue,
     retry,
     transport::{Outcome, Transport},
@@ -20,6 +24,8 @@ use crate::{
 };
 
 const BATCH_SPANS: usize = 4096;
+/// A request costs as much as hundreds of spans, so less than a batch goes out only this often.
+const PERIOD: Duration = Duration::from_millis(250);
 
 /// Changes where an exporter sends, also what it has already queued. Dropping it ends the retries.
 pub struct Redirect(watch::Sender<Link>);
@@ -40,34 +46,36 @@ pub(super) fn runtime() -> io::Result<Runtime> {
     Builder::new_multi_thread().worker_threads(1).enable_all().build()
 }
 
-pub fn start(link: Link, losses: Arc<Losses>) -> io::Result<(Outlet, Redirect)> {
+pub fn start(link: Link, losses: Arc<Losses>) -> io::Result<(Outbox, Redirect)> {
     let runtime = runtime()?;
     let (redirect, links) = watch::channel(link.clone());
     let outlet = Outlet::spawn(losses, move |queue| {
         let mut exporter =
             Exporter { transport: runtime.block_on(async { Transport::new(link) }), links, queue };
-        while let Some(traces) = queue.take(BATCH_SPANS) {
+        let mut due = Instant::now();
+        while let Some(traces) = queue.await_any().gather(BATCH_SPANS, due) {
+            due = Instant::now() + PERIOD;
             let resource = exporter.links.borrow().destination.resource.clone();
-            for batch in encode::batches(traces, &resource) {
+            for batch in encode::requests(traces, &resource) {
                 runtime.block_on(exporter.deliver(batch));
             }
         }
     });
-    Ok((outlet, Redirect(redirect)))
+    Ok((Outbox::Packed(outlet, Default::default()), Redirect(redirect)))
 }
 
 struct Exporter<'a> {
     transport: Transport,
     links: watch::Receiver<Link>,
-    queue: &'a Queue,
+    queue: &'a Queue<Packed>,
 }
 
 impl Exporter<'_> {
-    async fn attempt(&mut self, batch: &Batch) -> Outcome {
+    async fn attempt(&mut self, batch: &Encoded) -> Outcome {
         if self.links.has_changed().unwrap_or(false) {
             self.transport = Transport::new(self.links.borrow_and_update().clone());
         }
-        let outcome = self.transport.send(&batch.request).await;
+        let outcome = self.transport.send(batch.body.clone()).await;
         let problem = match &outcome {
             Ok(response) => {
                 response.partial_success.as_ref().filter(|partial| partial.rejected_spans > 0).map(
@@ -90,7 +98,7 @@ impl Exporter<'_> {
         outcome
     }
 
-    async fn deliver(&mut self, batch: Batch) {
+    async fn deliver(&mut self, batch: Encoded) {
         let (queue, mut links) = (self.queue, self.links.clone());
         // A new destination ends a pause at once.
         let pause =
@@ -128,6 +136,6 @@ pub(super) fn advice(destination: &Destination, cause: &str) -> String {
 pub fn check(link: &Link) -> Result<(), String> {
     let runtime = runtime().map_err(|error| error.to_string())?;
     let outcome =
-        runtime.block_on(async { Transport::new(link.clone()).send(&Default::default()).await });
+        runtime.block_on(async { Transport::new(link.clone()).send(Default::default()).await });
     outcome.map(drop).map_err(|error| advice(&link.destination, &error.cause))
 }

@@ -2,14 +2,18 @@
 
 use std::error::Error;
 
-use http::HeaderMap;
+use bytes::Bytes;
+use http::{HeaderMap, HeaderValue};
+use http_body_util::Full;
 use opentelemetry_proto::tonic::collector::trace::v1::{
     ExportTraceServiceRequest, trace_service_client::TraceServiceClient,
 };
 use tonic::{
-    Code, Request, Status, codec::CompressionEncoding, metadata::MetadataMap, transport::Channel,
+    Code, Request, Status, body::Body, codec::CompressionEncoding, metadata::MetadataMap,
+    transport::Channel,
 };
 use tonic_types::StatusExt;
+use tower::ServiceExt;
 
 use super::{
     Destination, Header,
@@ -27,41 +31,42 @@ const RETRYABLE: [Code; 6] = [
 ];
 
 pub struct Client {
-    client: TraceServiceClient<Channel>,
+    channel: Channel,
     headers: HeaderMap,
+    gzip: bool,
 }
 
 impl Client {
     pub fn new(destination: &Destination, connector: Connector) -> Self {
         let endpoint = Channel::builder(destination.endpoint.uri().clone());
         let endpoint = endpoint.clone().user_agent(USER_AGENT).unwrap_or(endpoint);
-        let client = TraceServiceClient::new(endpoint.connect_with_connector_lazy(connector));
-        // Collectors answer in the encoding of the request.
-        let client = client.accept_compressed(CompressionEncoding::Gzip);
+        let mut headers: HeaderMap =
+            destination.headers.iter().cloned().map(|Header(name, value)| (name, value)).collect();
+        if destination.gzip {
+            headers.insert("grpc-encoding", HeaderValue::from_static("gzip"));
+        }
         Self {
-            client: if destination.gzip {
-                client.send_compressed(CompressionEncoding::Gzip)
-            } else {
-                client
-            },
-            headers: destination
-                .headers
-                .iter()
-                .cloned()
-                .map(|Header(name, value)| (name, value))
-                .collect(),
+            channel: endpoint.connect_with_connector_lazy(connector),
+            headers,
+            gzip: destination.gzip,
         }
     }
 
-    pub async fn send(&self, message: &ExportTraceServiceRequest) -> Outcome {
-        let mut request = Request::new(message.clone());
+    /// tonic would encode the message itself, and compress it at a slow level. So it is given an
+    /// empty one, whose frame is replaced.
+    pub async fn send(&self, message: Bytes) -> Outcome {
+        let length = (message.len() as u32).to_be_bytes();
+        let frame = Bytes::from([&[self.gzip.into()][..], &length, &message].concat());
+        let channel = self.channel.clone().map_request(|request: http::Request<Body>| {
+            request.map(|_| Body::new(Full::new(frame.clone())))
+        });
+        let mut request = Request::new(ExportTraceServiceRequest::default());
         *request.metadata_mut() = MetadataMap::from_headers(self.headers.clone());
-        self.client
-            .clone()
-            .export(request)
-            .await
-            .map(tonic::Response::into_inner)
-            .map_err(|status| failure(&status))
+        // Collectors answer in the encoding of the request.
+        let mut client =
+            TraceServiceClient::new(channel).accept_compressed(CompressionEncoding::Gzip);
+        let response = client.export(request).await;
+        response.map(tonic::Response::into_inner).map_err(|status| failure(&status))
     }
 }
 

@@ -1,16 +1,11 @@
 //! OTLP over HTTP, as protobuf.
 
-use std::{
-    io::Write,
-    time::{Duration, SystemTime},
-};
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
-use flate2::{Compression, write::GzEncoder};
 use http::{HeaderMap, HeaderValue, Method, Request, Uri, header};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper_util::{client::legacy, rt::TokioExecutor};
-use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest;
 use prost::Message;
 
 use super::{
@@ -26,7 +21,6 @@ pub struct Client {
     client: legacy::Client<Connector, Full<Bytes>>,
     uri: Uri,
     headers: HeaderMap,
-    gzip: bool,
 }
 
 impl Client {
@@ -39,18 +33,10 @@ impl Client {
             headers.insert(header::CONTENT_ENCODING, HeaderValue::from_static("gzip"));
         }
         let client = legacy::Client::builder(TokioExecutor::new()).build(connector);
-        Self { client, uri: destination.endpoint.traces_uri(), headers, gzip: destination.gzip }
+        Self { client, uri: destination.endpoint.traces_uri(), headers }
     }
 
-    pub async fn send(&self, message: &ExportTraceServiceRequest) -> Outcome {
-        let mut body = message.encode_to_vec();
-        if self.gzip {
-            let mut gzip = GzEncoder::new(Vec::new(), Compression::fast());
-            body = gzip
-                .write_all(&body)
-                .and_then(|()| gzip.finish())
-                .map_err(|error| SendError::connection(&error))?;
-        }
+    pub async fn send(&self, body: Bytes) -> Outcome {
         let mut request = Request::new(Full::from(body));
         *request.method_mut() = Method::POST;
         *request.uri_mut() = self.uri.clone();

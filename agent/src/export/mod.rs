@@ -1,12 +1,14 @@
 //! Delivers traces to a collector, a file or a terminal. Each destination has a thread and a bounded
 //! queue of its own, so a slow one costs only its own spans.
 
+mod batcher;
 mod courier;
 mod destination;
 mod encode;
 mod exporter;
 mod grpc;
 mod http;
+mod outbox;
 mod queue;
 mod recorder;
 mod retry;
@@ -15,14 +17,15 @@ pub mod terminal;
 mod tls;
 mod transport;
 
+pub use batcher::{Batch, Batcher};
 pub use courier::{Courier, Receipt};
 pub use destination::Destination;
 use destination::{Header, Protocol};
 #[cfg(test)]
-pub use encode::batches;
-pub use encode::{Batch, Batcher};
+pub use encode::requests_of;
 pub use exporter::{Redirect, check, start};
-pub use queue::Outlet;
+pub use outbox::Outbox;
+use queue::Outlet;
 pub use recorder::{Full, Recorder, Tally};
 pub use tap::Tapper;
 pub use tls::{Link, Tls};

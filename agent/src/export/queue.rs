@@ -22,20 +22,30 @@ pub struct Progress {
     pub problem: Option<String>,
 }
 
-#[derive(Default)]
-struct State {
-    traces: VecDeque<Trace>,
+/// Whole traces, in the form that a destination takes.
+pub trait Parcel: Send + 'static {
+    fn spans(&self) -> usize;
+}
+
+impl Parcel for Trace {
+    fn spans(&self) -> usize {
+        self.spans.len()
+    }
+}
+
+struct State<T> {
+    traces: VecDeque<T>,
     progress: Progress,
     closed: bool,
     reader_left: bool,
 }
 
-impl State {
-    fn take(&mut self, most_spans: usize) -> Option<Vec<Trace>> {
+impl<T: Parcel> State<T> {
+    fn take(&mut self, most_spans: usize) -> Option<Vec<T>> {
         let mut spans = 0;
         let fitting = self.traces.iter().take_while(|trace| {
             let fits = spans < most_spans;
-            spans += trace.spans.len();
+            spans += trace.spans();
             fits
         });
         let count = fitting.count();
@@ -43,29 +53,35 @@ impl State {
     }
 }
 
-pub struct Queue {
-    state: Mutex<State>,
+pub struct Queue<T = Trace> {
+    state: Mutex<State<T>>,
     changed: Condvar,
     losses: Arc<Losses>,
 }
 
 /// The sending end. Sending never blocks.
-pub struct Outlet(Arc<Queue>);
+pub struct Outlet<T = Trace>(Arc<Queue<T>>);
 
-impl Queue {
-    fn lock(&self) -> MutexGuard<'_, State> {
+impl<T: Parcel> Queue<T> {
+    fn lock(&self) -> MutexGuard<'_, State<T>> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Waits until there are traces, or no more can come.
+    pub fn await_any(&self) -> &Self {
+        drop(
+            self.changed.wait_while(self.lock(), |state| state.traces.is_empty() && !state.closed),
+        );
+        self
+    }
+
     /// Waits for traces and takes about `most_spans` of them; nothing once closed and empty.
-    pub fn take(&self, most_spans: usize) -> Option<Vec<Trace>> {
-        let waited =
-            self.changed.wait_while(self.lock(), |state| state.traces.is_empty() && !state.closed);
-        waited.unwrap_or_else(PoisonError::into_inner).take(most_spans)
+    pub fn take(&self, most_spans: usize) -> Option<Vec<T>> {
+        self.await_any().lock().take(most_spans)
     }
 
     /// The same, but it waits for that many spans until `deadline`, and may then give none.
-    pub fn gather(&self, most_spans: usize, deadline: Instant) -> Option<Vec<Trace>> {
+    pub fn gather(&self, most_spans: usize, deadline: Instant) -> Option<Vec<T>> {
         let patience = deadline.saturating_duration_since(Instant::now());
         let waited = self.changed.wait_timeout_while(self.lock(), patience, |state| {
             state.progress.held < most_spans && !state.closed
@@ -92,10 +108,19 @@ impl Queue {
     }
 }
 
-impl Outlet {
+impl<T: Parcel> Outlet<T> {
     /// Runs `reader` on a new thread.
-    pub(super) fn spawn(losses: Arc<Losses>, reader: impl FnOnce(&Queue) + Send + 'static) -> Self {
-        let queue = Arc::new(Queue { state: Mutex::default(), changed: Condvar::new(), losses });
+    pub(super) fn spawn(
+        losses: Arc<Losses>,
+        reader: impl FnOnce(&Queue<T>) + Send + 'static,
+    ) -> Self {
+        let state = State {
+            traces: VecDeque::new(),
+            progress: Progress::default(),
+            closed: false,
+            reader_left: false,
+        };
+        let queue = Arc::new(Queue { state: state.into(), changed: Condvar::new(), losses });
         let outlet = Self(queue.clone());
         std::thread::spawn(move || {
             reader(&queue);
@@ -106,16 +131,16 @@ impl Outlet {
     }
 
     /// Traces that do not fit are dropped whole, and counted.
-    pub fn send(&self, traces: Vec<Trace>) {
+    pub fn send(&self, traces: Vec<T>) {
         if traces.is_empty() {
             return;
         }
         let mut state = self.0.lock();
         for trace in traces {
-            if state.progress.held + trace.spans.len() > MOST_SPANS {
-                self.0.losses.add(Loss::QueueFull, trace.spans.len() as u64);
+            if state.progress.held + trace.spans() > MOST_SPANS {
+                self.0.losses.add(Loss::QueueFull, trace.spans() as u64);
             } else {
-                state.progress.held += trace.spans.len();
+                state.progress.held += trace.spans();
                 state.traces.push_back(trace);
             }
         }

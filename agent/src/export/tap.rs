@@ -6,8 +6,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use prost::Message;
-
 use super::{Outlet, encode};
 use crate::{
     loss::{Loss, Losses},
@@ -67,8 +65,8 @@ impl Tapper {
             ..Chunk::default()
         };
         if !self.as_recording || traces.is_empty() {
-            let batches = encode::batches(traces, &self.added).into_iter();
-            return batches.map(|it| chunk(it.request.encode_to_vec(), it.spans, 0)).collect();
+            let requests = encode::requests_of(&traces, &self.added).into_iter();
+            return requests.map(|it| chunk(it.body.into(), it.spans, 0)).collect();
         }
         let data = members(&traces, &self.added).expect("a vector takes every write");
         let roots = traces.iter().filter(|trace| trace.spans[0].parent.is_none());

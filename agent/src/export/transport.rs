@@ -1,10 +1,13 @@
 //! One attempt to send a request, over either protocol.
 
-use std::time::Duration;
-
-use opentelemetry_proto::tonic::collector::trace::v1::{
-    ExportTraceServiceRequest, ExportTraceServiceResponse,
+use std::{
+    io::{self, Write},
+    time::Duration,
 };
+
+use bytes::Bytes;
+use flate2::{Compression, write::GzEncoder};
+use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceResponse;
 
 use super::{Destination, Link, Protocol, grpc, http};
 
@@ -54,7 +57,11 @@ impl Transport {
         Self { destination, client }
     }
 
-    pub async fn send(&self, request: &ExportTraceServiceRequest) -> Outcome {
+    /// Takes an encoded `ExportTraceServiceRequest`.
+    pub async fn send(&self, mut request: Bytes) -> Outcome {
+        if self.destination.gzip {
+            request = gzip(&request).map_err(|error| SendError::connection(&error))?;
+        }
         let attempt = async {
             match &self.client {
                 Client::Http(client) => client.send(request).await,
@@ -70,4 +77,10 @@ impl Transport {
         };
         tokio::time::timeout(timeout, attempt).await.unwrap_or_else(|_| Err(silent()))
     }
+}
+
+fn gzip(plain: &[u8]) -> io::Result<Bytes> {
+    let mut gzip = GzEncoder::new(Vec::with_capacity(plain.len() / 4), Compression::fast());
+    gzip.write_all(plain)?;
+    Ok(gzip.finish()?.into())
 }

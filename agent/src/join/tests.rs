@@ -1,3 +1,5 @@
+use std::borrow::Cow;
+
 use super::*;
 use crate::{
     capture::event::Draw,
@@ -37,7 +39,7 @@ fn half(ahead: u64) -> Trace {
 
 fn select(settings: &str, trace: &Trace, ruling: Ruling) -> Option<Choice> {
     let selection = config::target_for_test(settings).selection;
-    selection.select(trace, ruling, &mut Allowance::default(), &Losses::default())
+    selection.select(Cow::Borrowed(trace), ruling, &mut Allowance::default(), &Losses::default())
 }
 
 fn decided(settings: &str, request: &Trace) -> Notice {

@@ -59,8 +59,10 @@ impl Paths {
     }
 
     pub fn role_of(&self, path: &str) -> Option<FileRole> {
-        let name = path.rsplit('/').next()?;
-        let number = |pattern: &Option<String>| number_in(name, pattern.as_deref()?);
+        let number = |pattern: &Option<String>| {
+            let pattern = pattern.as_deref()?;
+            number_in(path.rsplit('/').next()?, pattern)
+        };
         (number(&self.block_file).map(FileRole::Block))
             .or_else(|| number(&self.raft_log).map(|_| FileRole::RaftLog))
             .or_else(|| number(&self.write_ahead_log).map(|_| FileRole::WriteAheadLog))

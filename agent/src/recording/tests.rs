@@ -166,7 +166,8 @@ proptest! {
         let line_text = str::from_utf8(&line)?;
         prop_assert_eq!(super::compact::parse(line_text), Some(serde_json::from_str(line_text)?));
         let recorded: ExportTraceServiceRequest = serde_json::from_slice(&line).unwrap();
-        prop_assert_eq!(&recorded, &export::batches(vec![trace], &added)[0].request);
+        let exported = export::requests_of(&[trace], &added).remove(0).body;
+ prop_assert_eq!(recorded, prost::Message::decode(exported)?);
     }
 
     #[test]

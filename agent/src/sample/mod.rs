@@ -12,7 +12,7 @@ mod tests;
 
 pub use filter::Filter;
 pub use governor::{CpuBudget, Governor};
-pub use policy::{depth_for, kernel_policy};
+pub use policy::{depth_for, interest, kernel_policy};
 pub use rate::{Rate, Rule};
 pub use redact::Redaction;
 pub use selection::{Allowance, Choice, Selection};

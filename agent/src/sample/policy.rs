@@ -4,7 +4,7 @@ use borehole_common::policy::{METHOD_LETTERS, Policy};
 
 use super::{Allowance, Rate, Selection};
 use crate::{
-    assemble::routine_errors,
+    assemble::{Interest, routine_errors},
     capture::Depth,
     profile,
     trace_type::{TraceType, TypeSet},
@@ -60,5 +60,17 @@ pub fn kernel_policy(current: &[&Selection], earlier: &[&Selection], salt: u64) 
             })
             .max()
             .unwrap_or(0),
+    }
+}
+
+/// The same for the agent, which also serves the targets that want no detail.
+pub fn interest(all: &[&Selection]) -> Interest {
+    let rules = all.iter().flat_map(|selection| &selection.rules).map(|rule| rule.rate);
+    let rates = all.iter().map(|selection| selection.rate).chain(rules);
+    Interest {
+        threshold: rates.map(|rate| rate.threshold).min().unwrap_or(Rate::NEVER.threshold),
+        slow: all.iter().filter_map(|selection| selection.slow_threshold()).min(),
+        errors: all.iter().any(|selection| selection.keep_errors),
+        hops: false,
     }
 }

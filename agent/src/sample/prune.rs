@@ -1,6 +1,6 @@
 //! Removes spans from a trace without leaving any that points at a missing parent.
 
-use std::collections::HashMap;
+use foldhash::HashMap;
 
 use crate::span::{Span, SpanId, Trace, key};
 
@@ -12,7 +12,7 @@ pub fn prune(
     mut keeps: impl FnMut(&Span) -> bool,
 ) -> HashMap<SpanId, Option<SpanId>> {
     let incomplete = trace.spans[0].attributes.text(key::INCOMPLETE).map(str::to_owned);
-    let mut stand_ins = HashMap::new();
+    let mut stand_ins = HashMap::default();
     trace.spans.retain_mut(|span| {
         let (kept, original) = (keeps(span), span.parent);
         span.parent =

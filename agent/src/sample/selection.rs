@@ -1,9 +1,8 @@
 //! One target's choice of traces and spans.
 
-use std::{
-    collections::{HashMap, HashSet},
-    time::Duration,
-};
+use std::{borrow::Cow, time::Duration};
+
+use foldhash::{HashMap, HashSet};
 
 use super::{Filter, Rate, Rule, depth_for, prune::prune};
 use crate::{
@@ -178,17 +177,17 @@ impl Selection {
         }
     }
 
-    /// What this target takes of a trace, if anything.
+    /// What this target takes of a trace, if anything. One that is owned needs no copy.
     pub fn select(
         &self,
-        trace: &Trace,
+        trace: Cow<Trace>,
         ruling: Ruling,
         allowance: &mut Allowance,
         losses: &Losses,
     ) -> Option<Choice> {
-        let caller = trace.origin.caller.as_ref().filter(|_| self.application_aware);
+        let caller = trace.origin.caller.clone().filter(|_| self.application_aware);
         let ruling = if caller.is_some() { Ruling::Open } else { ruling };
-        let root = self.take(trace, &ruling, allowance, losses)?;
+        let root = self.take(&trace, &ruling, allowance, losses)?;
         let wanted_by_rule = |span: &Span| self.rule_for(span).map(|rate| rate.keeps(root.random));
         // What lies below a call is known to its callee alone.
         let may_want_callees = || {
@@ -201,7 +200,8 @@ impl Selection {
         {
             return None;
         }
-        let mut copy = Trace { id: root.trace, ..trace.clone() };
+        let calls: Vec<_> = trace.calls().map(|(_, call)| call.id).collect();
+        let mut copy = Trace { id: root.trace, ..trace.into_owned() };
         if let Ruling::Serves(calls) = ruling {
             copy.spans[0].links = calls;
         }
@@ -210,25 +210,26 @@ impl Selection {
                 .attributes
                 .rewrite(key::INCOMPLETE, |reason| (reason != SUMMARY).then(|| reason.into()));
         }
-        let mut sampled = HashSet::new();
+        let mut unsampled = HashSet::default();
         let stand_ins = prune(&mut copy, |span| {
             let is_sampled = match span.parent {
                 None => root.is_sampled,
                 Some(parent) => {
                     root.is_whole
-                        || wanted_by_rule(span).unwrap_or_else(|| sampled.contains(&parent))
+                        || wanted_by_rule(span).unwrap_or_else(|| !unsampled.contains(&parent))
                 }
             };
-            sampled.extend(is_sampled.then_some(span.id));
+            if !is_sampled {
+                unsampled.insert(span.id);
+            }
             is_sampled && self.types.contains(span.trace_type)
         });
-        self.attach(&mut copy, &root, caller);
-        let for_callee = |(_, call): (_, &Span)| {
-            let parent =
-                stand_ins.get(&call.id).map_or(Some(call.id), |above| above.or(root.parent));
-            Adoption { parent, is_sampled: sampled.contains(&call.id), ..root }
+        self.attach(&mut copy, &root, caller.as_ref());
+        let for_callee = |call| {
+            let parent = stand_ins.get(&call).map_or(Some(call), |above| above.or(root.parent));
+            Adoption { parent, is_sampled: !unsampled.contains(&call), ..root }
         };
-        let callees = trace.calls().map(for_callee).collect();
+        let callees = calls.into_iter().map(for_callee).collect();
         Some(Choice { copy: Some(copy).filter(|copy| !copy.spans.is_empty()), root, callees })
     }
 

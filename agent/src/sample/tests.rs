@@ -1,3 +1,5 @@
+use std::borrow::Cow;
+
 use borehole_common::policy::{DETAILED, RANDOM};
 
 use super::*;
@@ -41,7 +43,7 @@ fn called(keeping_rate: f64, sampled: Option<bool>) -> Trace {
 /// Each kept span as its id and its parent's, then the trace state.
 fn kept(settings: &str, trace: &Trace) -> String {
     let Some(kept) = selection(settings)
-        .select(trace, Ruling::Open, &mut Allowance::default(), &Losses::default())
+        .select(Cow::Borrowed(trace), Ruling::Open, &mut Allowance::default(), &Losses::default())
         .and_then(|choice| choice.copy)
     else {
         return String::new();
@@ -112,7 +114,7 @@ fn callers_cannot_force_more_than_the_limit() {
     let followed = (0..10_000).filter(|millisecond| {
         let mut trace = called(1.0, Some(true));
         trace.origin.began = KernelTime(millisecond * 1_000_000);
-        selection.select(&trace, Ruling::Open, &mut allowance, &losses).is_some()
+        selection.select(Cow::Borrowed(&trace), Ruling::Open, &mut allowance, &losses).is_some()
     });
     assert_eq!((followed.count(), losses.summary().as_str()), (119, "caller_capped=9881"));
 }

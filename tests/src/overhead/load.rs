@@ -3,11 +3,9 @@
 use std::{fmt, fs, process::Command, time::Duration};
 
 use anyhow::{Context, Result, ensure};
+use tempfile::NamedTempFile;
 
-use crate::{
-    minio::{BUCKET, Minio},
-    process::output,
-};
+use crate::{minio::BUCKET, process::output};
 
 /// So that requests seldom queue on one key.
 const KEYS: usize = 64;
@@ -26,47 +24,51 @@ pub struct Outcome {
     pub p99: f64,
 }
 
+pub struct Load {
+    script: NamedTempFile,
+    url: String,
+    pub connections: usize,
+}
+
 impl Workload {
+    pub const SMALL_GET: Self = Self { method: "GET", bytes: 4 << 10, tls: false };
+    pub const SMALL_PUT: Self = Self { method: "PUT", ..Self::SMALL_GET };
+
     pub fn is_large(self) -> bool {
         self.bytes >= LARGE
     }
 
-    fn keys(self) -> usize {
+    /// They are named by their numbers, from 1.
+    pub fn keys(self) -> usize {
         if self.is_large() { KEYS / 8 } else { KEYS }
     }
 
-    pub fn prepare(self, minio: &Minio) -> Result<()> {
-        minio.local_file("object", self.bytes)?;
-        let url = format!("{}/{BUCKET}/[1-{}]", minio.url(), self.keys());
-        output(&mut minio.curl("--fail --upload-file object", &url))?;
-        let body = if self.method == "PUT" {
-            format!("string.rep('x', {})", self.bytes)
-        } else {
-            "nil".into()
-        };
-        let script = format!(
+    /// `headers` are the members of a Lua table.
+    pub fn against(self, url: String, headers: &str) -> Result<Load> {
+        let (keys, method, script) = (self.keys(), self.method, NamedTempFile::new()?);
+        let body =
+            if method == "PUT" { format!("string.rep('x', {})", self.bytes) } else { "nil".into() };
+        let text = format!(
             "local all, sent = {{}}, 0
-            function init() for key = 1, {} do all[key] = wrk.format('{}', '/{BUCKET}/' .. key, nil, {body}) end end
+            function init()
+              for key = 1, {keys} do all[key] = wrk.format('{method}', '/{BUCKET}/' .. key, {{{headers}}}, {body}) end
+            end
             function request() sent = sent + 1 return all[sent % #all + 1] end
             function done(sum, latency)
               local errors = sum.errors.status + sum.errors.read + sum.errors.write + sum.errors.connect
               print('outcome', sum.requests, sum.duration, latency:percentile(99), errors)
-            end",
-            self.keys(),
-            self.method
+            end"
         );
-        fs::write(minio.folder.path().join("load.lua"), script)?;
-        self.run(minio, Duration::from_secs(2)).map(drop)
+        fs::write(&script, text)?;
+        Ok(Load { script, url, connections: if self.is_large() { 2 } else { 16 } })
     }
+}
 
-    pub fn run(self, minio: &Minio, length: Duration) -> Result<Outcome> {
-        let connections = if self.is_large() { 2 } else { 16 };
-        let flags = format!(
-            "-t1 -c{connections} -d{} --timeout 30 -s load.lua {}",
-            length.as_secs(),
-            minio.url()
-        );
-        let said = output(Command::new("wrk").args(flags.split(' ')).current_dir(&minio.folder))?;
+impl Load {
+    pub fn run(&self, length: Duration) -> Result<Outcome> {
+        let (connections, seconds, url) = (self.connections, length.as_secs(), &self.url);
+        let flags = format!("-t1 -c{connections} -d{seconds} --timeout 30 {url} -s");
+        let said = output(Command::new("wrk").args(flags.split(' ')).arg(self.script.path()))?;
         let line = said
             .lines()
             .find_map(|line| line.strip_prefix("outcome"))

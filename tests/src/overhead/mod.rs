@@ -1,21 +1,29 @@
-//! What tracing costs a real MinIO under wrk. docs/performance.md has the method.
+//! What tracing costs real servers under wrk. docs/performance.md has the method.
 
+pub mod bpftrace;
 mod estimate;
+pub mod figures;
+mod gauges;
 mod load;
+mod minio;
+mod ozone;
 mod tracer;
 
 use std::time::Duration;
 
 use anyhow::Result;
 pub use estimate::Estimate;
-pub use load::Workload;
-pub use tracer::{ProbeTime, Tracer};
+pub use gauges::ProbeTime;
+use load::Load;
+pub use load::{Outcome, Workload};
+pub use minio::{Cluster, Single};
+pub use ozone::TwoOzones;
+pub use tracer::{Attached, Tracer};
 
-use crate::{
-    collector::Sink,
-    minio::{Minio, Options},
-    process::cpu_time,
-};
+use crate::process::cpu_time;
+
+/// An agent exports a trace once it has been quiet for half a second, and its batch is due.
+const LAST_EXPORT: Duration = Duration::from_millis(900);
 
 /// One stretch of load under one tracer.
 #[derive(Clone)]
@@ -29,46 +37,35 @@ pub struct Trial {
     pub losses: String,
 }
 
-pub struct Bench {
-    minio: Minio,
-    workload: Workload,
-    sink: Sink,
-}
+/// Servers that can be put under load and under a tracer.
+pub trait Subject {
+    fn attach(&self, tracer: Tracer) -> Result<Attached>;
+    fn pids(&self, tracer: Tracer) -> Vec<u32>;
+    fn run(&self, tracer: Tracer, length: Duration) -> Result<Outcome>;
 
-impl Bench {
-    pub fn start(workload: Workload) -> Result<Self> {
-        let minio = Minio::start_with(&Options {
-            tls: workload.tls,
-            in_memory: true,
-            ..Options::default()
-        })?;
-        workload.prepare(&minio)?;
-        Ok(Self { minio, workload, sink: Sink::start()? })
-    }
-
-    pub fn trial(&self, tracer: Tracer, length: Duration) -> Result<Trial> {
-        let mut running = tracer.start(&self.minio, &self.sink)?;
-        let spent = || Ok::<_, anyhow::Error>((cpu_time(self.minio.pid())?, running.cpu_time()?));
-        let before = spent()?;
-        let outcome = self.workload.run(&self.minio, length)?;
-        let server = spent()?.0 - before.0;
-        // An agent exports a trace once it has been quiet for half a second.
-        std::thread::sleep(Duration::from_millis(if tracer == Tracer::None { 0 } else { 900 }));
-        let own = spent()?.1 - before.1;
+    fn trial(&self, tracer: Tracer, length: Duration) -> Result<Trial> {
+        let running = self.attach(tracer)?;
+        let servers = || self.pids(tracer).into_iter().map(cpu_time).sum::<Result<Duration>>();
+        let before = (servers()?, running.cpu_time()?);
+        let outcome = self.run(tracer, length)?;
+        let (server, memory) = (servers()? - before.0, running.memory()?);
+        if !running.pids().is_empty() {
+            std::thread::sleep(LAST_EXPORT);
+        }
         let each = |time: Duration| time.as_secs_f64() * 1e6 / outcome.requests as f64;
         Ok(Trial {
             server: each(server),
-            tracer: each(own),
+            tracer: each(running.cpu_time()? - before.1),
             throughput: outcome.requests as f64 / outcome.seconds,
             p99: outcome.p99,
-            memory: running.memory()?,
+            memory,
             losses: running.stop()?,
         })
     }
 
     /// Each round has a trial of each tracer, with a trial of none before the first and after each.
     /// Gives each tracer's trials, with the two beside each.
-    pub fn interleave(
+    fn interleave(
         &self,
         tracers: &[Tracer],
         rounds: usize,
@@ -86,11 +83,11 @@ impl Bench {
         Ok(trials)
     }
 
-    /// Apart from the trials, because timing the probes slows them.
-    pub fn probe_times(&self, tracer: Tracer, length: Duration) -> Result<(Vec<ProbeTime>, u64)> {
-        let running = tracer.start(&self.minio, &self.sink)?;
-        let _timing = tracer::time_probes()?;
-        let requests = self.workload.run(&self.minio, length)?.requests;
-        Ok((running.probe_times()?, requests))
+    /// Apart from the trials, because timing the probes slows them. Also gives the number of requests.
+    fn probe_times(&self, tracer: Tracer, length: Duration) -> Result<(Vec<ProbeTime>, u64)> {
+        let running = self.attach(tracer)?;
+        let _timing = gauges::time_probes()?;
+        let requests = self.run(tracer, length)?.requests;
+        Ok((gauges::probe_times(running.pids()[0])?, requests))
     }
 }

@@ -1,7 +1,13 @@
 //! The same binary on Linux 6.1, where the clock can also be stepped without harm.
 
 use anyhow::Result;
-use borehole_tests::{agent, tools, vm};
+use borehole_tests::{
+    agent,
+    process::{bystander, output},
+    tools, vm,
+};
+
+const SLOWER_FORM: &str = "in their slower form";
 
 const SCRIPT: &str = r#"
 export MINIO_CI_CD=1 MINIO_UPDATE=off MINIO_BROWSER=off MINIO_ROOT_USER=someone MINIO_ROOT_PASSWORD=password
@@ -47,6 +53,7 @@ fn linux_6_1_verifies_the_probes_and_traces_minio_across_a_clock_step() -> Resul
         verdict.contains("Linux 6.1.") && verified < 200_000,
         "the kernel's limit is a million: {verdict}"
     );
+    assert!(verdict.contains(SLOWER_FORM), "{verdict}");
     for (key, hour) in [("before", "  03:0"), ("after", "  17:0")] {
         let root = line(&format!("s3.PutObject  photos/{key}  200"));
         assert!(root.contains(hour), "{root}");
@@ -59,5 +66,15 @@ fn linux_6_1_verifies_the_probes_and_traces_minio_across_a_clock_step() -> Resul
         assert!(tree.matches("disk.write  nvme0n1  292.0 KiB").count() == 4, "{tree}");
     }
     line("lost: nothing");
+    Ok(())
+}
+
+#[test]
+fn the_faster_probes_are_used_wherever_the_kernel_has_their_instructions() -> Result<()> {
+    let types = std::fs::read("/sys/kernel/btf/vmlinux")?;
+    let has_them = String::from_utf8_lossy(&types).contains("may_goto_depth");
+    let process = bystander()?;
+    let said = output(&mut agent::command(&[], &format!("doctor --pid {}", process.pid()))?)?;
+    assert_eq!(said.contains(SLOWER_FORM), !has_them, "{said}");
     Ok(())
 }

@@ -262,7 +262,10 @@ fn a_server_that_is_replaced_by_the_other_release_is_picked_up_again() -> Result
     for (index, release) in
         [tools::minio()?, tools::newest_minio()?, tools::minio()?].into_iter().enumerate()
     {
-        fs::copy(release, &program)?;
+        // The file is busy until the last thread of the killed server has gone.
+        borehole_tests::process::wait_for("the program to be free", || {
+            Ok(fs::copy(&release, &program).ok())
+        })?;
         let minio = Minio::start_with(&Options {
             wrapper: namespace.enter.clone(),
             program: Some(program.clone()),

@@ -1,6 +1,7 @@
 //! The trees below requests.
 
 use std::collections::BTreeSet;
+use std::os::unix::fs::FileExt;
 
 use anyhow::Result;
 use borehole_tests::{
@@ -96,21 +97,27 @@ fn watch_draws_trees_and_keeps_hostile_keys_as_text() -> Result<()> {
     Ok(())
 }
 
+/// How many bytes of a process's code differ from those in its file.
+fn changed_code_bytes(pid: u32) -> Result<usize> {
+    let maps = std::fs::read_to_string(format!("/proc/{pid}/maps"))?;
+    let line = maps.lines().find(|line| line.contains("r-xp")).unwrap();
+    let numbers = line.split([' ', '-']).filter_map(|word| u64::from_str_radix(word, 16).ok());
+    let [start, end, offset] = numbers.take(3).collect::<Vec<_>>()[..] else { panic!("{line}") };
+    let read = |file: &str, at| {
+        let mut code = vec![0; (end - start) as usize];
+        std::fs::File::open(format!("/proc/{pid}/{file}"))?.read_exact_at(&mut code, at)?;
+        anyhow::Ok(code)
+    };
+    Ok(read("mem", start)?.into_iter().zip(read("exe", offset)?).filter(|(a, b)| a != b).count())
+}
+
 #[test]
 fn killing_the_agent_leaves_the_server_as_it_was() -> Result<()> {
     let minio = Minio::start()?;
-    let breakpoints = || {
-        anyhow::Ok(
-            std::fs::read_to_string(format!("/proc/{}/smaps", minio.pid()))?
-                .lines()
-                .skip_while(|line| !line.contains("r-xp"))
-                .find(|line| line.starts_with("Anonymous:"))
-                .map(str::to_owned),
-        )
-    };
-    let (before, mut client) = (breakpoints()?, RawClient::connect(&minio.address)?);
+    let mut client = RawClient::connect(&minio.address)?;
+    assert_eq!(changed_code_bytes(minio.pid())?, 0);
     let mut agent = Agent::start(&format!("watch --pid {}", minio.pid()))?;
-    assert_ne!(breakpoints()?, before, "the probe makes a private copy of one page of code");
+    assert_ne!(changed_code_bytes(minio.pid())?, 0, "a probe is a breakpoint in the code");
     for index in 0..200 {
         if index == 100 {
             agent.0.signal(Signal::KILL)?;
@@ -118,6 +125,6 @@ fn killing_the_agent_leaves_the_server_as_it_was() -> Result<()> {
         assert_eq!(client.put(&format!("/photos/{index}"), "x")?.status, 200);
     }
     agent.0.wait()?;
-    assert_eq!(breakpoints()?, before);
+    assert_eq!(changed_code_bytes(minio.pid())?, 0);
     Ok(())
 }

@@ -1,5 +1,6 @@
 mod calls;
 mod grid;
+mod interest;
 
 use borehole_common::policy::DETAILED;
 use bytemuck::Zeroable;
@@ -269,7 +270,9 @@ impl Scene {
         });
         self.now += milliseconds * MILLISECOND;
         let now = Moment { kernel: KernelTime(self.now), unix_nanos: self.now };
-        self.assembler.tick(&Tick { now, lost_before: self.lost, in_flight: in_flight.collect() })
+        self.assembler
+            .tick(&Tick { now, lost_before: self.lost, in_flight: in_flight.collect() })
+            .collect()
     }
 
     /// The trees, without times.
@@ -455,7 +458,8 @@ fn a_step_of_the_clock_moves_a_trace_without_stretching_it() {
     let span = scene
         .assembler
         .tick(&Tick { now, lost_before: 0, in_flight: vec![] })
-        .remove(0)
+        .next()
+        .unwrap()
         .spans
         .remove(0);
     assert_eq!((span.start, span.end), (3_600_001 * MILLISECOND, 3_600_010 * MILLISECOND));

@@ -1,0 +1,75 @@
+//! What the kernel says of an agent's memory, and of the time that its probes take.
+
+use std::{
+    collections::HashMap,
+    fs,
+    os::fd::{FromRawFd, OwnedFd},
+    process::Command,
+};
+
+use anyhow::{Result, ensure};
+use serde_json::Value;
+
+use crate::process::{output, resident_bytes};
+
+pub struct ProbeTime {
+    pub name: String,
+    pub runs: u64,
+    pub nanoseconds: u64,
+}
+
+/// The fields of each of its descriptors that has this one, by that one's value.
+fn descriptors(pid: u32, id: &str) -> Result<HashMap<u64, HashMap<String, u64>>> {
+    let field = |line: &str| {
+        line.split_once(':')
+            .and_then(|(name, value)| Some((name.to_owned(), value.trim().parse().ok()?)))
+    };
+    let read = |entry: fs::DirEntry| {
+        let fields: HashMap<String, u64> =
+            fs::read_to_string(entry.path()).ok()?.lines().filter_map(field).collect();
+        Some((*fields.get(id).filter(|_| !fields.contains_key("link_id"))?, fields))
+    };
+    Ok(fs::read_dir(format!("/proc/{pid}/fdinfo"))?.flatten().filter_map(read).collect())
+}
+
+/// Its own pages and its kernel maps. The ring is mapped twice over, and counted once.
+pub fn memory(pid: u32) -> Result<u64> {
+    let maps: u64 = descriptors(pid, "map_id")?.values().filter_map(|it| it.get("memlock")).sum();
+    let mappings = fs::read_to_string(format!("/proc/{pid}/smaps"))?;
+    let of_maps = mappings.split("bpf-map").skip(1).filter_map(|rest| {
+        rest.split_once("\nRss:")?.1.split_whitespace().next()?.parse::<u64>().ok()
+    });
+    Ok(resident_bytes(pid)? - (of_maps.sum::<u64>() << 10) + maps)
+}
+
+pub fn probe_times(pid: u32) -> Result<Vec<ProbeTime>> {
+    let mut times = Vec::new();
+    for (id, fields) in descriptors(pid, "prog_id")?.into_iter().filter(|(_, it)| it["run_cnt"] > 0)
+    {
+        let shown = output(Command::new("bpftool").args([
+            "--json",
+            "prog",
+            "show",
+            "id",
+            &id.to_string(),
+        ]))?;
+        let name =
+            serde_json::from_str::<Value>(&shown)?["name"].as_str().unwrap_or("unnamed").to_owned();
+        times.push(ProbeTime { name, runs: fields["run_cnt"], nanoseconds: fields["run_time_ns"] });
+    }
+    times.sort_by_key(|time| std::cmp::Reverse(time.nanoseconds));
+    Ok(times)
+}
+
+/// The kernel times its BPF programs for as long as this is open.
+pub fn time_probes() -> Result<OwnedFd> {
+    const BPF_ENABLE_STATS: libc::c_long = 32;
+    let run_time = 0_u32;
+    // SAFETY: the call reads the one number that it is given.
+    let descriptor = unsafe {
+        libc::syscall(libc::SYS_bpf, BPF_ENABLE_STATS, &run_time, size_of_val(&run_time))
+    };
+    ensure!(descriptor >= 0, "cannot time the probes: {}", std::io::Error::last_os_error());
+    // SAFETY: it is a new descriptor that nothing else owns.
+    Ok(unsafe { OwnedFd::from_raw_fd(descriptor as i32) })
+}
