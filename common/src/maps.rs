@@ -109,6 +109,10 @@ pub struct Call {
     /// The `struct file` of an operation, whose descriptor may be gone; or 0.
     pub file: u64,
     pub position: u64,
+    /// These two are known at its exit. In a register, an older verifier would walk each later
+    /// loop once for every range that they have been compared into.
+    pub end: u64,
+    pub result: i64,
     /// The operation that the thread is carrying out: its start, and its key.
     pub issuing_start: u64,
     pub issuing: u32,

@@ -17,7 +17,7 @@ use bytemuck::{Pod, Zeroable};
 use crate::{
     descriptors::{Descriptor, classify, file_of, is_socket},
     files,
-    memory::{kernel, now},
+    memory::{fresh, kernel, now},
     processes::{Ids, current_thread},
     resting, ring, sampling,
     settings::{member, setting, shape_of},
@@ -290,21 +290,20 @@ fn exit(context: &BtfTracePointContext) -> Option<()> {
     if call.start == 0 {
         return None;
     }
-    let end = now();
-    let result: i64 = context.arg(1);
+    (call.end, call.result) = (now(), context.arg(1));
     let registers = crate::memory::as_number(context.arg(0));
     // A different number means that the exit of the noted call was missed.
     let same_call = kernel::<u32>(registers + setting!(registers.call_number)) == call.number;
     if same_call
-        && !RESTARTS.contains(&result)
+        && !RESTARTS.contains(&fresh(&call.result))
         && let Some(workspace) = entry_or_new(&WORKSPACES, thread)
     {
         if call.files != 0 {
-            sockets::report_content(call, &mut workspace.socket, end, result);
-            finish_file(context, call, workspace, end, result);
+            sockets::report_content(call, &mut workspace.socket);
+            finish_file(context, call, workspace);
         }
         if call.socket != 0 {
-            sockets::finish(call, workspace, end, result);
+            sockets::finish(call, workspace);
             call.start = 0;
             continue_or_flush(context, &mut workspace.socket);
         }
@@ -314,25 +313,20 @@ fn exit(context: &BtfTracePointContext) -> Option<()> {
 }
 
 #[inline(never)]
-pub fn finish_file(
-    context: &BtfTracePointContext,
-    call: &mut Call,
-    workspace: &mut Workspace,
-    end: u64,
-    result: i64,
-) {
-    if call.files == 0 || is_left_out(call, end - call.start, result) {
+pub fn finish_file(context: &BtfTracePointContext, call: &mut Call, workspace: &mut Workspace) {
+    if call.files == 0 || is_left_out(call) {
         return;
     }
     if shape_of(call.number.into()).effect != effect::CLOSE {
         files::name_operands(call, &mut workspace.file);
     }
-    files::finish(context, call, workspace, end, result);
+    files::finish(context, call, workspace);
 }
 
 /// Whether a finished file call goes unreported, in which case it is added to its request's totals.
 #[inline(never)]
-fn is_left_out(call: &mut Call, nanoseconds: u64, result: i64) -> bool {
+fn is_left_out(call: &mut Call) -> bool {
+    let (nanoseconds, result) = (call.end - call.start, call.result);
     let Some(policy) = sampling::policy() else { return false };
     if call.context.draw & DETAILED != 0 || sampling::stands_out(policy, nanoseconds, result) {
         return false;

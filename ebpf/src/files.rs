@@ -54,7 +54,7 @@ impl Record {
     }
 }
 
-#[inline(always)]
+#[inline(never)]
 pub fn name_operands(call: &Call, record: &mut Record) {
     record.used = 0;
     record.event.cut_paths = 0;
@@ -127,14 +127,8 @@ fn climb(record: &mut Record, from: u64, root: u64) -> bool {
     false
 }
 
-#[inline(always)]
-pub fn finish(
-    context: &BtfTracePointContext,
-    call: &Call,
-    workspace: &mut Workspace,
-    end: u64,
-    result: i64,
-) {
+#[inline(never)]
+pub fn finish(context: &BtfTracePointContext, call: &Call, workspace: &mut Workspace) {
     let (record, walk) = (&mut workspace.file, &mut workspace.walk);
     let frames = record.room::<{ CALL_FRAMES * 8 }>().as_chunks_mut().0.first_chunk_mut();
     record.event.stack_length = match frames {
@@ -144,11 +138,11 @@ pub fn finish(
         _ => 0,
     };
     let event = &mut record.event;
-    event.header = ring::header(kind::FILE, call.pid, end);
+    event.header = ring::header(kind::FILE, call.pid, call.end);
     event.task = call.task;
     event.context = call.context;
     event.start = call.start;
-    event.result = result;
+    event.result = call.result;
     event.position = call.position;
     event.thread = call.thread;
     event.number = call.number;

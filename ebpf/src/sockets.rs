@@ -80,8 +80,8 @@ pub fn note_endpoints(call: &Call, record: &mut Record) {
 /// To be followed by [`flush`]. The steps share nothing but memory. Older verifiers would
 /// otherwise walk each loop once for every path that leads to it, and run out of patience.
 #[inline(always)]
-pub fn finish(call: &Call, workspace: &mut Workspace, end: u64, result: i64) {
-    describe(call, workspace, end, result);
+pub fn finish(call: &Call, workspace: &mut Workspace) {
+    describe(call, workspace);
     if fresh(&workspace.socket.event.action) == UNREPORTED {
         return;
     }
@@ -99,8 +99,8 @@ pub fn flush(record: &mut Record) {
 
 /// Reports the start of what was written to a file, where a journal names the calls it is for.
 #[inline(never)]
-pub fn report_content(call: &Call, record: &mut Record, end: u64, result: i64) {
-    let shape = shape_of(call.number.into());
+pub fn report_content(call: &Call, record: &mut Record) {
+    let (shape, end, result) = (shape_of(call.number.into()), call.end, call.result);
     let is_write = shape.effect == effect::WRITE && shape.buffer == buffer::FLAT && result > 0;
     if call.wants & wants::RPC == 0 || call.files == 0 || !is_write {
         return;
@@ -120,8 +120,8 @@ pub fn report_content(call: &Call, record: &mut Record, end: u64, result: i64) {
 }
 
 #[inline(never)]
-fn describe(call: &Call, workspace: &mut Workspace, end: u64, result: i64) {
-    let record = &mut workspace.socket;
+fn describe(call: &Call, workspace: &mut Workspace) {
+    let (record, end, result) = (&mut workspace.socket, call.end, call.result);
     (record.event.action, record.wanted) = (UNREPORTED, 0);
     workspace.scan.aim(0, 0);
     let shape = shape_of(call.number.into());

@@ -117,7 +117,8 @@ fn report(probe: &ProbeContext) -> Option<()> {
     sockets::note_positions(call);
     sockets::note_endpoints(call, &mut workspace.socket);
     turns::place_plain_text(call, length)?;
-    sockets::finish(call, workspace, now(), length.into());
+    (call.end, call.result) = (now(), length.into());
+    sockets::finish(call, workspace);
     sockets::flush(&mut workspace.socket);
     Some(())
 }

@@ -125,14 +125,15 @@ fn submit(request: u64) -> Option<()> {
 fn complete(context: &BtfTracePointContext, request: u64, call: &mut Call) -> Option<()> {
     // A ring that is torn down cancels its operations on a kernel thread.
     selected().filter(|(pid, _)| *pid == call.pid)?;
-    let (end, workspace) = (now(), calls::workspace()?);
-    let result = kernel::<i32>(member!(request, uring.request_result)).into();
-    settle(request, call, result);
-    calls::finish_file(context, call, workspace, end, result);
+    let workspace = calls::workspace()?;
+    call.end = now();
+    call.result = kernel::<i32>(member!(request, uring.request_result)).into();
+    settle(request, call);
+    calls::finish_file(context, call, workspace);
     if call.socket != 0 {
         sockets::note_endpoints(call, &mut workspace.socket);
-        turns::place_operation(call, result.max(0) as u32);
-        sockets::finish(call, workspace, end, result);
+        turns::place_operation(call, call.result.max(0) as u32);
+        sockets::finish(call, workspace);
         sockets::flush(&mut workspace.socket);
     }
     Some(())
@@ -140,8 +141,8 @@ fn complete(context: &BtfTracePointContext, request: u64, call: &mut Call) -> Op
 
 /// Fills in what was not known at submission: a registered file, or a new one.
 #[inline(never)]
-fn settle(request: u64, call: &mut Call, result: i64) {
-    let shape = shape_of(call.number.into());
+fn settle(request: u64, call: &mut Call) {
+    let (shape, result) = (shape_of(call.number.into()), call.result);
     if shape.effect == effect::CLOSE {
         call.files = 0;
         return;
