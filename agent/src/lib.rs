@@ -17,6 +17,7 @@ mod figures;
 mod hop;
 mod join;
 mod loss;
+mod metrics;
 mod peer;
 mod present;
 mod profile;

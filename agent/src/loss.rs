@@ -40,6 +40,8 @@ losses! {
     ExportRefused "export_refused",
     ExportFailed "export_failed",
     FileFull "file_full",
+    SeriesTableFull "series_table_full",
+    MetricsUnsent "metrics_unsent",
 }
 
 impl Loss {

@@ -4,6 +4,7 @@
 
 pub mod events;
 pub mod hooks;
+pub mod latency;
 pub mod maps;
 pub mod policy;
 pub mod settings;

@@ -28,7 +28,8 @@ pub mod loss {
     pub const TLS_UNPLACED: u32 = 3;
     pub const URING_UNREAD: u32 = 4;
     pub const RING_CROWDED: u32 = 5;
-    pub const COUNT: u32 = 6;
+    pub const SERIES_TABLE_FULL: u32 = 6;
+    pub const COUNT: u32 = 7;
 }
 
 /// A selected process. The offsets are 0 unless it is a Go program.

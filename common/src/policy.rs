@@ -29,6 +29,8 @@ pub struct Policy {
     /// While traces are joined across processes, how the path of a request between them starts;
     /// else 0. Its sampling is the caller's to decide, so all that it causes is reported.
     pub hop_path: u64,
+    /// 1 while every file call is counted in its file system's histogram.
+    pub times_drives: u64,
 }
 
 #[repr(C)]

@@ -16,7 +16,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::{
     descriptors::{Descriptor, classify, file_of, is_socket},
-    files,
+    files, latency,
     memory::{fresh, kernel, now},
     processes::{Ids, current_thread},
     resting, ring, sampling,
@@ -188,7 +188,8 @@ fn enter(registers: u64, number: u64) -> Option<()> {
         _ => tasks::current_with_context(pid, &process, registers),
     };
     context.draw = sampling::draw_for(policy, &context, pid, wants, now);
-    let is_wanted = context.draw & DETAILED | policy.slow_call | policy.routine_errors != 0;
+    let at_any_rate = policy.slow_call | policy.routine_errors | policy.times_drives;
+    let is_wanted = context.draw & DETAILED | at_any_rate != 0;
     if wants & wants::FILES != 0 && !is_wanted {
         uses_socket(&shape, registers).then_some(())?;
         wants &= !wants::FILES;
@@ -306,6 +307,9 @@ fn exit(context: &BtfTracePointContext) -> Option<()> {
             sockets::finish(call, workspace);
             call.start = 0;
             continue_or_flush(context, &mut workspace.socket);
+        } else {
+            // A copy to a socket is left out: it also waits for the client.
+            latency::count(call);
         }
     }
     call.start = 0;
@@ -332,14 +336,20 @@ fn is_left_out(call: &mut Call) -> bool {
         return false;
     }
     if policy.slow_call != 0 && call.context.connection != 0 {
-        let shape = shape_of(call.number.into());
-        if shape.opens != 0
-            && let Descriptor::File { device } = classify(result as u64)
-        {
-            call.device = device;
-        }
-        let bytes = if shape.effect == effect::METADATA { 0 } else { result.max(0) };
-        totals::add(call, nanoseconds, bytes as u64);
+        note_opened(call);
+        let moves_bytes = shape_of(call.number.into()).effect != effect::METADATA;
+        totals::add(call, nanoseconds, if moves_bytes { result.max(0) as u64 } else { 0 });
     }
     true
+}
+
+/// The file system of an `open` is known only from its result. An operation's is known already.
+#[inline(always)]
+pub fn note_opened(call: &mut Call) {
+    if shape_of(call.number.into()).opens != 0
+        && call.number < FIRST_URING_NUMBER
+        && let Descriptor::File { device } = classify(call.result as u64)
+    {
+        call.device = device;
+    }
 }

@@ -16,6 +16,7 @@ mod files;
 mod functions;
 mod go_values;
 mod grid;
+mod latency;
 mod memory;
 mod processes;
 mod resting;

@@ -135,6 +135,8 @@ fn complete(context: &BtfTracePointContext, request: u64, call: &mut Call) -> Op
         turns::place_operation(call, call.result.max(0) as u32);
         sockets::finish(call, workspace);
         sockets::flush(&mut workspace.socket);
+    } else if call.files != 0 {
+        crate::latency::count(call);
     }
     Some(())
 }

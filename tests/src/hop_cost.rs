@@ -1,15 +1,18 @@
 //! What joining traces costs an agent: for each call that it serves, and for each peer that it has.
 //! docs/cluster.md has the method.
 
-use std::{fs, thread::sleep, time::Duration};
+use std::{fs, io::Write, thread::sleep, time::Duration};
 
 use anyhow::{Context, Result};
+use flate2::{Compression, write::GzEncoder};
+use serde_json::json;
 
 use crate::{
-    collector::Collector,
+    collector::{Collector, Post},
     fleet::Fleet,
     minio_cluster::MinioCluster,
     network::{Network, Node, PEER_PORT, SWITCH},
+    otel_collector::OtelCollector,
     process::{bystander, cpu_time, output, resident_bytes, wait_for, wrapped},
     service::Service,
 };
@@ -23,6 +26,8 @@ pub struct Cost {
     pub calls: u64,
     pub spans: u64,
     pub otlp_bytes: u64,
+    /// What a real Collector takes for those.
+    pub collector: Duration,
     /// The most of one agent, at any look.
     pub held_bytes: u64,
     pub resident_bytes: u64,
@@ -91,7 +96,22 @@ pub fn of_load(cluster: &MinioCluster, objects: usize, rate: f64, as_peers: bool
     (cost.spans, cost.calls) =
         (spans.len() as u64, spans.iter().filter(|it| it.outgoing).count() as u64);
     cost.otlp_bytes = collector.log().posts.iter().map(|post| post.sent_bytes as u64).sum();
+    cost.collector = of_collector(&collector.log().posts)?;
     Ok(cost)
+}
+
+/// To take the requests in, encode them again and compress them, as a gateway does.
+fn of_collector(posts: &[Post]) -> Result<Duration> {
+    let nowhere = json!({ "path": "/dev/null", "format": "proto", "compression": "zstd" });
+    let (collector, url) = OtelCollector::receiving(&[nowhere])?;
+    let (before, client) = (cpu_time(collector.pid())?, ureq::agent());
+    for post in posts {
+        let mut gzip = GzEncoder::new(Vec::new(), Compression::fast());
+        gzip.write_all(&post.body)?;
+        let request = client.post(format!("{url}/v1/traces")).header("content-encoding", "gzip");
+        request.content_type("application/x-protobuf").send(gzip.finish()?)?;
+    }
+    Ok(cpu_time(collector.pid())? - before)
 }
 
 /// One agent's, over some idle seconds.

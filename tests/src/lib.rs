@@ -22,6 +22,7 @@ pub mod other_servers;
 pub mod overhead;
 pub mod ozone;
 pub mod process;
+pub mod prometheus;
 pub mod recording;
 pub mod relay;
 pub mod s3_client;

@@ -46,6 +46,24 @@ impl OtelCollector {
         Ok((collector, format!("http://{address}")))
     }
 
+    /// Writes the metrics that it gets to a file. Returns its URLs for HTTP and for gRPC.
+    pub fn receiving_metrics(to: &Path) -> Result<(Self, [String; 2])> {
+        let [http, grpc] = [free_port()?, free_port()?].map(|port| format!("127.0.0.1:{port}"));
+        let collector = Self::start(json!({
+            "receivers": { "otlp": { "protocols": { "http": { "endpoint": http }, "grpc": { "endpoint": grpc } } } },
+            "exporters": { "file": { "path": to }, "file/spans": { "path": to.with_extension("spans") } },
+            "service": { "pipelines": {
+                "metrics": { "receivers": ["otlp"], "exporters": ["file"] },
+                "traces": { "receivers": ["otlp"], "exporters": ["file/spans"] },
+            } },
+        }))?;
+        Ok((collector, [http, grpc].map(|address| format!("http://{address}"))))
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.pid()
+    }
+
     fn start(mut settings: Value) -> Result<Self> {
         settings["service"]["telemetry"] = json!({ "metrics": { "level": "none" } });
         let file = NamedTempFile::new()?;

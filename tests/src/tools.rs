@@ -132,6 +132,10 @@ pub fn kube_apiserver() -> Result<PathBuf> {
     conda_program("kube-apiserver", "kubernetes-server", "1")
 }
 
+pub fn prometheus() -> Result<PathBuf> {
+    conda_program("prometheus", "prometheus", "2.34")
+}
+
 pub fn mc() -> Result<PathBuf> {
     go_program("mc", "minio-client", "github.com/minio/mc@latest")
 }

@@ -26,6 +26,7 @@ pub enum Part {
 pub fn run(part: Part, objects: usize) -> Result<()> {
     let (wanted, mut shortfalls) = (|some| part == Part::All || part == some, Vec::new());
     tools::jaeger()?;
+    tools::otel_collector()?;
     if wanted(Part::Ozone) {
         test::install_java()?;
         ozone::fetch()?;
@@ -91,6 +92,8 @@ fn costs(objects: usize) -> Result<()> {
             median(index, |it| it.otlp_bytes as f64) / requests,
         );
     }
+    let a_span = median(2, |it| it.collector.as_secs_f64() * 1e6 / it.spans as f64);
+    println!("a Collector takes {a_span:.1} µs a span");
     drop(cluster);
     for peers in [3, 999] {
         let idle = hop_cost::of_peers(peers)?;

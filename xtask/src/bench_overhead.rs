@@ -26,6 +26,7 @@ fn contenders(workload: Workload) -> Vec<Contender> {
         false => vec![
             (Tracer::Borehole { types: "s3", rate: 0.01 }, goal(0.02)),
             (Tracer::five_types(0.01), goal(0.06)),
+            (Tracer::WithMetrics, None),
             (Tracer::five_types(0.1), goal(0.09)),
             (Tracer::five_types(0.5), None),
             (Tracer::five_types(1.0), goal(0.25)),

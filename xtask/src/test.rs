@@ -83,6 +83,7 @@ pub fn run(filter: Option<String>) -> Result<()> {
         tools::python,
         tools::jaeger,
         tools::otel_collector,
+        tools::prometheus,
         tools::etcd,
         tools::kube_apiserver,
         vm::kernel,

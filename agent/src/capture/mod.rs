@@ -7,6 +7,7 @@ mod clock;
 mod error;
 pub mod event;
 pub mod host;
+mod latency;
 mod layout;
 mod multi;
 mod probes;
@@ -17,6 +18,7 @@ mod uprobes;
 
 pub use clock::{Clock, KernelTime, Moment};
 pub use error::CaptureError;
+pub use latency::DriveTime;
 pub use probes::{Depth, Probes};
 pub use reader::Reader;
 

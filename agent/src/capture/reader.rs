@@ -25,6 +25,7 @@ use super::{
     KernelTime, Plain, bell,
     clock::Clock,
     event::{self, Draw, Event, Pid, Tick, Total, TotalOf, UnfinishedCall},
+    latency::{Device, DriveTimes},
     syscalls, take_map,
 };
 use crate::loss::{Loss, Losses};
@@ -37,6 +38,7 @@ const KERNEL_COUNTERS: [(u32, Loss); loss::COUNT as usize] = [
     (loss::TLS_UNPLACED, Loss::TlsUnplaced),
     (loss::URING_UNREAD, Loss::UringUnread),
     (loss::RING_CROWDED, Loss::RingCrowded),
+    (loss::SERIES_TABLE_FULL, Loss::SeriesTableFull),
 ];
 
 pub struct Reader {
@@ -48,6 +50,7 @@ pub struct Reader {
     counted: [u64; loss::COUNT as usize],
     calls: HashMap<MapData, u32, Plain<Call>>,
     totals: HashMap<MapData, u64, Plain<Totals>>,
+    pub drive_times: DriveTimes,
     logger: Option<EbpfLogger<&'static dyn log::Log>>,
     clock: Clock,
     preflush_mask: u32,
@@ -72,6 +75,7 @@ impl Reader {
             counted: Default::default(),
             calls: take_map(program, "CALLS"),
             totals: take_map(program, "TOTALS"),
+            drive_times: DriveTimes::new(program),
             logger: EbpfLogger::init(program).ok(),
             clock: Clock::new(),
             preflush_mask,
@@ -91,7 +95,7 @@ impl Reader {
             TotalOf::Device(if key == policy::OTHERS {
                 "other".into()
             } else {
-                device_name(key - 1)
+                Device((key - 1) as u32).name()
             })
         };
         let read = |table: &[policy::Total], of: &dyn Fn(u64) -> TotalOf| {
@@ -189,11 +193,4 @@ fn unfinished(call: &Call, now: KernelTime) -> Option<UnfinishedCall> {
         span_name: kind.span_name,
         path,
     })
-}
-
-/// Such as `nvme0n1p1`, or the numbers of a file system that has no block device.
-fn device_name(device: u64) -> String {
-    let numbers = format!("{}:{}", device >> 20, device & 0xf_ffff);
-    let link = std::fs::read_link(format!("/sys/dev/block/{numbers}")).ok();
-    link.and_then(|path| Some(path.file_name()?.to_string_lossy().into_owned())).unwrap_or(numbers)
 }

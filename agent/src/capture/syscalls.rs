@@ -31,6 +31,16 @@ impl SystemCall {
         self.span_name.ends_with("sync")
     }
 
+    /// Its kind, among the few that metrics tell apart.
+    pub fn operation(&self) -> &'static str {
+        match self.shape.effect {
+            READ => "read",
+            WRITE | COPY => "write",
+            _ if self.span_name.contains("sync") => "sync",
+            _ => "metadata",
+        }
+    }
+
     pub fn opens(&self) -> bool {
         self.shape.opens != 0
     }

@@ -6,11 +6,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::{
     arguments::Capture,
     joining::Joining,
+    meters::Meters,
     pipeline::{IDLE_TICK, Pipeline, TICK, Yield},
     scanner::Scanner,
     taps::Tapped,
@@ -24,6 +25,7 @@ use crate::{
     discover::{Discovery, Found},
     export::Recorder,
     loss::Losses,
+    metrics::Port,
     peer::Mesh,
     span::Trace,
 };
@@ -43,7 +45,7 @@ pub struct Agent {
     pub scanner: Scanner,
     searches: bool,
     pub servers: BTreeMap<Pid, Found>,
-    /// Absent while no target is enabled.
+    /// Absent while no target is enabled and no metrics are served.
     pub pipeline: Option<Pipeline>,
     pub targets: Targets,
     /// The operator's targets, and those of `--cluster` commands.
@@ -66,12 +68,18 @@ impl Agent {
         losses: Arc<Losses>,
     ) -> Result<Self> {
         let clock = Clock::new();
+        let open = |address| {
+            Port::open(address).with_context(|| {
+                format!("cannot serve metrics on {address}; give --metrics-listen a free port of this machine")
+            })
+        };
+        let meters = Meters::new(capture.metrics_listen.map(open).transpose()?, losses.clone());
         Ok(Self {
             searches: capture.selectors.searches(),
             scanner: Scanner::start(Discovery::new(capture.selectors, capture.domains)?),
             servers: BTreeMap::new(),
             pipeline: None,
-            targets: Targets::new(losses.clone(), recorder),
+            targets: Targets::new(losses.clone(), recorder, meters),
             configured: Vec::new(),
             tapped: Vec::new(),
             joining: Joining::new(mesh, losses.clone(), clock.now().kernel),
@@ -86,9 +94,12 @@ impl Agent {
 
     /// Flushes everything, and returns how many spans were delivered.
     pub fn finish(mut self) -> u64 {
+        self.targets.meters.beat(false);
+        self.count_file_calls();
         self.detach("agent_stopped");
         self.joining.finish(&mut self.targets, self.clock.now().kernel);
-        self.targets.finish()
+        let status = self.status();
+        self.targets.finish(&status)
     }
 
     pub fn follow(&mut self, order: Order) {
@@ -126,6 +137,7 @@ impl Agent {
     pub fn apply(&mut self, configured: Vec<Target>) -> Result<()> {
         let targets = self.all_targets(&configured);
         self.prepare(&targets)?;
+        self.count_file_calls();
         self.targets.change(targets, self.clock.now().kernel)?;
         (self.configured, self.changed) = (configured, Instant::now());
         Ok(())
@@ -135,7 +147,7 @@ impl Agent {
         let (needs, has_peers) = (self.targets.needs(Some(targets)), self.joining.mesh.is_some());
         match &mut self.pipeline {
             Some(pipeline) => pipeline.configure(needs, self.servers.values())?,
-            None if targets.iter().any(|target| target.enabled) => {
+            None if self.targets.want_probes(Some(targets)) => {
                 self.pipeline =
                     Some(Pipeline::start(needs, self.searches, has_peers, self.losses.clone())?)
             }
@@ -174,6 +186,11 @@ impl Agent {
             self.pipeline.as_mut().map(|pipeline| pipeline.step(longest)).unwrap_or_default();
         self.events += events;
         self.send(traces.into_iter().flatten());
+        if self.targets.meters.are_due() {
+            self.count_file_calls();
+            let status = self.status();
+            self.targets.meters.publish(&status);
+        }
         if self.last_trim.elapsed() >= TRIM_PERIOD {
             self.trim_memory();
         }
@@ -196,13 +213,18 @@ impl Agent {
         {
             pipeline.configure(self.targets.needs(None), self.servers.values())?;
         }
-        if !self.targets.any_enabled()
+        if !self.targets.want_probes(None)
             && self.changed.elapsed() >= GRACE
             && self.detach("target_disabled")
         {
             log::info!("no target is enabled, so the probes are detached");
         }
         Ok(())
+    }
+
+    fn count_file_calls(&mut self) {
+        let times = self.pipeline.as_mut().map(Pipeline::drive_times).unwrap_or_default();
+        self.targets.meters.count_calls(times, self.servers.keys().copied());
     }
 
     /// The allocator would hold on to what a burst, or the reading of a program, has freed.

@@ -1,6 +1,6 @@
 //! The command line.
 
-use std::{path::PathBuf, time::Duration};
+use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use clap::{Args, Parser, Subcommand};
 
@@ -265,6 +265,9 @@ pub struct Capture {
     /// Lower the sample rates while the agent uses more of a core than this, such as 20%
     #[arg(long, value_name = "SHARE", allow_negative_numbers = true)]
     pub max_cpu: Option<CpuBudget>,
+    /// Serve /metrics, /healthz and /readyz here, such as :9464 [default: no port is open]
+    #[arg(long, value_name = "ADDR", value_parser = |typed: &str| peer::listening(typed, 9464))]
+    pub metrics_listen: Option<SocketAddr>,
     /// Read the bucket from hosts below this domain; MinIO's MINIO_DOMAIN needs no flag
     #[arg(long = "s3-domain", value_name = "DOMAIN")]
     pub domains: Vec<String>,

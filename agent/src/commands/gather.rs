@@ -83,11 +83,15 @@ pub fn run(
     shown: &[Shown],
     plan: Plan,
 ) -> Result<u64> {
-    const SELECTED: &str = "with --cluster, each agent has its own servers and budget; leave out the selectors, --s3-domain and --max-cpu";
+    const SELECTED: &str = "with --cluster, each agent has its own servers, budget and metrics; leave out the selectors, --s3-domain, --max-cpu and --metrics-listen";
+    let selects = !capture.selectors.is_empty() || !capture.domains.is_empty();
     ensure!(
-        capture.selectors.is_empty() && capture.domains.is_empty() && capture.max_cpu.is_none(),
+        !selects && capture.max_cpu.is_none() && capture.metrics_listen.is_none(),
         ConfigError(SELECTED.into())
     );
+    if target.metrics.is_some() {
+        log::warn!("--cluster brings no metrics; set metrics on a target of each agent");
+    }
     let Plan { duration, mut recorder, mut observe, losses, .. } = plan;
     let stop = signals::flag(&[signals::SIGINT, signals::SIGTERM])?;
     let Cluster { runtime, agents, .. } = Cluster::find(&capture.peers, &whole.control())?;

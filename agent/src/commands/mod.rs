@@ -8,6 +8,7 @@ mod doctor;
 mod gather;
 mod joining;
 mod manager;
+mod meters;
 mod notices;
 mod output_file;
 mod pipeline;

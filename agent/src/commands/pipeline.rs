@@ -11,7 +11,7 @@ use borehole_common::policy::Policy;
 use crate::{
     assemble::{Assembler, Interest},
     binary::{BinaryError, Purpose},
-    capture::{CaptureError, Depth, KernelTime, Probes, Reader, event::Pid},
+    capture::{CaptureError, Depth, DriveTime, KernelTime, Probes, Reader, event::Pid},
     discover::{Found, Server},
     hop::Hop,
     join::Reach,
@@ -40,6 +40,11 @@ pub struct Needs {
 impl Needs {
     fn depth(&self) -> Depth {
         depth_for(self.types)
+    }
+
+    /// Timing the drives needs file calls, but not their requests.
+    fn depth_of_tracepoints(&self) -> Depth {
+        self.depth().max(if self.policy.times_drives == 0 { Depth::Sockets } else { Depth::Files })
     }
 
     /// `joins` says that the server is a node of a cluster whose traces are joined.
@@ -90,7 +95,7 @@ impl Pipeline {
         has_peers: bool,
         losses: Arc<Losses>,
     ) -> Result<Self, CaptureError> {
-        let (mut probes, reader) = Probes::load(needs.depth(), searches)?;
+        let (mut probes, reader) = Probes::load(needs.depth_of_tracepoints(), searches)?;
         probes.set_policy(needs.policy)?;
         // The standard library seeds its hashers from the operating system.
         let assembler = Assembler::new(std::hash::RandomState::new().hash_one(0), losses.clone());
@@ -113,8 +118,9 @@ impl Pipeline {
         needs: Needs,
         servers: impl Iterator<Item = &'a Found>,
     ) -> Result<(), CaptureError> {
-        let types = std::mem::replace(&mut self.needs, needs).types;
-        self.update(types != self.needs.types, servers)
+        let probed = |needs: &Needs| (needs.types, needs.depth_of_tracepoints());
+        let before = std::mem::replace(&mut self.needs, needs);
+        self.update(probed(&before) != probed(&self.needs), servers)
     }
 
     pub fn reach(&self) -> Reach {
@@ -124,7 +130,7 @@ impl Pipeline {
     /// Follows a change of the needs, or of the servers.
     fn update<'a>(
         &mut self,
-        types_differ: bool,
+        probes_differ: bool,
         servers: impl Iterator<Item = &'a Found>,
     ) -> Result<(), CaptureError> {
         let has_hops = |server: &&Arc<Server>| match server.speaks_rpc {
@@ -135,14 +141,14 @@ impl Pipeline {
             1.. if self.has_peers => Reach::Peers,
             2.. => Reach::ThisNode,
             // The last halves of a server that has gone are still to be joined.
-            _ if !types_differ => self.reach,
+            _ if !probes_differ => self.reach,
             _ => Reach::Nobody,
         };
         let hop_path = if reach == Reach::Nobody { 0 } else { u64::from_le_bytes(STORAGE_PATH) };
         self.probes.set_policy(Policy { hop_path, ..self.needs.policy })?;
         self.assembler.set_interest(Interest { hops: hop_path != 0, ..self.needs.interest });
-        if std::mem::replace(&mut self.reach, reach) != reach || types_differ {
-            self.probes.set_depth(self.needs.depth())?;
+        if std::mem::replace(&mut self.reach, reach) != reach || probes_differ {
+            self.probes.set_depth(self.needs.depth_of_tracepoints())?;
             // One that has just left must not be put back.
             let departed = self.probes.departed();
             for found in servers.filter(|found| !departed.contains(&found.server.pid)) {
@@ -286,6 +292,10 @@ impl Pipeline {
         }
         let traces = stuck.into_iter().chain(due).chain(last);
         Yield { traces: Some(Box::new(traces)), departed, started, events }
+    }
+
+    pub fn drive_times(&mut self) -> Vec<DriveTime> {
+        self.reader.drive_times.take()
     }
 
     /// Brings the loss counters up to date with one that is costly to read.

@@ -8,11 +8,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{pipeline::Needs, taps};
+use super::{meters::Meters, pipeline::Needs, taps};
 use crate::{
     capture::KernelTime,
     config::Target,
-    control::TargetStatus,
+    control::{Status, TargetStatus},
     export::{self, Outbox, Recorder, Redirect, Tapper, terminal},
     hop::Hop,
     join::{Fate, Ready, TargetId, Verdict},
@@ -60,11 +60,13 @@ pub struct Targets {
     recorder: Option<Recorder>,
     /// The same, for the next target of a `--cluster` command.
     pub tapper: Option<Tapper>,
+    pub meters: Meters,
 }
 
 impl Targets {
-    pub fn new(losses: Arc<Losses>, recorder: Option<Recorder>) -> Self {
+    pub fn new(losses: Arc<Losses>, recorder: Option<Recorder>, meters: Meters) -> Self {
         Self {
+            meters,
             recorder,
             tapper: None,
             current: Vec::new(),
@@ -76,8 +78,10 @@ impl Targets {
         }
     }
 
-    pub fn any_enabled(&self) -> bool {
-        self.current.iter().any(|target| target.enabled)
+    /// Whether `next`, or without it what is in force, needs any probe.
+    pub fn want_probes(&self, next: Option<&[Target]>) -> bool {
+        let targets = next.unwrap_or(&self.current);
+        targets.iter().any(|target| target.enabled) || self.meters.are_on_with(targets)
     }
 
     /// Whether standard output, as the only destination, has been closed.
@@ -99,16 +103,21 @@ impl Targets {
         let mut stuck_after: Vec<_> = all().filter_map(|selection| selection.stuck_after).collect();
         stuck_after.sort();
         stuck_after.dedup();
-        Needs {
+        let mut needs = Needs {
             types: all().fold(TypeSet::NONE, |types, selection| types.union(selection.types)),
             policy: kernel_policy(&current, &earlier, self.salt),
             interest: interest(&all().copied().collect::<Vec<_>>()),
             stuck_after,
+        };
+        if self.meters.are_on_with(next.unwrap_or(&self.current)) {
+            (needs.interest.threshold, needs.policy.times_drives) = (0, 1);
         }
+        needs
     }
 
     /// Traces that begin from `since` go by these targets.
     pub fn change(&mut self, targets: Vec<Target>, since: KernelTime) -> std::io::Result<()> {
+        self.meters.change(&targets)?;
         for target in &targets {
             if target.enabled && !self.sinks.contains_key(&target.name) {
                 let losses = Arc::new(Losses::part_of(self.losses.clone()));
@@ -165,6 +174,7 @@ impl Targets {
     /// root if shared work links to it.
     pub fn judge(&mut self, ready: Ready) -> (Vec<(Hop, Verdict)>, Option<Fate>) {
         let (trace, root) = (&ready.trace, &ready.trace.spans[0]);
+        self.meters.count(trace);
         let era = self.eras.partition_point(|era| era.since <= trace.origin.began);
         let Some(era) = self.eras.get(era.saturating_sub(1)) else { return Default::default() };
         let blank = |(hop, call): (Hop, &Span)| {
@@ -189,6 +199,7 @@ impl Targets {
                 fate.traces.push((id, root.trace));
             }
             if let Some(mut copy) = copy {
+                self.meters.note_kept(name, &copy);
                 sink.redaction.apply(&mut copy);
                 sink.outbox.add(copy);
             }
@@ -251,9 +262,10 @@ impl Targets {
     }
 
     /// Flushes every target, and returns how many spans were delivered in all.
-    pub fn finish(self) -> u64 {
-        let deadline = Instant::now() + LONGEST_FLUSH;
-        self.delivered
-            + self.sinks.into_values().map(|sink| sink.outbox.finish(deadline)).sum::<u64>()
+    pub fn finish(mut self, status: &Status) -> u64 {
+        let (deadline, pushers) = (Instant::now() + LONGEST_FLUSH, self.meters.close(status));
+        let flushed: u64 = self.sinks.into_values().map(|sink| sink.outbox.finish(deadline)).sum();
+        pushers.into_iter().for_each(|pusher| pusher.finish(deadline));
+        self.delivered + flushed
     }
 }

@@ -88,6 +88,7 @@ pub fn run(capture: Capture, targets: Vec<Target>, plan: Plan) -> Result<u64> {
             break;
         }
         agent.follow_taps(started.is_some());
+        agent.targets.meters.beat(started.is_some());
         agent.step(left(started).unwrap_or(Duration::MAX))?;
         reporter.report(agent.pipeline.as_mut(), &losses);
     }

@@ -44,6 +44,7 @@ keys! {
     TlsSecret "tls_key" = "",
     Compression "compression" = "gzip",
     Timeout "timeout" = "10s",
+    Metrics "metrics" = "off",
     Type "type" = "all",
     SampleRate "sample_rate" = "1",
     SpanSampling "span_sampling" = "",
@@ -86,6 +87,7 @@ impl Key {
                 | TlsSecret
                 | Compression
                 | Timeout
+                | Metrics
         )
     }
 

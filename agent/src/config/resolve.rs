@@ -16,6 +16,7 @@ use crate::{
 
 /// Each enabled one has two threads and a queue.
 const MOST_TARGETS: usize = 256;
+const METRICS_PERIOD: Duration = Duration::from_secs(60);
 const STUCK_AFTER: Duration = Duration::from_secs(10);
 
 /// Without a key of the operator's, hashes match only within one run of the agent.
@@ -39,6 +40,8 @@ pub struct Target {
     pub enabled: bool,
     /// Present in an enabled target, unless its spans go to the terminal or a file.
     pub link: Option<Link>,
+    /// How often its link also gets metrics.
+    pub metrics: Option<Duration>,
     pub selection: Selection,
     pub redaction: Redaction,
     /// Attributes for every resource.
@@ -161,10 +164,16 @@ impl Values {
             .filter(|key| !key.is_empty())
             .unwrap_or(&*RUN_SECRET);
         let redaction = self.read(Key::Redact, |fields| Redaction::parse(fields, secret))?;
+        let metrics = self.read(Key::Metrics, metrics_period)?;
+        if metrics.and(link.as_ref()).is_some_and(|it| !it.destination.has_place_for_metrics()) {
+            let fix = "give an endpoint with no path, or with one that ends in /v1/traces";
+            return Err(self.invalid(Key::Metrics, fix));
+        }
         Ok(Target {
             name: name.into(),
             enabled,
             link,
+            metrics,
             selection: self.selection()?,
             redaction,
             resource: self.resource()?,
@@ -259,4 +268,13 @@ fn optional_duration(typed: &str) -> Result<Option<Duration>, &'static str> {
     } else {
         text::duration(typed).map(Some)
     }
+}
+
+fn metrics_period(typed: &str) -> Result<Option<Duration>, &'static str> {
+    let period = match switch(typed) {
+        Ok(true) => Ok(Some(METRICS_PERIOD)),
+        _ => optional_duration(typed),
+    };
+    let is_long_enough = |it: &Option<Duration>| it.is_none_or(|period| period.as_secs() >= 1);
+    period.ok().filter(is_long_enough).ok_or("use on, off, or a period of at least 1s, such as 15s")
 }

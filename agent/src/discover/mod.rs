@@ -1,6 +1,7 @@
 //! Finds the processes to trace, now and as they start. Reading an executable can block on its
 //! mount, so discovery has a thread of its own and capture never waits for it.
 
+mod mounts;
 mod procfs;
 mod selectors;
 mod server;
@@ -12,6 +13,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+pub use mounts::mounts_of;
 use procfs::{FileIdentity, Incarnation, Process};
 pub use selectors::{Selectors, cgroup_folder};
 pub use server::Server;

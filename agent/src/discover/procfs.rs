@@ -60,7 +60,7 @@ impl Process {
         format!("/proc/{}/{name}", self.0).into()
     }
 
-    fn text(self, name: &str) -> String {
+    pub fn text(self, name: &str) -> String {
         String::from_utf8_lossy(&fs::read(self.path(name)).unwrap_or_default()).into_owned()
     }
 

@@ -3,7 +3,7 @@
 use std::error::Error;
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderValue};
+use http::{HeaderMap, HeaderValue, Uri};
 use http_body_util::Full;
 use opentelemetry_proto::tonic::collector::trace::v1::{
     ExportTraceServiceRequest, trace_service_client::TraceServiceClient,
@@ -18,9 +18,10 @@ use tower::ServiceExt;
 use super::{
     Destination, Header,
     tls::Connector,
-    transport::{Outcome, SendError, USER_AGENT},
+    transport::{Outcome, SendError, Signal, USER_AGENT},
 };
 
+const METRICS_METHOD: &str = "/opentelemetry.proto.collector.metrics.v1.MetricsService/Export";
 const RETRYABLE: [Code; 6] = [
     Code::Cancelled,
     Code::DeadlineExceeded,
@@ -34,10 +35,11 @@ pub struct Client {
     channel: Channel,
     headers: HeaderMap,
     gzip: bool,
+    signal: Signal,
 }
 
 impl Client {
-    pub fn new(destination: &Destination, connector: Connector) -> Self {
+    pub fn new(destination: &Destination, connector: Connector, signal: Signal) -> Self {
         let endpoint = Channel::builder(destination.endpoint.uri().clone());
         let endpoint = endpoint.clone().user_agent(USER_AGENT).unwrap_or(endpoint);
         let mut headers: HeaderMap =
@@ -49,6 +51,7 @@ impl Client {
             channel: endpoint.connect_with_connector_lazy(connector),
             headers,
             gzip: destination.gzip,
+            signal,
         }
     }
 
@@ -57,7 +60,10 @@ impl Client {
     pub async fn send(&self, message: Bytes) -> Outcome {
         let length = (message.len() as u32).to_be_bytes();
         let frame = Bytes::from([&[self.gzip.into()][..], &length, &message].concat());
-        let channel = self.channel.clone().map_request(|request: http::Request<Body>| {
+        let channel = self.channel.clone().map_request(|mut request: http::Request<Body>| {
+            if self.signal == Signal::Metrics {
+                *request.uri_mut() = Uri::from_static(METRICS_METHOD);
+            }
             request.map(|_| Body::new(Full::new(frame.clone())))
         });
         let mut request = Request::new(ExportTraceServiceRequest::default());

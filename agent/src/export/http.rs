@@ -11,7 +11,7 @@ use prost::Message;
 use super::{
     Destination, Header,
     tls::Connector,
-    transport::{Outcome, SendError, USER_AGENT},
+    transport::{Outcome, SendError, Signal, USER_AGENT},
 };
 
 const LARGEST_RESPONSE: usize = 4 << 20;
@@ -24,7 +24,7 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn new(destination: &Destination, connector: Connector) -> Self {
+    pub fn new(destination: &Destination, connector: Connector, signal: Signal) -> Self {
         let mut headers: HeaderMap =
             destination.headers.iter().cloned().map(|Header(name, value)| (name, value)).collect();
         headers.entry(header::USER_AGENT).or_insert(HeaderValue::from_static(USER_AGENT));
@@ -33,7 +33,12 @@ impl Client {
             headers.insert(header::CONTENT_ENCODING, HeaderValue::from_static("gzip"));
         }
         let client = legacy::Client::builder(TokioExecutor::new()).build(connector);
-        Self { client, uri: destination.endpoint.traces_uri(), headers }
+        let of_metrics = destination.endpoint.metrics_uri().filter(|_| signal == Signal::Metrics);
+        Self {
+            client,
+            uri: of_metrics.unwrap_or_else(|| destination.endpoint.traces_uri()),
+            headers,
+        }
     }
 
     pub async fn send(&self, body: Bytes) -> Outcome {

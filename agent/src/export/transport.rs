@@ -37,6 +37,12 @@ impl SendError {
 
 pub type Outcome = Result<ExportTraceServiceResponse, SendError>;
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Signal {
+    Traces,
+    Metrics,
+}
+
 pub struct Transport {
     pub destination: Destination,
     client: Client,
@@ -49,15 +55,23 @@ enum Client {
 
 impl Transport {
     /// Must be called inside a runtime. It connects at the first request.
-    pub fn new(Link { destination, connector }: Link) -> Self {
+    pub fn new(link: Link) -> Self {
+        Self::of(Signal::Traces, link)
+    }
+
+    pub fn of(signal: Signal, Link { destination, connector }: Link) -> Self {
         let client = match destination.protocol {
-            Protocol::Http => Client::Http(http::Client::new(&destination, connector).into()),
-            Protocol::Grpc => Client::Grpc(grpc::Client::new(&destination, connector).into()),
+            Protocol::Http => {
+                Client::Http(http::Client::new(&destination, connector, signal).into())
+            }
+            Protocol::Grpc => {
+                Client::Grpc(grpc::Client::new(&destination, connector, signal).into())
+            }
         };
         Self { destination, client }
     }
 
-    /// Takes an encoded `ExportTraceServiceRequest`.
+    /// Takes an encoded request of its signal.
     pub async fn send(&self, mut request: Bytes) -> Outcome {
         if self.destination.gzip {
             request = gzip(&request).map_err(|error| SendError::connection(&error))?;

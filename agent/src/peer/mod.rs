@@ -17,7 +17,7 @@ mod wire;
 pub use dial::Connection;
 pub use listen::{Answerer, Tap};
 pub use mesh::{Mesh, Route, allow_many_connections};
-pub use options::Options;
+pub use options::{Options, listening};
 pub use secret::Secret;
 pub use sources::Source;
 pub use wire::{Chunk, Opening};

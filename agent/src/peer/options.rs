@@ -15,7 +15,7 @@ const DEFAULT_PORT: u16 = 4319;
 #[group(id = "peers")]
 pub struct Options {
     /// Listen for other agents here, such as :4319 or 10.0.0.7:4319 [default: no port is open]
-    #[arg(long = "peer-listen", value_name = "ADDR", value_parser = listening)]
+    #[arg(long = "peer-listen", value_name = "ADDR", value_parser = |typed: &str| listening(typed, DEFAULT_PORT))]
     pub listen: Option<SocketAddr>,
     /// Another agent, a DNS name of many, or k8s:NAMESPACE/SERVICE (repeatable; its own address is harmless)
     #[arg(long = "peer", value_name = "ADDR")]
@@ -25,18 +25,21 @@ pub struct Options {
     pub secret: Option<PathBuf>,
 }
 
-fn listening(typed: &str) -> Result<SocketAddr, &'static str> {
-    const FORM: &str = "give an address of this machine and a port, such as :4319 or 10.0.0.7:4319";
+/// An address to listen on.
+pub fn listening(typed: &str, usual_port: u16) -> Result<SocketAddr, String> {
+    let form = format!(
+        "give an address of this machine and a port, such as :{usual_port} or 10.0.0.7:{usual_port}"
+    );
     let typed = text::unquote(typed);
     let only_port = typed.parse().ok().map(|port| ("", Some(port)));
-    match only_port.or_else(|| split_port(typed)).ok_or(FORM)? {
-        ("", None) | (_, Some(0)) => Err(FORM),
-        ("", Some(port)) => Ok((Ipv4Addr::UNSPECIFIED, port).into()),
-        (host, port) => (host, port.unwrap_or(DEFAULT_PORT))
+    match only_port.or_else(|| split_port(typed)) {
+        None | Some(("", None) | (_, Some(0))) => Err(form),
+        Some(("", Some(port))) => Ok((Ipv4Addr::UNSPECIFIED, port).into()),
+        Some((host, port)) => (host, port.unwrap_or(usual_port))
             .to_socket_addrs()
             .ok()
             .and_then(|mut all| all.next())
-            .ok_or(FORM),
+            .ok_or(form),
     }
 }
 
@@ -76,6 +79,7 @@ mod tests {
 
     #[test]
     fn an_address_to_listen_on_reads_as_people_type_it() {
+        let listening = |typed| listening(typed, DEFAULT_PORT);
         let typed = ["7", " \":7\"", "0.0.0.0:7", "[::1]:7", "::1", "127.0.0.1"];
         let read =
             ["0.0.0.0:7", "0.0.0.0:7", "0.0.0.0:7", "[::1]:7", "[::1]:4319", "127.0.0.1:4319"];

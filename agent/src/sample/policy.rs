@@ -47,6 +47,7 @@ pub fn kernel_policy(current: &[&Selection], earlier: &[&Selection], salt: u64) 
         background: widest(&|method| method.is_none()),
         salt,
         hop_path: 0,
+        times_drives: 0,
         slow_call: slow.map_or(0, |slow| ((slow / SLOW_CALL_DIVISOR).as_nanos() as u64).max(1)),
         routine_errors: if all().any(|selection| selection.keep_errors) {
             routine_errors()

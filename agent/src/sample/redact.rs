@@ -89,6 +89,10 @@ impl Redaction {
         }
     }
 
+    pub fn bucket(&self, name: &str) -> Option<String> {
+        self.hide(self.bucket, name)
+    }
+
     fn hide_part(&self, mode: Mode, name: &str) -> String {
         self.hide(mode, name).unwrap_or_else(|| DROPPED.into())
     }

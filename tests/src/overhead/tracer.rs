@@ -9,7 +9,7 @@ use crate::{
     agent::Agent,
     collector::Sink,
     fleet::Fleet,
-    process::{Running, bystander, cpu_time},
+    process::{Running, bystander, cpu_time, free_port},
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -21,6 +21,8 @@ pub enum Tracer {
         types: &'static str,
         rate: f64,
     },
+    /// The five types at 0.01, and metrics of every request.
+    WithMetrics,
     /// The server's own.
     BuiltIn,
     Bpftrace,
@@ -43,6 +45,7 @@ impl Tracer {
     pub(super) fn flags(self) -> String {
         match self {
             Self::Borehole { types, rate } => format!("--type {types} --sample-rate {rate}"),
+            Self::WithMetrics => Self::five_types(0.01).flags(),
             _ => Self::five_types(1.0).flags(),
         }
     }
@@ -51,7 +54,10 @@ impl Tracer {
     pub(super) fn start(self, pids: &[u32], sink: &Sink) -> Result<Attached> {
         let agent = |pids: &[u32]| {
             let list = pids.iter().map(u32::to_string).collect::<Vec<_>>().join(",");
-            let flags = format!("proxy --pid {list} --endpoint {} {}", sink.url, self.flags());
+            let mut flags = format!("proxy --pid {list} --endpoint {} {}", sink.url, self.flags());
+            if self == Self::WithMetrics {
+                flags += &format!(" --metrics-listen 127.0.0.1:{}", free_port()?);
+            }
             Agent::start(&flags).and_then(|mut it| it.await_tracing(pids.len()).map(|()| it))
         };
         Ok(match self {
@@ -60,7 +66,7 @@ impl Tracer {
                 let other = bystander()?;
                 Attached::Agent(agent(&[other.pid()])?, Some(other.into()))
             }
-            Self::Borehole { .. } => Attached::Agent(agent(pids)?, None),
+            Self::Borehole { .. } | Self::WithMetrics => Attached::Agent(agent(pids)?, None),
             Self::Bpftrace => Attached::Other(vec![super::bpftrace::start(pids)?]),
         })
     }
@@ -113,6 +119,7 @@ impl fmt::Display for Tracer {
             Self::Elsewhere => "on another process".into(),
             Self::Borehole { types: Self::FIVE_TYPES, rate } => format!("five types at {rate}"),
             Self::Borehole { types, rate } => format!("{types} at {rate}"),
+            Self::WithMetrics => "0.01 with metrics".into(),
             Self::BuiltIn => "the server's own".into(),
             Self::Bpftrace => "bpftrace".into(),
         })

@@ -8,6 +8,7 @@ mod findings;
 mod http;
 mod interface;
 mod live_settings;
+mod metrics;
 mod old_kernel;
 mod privacy;
 mod profiles;

@@ -54,7 +54,7 @@ fn an_unsampled_request_lingers_only_if_a_late_call_could_stand_out() {
             scene.write(handler, &[], "/late");
             assert_eq!(
                 scene.trees(),
-                "s3.CreateBucket  b  204  incomplete: summary\n└─ os.write  /late  10 B\n"
+                "s3.CreateBucket  b/  204  (incomplete: summary)\n└─ os.write  /late  10 B\n"
             );
         }
     }

@@ -1,0 +1,172 @@
+//! Keeps a ledger for the metrics port, and one for each target that takes metrics.
+
+use std::{
+    collections::BTreeMap,
+    io,
+    sync::Arc,
+    time::{Duration, Instant, UNIX_EPOCH},
+};
+
+use crate::{
+    capture::{DriveTime, event::Pid},
+    config::Target,
+    control::Status,
+    discover::mounts_of,
+    export::{Link, Pusher},
+    loss::Losses,
+    metrics::{Drive, Ledger, Port, Request, health, otlp},
+    sample::Redaction,
+    span::Trace,
+};
+
+struct Scraped {
+    port: Port,
+    ledger: Ledger,
+    redaction: Redaction,
+    /// The target whose traces the exemplars point to.
+    keeper: Option<String>,
+}
+
+struct Pushed {
+    target: Target,
+    ledger: Ledger,
+    pusher: Pusher,
+    /// Since the Unix epoch.
+    began: u64,
+    last: Instant,
+}
+
+pub struct Meters {
+    scraped: Option<Scraped>,
+    pushed: BTreeMap<String, Pushed>,
+    losses: Arc<Losses>,
+}
+
+fn unix_now() -> u64 {
+    UNIX_EPOCH.elapsed().map_or(0, |time| time.as_nanos() as u64)
+}
+
+fn schedule(target: &Target) -> Option<(&Link, Duration)> {
+    target.link.as_ref().zip(target.metrics)
+}
+
+impl Meters {
+    pub fn new(port: Option<Port>, losses: Arc<Losses>) -> Self {
+        let scraped = port.map(|port| Scraped {
+            port,
+            ledger: Ledger::new(losses.clone()),
+            redaction: Redaction::default(),
+            keeper: None,
+        });
+        Self { scraped, pushed: BTreeMap::new(), losses }
+    }
+
+    pub fn are_on_with(&self, targets: &[Target]) -> bool {
+        self.scraped.is_some() || targets.iter().any(|target| schedule(target).is_some())
+    }
+
+    pub fn beat(&self, is_ready: bool) {
+        self.scraped.iter().for_each(|scraped| scraped.port.beat(is_ready));
+    }
+
+    pub fn change(&mut self, targets: &[Target]) -> io::Result<()> {
+        if let Some((scraped, first)) = self.scraped.as_mut().zip(targets.first()) {
+            scraped.redaction = first.redaction.clone();
+            let own = targets.iter().filter(|it| !it.name.starts_with(super::taps::PREFIX));
+            scraped.keeper = own.filter(|it| it.enabled).map(|it| it.name.clone()).next();
+        }
+        let wanting = || targets.iter().filter(|target| schedule(target).is_some());
+        self.pushed.retain(|name, _| wanting().any(|target| target.name == *name));
+        for target in wanting().cloned() {
+            if let Some(pushed) = self.pushed.get_mut(&target.name) {
+                pushed.target = target;
+                continue;
+            }
+            let pusher = Pusher::start(self.losses.clone())?;
+            let (ledger, began, last) =
+                (Ledger::new(self.losses.clone()), unix_now(), Instant::now());
+            self.pushed.insert(target.name.clone(), Pushed { target, ledger, pusher, began, last });
+        }
+        Ok(())
+    }
+
+    fn request_of<'a>(&self, trace: &'a Trace) -> Option<Request<'a>> {
+        (self.scraped.is_some() || !self.pushed.is_empty()).then(|| Request::of(trace))?
+    }
+
+    pub fn count(&mut self, trace: &Trace) {
+        let Some(request) = self.request_of(trace) else { return };
+        self.scraped.iter_mut().for_each(|scraped| scraped.ledger.count(&request));
+        let passed =
+            self.pushed.values_mut().filter(|it| it.target.selection.filter.passes(request.root));
+        passed.for_each(|pushed| pushed.ledger.count(&request));
+    }
+
+    /// Takes a target's copy of the trace that was last counted, before it is redacted.
+    pub fn note_kept(&mut self, target: &str, copy: &Trace) {
+        let Some(request) = self.request_of(copy) else { return };
+        let scraped = self.scraped.iter_mut().filter(|it| it.keeper.as_deref() == Some(target));
+        let own = self.pushed.get_mut(target).map(|pushed| &mut pushed.ledger);
+        scraped.map(|it| &mut it.ledger).chain(own).for_each(|ledger| ledger.point_to(&request));
+    }
+
+    pub fn count_calls(
+        &mut self,
+        times: Vec<DriveTime>,
+        servers: impl DoubleEndedIterator<Item = Pid>,
+    ) {
+        if times.is_empty() {
+            return;
+        }
+        // A server that has gone is likely to have had the agent's own.
+        let mounts = mounts_of(servers.chain([std::process::id()]));
+        for DriveTime { device, operation, latencies } in times {
+            let mount = mounts.get(&device.numbers());
+            if mount.is_some_and(|mount| mount.is_virtual) {
+                continue;
+            }
+            let mount_point = mount.map(|mount| mount.point.clone()).unwrap_or_default();
+            let drive = Drive { device: device.name(), mount_point, operation };
+            let scraped = self.scraped.iter_mut().map(|it| &mut it.ledger);
+            for ledger in scraped.chain(self.pushed.values_mut().map(|it| &mut it.ledger)) {
+                ledger.count_calls(&drive, &latencies);
+            }
+        }
+    }
+
+    /// Whether a scrape waits, or it is a target's time.
+    pub fn are_due(&mut self) -> bool {
+        self.scraped.as_mut().is_some_and(|scraped| scraped.port.is_asked())
+            || self.pushed.values().any(Pushed::is_due)
+    }
+
+    pub fn publish(&mut self, status: &Status) {
+        if let Some(Scraped { port, ledger, redaction, .. }) = &mut self.scraped {
+            port.answer(|| {
+                ledger.families(redaction).into_iter().chain(health::families(status)).collect()
+            });
+        }
+        self.pushed.values_mut().filter(|it| it.is_due()).for_each(|pushed| pushed.push(status));
+    }
+
+    /// Gives each target its last counts. What it returns is to be waited for.
+    pub fn close(&mut self, status: &Status) -> Vec<Pusher> {
+        self.pushed.values_mut().for_each(|pushed| pushed.push(status));
+        std::mem::take(&mut self.pushed).into_values().map(|pushed| pushed.pusher).collect()
+    }
+}
+
+impl Pushed {
+    fn is_due(&self) -> bool {
+        schedule(&self.target).is_some_and(|(_, period)| self.last.elapsed() >= period)
+    }
+
+    fn push(&mut self, status: &Status) {
+        let Some((link, _)) = schedule(&self.target) else { return };
+        let mut families = self.ledger.families(&self.target.redaction);
+        families.extend(health::families(status));
+        let request = otlp::request(&families, &self.target.resource, [self.began, unix_now()]);
+        self.pusher.push(link.clone(), request);
+        self.last = Instant::now();
+    }
+}

@@ -1,0 +1,194 @@
+//! The running counts of requests and file calls. It does no I/O, and keeps the real names, so
+//! that a change of redaction holds for all that was counted.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use borehole_common::latency::Latencies;
+use foldhash::HashMap;
+
+use super::{
+    family::{Family, Labels, Series, Unit},
+    histogram::{Exemplar, Histogram},
+};
+use crate::{
+    loss::{Loss, Losses},
+    sample::Redaction,
+    span::{Span, SpanKind, Trace, TraceId, key},
+};
+
+/// Of requests that name their bucket; of those that do not; and of drives.
+pub const MOST_SERIES: usize = 1024;
+const LONGEST_BUCKET: usize = 255;
+
+/// An HTTP request of a client's.
+pub struct Request<'a> {
+    pub root: &'a Span,
+    service: &'a str,
+    trace: TraceId,
+}
+
+impl<'a> Request<'a> {
+    /// Not a call between nodes, nor the report of a request that is still going on.
+    pub fn of(trace: &'a Trace) -> Option<Self> {
+        let root = trace.spans.first()?;
+        let is_one = root.kind == SpanKind::Server
+            && root.attributes.text(key::METHOD).is_some()
+            && root.attributes.text(key::RPC_SYSTEM).is_none()
+            && trace.origin.stuck_for.is_none();
+        let service = trace.resource.text("service.name").unwrap_or_default();
+        is_one.then_some(Self { root, service, trace: trace.id })
+    }
+
+    fn bucket(&self) -> &'a str {
+        let named = self.root.attributes.text(key::BUCKET);
+        named.filter(|name| name.len() <= LONGEST_BUCKET).unwrap_or_default()
+    }
+
+    fn status(&self) -> u64 {
+        self.root.attributes.number(key::STATUS).unwrap_or(0)
+    }
+
+    /// Anyone can ask for a bucket that is not there, and must not use up the series that way.
+    fn proves_its_bucket(&self) -> bool {
+        (200..400).contains(&self.status())
+            || self.root.attributes.text(key::ERROR) == Some("NoSuchKey")
+    }
+
+    fn nanoseconds(&self) -> u64 {
+        self.root.end.saturating_sub(self.root.start)
+    }
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Drive {
+    pub device: String,
+    pub mount_point: String,
+    pub operation: &'static str,
+}
+
+#[derive(Default)]
+struct Tally {
+    durations: Histogram,
+    refused: u64,
+    failed: u64,
+}
+
+type ByName<T> = HashMap<String, T>;
+
+pub struct Ledger {
+    /// By service, bucket and operation, with a place in `tallies`. No bucket is the empty one.
+    places: ByName<ByName<ByName<usize>>>,
+    tallies: Vec<Tally>,
+    with_bucket: usize,
+    drives: HashMap<Drive, Histogram>,
+    losses: Arc<Losses>,
+}
+
+impl Ledger {
+    pub fn new(losses: Arc<Losses>) -> Self {
+        let (places, tallies, drives) = Default::default();
+        Self { places, tallies, with_bucket: 0, drives, losses }
+    }
+
+    fn place(&self, request: &Request, bucket: &str) -> Option<usize> {
+        self.places.get(request.service)?.get(bucket)?.get(&*request.root.name).copied()
+    }
+
+    fn place_or_new(&mut self, request: &Request, bucket: &str) -> Option<usize> {
+        self.place(request, bucket).or_else(|| {
+            let without_bucket = self.tallies.len() - self.with_bucket;
+            if MOST_SERIES == if bucket.is_empty() { without_bucket } else { self.with_bucket } {
+                self.losses.add(Loss::SeriesTableFull, 1);
+                return None;
+            }
+            self.with_bucket += usize::from(!bucket.is_empty());
+            let buckets = self.places.entry(request.service.into()).or_default();
+            let (operations, place) =
+                (buckets.entry(bucket.into()).or_default(), self.tallies.len());
+            operations.insert(request.root.name.to_string(), place);
+            self.tallies.push(Tally::default());
+            Some(place)
+        })
+    }
+
+    pub fn count(&mut self, request: &Request) {
+        let bucket = request.bucket();
+        let is_known =
+            || self.places.get(request.service).is_some_and(|it| it.contains_key(bucket));
+        let is_named = !bucket.is_empty() && (request.proves_its_bucket() || is_known());
+        let own = if is_named { self.place_or_new(request, bucket) } else { None };
+        let Some(place) = own.or_else(|| self.place_or_new(request, "")) else { return };
+        let tally = &mut self.tallies[place];
+        tally.durations.add_one(request.nanoseconds());
+        tally.failed += u64::from(request.root.failed);
+        tally.refused += u64::from(!request.root.failed && request.status() >= 400);
+    }
+
+    /// For a request that has just been counted, as a target has kept it.
+    pub fn point_to(&mut self, kept: &Request) {
+        if let Some(place) = self.place(kept, kept.bucket()).or_else(|| self.place(kept, "")) {
+            let (trace, span, end) = (kept.trace, kept.root.id, kept.root.end);
+            let exemplar = Exemplar { trace, span, nanoseconds: kept.nanoseconds(), end };
+            self.tallies[place].durations.point_to(exemplar);
+        }
+    }
+
+    pub fn count_calls(&mut self, drive: &Drive, latencies: &Latencies) {
+        if self.drives.len() < MOST_SERIES || self.drives.contains_key(drive) {
+            self.drives.entry(drive.clone()).or_default().add_many(latencies);
+        } else {
+            self.losses.add(Loss::SeriesTableFull, latencies.counts.iter().sum());
+        }
+    }
+
+    pub fn families(&self, redaction: &Redaction) -> Vec<Family> {
+        let (mut durations, mut errors) = (BTreeMap::<_, Histogram>::new(), BTreeMap::new());
+        for (service, buckets) in &self.places {
+            for (bucket, operations) in buckets {
+                let shown = redaction.bucket(bucket).filter(|_| !bucket.is_empty());
+                for (operation, place) in operations {
+                    let tally = &self.tallies[*place];
+                    let labels: Labels = vec![
+                        ("service", service.clone()),
+                        ("operation", operation.clone()),
+                        ("bucket", shown.clone().unwrap_or_default()),
+                    ];
+                    for (kind, count) in [("refused", tally.refused), ("failed", tally.failed)] {
+                        let labels = [&labels[..], &[("kind", kind.into())]].concat();
+                        *errors.entry(labels).or_default() += count as f64;
+                    }
+                    durations.entry(labels).or_default().merge(&tally.durations);
+                }
+            }
+        }
+        let of_drive = |(drive, histogram): (&Drive, &Histogram)| {
+            let Drive { device, mount_point, operation } = drive.clone();
+            let labels = vec![
+                ("device", device),
+                ("mountpoint", mount_point),
+                ("operation", operation.into()),
+            ];
+            (labels, histogram.clone())
+        };
+        vec![
+            Family {
+                name: "request.duration",
+                unit: Unit::Seconds,
+                help: "Every HTTP request of a client, whatever the sample rate.",
+                series: Series::Histograms(durations),
+            },
+            Family {
+                name: "request.errors",
+                unit: Unit::None,
+                help: "Requests that were refused with a 4xx, or that failed.",
+                series: Series::Counters(errors),
+            },
+            Family {
+                name: "drive.call.duration",
+                unit: Unit::Seconds,
+                help: "The file calls of the traced servers, by file system.",
+                series: Series::Histograms(self.drives.iter().map(of_drive).collect()),
+            },
+        ]
+    }
+}
