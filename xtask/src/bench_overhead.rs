@@ -109,13 +109,13 @@ fn measure(
         mean(&trials[0], |it| it.throughput)
     );
     println!(
-        "{:<20}{:<18}{:<9}{:<18}{:<18}{:<6}losses",
+        "{:<24}{:<18}{:<9}{:<18}{:<18}{:<6}losses",
         "", "CPU a request", "own µs", "throughput", "p99", "MiB"
     );
     for ((tracer, goal), trials) in tracers.iter().zip(goals).zip(&trials) {
         let cpu = ratio(trials, |it| it.server + it.tracer);
         println!(
-            "{tracer:<20}{cpu:<18}{:<9.1}{:<18}{:<18}{:<6}{}",
+            "{tracer:<24}{cpu:<18}{:<9.1}{:<18}{:<18}{:<6}{}",
             mean(trials, |it| it.tracer),
             ratio(trials, |it| it.throughput),
             ratio(trials, |it| it.p99),

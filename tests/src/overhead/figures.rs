@@ -40,7 +40,12 @@ fn nanoseconds_a_call(mut call: impl FnMut()) -> f64 {
         (0..CALLS).for_each(|_| call());
         (spent() - before).as_secs_f64() * 1e9 / f64::from(CALLS)
     };
-    median((0..7).map(|_| batch()).collect())
+    quickest((0..7).map(|_| batch()).collect())
+}
+
+/// Other tenants of the machine can double a call's time, which is more than the probes add.
+fn quickest(times: Vec<f64>) -> f64 {
+    times.into_iter().fold(f64::INFINITY, f64::min)
 }
 
 /// The nanoseconds of this thread's `getppid` and `read`: with no agent, and with one on another process.
@@ -53,7 +58,7 @@ pub fn untraced_calls(server: &Single, rounds: usize) -> Result<[[f64; 2]; 2]> {
         taken[1][index].push(nanoseconds_a_call(|| _ = zeroes.read(&mut [0])));
         running.stop()?;
     }
-    Ok(taken.map(|call| call.map(median)))
+    Ok(taken.map(|call| call.map(quickest)))
 }
 
 /// The events that a second of the agent's CPU turns into OTLP. They are recorded in its ring while it is stopped.

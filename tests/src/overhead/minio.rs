@@ -1,6 +1,6 @@
 //! MinIO under load: one server, or a cluster of four nodes.
 
-use std::time::Duration;
+use std::{fs, time::Duration};
 
 use anyhow::Result;
 
@@ -20,6 +20,7 @@ pub struct Single {
     pub minio: Minio,
     pub load: Load,
     pub sink: Sink,
+    is_large: bool,
 }
 
 impl Single {
@@ -34,7 +35,7 @@ impl Single {
         output(&mut minio.curl("--fail --upload-file object", &urls))?;
         let load = workload.against(minio.url(), "")?;
         load.run(WARM_UP)?;
-        Ok(Self { minio, load, sink: Sink::start_at("127.0.0.1")? })
+        Ok(Self { minio, load, sink: Sink::start_at("127.0.0.1")?, is_large: workload.is_large() })
     }
 
     pub fn object_url(&self) -> String {
@@ -56,7 +57,13 @@ impl Subject for Single {
     }
 
     fn run(&self, _: Tracer, length: Duration) -> Result<Outcome> {
-        self.load.run(length)
+        let outcome = self.load.run(length)?;
+        // MinIO keeps what was overwritten for minutes, which would fill the memory.
+        for drive in (1..=4).filter(|_| self.is_large) {
+            let trash = self.minio.drives.join(format!("d{drive}/.minio.sys/tmp/.trash"));
+            fs::read_dir(trash)?.flatten().for_each(|it| _ = fs::remove_dir_all(it.path()));
+        }
+        Ok(outcome)
     }
 }
 
@@ -92,7 +99,11 @@ impl Subject for Cluster {
             Tracer::BuiltIn => {
                 Attached::mc(|it| cluster.mc_command(0, it), || cluster.put(0, "first", 1).is_ok())
             }
-            _ => tracer.start(&self.pids(tracer), &self.sink),
+            _ => {
+                // The first second after a tracer has gone costs a cluster more.
+                self.load.run(WARM_UP)?;
+                tracer.start(&self.pids(tracer), &self.sink)
+            }
         }
     }
 
