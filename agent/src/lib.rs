@@ -16,6 +16,7 @@ mod export;
 mod figures;
 mod hop;
 mod join;
+mod kubernetes;
 mod loss;
 mod metrics;
 mod peer;

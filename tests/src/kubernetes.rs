@@ -1,9 +1,13 @@
 //! A real Kubernetes API server with its etcd, on the loopback of the calling thread's network.
 
-use std::{fs, path::PathBuf, process::Command};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use anyhow::Result;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{
     memory_folder::MemoryFolder,
@@ -13,7 +17,7 @@ use crate::{
 
 const ADDRESS: &str = "https://127.0.0.1:6443";
 /// The token of a user `agent`, who may do nothing at first.
-pub const AGENT_TOKEN: &str = "agent-token";
+const AGENT_TOKEN: &str = "agent-token";
 
 pub struct Kubernetes {
     _processes: [Running; 2],
@@ -41,7 +45,36 @@ impl Kubernetes {
         Ok(kubernetes)
     }
 
-    pub fn authority(&self) -> PathBuf {
+    /// Gives a command to start a program through, so that it finds the user `agent` as its service account.
+    pub fn as_pod(&self, folder: &Path) -> Result<Vec<String>> {
+        let files = folder.join("secrets/kubernetes.io/serviceaccount");
+        fs::create_dir_all(&files)?;
+        fs::copy(self.authority(), files.join("ca.crt"))?;
+        fs::write(files.join("token"), AGENT_TOKEN)?;
+        let variables = "KUBERNETES_SERVICE_HOST=127.0.0.1 KUBERNETES_SERVICE_PORT=6443";
+        let script =
+            format!(r#"mount --bind {} /var/run && {variables} exec "$0" "$@""#, folder.display());
+        Ok(["unshare", "--mount", "sh", "-c", &script].map(String::from).into())
+    }
+
+    /// Lets the user `agent` do what `rule` says, in one namespace or in all.
+    pub fn allow(&self, namespace: Option<&str>, rule: Value) -> Result<()> {
+        let (kind, scope) = match namespace {
+            Some(name) => ("Role", format!("namespaces/{name}/role")),
+            None => ("ClusterRole", "clusterrole".into()),
+        };
+        let (path, metadata) =
+            (format!("/apis/rbac.authorization.k8s.io/v1/{scope}"), json!({ "name": "borehole" }));
+        self.ask("POST", &format!("{path}s"), &json!({ "metadata": metadata, "rules": [rule] }))?;
+        let binding = json!({
+            "metadata": metadata,
+            "subjects": [{ "kind": "User", "name": "agent" }],
+            "roleRef": { "kind": kind, "name": "borehole" },
+        });
+        self.ask("POST", &format!("{path}bindings"), &binding).map(drop)
+    }
+
+    fn authority(&self) -> PathBuf {
         self.folder.path().join("apiserver.crt")
     }
 
@@ -59,7 +92,13 @@ impl Kubernetes {
         ]);
         curl.arg(self.authority()).args(["--header", "Authorization: Bearer admin-token"]);
         if !body.is_null() {
-            curl.args(["--header", "Content-Type: application/json", "--data", &body.to_string()]);
+            let kind = if method == "PATCH" { "merge-patch+json" } else { "json" };
+            curl.args([
+                "--header",
+                &format!("Content-Type: application/{kind}"),
+                "--data",
+                &body.to_string(),
+            ]);
         }
         output(curl.arg(format!("{ADDRESS}{path}")))
     }

@@ -48,7 +48,7 @@ pub fn traces(
         if root.attributes.text(key::INCOMPLETE).is_none() {
             root.attributes.set_some(key::INCOMPLETE, incomplete);
         }
-        let (place, resource) = ((traces.len(), root.id), server.resource.clone());
+        let (place, resource) = ((traces.len(), root.id), server.resource.get());
         traces.push(Trace {
             id: fixed_id.take().unwrap_or(id),
             resource,

@@ -176,6 +176,16 @@ impl Agent {
         is_there
     }
 
+    pub fn let_go(&mut self, pid: Pid) {
+        let Some(found) = self.servers.remove(&pid) else { return };
+        let now = self.clock.now();
+        let last =
+            self.pipeline.as_mut().map(|pipeline| pipeline.remove(pid, "target_disabled", now));
+        self.send(last.into_iter().flatten());
+        self.scanner.forget(pid);
+        log::info!("let go of {} (pid {pid}), whose pod is no longer chosen", found.server.name);
+    }
+
     /// Waits for no more than `longest`.
     pub fn step(&mut self, longest: Duration) -> Result<()> {
         let longest = longest.min(if self.joining.mesh.is_some() { TICK } else { IDLE_TICK });

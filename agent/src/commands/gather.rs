@@ -84,7 +84,9 @@ pub fn run(
     plan: Plan,
 ) -> Result<u64> {
     const SELECTED: &str = "with --cluster, each agent has its own servers, budget and metrics; leave out the selectors, --s3-domain, --max-cpu and --metrics-listen";
-    let selects = !capture.selectors.is_empty() || !capture.domains.is_empty();
+    let selects = !capture.selectors.is_empty()
+        || capture.selectors.pods.node.is_some()
+        || !capture.domains.is_empty();
     ensure!(
         !selects && capture.max_cpu.is_none() && capture.metrics_listen.is_none(),
         ConfigError(SELECTED.into())

@@ -41,6 +41,7 @@ impl LossReporter {
 pub fn nothing_found(selectors: &Selectors) -> String {
     match selectors.cgroups.iter().find(|cgroup| cgroup_folder(cgroup).is_none()) {
         Some(cgroup) => format!("no server found: there is no cgroup {cgroup:?} (give its folder, or its path in /proc/PID/cgroup)"),
+        None if !selectors.pods.takes_all() => "no server found in the chosen pods (check the --pod flags, and that borehole shares the host's PID namespace)".into(),
         None if selectors.is_empty() => "no server found (start MinIO or Ozone, or select another with --pid, --exe, --port or --cgroup)".into(),
         None => "no server found that matches the selectors (check them, and that borehole shares the host's PID namespace)".into(),
     }

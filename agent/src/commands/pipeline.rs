@@ -11,7 +11,7 @@ use borehole_common::policy::Policy;
 use crate::{
     assemble::{Assembler, Interest},
     binary::{BinaryError, Purpose},
-    capture::{CaptureError, Depth, DriveTime, KernelTime, Probes, Reader, event::Pid},
+    capture::{CaptureError, Depth, DriveTime, KernelTime, Moment, Probes, Reader, event::Pid},
     discover::{Found, Server},
     hop::Hop,
     join::Reach,
@@ -190,9 +190,14 @@ impl Pipeline {
             log::info!("tracing {} (pid {})", server.name, server.pid);
             return true;
         }
-        self.probes.forget(server.pid);
-        self.assembler.remove_server(server.pid, "server_exited", Default::default());
+        self.remove(server.pid, "server_exited", Default::default());
         found.is_current()
+    }
+
+    /// Stops tracing a server, and closes its traces. Unanswered requests are marked with `reason`.
+    pub fn remove(&mut self, pid: Pid, reason: &'static str, now: Moment) -> Vec<Trace> {
+        self.probes.forget(pid);
+        self.assembler.remove_server(pid, reason, now)
     }
 
     /// Returns whether the kernel now reports the server.
@@ -286,8 +291,7 @@ impl Pipeline {
         let stuck = self.assembler.stuck(&tick, &self.needs.stuck_after);
         let (due, mut last) = (self.assembler.tick(&tick), Vec::new());
         for pid in &departed {
-            self.probes.forget(*pid);
-            last.extend(self.assembler.remove_server(*pid, "server_exited", tick.now));
+            last.extend(self.remove(*pid, "server_exited", tick.now));
             log::info!("process {pid} has exited or restarted");
         }
         let traces = stuck.into_iter().chain(due).chain(last);

@@ -16,6 +16,8 @@ use crate::{
 
 pub enum News {
     Found(Found),
+    /// Its pod is no longer chosen.
+    Dropped(Pid),
     /// The first scan is over.
     Scanned,
     /// Nothing more can be found.
@@ -68,6 +70,7 @@ impl Scanner {
                 if found
                     .into_iter()
                     .map(News::Found)
+                    .chain(discovery.dropped().into_iter().map(News::Dropped))
                     .chain(first.take())
                     .chain(exhausted)
                     .any(|news| tell.send(news).map(|()| bell::ring()).is_err())

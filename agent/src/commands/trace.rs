@@ -72,6 +72,7 @@ pub fn run(capture: Capture, targets: Vec<Target>, plan: Plan) -> Result<u64> {
         while let Ok(news) = agent.scanner.news.try_recv() {
             match news {
                 News::Found(found) => found_any |= agent.add(found),
+                News::Dropped(pid) => agent.let_go(pid),
                 News::Scanned => {
                     started = Some(Instant::now());
                     if !found_any {

@@ -2,6 +2,7 @@
 //! mount, so discovery has a thread of its own and capture never waits for it.
 
 mod mounts;
+mod placement;
 mod procfs;
 mod selectors;
 mod server;
@@ -14,6 +15,7 @@ use std::{
 };
 
 pub use mounts::mounts_of;
+use placement::Placement;
 use procfs::{FileIdentity, Incarnation, Process};
 pub use selectors::{Selectors, cgroup_folder};
 pub use server::Server;
@@ -46,6 +48,8 @@ pub enum SelectorError {
         "pid {0} is a kernel thread, borehole itself, or hidden from this user; give a server's pid"
     )]
     NotTraceable(Pid),
+    #[error("{0}")]
+    Kubernetes(String),
 }
 
 pub struct Found {
@@ -85,6 +89,7 @@ impl Found {
 
 pub struct Discovery {
     selectors: Selectors,
+    placement: Option<Placement>,
     domains: Vec<String>,
     /// The pids that were asked for, with their start times, so that a reused pid is not taken.
     named: BTreeMap<Pid, String>,
@@ -112,6 +117,7 @@ impl Discovery {
         };
         Ok(Self {
             named: selectors.pids.iter().copied().map(check).collect::<Result<_, _>>()?,
+            placement: Placement::start(&selectors.pods).map_err(SelectorError::Kubernetes)?,
             selectors,
             domains,
             first_seen: HashMap::new(),
@@ -150,8 +156,12 @@ impl Discovery {
             selected.extend(self.selectors.matching(candidates));
         }
         selected.remove(&std::process::id());
-        let new = &selected - &self.reported;
+        let mut new = &selected - &self.reported;
+        new.retain(|pid| self.placement.as_ref().is_none_or(|placement| placement.allows(*pid)));
         let found: Vec<_> = new.into_iter().filter_map(|pid| self.examine(Process(pid))).collect();
+        if let Some(placement) = &mut self.placement {
+            found.iter().for_each(|found| placement.add(found.server.clone()));
+        }
         self.reported.extend(found.iter().map(|found| found.server.pid));
         let lacking =
             found.iter().filter(|found| found.server.go().is_none() && found.openssl.is_none());
@@ -159,10 +169,18 @@ impl Discovery {
         found
     }
 
+    /// The reported servers whose pods are no longer chosen. Each is to be let go, and then forgotten.
+    pub fn dropped(&mut self) -> Vec<Pid> {
+        let changed = self.placement.as_mut().and_then(Placement::follow_changes);
+        // A pod may also have come to be chosen.
+        changed.inspect(|_| self.last_full_scan = None).unwrap_or_default()
+    }
+
     /// Lets a pid be reported again: its process has exited or become another program.
     pub fn forget(&mut self, pid: Pid) {
         self.reported.remove(&pid);
         self.without_tls.remove(&pid);
+        self.placement.iter_mut().for_each(|placement| placement.forget(pid));
         self.first_seen.insert(pid, Instant::now());
     }
 
@@ -245,7 +263,7 @@ impl Discovery {
         let server = Server {
             pid: process.0,
             name,
-            resource: Arc::new(resource),
+            resource: Default::default(),
             profile,
             role,
             speaks_rpc: is_jvm,
@@ -253,6 +271,7 @@ impl Discovery {
             domains: domains.map(|domain| domain.trim_matches('.').to_ascii_lowercase()).collect(),
             program,
         };
+        server.resource.set(resource);
         Some(Found { server: Arc::new(server), executable, openssl, incarnation })
     }
 }

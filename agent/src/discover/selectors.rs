@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::procfs::Process;
-use crate::{capture::event::Pid, profile, text};
+use crate::{capture::event::Pid, kubernetes, profile, text};
 
 const CGROUP_ROOTS: [&str; 3] =
     ["/sys/fs/cgroup", "/sys/fs/cgroup/unified", "/sys/fs/cgroup/systemd"];
@@ -29,6 +29,8 @@ pub struct Selectors {
     /// Trace processes in this cgroup or below it
     #[arg(long = "cgroup", value_name = "PATH", value_parser = path)]
     pub cgroups: Vec<PathBuf>,
+    #[command(flatten)]
+    pub pods: kubernetes::Choice,
 }
 
 fn number<T: std::str::FromStr + Default + PartialEq>(typed: &str) -> Result<T, String> {

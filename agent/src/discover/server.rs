@@ -1,6 +1,6 @@
 //! A selected process, with all that later stages need to know about it.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use crate::{
     binary::{BinaryError, GoProgram, GoRuntime, Purpose},
@@ -13,7 +13,7 @@ use crate::{
 pub struct Server {
     pub pid: Pid,
     pub name: String,
-    pub resource: Arc<Attributes>,
+    pub resource: Resource,
     pub profile: Option<&'static Profile>,
     pub role: Option<&'static Role>,
     /// Any JVM may: HBase, for one, calls Ozone through its client library.
@@ -23,6 +23,20 @@ pub struct Server {
     pub load_bias: u64,
     /// A request whose Host ends in one of these names its bucket there.
     pub domains: Vec<String>,
+}
+
+/// The attributes of a server's spans. Those of its pod can come after it was found.
+#[derive(Debug, Default)]
+pub struct Resource(Mutex<Arc<Attributes>>);
+
+impl Resource {
+    pub fn get(&self) -> Arc<Attributes> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    pub fn set(&self, attributes: Attributes) {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = attributes.into();
+    }
 }
 
 impl Server {

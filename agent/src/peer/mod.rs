@@ -3,7 +3,6 @@
 
 mod clocks;
 mod dial;
-mod kubernetes;
 mod link;
 mod listen;
 mod mesh;

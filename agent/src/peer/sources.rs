@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use super::kubernetes;
+use crate::kubernetes;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Source {

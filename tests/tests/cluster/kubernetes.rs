@@ -1,10 +1,8 @@
 //! Peers from a real Kubernetes API server. There are no pods: the test writes the endpoints.
 
-use std::fs;
-
 use anyhow::Result;
 use borehole_tests::{
-    kubernetes::{AGENT_TOKEN, Kubernetes},
+    kubernetes::Kubernetes,
     network::Network,
     process::{bystander, turn, wait_for},
     service::Service,
@@ -18,41 +16,22 @@ fn peers_follow_the_endpoints_of_a_service_and_stay_while_the_api_server_is_away
     tools::etcd().and(tools::kube_apiserver())?;
     let (network, process) = (Network::start(&["node1"])?, bystander()?);
     let (kubernetes, account) = (Kubernetes::start()?, tempfile::tempdir()?);
-    let files = account.path().join("secrets/kubernetes.io/serviceaccount");
-    fs::create_dir_all(&files)?;
-    fs::copy(kubernetes.authority(), files.join("ca.crt"))?;
-    fs::write(files.join("token"), AGENT_TOKEN)?;
     let flags = format!(
         "--pid {} --peer-listen :4319 --peer-secret {}",
         process.pid(),
         network.secret().display()
     );
     let _other = Service::start_in(&network.nodes[0].wrapper, tempfile::tempdir()?, &flags, &[])?;
-    let mount = format!(r#"mount --bind {} /var/run && exec "$0" "$@""#, account.path().display());
-    let pod = ["unshare", "--mount", "sh", "-c", &mount].map(String::from);
-    let environment =
-        [("KUBERNETES_SERVICE_HOST", "127.0.0.1"), ("KUBERNETES_SERVICE_PORT", "6443")];
+    let pod = kubernetes.as_pod(account.path())?;
     let arguments = format!("{flags} --peer k8s:default/borehole");
-    let mut agent = Service::start_in(&pod, tempfile::tempdir()?, &arguments, &environment)?;
+    let mut agent = Service::start_in(&pod, tempfile::tempdir()?, &arguments, &[])?;
     agent
         .agent
         .0
         .wait_until("it was refused", |it| it.stderr().contains("may list endpointslices"))?;
 
-    let (rbac, metadata) =
-        ("/apis/rbac.authorization.k8s.io/v1/namespaces/default", json!({ "name": "borehole" }));
     let rule = json!({ "apiGroups": ["discovery.k8s.io"], "resources": ["endpointslices"], "verbs": ["list"] });
-    kubernetes.ask(
-        "POST",
-        &format!("{rbac}/roles"),
-        &json!({ "metadata": metadata, "rules": [rule] }),
-    )?;
-    let binding = json!({
-        "metadata": metadata,
-        "subjects": [{ "kind": "User", "name": "agent" }],
-        "roleRef": { "kind": "Role", "name": "borehole" },
-    });
-    kubernetes.ask("POST", &format!("{rbac}/rolebindings"), &binding)?;
+    kubernetes.allow(Some("default"), rule)?;
     let slice = json!({
         "metadata": { "name": "borehole-1", "labels": { "kubernetes.io/service-name": "borehole" } },
         "addressType": "IPv4",

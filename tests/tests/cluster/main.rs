@@ -6,6 +6,7 @@ mod faults;
 mod kubernetes;
 mod minio;
 mod ozone;
+mod pods;
 mod sampling;
 
 use std::collections::BTreeSet;

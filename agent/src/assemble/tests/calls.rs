@@ -18,7 +18,7 @@ impl Scene {
         scene.assembler.add_server(Arc::new(Server {
             pid: 1,
             name: "s".into(),
-            resource: Arc::default(),
+            resource: Default::default(),
             profile: Some(profile),
             role: profile.roles.iter().find(|role| role.serves_s3),
             speaks_rpc: true,

@@ -86,7 +86,7 @@ impl Scene {
         let server = Server {
             pid: 1,
             name: "s".into(),
-            resource: Arc::default(),
+            resource: Default::default(),
             profile: Some(&profile::all()[0]),
             role: None,
             speaks_rpc: false,

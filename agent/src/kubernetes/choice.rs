@@ -1,0 +1,96 @@
+//! The flags that name this node, and choose among its pods.
+
+use std::collections::BTreeMap;
+
+use crate::text;
+
+#[derive(Clone, Debug, Default, clap::Args)]
+#[command(next_help_heading = "Kubernetes (a pod must match each kind of flag that is given)")]
+pub struct Choice {
+    /// Watch the pods of this node, and give spans their k8s.* attributes
+    #[arg(long = "k8s-node", value_name = "NAME", value_parser = name)]
+    pub node: Option<String>,
+    /// Trace only pods of these namespaces (repeatable)
+    #[arg(long = "pod-namespace", value_name = "NAMES", value_delimiter = ',', value_parser = name, requires = "node")]
+    namespaces: Vec<String>,
+    /// Trace only pods with one of these labels (repeatable)
+    #[arg(long = "pod-label", value_name = "KEY[=VALUE]", value_parser = mark, requires = "node")]
+    labels: Vec<Mark>,
+    /// Trace only pods with one of these annotations (repeatable)
+    #[arg(long = "pod-annotation", value_name = "KEY[=VALUE]", value_parser = mark, requires = "node")]
+    annotations: Vec<Mark>,
+}
+
+/// A key, and the value that it must have, if any.
+#[derive(Clone, Debug, PartialEq)]
+struct Mark(String, Option<String>);
+
+pub type Marks = BTreeMap<String, String>;
+
+fn is_made_of(text: &str, others: &str) -> bool {
+    !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || others.contains(c))
+}
+
+fn name(typed: &str) -> Result<String, &'static str> {
+    let name = Some(text::unquote(typed).to_ascii_lowercase());
+    name.filter(|it| is_made_of(it, "-.")).ok_or("give a name of letters, digits, hyphens and dots")
+}
+
+fn mark(typed: &str) -> Result<Mark, &'static str> {
+    let typed = text::unquote(typed);
+    let (key, value) = typed.split_once('=').map_or((typed, None), |(key, it)| (key, Some(it)));
+    let (key, value) = (text::unquote(key), value.map(text::unquote));
+    let is_one = is_made_of(key, "-./_") && value.is_none_or(|it| !it.contains('='));
+    let mark = is_one.then(|| Mark(key.into(), value.map(str::to_owned)));
+    mark.ok_or("give one KEY or KEY=VALUE, such as app=minio, and repeat the flag for others")
+}
+
+impl Choice {
+    pub fn takes_all(&self) -> bool {
+        self.namespaces.is_empty() && self.labels.is_empty() && self.annotations.is_empty()
+    }
+
+    pub(super) fn takes(&self, namespace: &String, labels: &Marks, annotations: &Marks) -> bool {
+        let has_any = |wanted: &[Mark], own: &Marks| {
+            let has = |Mark(key, value): &Mark| {
+                own.get(key).is_some_and(|own| value.as_ref().is_none_or(|value| value == own))
+            };
+            wanted.is_empty() || wanted.iter().any(has)
+        };
+        (self.namespaces.is_empty() || self.namespaces.contains(namespace))
+            && has_any(&self.labels, labels)
+            && has_any(&self.annotations, annotations)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn marks_and_names_read_as_people_type_them() {
+        assert_eq!(mark(" \"a.io/b = 'On'\"\r\n"), Ok(Mark("a.io/b".into(), Some("On".into()))));
+        assert_eq!(
+            (mark("app"), name(" 'Node-1' ")),
+            (Ok(Mark("app".into(), None)), Ok("node-1".into()))
+        );
+        assert!(["", "=a", "a!=b", "a=b,c=d", "a in (b)"].map(mark).iter().all(Result::is_err));
+        assert!(["", "$(NODE)", "a&b"].map(name).iter().all(Result::is_err));
+    }
+
+    #[test]
+    fn a_pod_must_match_one_entry_of_each_list() {
+        let labels = ["app=minio", "ozone"].map(|it| mark(it).unwrap()).into();
+        let choice = Choice { namespaces: vec!["storage".into()], labels, ..Choice::default() };
+        let takes = |(namespace, key, value): (&str, &str, &str)| {
+            choice.takes(&namespace.into(), &[(key.into(), value.into())].into(), &Marks::new())
+        };
+        let pods = [
+            ("storage", "app", "minio"),
+            ("storage", "ozone", "om"),
+            ("storage", "app", "db"),
+            ("web", "app", "minio"),
+        ];
+        assert_eq!(pods.map(takes), [true, true, false, false]);
+    }
+}
