@@ -69,7 +69,9 @@ mod tests {
 
     #[test]
     fn marks_and_names_read_as_people_type_them() {
-        assert_eq!(mark(" \"a.io/b = 'On'\"\r\n"), Ok(Mark("a.io/b".into(), Some("On".into()))));
+        for typed in [" \"a.io/b=On\"\r\n", "a.io/b = 'On'"] {
+            assert_eq!(mark(typed), Ok(Mark("a.io/b".into(), Some("On".into()))));
+        }
         assert_eq!(
             (mark("app"), name(" 'Node-1' ")),
             (Ok(Mark("app".into(), None)), Ok("node-1".into()))
