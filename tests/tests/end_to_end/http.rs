@@ -359,6 +359,10 @@ fn an_overrun_ring_is_counted_and_mixes_up_nothing() -> Result<()> {
     assert!(spans.of_type("S3").any(|span| !span.get("borehole.incomplete").is_empty()));
     for span in spans.of_type("S3") {
         match answers.get(span.get("aws.request_id")) {
+            // Go reads one byte ahead, and that small event can fit where the head's does not.
+            Some(_) if span.get("aws.s3.key").is_empty() => {
+                assert_eq!(span.get("borehole.incomplete"), "head_cut")
+            }
             Some(key) => assert_eq!(span.get("aws.s3.key"), key),
             None => assert_ne!(span.get("borehole.incomplete"), ""),
         }

@@ -72,7 +72,10 @@ fn linux_6_1_verifies_the_probes_and_traces_minio_across_a_clock_step() -> Resul
 #[test]
 fn the_faster_probes_are_used_wherever_the_kernel_has_their_instructions() -> Result<()> {
     let types = std::fs::read("/sys/kernel/btf/vmlinux")?;
-    let has_them = String::from_utf8_lossy(&types).contains("may_goto_depth");
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease")?;
+    let version: Vec<u32> = release.split(['.', '-']).map_while(|it| it.parse().ok()).collect();
+    let is_backported = String::from_utf8_lossy(&types).contains("may_goto_depth");
+    let has_them = version >= vec![6, 9] || is_backported;
     let process = bystander()?;
     let said = output(&mut agent::command(&[], &format!("doctor --pid {}", process.pid()))?)?;
     assert_eq!(said.contains(SLOWER_FORM), !has_them, "{said}");

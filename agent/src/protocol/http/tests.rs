@@ -216,6 +216,19 @@ fn a_head_past_the_limit_is_marked_and_not_held() {
 }
 
 #[test]
+fn a_head_that_was_lost_but_for_one_byte_gets_its_own_answer_and_no_later_one() {
+    let mut wire = Wire::new();
+    wire.read("G").lose(Received, &get("first")[1..]).write(&answer(404, ""));
+    wire.read("G").lose(Received, &get("second")[1..]).lose(Sent, &answer(404, ""));
+    wire.lose(Received, &get("third")).write(&answer(403, ""));
+    let read = |it: &Exchange| {
+        (it.request.key.clone(), it.response.as_ref().map(|it| it.status), it.incomplete)
+    };
+    let expected = [(None, Some(404), Some("head_cut")), (None, None, Some("response_unseen"))];
+    assert_eq!(wire.exchanges().map(read).collect::<Vec<_>>(), expected);
+}
+
+#[test]
 fn chunks_are_counted_without_their_framing() {
     let mut wire = Wire::new();
     wire.read(&put("k", "Transfer-Encoding: Chunked"))
