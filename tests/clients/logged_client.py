@@ -1,5 +1,6 @@
 """A boto3 client that prints a line of JSON for each request, as a witness."""
 
+import io
 import json
 import os
 import sys
@@ -22,6 +23,9 @@ def _note_start(params: dict[str, Any], context: dict[str, Any], **_: Any) -> No
 
 
 def _print_request(http_response: Any, parsed: dict[str, Any], model: Any, context: dict[str, Any], **_: Any) -> None:
+    # boto3 returns at the head, but a download ends with its body.
+    if "Body" in parsed:
+        parsed["Body"] = io.BytesIO(parsed["Body"].read())
     line = context["logged"] | {
         "operation": model.name,
         "status": http_response.status_code,
