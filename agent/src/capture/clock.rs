@@ -1,6 +1,6 @@
 //! The kernel's event clock, and its distance from wall time.
 
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use rustix::time::{ClockId, clock_gettime};
 
@@ -30,6 +30,16 @@ impl Moment {
 pub struct Clock {
     /// How far a time namespace has moved our boot clock from the kernel program's.
     namespace_shift: i64,
+}
+
+/// Nanoseconds since the Unix epoch.
+pub fn wall_clock() -> u64 {
+    UNIX_EPOCH.elapsed().map_or(0, |time| time.as_nanos() as u64)
+}
+
+/// What all the agent's threads have used.
+pub fn own_cpu_time() -> Duration {
+    clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default()
 }
 
 fn read(clock: ClockId) -> i64 {

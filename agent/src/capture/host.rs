@@ -42,3 +42,7 @@ pub fn pid_namespace() -> Result<u32, CaptureError> {
 pub fn kernel_release() -> String {
     rustix::system::uname().release().to_string_lossy().into_owned()
 }
+
+pub fn name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}

@@ -16,7 +16,7 @@ mod recent;
 pub mod syscalls;
 mod uprobes;
 
-pub use clock::{Clock, KernelTime, Moment};
+pub use clock::{Clock, KernelTime, Moment, own_cpu_time, wall_clock};
 pub use error::CaptureError;
 pub use latency::DriveTime;
 pub use probes::{Depth, Probes};

@@ -4,11 +4,11 @@ use std::{
     collections::BTreeMap,
     io,
     sync::Arc,
-    time::{Duration, Instant, UNIX_EPOCH},
+    time::{Duration, Instant},
 };
 
 use crate::{
-    capture::{DriveTime, event::Pid},
+    capture::{DriveTime, event::Pid, wall_clock},
     config::Target,
     control::Status,
     discover::mounts_of,
@@ -40,10 +40,6 @@ pub struct Meters {
     scraped: Option<Scraped>,
     pushed: BTreeMap<String, Pushed>,
     losses: Arc<Losses>,
-}
-
-fn unix_now() -> u64 {
-    UNIX_EPOCH.elapsed().map_or(0, |time| time.as_nanos() as u64)
 }
 
 fn schedule(target: &Target) -> Option<(&Link, Duration)> {
@@ -84,7 +80,7 @@ impl Meters {
             }
             let pusher = Pusher::start(self.losses.clone())?;
             let (ledger, began, last) =
-                (Ledger::new(self.losses.clone()), unix_now(), Instant::now());
+                (Ledger::new(self.losses.clone()), wall_clock(), Instant::now());
             self.pushed.insert(target.name.clone(), Pushed { target, ledger, pusher, began, last });
         }
         Ok(())
@@ -165,7 +161,7 @@ impl Pushed {
         let Some((link, _)) = schedule(&self.target) else { return };
         let mut families = self.ledger.families(&self.target.redaction);
         families.extend(health::families(status));
-        let request = otlp::request(&families, &self.target.resource, [self.began, unix_now()]);
+        let request = otlp::request(&families, &self.target.resource, [self.began, wall_clock()]);
         self.pusher.push(link.clone(), request);
         self.last = Instant::now();
     }

@@ -114,8 +114,7 @@ pub fn run(
 }
 
 fn usual_name() -> PathBuf {
-    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
-    let host = host.replace(|c: char| !c.is_ascii_alphanumeric() && c != '.', "-");
+    let host = host::name().replace(|c: char| !c.is_ascii_alphanumeric() && c != '.', "-");
     let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
     format!("borehole-{host}-{}.jsonl.gz", time.replace(['-', ':'], "")).into()
 }

@@ -2,9 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use rustix::time::{ClockId, clock_gettime};
-
 use crate::{
+    capture::own_cpu_time,
     config::Target,
     sample::{CpuBudget, Governor, Selection},
 };
@@ -18,7 +17,7 @@ pub struct Throttle {
 }
 
 fn look() -> (Instant, Duration) {
-    (Instant::now(), clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default())
+    (Instant::now(), own_cpu_time())
 }
 
 impl Throttle {

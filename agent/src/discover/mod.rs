@@ -22,7 +22,7 @@ pub use server::Server;
 
 use crate::{
     binary::{BinaryError, GoProgram, Purpose, Sites, openssl},
-    capture::event::Pid,
+    capture::{event::Pid, host},
     profile,
     span::Attributes,
     text,
@@ -250,8 +250,7 @@ impl Discovery {
         let name = own_name.unwrap_or(&file_name).clone();
         let mut resource = Attributes::default();
         resource.set("service.name", name.clone());
-        resource
-            .set("host.name", rustix::system::uname().nodename().to_string_lossy().into_owned());
+        resource.set("host.name", host::name());
         resource.set("process.pid", u64::from(process.0));
         resource.set("process.executable.name", file_name);
         resource.set_some("container.id", process.container_id());

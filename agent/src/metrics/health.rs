@@ -1,11 +1,12 @@
 //! The agent's status, as metrics.
 
-use std::{collections::BTreeMap, time::Duration};
-
-use rustix::time::{ClockId, clock_gettime};
+use std::collections::BTreeMap;
 
 use super::family::{Family, Labels, Series, Unit};
-use crate::control::{Status, TargetStatus};
+use crate::{
+    capture::own_cpu_time,
+    control::{Status, TargetStatus},
+};
 
 type Readings = BTreeMap<Labels, f64>;
 
@@ -49,7 +50,7 @@ pub fn families(status: &Status) -> Vec<Family> {
     let servers = by_state(["traced", "untraced"], status.servers.iter().map(|it| it.traced));
     let peers = by_state(["joined", "away"], status.peers.iter().map(|it| it.problem.is_none()));
     let lost = targets().flat_map(|it| by_cause(named(it), &it.losses)).collect();
-    let cpu = Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap_or_default();
+    let cpu = own_cpu_time();
     let resident = resident_bytes().map(only).unwrap_or_default();
     let ceiling = only(status.rate_ceiling.unwrap_or(1.0));
     vec![

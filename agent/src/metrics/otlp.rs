@@ -17,6 +17,7 @@ use super::{
     family::{Family, Labels, Series, Unit},
     histogram::{Exemplar, Histogram, bounds, seconds},
 };
+use crate::capture::host;
 
 /// When the counts began and when they were read, in nanoseconds since the Unix epoch.
 pub type Period = [u64; 2];
@@ -96,7 +97,7 @@ fn metric(family: &Family, period: Period) -> Option<otlp::Metric> {
 
 /// The `added` attributes replace the agent's own.
 pub fn request(families: &[Family], added: &[(String, String)], period: Period) -> Bytes {
-    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let host = host::name();
     let own = [("service.name", "borehole"), ("service.instance.id", &host), ("host.name", &host)];
     let all: BTreeMap<_, _> =
         own.into_iter().chain(added.iter().map(|(name, value)| (&**name, &**value))).collect();

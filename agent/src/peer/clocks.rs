@@ -1,7 +1,7 @@
 //! Estimates how far a peer's clock is from ours, as NTP does: it was read at some time between
 //! a question and its answer, so the quickest exchange says most.
 
-use std::{collections::VecDeque, time::UNIX_EPOCH};
+use std::collections::VecDeque;
 
 use crate::join::Skew;
 
@@ -9,10 +9,6 @@ const SAMPLES: usize = 8;
 
 /// Gives nanoseconds since the Unix epoch.
 pub type WallClock = fn() -> u64;
-
-pub fn wall_clock() -> u64 {
-    UNIX_EPOCH.elapsed().map_or(0, |time| time.as_nanos() as u64)
-}
 
 #[derive(Default)]
 pub struct Clocks(VecDeque<Skew>);

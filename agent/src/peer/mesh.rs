@@ -14,13 +14,14 @@ use tokio::{runtime::Runtime, sync::Semaphore};
 
 use super::{
     Answerer, Options, Secret, Source, Tap,
-    clocks::{WallClock, wall_clock},
+    clocks::WallClock,
     link::{self, Link},
     listen,
     secret::Tls,
     wire::Letter,
 };
 use crate::{
+    capture::wall_clock,
     control::PeerStatus,
     hop::Callee,
     join::{Notice, Skew},

@@ -11,11 +11,12 @@ use proptest::prelude::*;
 use prost::Message;
 
 use super::{
-    clocks::{WallClock, wall_clock},
+    clocks::WallClock,
     wire::{LARGEST_REQUEST, Letter},
     *,
 };
 use crate::{
+    capture::wall_clock,
     hop::{Callee, HopKey},
     join::{Adoption, Notice, Skew, TargetId, Verdict},
     loss::{Loss, Losses},
