@@ -4,6 +4,9 @@
 //!
 //! The interface is the command line. This crate's only public item is [`main`].
 
+// libFuzzer brings its own.
+#![cfg_attr(all(test, fuzzing), no_main)]
+
 mod analyze;
 mod assemble;
 mod binary;
@@ -14,6 +17,8 @@ mod control;
 mod discover;
 mod export;
 mod figures;
+#[cfg(test)]
+mod fuzz;
 mod hop;
 mod join;
 mod kubernetes;

@@ -22,7 +22,7 @@ mod requests;
 mod slow;
 mod spans;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 mod tree;
 mod work;
 

@@ -1,21 +1,30 @@
 //! An ELF file read by address, as it would be once loaded and relocated.
 //! It is read rather than mapped, since a mapped file that shrinks kills its reader.
 
-use std::{fs::File, ops::Range, os::unix::fs::FileExt};
+use std::{
+    collections::HashMap,
+    fs::File,
+    ops::Range,
+    os::unix::fs::FileExt,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+};
 
 use object::{
     LittleEndian as LE, ReadCache, elf,
     read::elf::{FileHeader, ProgramHeader},
 };
 
-use super::{BinaryError, u64_at};
+use super::{BinaryError, u32_at, u64_at};
 
-/// The largest table that is read from a binary.
-const LARGEST_READ: u64 = 256 << 20;
+/// All that is read of one binary. A sparse file can be of any size at no cost to its maker.
+const MOST_READ: u64 = 256 << 20;
+const SECTION_SIZE: u64 = 64;
+const SYMBOL_SIZE: usize = 24;
 const RELOCATION_SIZE: usize = 24;
 
-const MACHINE: u16 = if cfg!(target_arch = "aarch64") { elf::EM_AARCH64 } else { elf::EM_X86_64 };
-const RELATIVE: u32 =
+pub const MACHINE: u16 =
+    if cfg!(target_arch = "aarch64") { elf::EM_AARCH64 } else { elf::EM_X86_64 };
+pub const RELATIVE: u32 =
     if cfg!(target_arch = "aarch64") { elf::R_AARCH64_RELATIVE } else { elf::R_X86_64_RELATIVE };
 
 struct Segment {
@@ -26,7 +35,11 @@ struct Segment {
 
 pub struct Image<'a> {
     file: &'a File,
+    size: u64,
+    left_to_read: AtomicU64,
     pub entry: u64,
+    /// Where the sections' headers are in the file, and their size.
+    sections: (u64, u64),
     segments: Vec<Segment>,
     /// Addresses and the pointers that the loader would store there, sorted.
     relocations: Vec<(u64, u64)>,
@@ -47,8 +60,15 @@ impl<'a> Image<'a> {
             file_offset: header.p_offset(LE),
             writable: header.p_flags(LE) & elf::PF_W != 0,
         });
-        let segments = segments.collect();
-        let mut image = Self { file, entry: header.e_entry(LE), segments, relocations: Vec::new() };
+        let mut image = Self {
+            file,
+            size: file.metadata().map_err(|_| BinaryError::Unreadable)?.len(),
+            left_to_read: MOST_READ.into(),
+            entry: header.e_entry(LE),
+            sections: (header.e_shoff(LE), u64::from(header.e_shnum(LE)) * SECTION_SIZE),
+            segments: segments.collect(),
+            relocations: Vec::new(),
+        };
         if let Some(dynamic) = of_kind(elf::PT_DYNAMIC).next() {
             let dynamic = image.read(dynamic.p_vaddr(LE), dynamic.p_filesz(LE));
             image.relocations =
@@ -77,7 +97,10 @@ impl<'a> Image<'a> {
 
     pub fn file_offset(&self, address: u64) -> Option<u64> {
         let segment = self.segment(address)?;
-        segment.file_offset.checked_add(address - segment.addresses.start)
+        segment
+            .file_offset
+            .checked_add(address - segment.addresses.start)
+            .filter(|at| *at < self.size)
     }
 
     pub fn writable(&self) -> impl Iterator<Item = Range<u64>> {
@@ -87,13 +110,42 @@ impl<'a> Image<'a> {
             .map(|segment| segment.addresses.clone())
     }
 
+    fn read_file(&self, offset: u64, length: u64) -> Option<Vec<u8>> {
+        offset.checked_add(length).filter(|end| *end <= self.size)?;
+        self.left_to_read.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(length)).ok()?;
+        let mut bytes = vec![0; length as usize];
+        self.file.read_exact_at(&mut bytes, offset).ok().map(|()| bytes)
+    }
+
+    /// The address and the size of each of these functions that a symbol table defines.
+    pub fn functions<'n>(&self, names: &[&'n str]) -> Option<HashMap<&'n str, (u64, u64)>> {
+        let table = self.read_file(self.sections.0, self.sections.1)?;
+        let sections: Vec<_> = table.chunks_exact(SECTION_SIZE as usize).collect();
+        let content = |section| self.read_file(u64_at(section, 24)?, u64_at(section, 32)?);
+        let mut found = HashMap::new();
+        for kind in [elf::SHT_DYNSYM, elf::SHT_SYMTAB] {
+            let section = sections.iter().find(|section| u32_at(section, 4) == Some(kind));
+            let read = |it| content(it).zip(content(sections.get(u32_at(it, 40)? as usize)?));
+            let Some((symbols, texts)) = section.copied().and_then(read) else { continue };
+            let is_defined = |it: &&[u8]| it[4] & 15 == elf::STT_FUNC && it[6..8] != [0, 0];
+            for symbol in symbols.chunks_exact(SYMBOL_SIZE).filter(is_defined) {
+                let text = texts.get(u32_at(symbol, 0)? as usize..)?;
+                let is_it =
+                    |name: &&&str| matches!(text.strip_prefix(name.as_bytes()), Some([0, ..]));
+                if let Some(name) = names.iter().find(is_it) {
+                    found.entry(*name).or_insert((u64_at(symbol, 8)?, u64_at(symbol, 16)?));
+                }
+            }
+        }
+        Some(found)
+    }
+
     pub fn read(&self, address: u64, length: u64) -> Option<Vec<u8>> {
         let end = address.checked_add(length)?;
-        if length > LARGEST_READ || end > self.segment(address)?.addresses.end {
+        if end > self.segment(address)?.addresses.end {
             return None;
         }
-        let mut bytes = vec![0; length as usize];
-        self.file.read_exact_at(&mut bytes, self.file_offset(address)?).ok()?;
+        let mut bytes = self.read_file(self.file_offset(address)?, length)?;
         let first = self.relocations.partition_point(|(at, _)| *at < address);
         for (at, pointer) in self.relocations[first..].iter().take_while(|(at, _)| *at < end) {
             if let Some(slot) = bytes[(at - address) as usize..].first_chunk_mut() {
@@ -106,5 +158,24 @@ impl<'a> Image<'a> {
     /// Like `read`, but stops short at the end of the segment.
     pub fn read_up_to(&self, address: u64, length: u64) -> Option<Vec<u8>> {
         self.read(address, length.min(self.segment(address)?.addresses.end - address))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    #[test]
+    fn no_more_is_read_than_the_file_holds_or_than_the_limit_however_large_it_is() {
+        let mut file = tempfile::tempfile().unwrap();
+        file.write_all(&super::super::fuzz::seeds()[0]).unwrap();
+        assert!(Image::open(&file).unwrap().read_file(0, 1 << 20).is_none());
+        file.set_len(1 << 40).unwrap();
+        let image = Image::open(&file).unwrap();
+        assert!(image.read_file(0, MOST_READ + 1).is_none());
+        image.left_to_read.store(3 << 20, Relaxed);
+        assert_eq!([(); 2].map(|()| image.read_file(0, 2 << 20).is_some()), [true, false]);
     }
 }

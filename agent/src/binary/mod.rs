@@ -4,6 +4,8 @@
 mod code_map;
 mod frame;
 mod functions;
+#[cfg(test)]
+pub mod fuzz;
 mod grid;
 mod image;
 mod module;

@@ -5,7 +5,6 @@ use std::fs::File;
 
 use borehole_common::hooks;
 use iced_x86::{Decoder, DecoderOptions, FlowControl};
-use object::{Object, ObjectSymbol, ReadCache, read::elf::ElfFile64};
 
 use super::{
     Image,
@@ -26,20 +25,16 @@ const TRANSFERS: [(&str, u32, u32); 5] = [
 
 /// Nothing unless both `SSL_read` and `SSL_write` can be probed.
 pub fn sites(file: &File) -> Option<Sites> {
-    let (image, cache) = (Image::open(file).ok()?, ReadCache::new(file));
-    let elf = ElfFile64::<object::LittleEndian, _>::parse(&cache).ok()?;
-    let symbols =
-        elf.dynamic_symbols().chain(elf.symbols()).filter(|symbol| symbol.is_definition());
-    let symbols: Vec<_> =
-        symbols.filter(|symbol| symbol.name().is_ok_and(|name| name.starts_with("SSL_"))).collect();
-    let find = |name: &str| symbols.iter().find(|symbol| symbol.name() == Ok(name));
+    let image = Image::open(file).ok()?;
+    let found =
+        image.functions(&[&TRANSFERS.map(|(name, ..)| name)[..], &[SET_DESCRIPTOR]].concat())?;
     let site = |address, hook, detail| {
         Some(Site { file_offset: image.file_offset(address)?, hook, detail })
     };
 
     let probes = TRANSFERS.map(|(name, hook, count)| {
-        let symbol = find(name).filter(|symbol| symbol.size() <= LONGEST_FUNCTION)?;
-        let (address, code) = (symbol.address(), image.read(symbol.address(), symbol.size())?);
+        let (address, size) = *found.get(name).filter(|(_, size)| *size <= LONGEST_FUNCTION)?;
+        let code = image.read(address, size)?;
         let returns =
             if cfg!(target_arch = "aarch64") { arm64_returns(&code) } else { x86_returns(&code) };
         let returns = returns
@@ -49,8 +44,9 @@ pub fn sites(file: &File) -> Option<Sites> {
         returns.chain([site(address, hooks::OPENSSL_ENTERED, count)]).collect::<Option<Vec<_>>>()
     });
     probes[..2].iter().all(Option::is_some).then_some(())?;
-    let given = find(SET_DESCRIPTOR)
-        .and_then(|symbol| site(symbol.address(), hooks::OPENSSL_GIVEN_SOCKET, 0));
+    let given = found
+        .get(SET_DESCRIPTOR)
+        .and_then(|(address, _)| site(*address, hooks::OPENSSL_GIVEN_SOCKET, 0));
     Some(Sites {
         purpose: Purpose::Tls,
         sites: given.into_iter().chain(probes.into_iter().flatten().flatten()).collect(),

@@ -21,7 +21,7 @@ const MOST_FIELDS: u64 = 512;
 const MOST_NAMESAKES: usize = 16;
 
 /// A type shares its pointer's name.
-const WANTED: [&str; 8] = [
+pub const WANTED: [&str; 8] = [
     "*runtime.g",
     "*net.TCPConn",
     "*tls.Conn",

@@ -5,7 +5,7 @@ mod notice;
 mod ready;
 mod recent;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 
 use std::{
     collections::{BTreeMap, HashMap, VecDeque},

@@ -9,16 +9,16 @@ use crate::{
     trace_type::TraceType::{Internal, Os, Rpc, S3, Storage},
 };
 
-const HOP: Hop = Hop { key: HopKey(0x1234_5678), callee: Callee(7) };
-const TARGET: TargetId = TargetId(1);
+pub const HOP: Hop = Hop { key: HopKey(0x1234_5678), callee: Callee(7) };
+pub const TARGET: TargetId = TargetId(1);
 const SECOND: u64 = 1_000_000_000;
 
-fn at(seconds: u64) -> KernelTime {
+pub fn at(seconds: u64) -> KernelTime {
     KernelTime(seconds * SECOND)
 }
 
 /// A request, with ids 1 and 2, that makes a call from 10 s to 11 s.
-fn request() -> Trace {
+pub fn request() -> Trace {
     let mut trace = Trace { id: 0xaa.into(), ..Trace::chain(&[S3, Internal]) };
     let call = &mut trace.spans[1];
     (call.kind, call.hop, call.start, call.end) =
@@ -27,7 +27,7 @@ fn request() -> Trace {
 }
 
 /// Its callee's half, with ids from 11, by a clock that is `ahead`.
-fn half(ahead: u64) -> Trace {
+pub fn half(ahead: u64) -> Trace {
     let mut trace = Trace::chain(&[Internal, Storage, Os]);
     for (id, span) in (11..).zip(&mut trace.spans) {
         (span.id, span.parent) = (id.into(), span.parent.map(|_| (id - 1).into()));
@@ -37,19 +37,19 @@ fn half(ahead: u64) -> Trace {
     trace
 }
 
-fn select(settings: &str, trace: &Trace, ruling: Ruling) -> Option<Choice> {
+pub fn select(settings: &str, trace: &Trace, ruling: Ruling) -> Option<Choice> {
     let selection = config::target_for_test(settings).selection;
     selection.select(Cow::Borrowed(trace), ruling, &mut Allowance::default(), &Losses::default())
 }
 
-fn decided(settings: &str, request: &Trace) -> Notice {
+pub fn decided(settings: &str, request: &Trace) -> Notice {
     let callees = select(settings, request, Ruling::Open).into_iter().flat_map(|it| it.callees);
     let adoptions = callees.map(|adoption| (TARGET, adoption)).collect();
     let times = [request.spans[1].start, request.spans[1].end];
     Notice::Decided(HOP.key, Verdict { judges: [TARGET].into(), adoptions, times, shift: 0 })
 }
 
-fn joiner() -> (Joiner, Arc<Losses>) {
+pub fn joiner() -> (Joiner, Arc<Losses>) {
     let losses = Arc::<Losses>::default();
     (Joiner { reach: Reach::Peers, ..Joiner::new(losses.clone()) }, losses)
 }

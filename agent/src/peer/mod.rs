@@ -3,6 +3,8 @@
 
 mod clocks;
 mod dial;
+#[cfg(test)]
+pub mod fuzz;
 mod link;
 mod listen;
 mod mesh;

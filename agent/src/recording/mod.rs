@@ -3,6 +3,8 @@
 
 mod compact;
 mod decompress;
+#[cfg(test)]
+pub mod fuzz;
 pub mod json;
 mod lines;
 pub mod notes;

@@ -13,7 +13,7 @@ const WORKER: Actor = Actor(Task { slot: 2, goid: 0 }, Context::NONE);
 const LOG: &str = "/r/log_inprogress_0";
 
 impl Scene {
-    fn of_ozone() -> Self {
+    pub(super) fn of_ozone() -> Self {
         let (mut scene, profile) = (Self::new(), &profile::all()[1]);
         scene.assembler.add_server(Arc::new(Server {
             pid: 1,

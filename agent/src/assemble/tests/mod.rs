@@ -1,4 +1,5 @@
 mod calls;
+pub mod fuzz;
 mod grid;
 mod interest;
 

@@ -72,12 +72,12 @@ pub fn log_record(entry: &[u8]) -> Vec<u8> {
     [&delimited(entry)[..], b"sum!"].concat()
 }
 
-fn append(id: u64, entries: &[Vec<u8>]) -> Vec<u8> {
+pub fn append(id: u64, entries: &[Vec<u8>]) -> Vec<u8> {
     let entries = entries.iter().map(|entry| nested(4, &[entry]));
     [ratis_header(id), number(2, 1)].into_iter().chain(entries).collect::<Vec<_>>().concat()
 }
 
-fn frame(kind: u8, flags: u8, stream: u32, payload: &[u8]) -> Vec<u8> {
+pub fn frame(kind: u8, flags: u8, stream: u32, payload: &[u8]) -> Vec<u8> {
     [&(payload.len() as u32).to_be_bytes()[1..], &[kind, flags], &stream.to_be_bytes(), payload]
         .concat()
 }
@@ -88,7 +88,7 @@ pub fn frames(stream: u32, messages: &[Vec<u8>]) -> Vec<u8> {
     bytes.chunks(16_384).flat_map(|payload| frame(0, 0, stream, payload)).collect()
 }
 
-fn headers(stream: u32, flags: u8, fields: &[(&str, &str)]) -> Vec<u8> {
+pub fn headers(stream: u32, flags: u8, fields: &[(&str, &str)]) -> Vec<u8> {
     let literal = |(name, value): &(&str, &str)| {
         [&[0], &delimited(name.as_bytes())[..], &delimited(value.as_bytes())].concat()
     };
@@ -96,7 +96,7 @@ fn headers(stream: u32, flags: u8, fields: &[(&str, &str)]) -> Vec<u8> {
 }
 
 /// A data stream's requests and replies: its opening, some data, and its close.
-fn data_stream(size: usize) -> [Vec<u8>; 2] {
+pub fn data_stream(size: usize) -> [Vec<u8>; 2] {
     let (opening, bulk) = (ordered_write(1, 5, 0, b""), vec![0x0a; size]);
     let closing = [number(2, 1), number(4, size as u64 + 1), nested(6, &[&[1]])].concat();
     let packets = [(Vec::new(), &opening[..]), (number(2, 1), &bulk), (closing, b"end")];
