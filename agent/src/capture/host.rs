@@ -1,6 +1,6 @@
 //! What this host has to offer before anything can be traced.
 
-use std::{fs, os::unix::fs::MetadataExt};
+use std::{fs, os::unix::fs::MetadataExt, sync::OnceLock};
 
 use rustix::thread::{CapabilitySet, capabilities};
 
@@ -43,6 +43,14 @@ pub fn kernel_release() -> String {
     rustix::system::uname().release().to_string_lossy().into_owned()
 }
 
+static NODE: OnceLock<String> = OnceLock::new();
+
+/// In a pod, the kernel gives the pod's name instead of the host's.
+pub fn set_name(node: &str) {
+    NODE.get_or_init(|| node.into());
+}
+
 pub fn name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
+    let own = || rustix::system::uname().nodename().to_string_lossy().into_owned();
+    NODE.get().cloned().unwrap_or_else(own)
 }

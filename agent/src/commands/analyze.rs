@@ -51,7 +51,7 @@ pub fn run(Analyze { files, against, report, json, html }: Analyze) -> Result<()
 }
 
 /// A closed pipe is the reader's business, not an error.
-fn print(text: &str) -> Result<()> {
+pub fn print(text: &str) -> Result<()> {
     match stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
             Err(error).context("cannot write to standard output")

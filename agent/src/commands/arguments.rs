@@ -103,6 +103,14 @@ pub enum Command {
     },
     /// List the types of span
     Types,
+    /// Print the completions for a shell
+    Completions {
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
+    /// Write the manual pages into a folder
+    #[command(hide = true)]
+    ManualPages { folder: PathBuf },
     /// Check whether this host and its servers can be traced, and say how to fix what cannot
     Doctor {
         #[command(flatten)]

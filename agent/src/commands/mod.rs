@@ -27,8 +27,9 @@ mod types;
 
 use std::{io::Write, path::PathBuf, process::ExitCode};
 
+use anyhow::Context;
 use arguments::{Capture, Command, CommandLine, Export};
-use clap::{Parser, error::ErrorKind};
+use clap::{CommandFactory, Parser, error::ErrorKind};
 use manager::Manager;
 use trace::Plan;
 
@@ -80,6 +81,15 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
             ));
         }
         Command::Types => types::run(),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut CommandLine::command(), "borehole", &mut script);
+            analyze::print(&String::from_utf8_lossy(&script))?
+        }
+        Command::ManualPages { folder } => {
+            clap_mangen::generate_to(CommandLine::command(), &folder)
+                .with_context(|| format!("cannot write into {folder:?}"))?
+        }
         Command::Config { agent, action } => remote::config(&agent.control, action)?,
         Command::Status { agent, json } => remote::status(&agent.control, json)?,
         Command::Watch { capture, limit } => {

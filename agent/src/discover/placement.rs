@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use super::{Server, procfs::Process};
 use crate::{
-    capture::event::Pid,
+    capture::{event::Pid, host},
     kubernetes::{Choice, Pods},
     span::Attributes,
 };
@@ -21,6 +21,7 @@ impl Placement {
     /// Nothing unless a node is named.
     pub fn start(choice: &Choice) -> Result<Option<Self>, String> {
         let Some(node) = choice.node.clone() else { return Ok(None) };
+        host::set_name(&node);
         let pods = Pods::watch(&node, choice.clone())?;
         Ok(Some(Self { node, pods, takes_all: choice.takes_all(), servers: BTreeMap::new() }))
     }
@@ -32,8 +33,6 @@ impl Placement {
 
     pub fn add(&mut self, server: Arc<Server>) {
         let mut own = Attributes::clone(&server.resource.get());
-        // The agent's own is that of its pod.
-        own.rewrite("host.name", |_| Some(self.node.clone()));
         own.set("k8s.node.name", self.node.clone());
         server.resource.set(own.clone());
         self.describe(&server, &own);
