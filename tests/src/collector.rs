@@ -4,7 +4,7 @@ use std::{
     collections::VecDeque,
     io::Read,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Result, anyhow};
@@ -27,6 +27,7 @@ use crate::{
 #[derive(Clone, Copy)]
 pub enum Answer {
     Accept,
+    Late(Duration),
     Refuse { status: u16, retry_after: Option<u32> },
     Reject { spans: i64 },
 }
@@ -40,6 +41,8 @@ pub struct Post {
     pub body: Vec<u8>,
     pub sent_bytes: usize,
     pub accepted: bool,
+    /// Of the spans of an accepted request.
+    pub rejected: usize,
 }
 
 #[derive(Default)]
@@ -88,6 +91,24 @@ impl Collector {
                 .flat_map(|post| decode(&post.body))
                 .collect(),
         )
+    }
+
+    /// How many spans it has accepted, without decoding them.
+    pub fn count(&self) -> usize {
+        #[derive(Message)]
+        struct Fields {
+            #[prost(bytes = "vec", repeated, tag = "1")]
+            first: Vec<Vec<u8>>,
+            #[prost(bytes = "vec", repeated, tag = "2")]
+            second: Vec<Vec<u8>>,
+        }
+        let fields = |bytes: Vec<u8>| Fields::decode(&*bytes).expect("an OTLP request");
+        let spans = |post: &Post| {
+            let scopes =
+                fields(post.body.clone()).first.into_iter().flat_map(|it| fields(it).second);
+            scopes.map(|scope| fields(scope).second.len()).sum::<usize>() - post.rejected
+        };
+        self.log().posts.iter().filter(|post| post.accepted).map(spans).sum()
     }
 
     /// Waits for the S3 span of this name for this key.
@@ -151,8 +172,14 @@ fn serve(mut request: Request, log: &Mutex<Log>) -> std::io::Result<()> {
         body,
         sent_bytes: request.body_length().unwrap_or(0),
         accepted,
+        rejected: if let Answer::Reject { spans } = answer { spans as usize } else { 0 },
     });
+    drop(log);
     request.respond(match answer {
+        Answer::Late(delay) => {
+            std::thread::sleep(delay);
+            Response::from_data([])
+        }
         Answer::Accept => Response::from_data([]),
         Answer::Reject { spans } => {
             let partial_success = Some(ExportTracePartialSuccess {

@@ -15,7 +15,9 @@ use crate::{
     tls, tools,
 };
 
-const ADDRESS: &str = "https://127.0.0.1:6443";
+pub const ADDRESS: &str = "127.0.0.1:6443";
+/// Where pods are told to find it.
+pub const SERVICE: &str = "10.10.0.1";
 /// The token of a user `agent`, who may do nothing at first.
 const AGENT_TOKEN: &str = "agent-token";
 
@@ -32,10 +34,10 @@ impl Kubernetes {
         fs::write(folder.path().join("tokens"), users)?;
         let etcd = Running::start(Command::new(tools::etcd()?).current_dir(folder.path()))?;
         let flags = "--etcd-servers=http://127.0.0.1:2379 --bind-address=127.0.0.1 --advertise-address=10.9.0.254 \
-            --cert-dir=. --token-auth-file=tokens \
+            --cert-dir=. --allow-privileged --kubelet-preferred-address-types=InternalIP --token-auth-file=tokens \
             --service-account-key-file=public.crt --service-account-signing-key-file=private.key \
             --service-account-issuer=test --authorization-mode=RBAC --service-cluster-ip-range=10.10.0.0/24";
-        let mut command = Command::new(tools::kube_apiserver()?);
+        let mut command = Command::new(tools::kubernetes("kube-apiserver")?);
         let server =
             Running::start(command.args(flags.split_whitespace()).current_dir(folder.path()))?;
         let kubernetes = Self { _processes: [etcd, server], folder };
@@ -74,6 +76,22 @@ impl Kubernetes {
         self.ask("POST", &format!("{path}bindings"), &binding).map(drop)
     }
 
+    /// Writes the administrator's `kubeconfig`, for the service's address.
+    pub fn write_kubeconfig(&self, folder: &Path) -> Result<()> {
+        fs::copy(self.authority(), folder.join("ca.crt"))?;
+        let cluster =
+            json!({ "server": format!("https://{SERVICE}"), "certificate-authority": "ca.crt" });
+        let settings = json!({
+            "apiVersion": "v1",
+            "kind": "Config",
+            "clusters": [{ "name": "test", "cluster": cluster }],
+            "users": [{ "name": "admin", "user": { "token": "admin-token" } }],
+            "contexts": [{ "name": "test", "context": { "cluster": "test", "user": "admin" } }],
+            "current-context": "test",
+        });
+        Ok(fs::write(folder.join("kubeconfig"), settings.to_string())?)
+    }
+
     fn authority(&self) -> PathBuf {
         self.folder.path().join("apiserver.crt")
     }
@@ -100,6 +118,6 @@ impl Kubernetes {
                 &body.to_string(),
             ]);
         }
-        output(curl.arg(format!("{ADDRESS}{path}")))
+        output(curl.arg(format!("https://{ADDRESS}{path}")))
     }
 }

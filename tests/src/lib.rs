@@ -6,12 +6,15 @@ pub mod agent;
 pub mod browser;
 pub mod collector;
 pub mod cycles;
+pub mod faults;
 pub mod fleet;
 pub mod hdfs;
 pub mod hop_cost;
+pub mod image;
 pub mod jaeger;
 pub mod java;
 pub mod kerberos;
+pub mod kubelets;
 pub mod kubernetes;
 pub mod memory_folder;
 pub mod minio;
@@ -34,6 +37,7 @@ pub mod terminal;
 pub mod tls;
 pub mod tools;
 pub mod vm;
+pub mod vm_minio;
 
 use std::path::Path;
 

@@ -60,17 +60,29 @@ impl OtelCollector {
         Ok((collector, [http, grpc].map(|address| format!("http://{address}"))))
     }
 
+    /// Runs deploy/collector.yaml before these back ends. Returns its URL for gRPC.
+    pub fn of_fleet(traces: &str, metrics: &str) -> Result<(Self, String)> {
+        let [http, grpc] = [free_port()?, free_port()?].map(|port| format!("127.0.0.1:{port}"));
+        let mut command = Command::new(tools::otel_collector()?);
+        command.arg("--config").arg(crate::workspace().join("deploy/collector.yaml"));
+        command.envs([("LISTEN_HTTP", &http), ("LISTEN_GRPC", &grpc)]);
+        command.envs([("TRACES_ENDPOINT", traces), ("METRICS_ENDPOINT", metrics)]);
+        Ok((Self::start_as(command, json!({}))?, format!("http://{grpc}")))
+    }
+
     pub fn pid(&self) -> u32 {
         self.process.pid()
     }
 
-    fn start(mut settings: Value) -> Result<Self> {
+    fn start(settings: Value) -> Result<Self> {
+        Self::start_as(Command::new(tools::otel_collector()?), settings)
+    }
+
+    fn start_as(mut command: Command, mut settings: Value) -> Result<Self> {
         settings["service"]["telemetry"] = json!({ "metrics": { "level": "none" } });
         let file = NamedTempFile::new()?;
         fs::write(&file, settings.to_string())?;
-        let mut process = Running::start(
-            Command::new(tools::otel_collector()?).arg("--config").arg(file.path()),
-        )?;
+        let mut process = Running::start(command.arg("--config").arg(file.path()))?;
         process.wait_until("the Collector was ready", |it| {
             it.stderr().contains("Everything is ready")
         })?;

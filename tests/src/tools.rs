@@ -19,6 +19,7 @@ const PYTHON_PACKAGES: &[&str] = &[
     "pyiceberg==0.12.0",
 ];
 const NEWEST_MINIO: &str = "github.com/minio/minio@v0.0.0-20260212201848-7aac2a2c5b7c";
+const MC: &str = "github.com/minio/mc@latest";
 const JAEGER: &str = "github.com/jaegertracing/jaeger/cmd/jaeger";
 const JAEGER_VERSION: &str = "v1.75.0";
 const COLLECTOR_VERSION: &str = "v0.165.0";
@@ -104,6 +105,24 @@ pub fn newest_minio() -> Result<PathBuf> {
     Ok(folder.join("minio"))
 }
 
+/// The newest MinIO and mc, for another architecture than this machine's.
+pub fn foreign_minio(architecture: &str) -> Result<[PathBuf; 2]> {
+    let folder = cached(&format!("minio-2026-02-{architecture}"), |folder| {
+        let go = on_path("go").context("install Go, so that MinIO can be built")?;
+        let modules = crate::process::output(Command::new(&go).args(["env", "GOMODCACHE"]))?;
+        [NEWEST_MINIO, MC].into_iter().try_for_each(|package| {
+            let mut install = Command::new(&go);
+            install.envs([
+                ("GOARCH", architecture),
+                ("CGO_ENABLED", "0"),
+                ("GOMODCACHE", modules.trim()),
+            ]);
+            run(install.args(["install", "-ldflags=-s -w", package]).env("GOPATH", folder))
+        })
+    })?;
+    Ok(["minio", "mc"].map(|name| folder.join(format!("bin/linux_{architecture}/{name}"))))
+}
+
 /// From `PATH`, else conda-forge's build.
 fn conda_program(name: &str, package: &str, version: &str) -> Result<PathBuf> {
     if let Some(path) = on_path(name) {
@@ -128,8 +147,18 @@ pub fn etcd() -> Result<PathBuf> {
     conda_program("etcd", "etcd", "3")
 }
 
-pub fn kube_apiserver() -> Result<PathBuf> {
-    conda_program("kube-apiserver", "kubernetes-server", "1")
+/// kubectl, the kubelet, or a part of the control plane.
+pub fn kubernetes(name: &str) -> Result<PathBuf> {
+    let package = if name == "kubectl" { "kubernetes-client" } else { "kubernetes-server" };
+    conda_program(name, package, "1.34")
+}
+
+pub fn helm() -> Result<PathBuf> {
+    conda_program("helm", "kubernetes-helm", "4")
+}
+
+pub fn actionlint() -> Result<PathBuf> {
+    conda_program("actionlint", "actionlint", "1")
 }
 
 pub fn prometheus() -> Result<PathBuf> {
@@ -137,7 +166,7 @@ pub fn prometheus() -> Result<PathBuf> {
 }
 
 pub fn mc() -> Result<PathBuf> {
-    go_program("mc", "minio-client", "github.com/minio/mc@latest")
+    go_program("mc", "minio-client", MC)
 }
 
 /// A client built on the AWS SDK for Go.
@@ -177,7 +206,7 @@ pub fn otel_collector() -> Result<PathBuf> {
     if let Some(path) = on_path("otelcol-contrib") {
         return Ok(path);
     }
-    let folder = cached(&format!("otelcol-{COLLECTOR_VERSION}"), |folder| {
+    let folder = cached(&format!("otelcol-fleet-{COLLECTOR_VERSION}"), |folder| {
         let go = on_path("go")
             .context("put otelcol-contrib on PATH, or install Go so that it can be built")?;
         let (core, contrib) = (
@@ -189,7 +218,8 @@ pub fn otel_collector() -> Result<PathBuf> {
             "dist": { "name": "otelcol", "output_path": folder },
             "receivers": [part(core, "receiver/otlpreceiver"), part(contrib, "receiver/filelogreceiver")],
             "connectors": [part(contrib, "connector/otlpjsonconnector")],
-            "exporters": [part(contrib, "exporter/fileexporter")],
+            "processors": [part(core, "processor/memorylimiterprocessor")],
+            "exporters": [part(core, "exporter/otlphttpexporter"), part(contrib, "exporter/fileexporter")],
         });
         fs::create_dir_all(folder)?;
         fs::write(folder.join("parts.yaml"), parts.to_string())?;

@@ -1,8 +1,8 @@
-//! Boots Debian's Linux 6.1 under qemu's emulator, with no network, and runs a script in it.
+//! Boots one of Debian 12's kernels under qemu's emulator, with no network, and runs a script in it.
 
 use std::{
     env, fs,
-    os::unix::fs::PermissionsExt,
+    os::unix::fs::{PermissionsExt, symlink},
     path::{Path, PathBuf},
     process::Command,
 };
@@ -10,6 +10,7 @@ use std::{
 use anyhow::{Context, Result};
 
 use crate::{
+    image,
     process::{output, run},
     tools,
 };
@@ -24,71 +25,93 @@ ip link set lo up
 for try in $(seq 100); do mount /dev/nvme0n1 /data 2>/dev/null && break; sleep 0.1; done
 ";
 
-/// `$BOREHOLE_TEST_KERNEL`, or the newest 6.1 cloud kernel that apt offers.
-pub fn kernel() -> Result<PathBuf> {
-    if let Some(path) = env::var_os("BOREHOLE_TEST_KERNEL") {
-        return Ok(path.into());
+/// Unpacks the newest package that matches `$1`, with lists of its own, so that it can be for any architecture.
+const UNPACK: &str = r#"set -e
+mkdir -p lists/partial
+apt="-o APT::Architecture=$0 -o APT::Architectures=$0 -o Dir::State::Lists=$PWD/lists -o Dir::Cache=$PWD/lists
+  -o Dir::State::status=/dev/null -o APT::Sandbox::User=$(id -un)"
+apt-get $apt update >/dev/null 2>&1 || true
+apt-get $apt download "$(apt-cache $apt search --names-only "$1" | cut -d' ' -f1 | sort -V | tail -1)"
+dpkg-deb -x *.deb files && mv files/$2 "$3" && rm -r files lists *.deb"#;
+
+#[derive(Clone, Copy)]
+pub struct Machine {
+    /// `amd64` or `arm64`.
+    pub architecture: &'static str,
+    pub linux: &'static str,
+}
+
+pub const OLDEST: Machine = Machine { architecture: "amd64", linux: "6.1" };
+
+impl Machine {
+    /// The file of the package that `pattern` names, which `found` matches.
+    fn unpacked(self, name: &str, pattern: &str, found: &str) -> Result<PathBuf> {
+        let folder = tools::cached(&format!("{name}-{}", self.architecture), |folder| {
+            fs::create_dir_all(folder)?;
+            let arguments = ["-c", UNPACK, self.architecture, pattern, found, name];
+            run(Command::new("sh").args(arguments).current_dir(folder))
+        })?;
+        Ok(folder.join(name))
     }
-    let folder = tools::cached("linux-6.1", |folder| {
-        let pattern = r"^linux-image-6\.1\.0-[0-9]+-cloud-amd64-unsigned$";
-        let listed = output(Command::new("apt-cache").args(["search", "--names-only", pattern]))
-            .unwrap_or_default();
-        let packages = listed.lines().filter_map(|line| line.split(' ').next());
-        let package = packages.max_by_key(|name| (name.len(), *name)).context(
-            "apt offers no Linux 6.1 (Debian 12 does, after apt-get update); set BOREHOLE_TEST_KERNEL to the vmlinuz of one",
+
+    /// For the oldest machine, `$BOREHOLE_TEST_KERNEL` if it is set.
+    pub fn kernel(self) -> Result<PathBuf> {
+        let Self { architecture, linux } = self;
+        let given = env::var_os("BOREHOLE_TEST_KERNEL");
+        if let Some(path) =
+            given.filter(|_| (architecture, linux) == (OLDEST.architecture, OLDEST.linux))
+        {
+            return Ok(path.into());
+        }
+        let pattern = format!(
+            r"^linux-image-{}\..*-cloud-{architecture}-unsigned$",
+            linux.replace('.', r"\.")
+        );
+        self.unpacked(&format!("linux-{linux}"), &pattern, "boot/vmlinuz*").with_context(|| {
+            format!("apt offers no Linux {linux} (Debian 12 does); for 6.1, set BOREHOLE_TEST_KERNEL to a vmlinuz")
+        })
+    }
+
+    pub fn busybox(self) -> Result<PathBuf> {
+        match tools::on_path("busybox").filter(|_| self.architecture == image::OWN_ARCHITECTURE) {
+            Some(path) => Ok(path),
+            None => self.unpacked("busybox", "^busybox-static$", "bin/busybox"),
+        }
+    }
+
+    /// Returns what the console showed. The drive starts with what is in `data`.
+    pub fn run(self, programs: &[(&str, PathBuf)], data: &Path, script: &str) -> Result<String> {
+        let folder = tempfile::tempdir()?;
+        let root = folder.path().join("root");
+        for (name, program) in [&[("busybox", self.busybox()?)], programs].concat() {
+            image::install(&root, name, &program)?;
+        }
+        symlink("usr/bin", root.join("bin"))?;
+        fs::write(root.join("init"), format!("{PROLOGUE}{script}\npoweroff -f\n"))?;
+        fs::set_permissions(root.join("init"), fs::Permissions::from_mode(0o755))?;
+        let inside = |program: PathBuf| {
+            let mut command = Command::new(program);
+            command.current_dir(&folder);
+            command
+        };
+        output(
+            inside("sh".into())
+                .args(["-c", "cd root && find . | busybox cpio -o -H newc > ../initramfs"]),
         )?;
-        fs::create_dir_all(folder)?;
-        let unpack = r#"apt-get download "$0" && dpkg-deb -x *.deb files && mv files/boot/vmlinuz* vmlinuz && rm -r files *.deb"#;
-        run(Command::new("sh").args(["-c", unpack, package]).current_dir(folder))
-    })?;
-    Ok(folder.join("vmlinuz"))
-}
-
-/// Copies a program to `/bin`, and the libraries that it needs to their own places.
-fn install(root: &Path, name: &str, program: &Path) -> Result<()> {
-    let needed = output(Command::new("ldd").arg(program)).unwrap_or_default();
-    let libraries = needed
-        .split_whitespace()
-        .filter_map(|word| Some((Path::new(word), root.join(word.strip_prefix('/')?))));
-    for (from, to) in libraries.chain([(program, root.join("bin").join(name))]) {
-        fs::create_dir_all(to.parent().unwrap_or(root))?;
-        fs::copy(from, to)?;
+        let mkfs = tools::on_path("mkfs.ext4").context("mkfs.ext4 is missing")?;
+        output(inside(mkfs).args(["-q", "-d"]).arg(data).args(["drive", "2G"]))?;
+        let (emulator, console) = match self.architecture {
+            "arm64" => ("qemu-system-aarch64 -machine virt -cpu cortex-a72", "ttyAMA0"),
+            _ => ("qemu-system-x86_64 -cpu max", "ttyS0"),
+        };
+        let machine = format!(
+            "600 {emulator} -accel tcg -m 2G -smp 2 -nographic -no-reboot -nic none -initrd initramfs \
+            -drive file=drive,format=raw,if=none,id=drive -device nvme,serial=1,drive=drive"
+        );
+        let mut qemu = inside("timeout".into());
+        qemu.args(machine.split_whitespace())
+            .args(["-append", &format!("console={console} quiet panic=-1"), "-kernel"])
+            .arg(self.kernel()?);
+        Ok(output(&mut qemu)?.replace('\r', ""))
     }
-    Ok(())
-}
-
-/// Returns what the console showed.
-pub fn run_script(programs: &[(&str, PathBuf)], script: &str) -> Result<String> {
-    let folder = tempfile::tempdir()?;
-    let root = folder.path().join("root");
-    install(
-        &root,
-        "busybox",
-        &tools::on_path("busybox").context("busybox is missing; install busybox-static")?,
-    )?;
-    for (name, program) in programs {
-        install(&root, name, program)?;
-    }
-    fs::write(root.join("init"), format!("{PROLOGUE}{script}\npoweroff -f\n"))?;
-    fs::set_permissions(root.join("init"), fs::Permissions::from_mode(0o755))?;
-    let inside = |program: PathBuf| {
-        let mut command = Command::new(program);
-        command.current_dir(&folder);
-        command
-    };
-    output(
-        inside("sh".into())
-            .args(["-c", "cd root && find . | busybox cpio -o -H newc > ../initramfs"]),
-    )?;
-    output(
-        inside(tools::on_path("mkfs.ext4").context("mkfs.ext4 is missing")?)
-            .args(["-q", "drive", "2G"]),
-    )?;
-    let machine = "400 qemu-system-x86_64 -accel tcg -cpu max -m 2G -smp 2 -nographic -no-reboot -nic none \
-        -initrd initramfs -drive file=drive,format=raw,if=none,id=drive -device nvme,serial=1,drive=drive";
-    let mut qemu = inside("timeout".into());
-    qemu.args(machine.split_whitespace())
-        .args(["-append", "console=ttyS0 quiet panic=-1", "-kernel"])
-        .arg(kernel()?);
-    Ok(output(&mut qemu)?.replace('\r', ""))
 }

@@ -1,22 +1,16 @@
 //! `cargo xtask ebpf`: builds the kernel program. The result is committed so that users need no
 //! BPF toolchain, with a stamp that ties it to its source.
 
-use std::{
-    env, fs,
-    path::{Path, PathBuf},
-    process::Command,
-};
+use std::{env, fs, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use borehole_tests::{
-    process::{output, run},
-    tools, workspace,
-};
+use borehole_tests::{process::run, tools, workspace};
 use sha2::{Digest, Sha256};
 
 use crate::{
     cargo::{cargo, target_folder},
     test::apt_install,
+    toolchain::{allow_build_std, rustc},
 };
 
 const OBJECT: &str = "ebpf/borehole.bpf.o";
@@ -62,17 +56,11 @@ fn build() -> Result<Vec<u8>> {
         "build --locked --package borehole-ebpf --profile ebpf --target bpfel-unknown-none -Zbuild-std=core",
     );
     // The program takes registers from its settings, so the architecture named here is never used.
-    command.env("RUSTFLAGS", r#"--cfg bpf_target_arch="x86_64""#).env("RUSTC_BOOTSTRAP", "1");
+    command.env("RUSTFLAGS", r#"--cfg bpf_target_arch="x86_64""#);
     command.env("CARGO_TARGET_BPFEL_UNKNOWN_NONE_LINKER", linker()?);
-    if let Some(library) = core_source()? {
-        command.env("__CARGO_TESTS_ONLY_SRC_ROOT", library);
-    }
+    allow_build_std(&mut command)?;
     run(&mut command)?;
     Ok(fs::read(target_folder()?.join("bpfel-unknown-none/ebpf/borehole-ebpf"))?)
-}
-
-fn rustc(flag: &str) -> Result<String> {
-    Ok(output(Command::new("rustc").arg(flag))?.trim().to_owned())
 }
 
 fn linker() -> Result<PathBuf> {
@@ -97,21 +85,4 @@ fn linker() -> Result<PathBuf> {
         run(cargo(&install).arg(folder).env("PATH", path))
     })?;
     Ok(folder.join("bin/bpf-linker"))
-}
-
-/// The source of `core`, unless the toolchain has it or rustup can add it.
-fn core_source() -> Result<Option<PathBuf>> {
-    const LIBRARY: &str = "lib/rustlib/src/rust/library";
-    if Path::new(&rustc("--print=sysroot")?).join(LIBRARY).exists()
-        || output(Command::new("rustup").args(["component", "add", "rust-src"])).is_ok()
-    {
-        return Ok(None);
-    }
-    let version = rustc("-V")?.split(' ').nth(1).context("rustc has no version")?.to_owned();
-    let folder = tools::cached(&format!("rust-src-{version}"), |folder| {
-        let mut conda = tools::conda_create(folder)
-            .context("run `rustup component add rust-src`, or install micromamba")?;
-        run(conda.args(["--no-deps", &format!("rust-src={version}")]))
-    })?;
-    Ok(Some(folder.join(LIBRARY)))
 }

@@ -3,14 +3,20 @@
 mod bench;
 mod bench_agent;
 mod bench_cluster;
+mod bench_faults;
 mod bench_overhead;
 mod cargo;
 mod demo;
 mod demo_cluster;
 mod demo_ozone;
+mod dist;
 mod ebpf;
+mod fuzz;
+mod packages;
 mod root;
 mod test;
+mod toolchain;
+mod vm;
 
 use clap::{Parser, Subcommand, ValueEnum};
 
@@ -32,6 +38,24 @@ enum Task {
         /// Only check that a fresh build equals the committed one
         #[arg(long)]
         check: bool,
+    },
+    /// Build the static programs, packages, images and chart into target/dist
+    Dist {
+        #[arg(value_parser = dist::ARCHITECTURES, default_values = dist::ARCHITECTURES)]
+        architectures: Vec<String>,
+    },
+    /// Try what `dist` built: on other kernels, as packages under systemd, and as an image in Kubernetes
+    Vm {
+        #[arg(value_parser = vm::CASES, default_values = vm::CASES)]
+        cases: Vec<String>,
+    },
+    /// Search for input that makes a parser panic, hang or take too much memory
+    Fuzz {
+        #[arg(value_parser = fuzz::PARSERS, default_values = fuzz::PARSERS)]
+        parsers: Vec<String>,
+        /// For each parser
+        #[arg(long, default_value_t = 600, value_parser = clap::value_parser!(u32).range(1..))]
+        seconds: u32,
     },
     /// Run a benchmark
     #[command(subcommand)]
@@ -74,6 +98,11 @@ enum Bench {
         #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u64).range(1..))]
         seconds: u64,
     },
+    /// Break the collector, the agent and the server under load, and account for every span
+    Faults {
+        #[arg(value_parser = bench_faults::names(), default_values = bench_faults::names())]
+        faults: Vec<String>,
+    },
     /// Attach and detach over and over under TLS load, and check every answer
     Cycles {
         /// For each of the two MinIO releases
@@ -96,11 +125,15 @@ fn main() -> anyhow::Result<()> {
         Task::Test { filter } => test::run(filter),
         Task::Ebpf { check: false } => ebpf::rebuild(),
         Task::Ebpf { check: true } => ebpf::check_build(),
+        Task::Dist { architectures } => dist::run_for(&architectures),
+        Task::Vm { cases } => vm::run_cases(&cases),
+        Task::Fuzz { parsers, seconds } => fuzz::run(&parsers, seconds),
         Task::Bench(Bench::Accuracy { servers, requests }) => bench::accuracy(servers, requests),
         Task::Bench(Bench::Cluster { part, objects }) => bench_cluster::run(part, objects),
         Task::Bench(Bench::Overhead { parts, rounds, seconds }) => {
             bench_overhead::run(&parts, rounds, seconds)
         }
+        Task::Bench(Bench::Faults { faults }) => bench_faults::run(&faults),
         Task::Bench(Bench::Cycles { count }) => bench::cycles(count),
         Task::Bench(Bench::Analyze { spans }) => bench::analyze(spans),
     }

@@ -62,6 +62,14 @@ pub fn fetch_other_servers() -> Result<()> {
     Product::ALL.into_iter().try_for_each(|product| product.program().map(drop))
 }
 
+pub fn fetch_kubernetes() -> Result<()> {
+    install_missing(&[("containerd", "containerd"), ("runc", "runc"), PROGRAMS[0]])?;
+    install_missing(&[("/usr/lib/cni/ptp", "containernetworking-plugins")])?;
+    [tools::etcd(), tools::helm(), tools::kubernetes("kubelet"), tools::kubernetes("kubectl")]
+        .into_iter()
+        .try_for_each(|found| found.map(drop))
+}
+
 pub fn install_packages() -> Result<()> {
     install_missing(&PROGRAMS)?;
     install_python()
@@ -84,22 +92,28 @@ pub fn run(filter: Option<String>) -> Result<()> {
         tools::jaeger,
         tools::otel_collector,
         tools::prometheus,
-        tools::etcd,
-        tools::kube_apiserver,
-        vm::kernel,
+        tools::actionlint,
+        || vm::OLDEST.kernel(),
     ] {
         fetch()?;
     }
+    fetch_kubernetes()?;
     fetch_other_servers()?;
     install_missing(&[("krb5kdc", "krb5-kdc"), ("kadmin.local", "krb5-admin-server")])?;
     for class_path in [Role::Shell.class_path(), Role::Recon.class_path(), hdfs::class_path()] {
         class_path?;
     }
     process::run(&mut cargo("build --workspace --all-targets --locked"))?;
+    process::run(as_root(&[])?.args(filter))
+}
+
+/// `cargo test`, which builds as the user and runs as root, with these `NAME=VALUE`.
+pub fn as_root(variables: &[String]) -> Result<Command> {
     let mut tests = cargo("test --workspace --locked --no-fail-fast");
-    let wrapper = root::wrapper()?;
+    let mut wrapper = root::wrapper()?;
+    wrapper.extend(variables.iter().flat_map(|variable| ["env".into(), variable.clone()]));
     if !wrapper.is_empty() {
         tests.args(["--config", &format!("target.'cfg(unix)'.runner = {wrapper:?}")]);
     }
-    process::run(tests.args(filter))
+    Ok(tests)
 }

@@ -27,9 +27,30 @@ fn descriptors(pid: u32, id: &str) -> Result<HashMap<u64, HashMap<String, u64>>>
     let read = |entry: fs::DirEntry| {
         let fields: HashMap<String, u64> =
             fs::read_to_string(entry.path()).ok()?.lines().filter_map(field).collect();
-        Some((*fields.get(id).filter(|_| !fields.contains_key("link_id"))?, fields))
+        Some((
+            *fields.get(id).filter(|_| id == "link_id" || !fields.contains_key("link_id"))?,
+            fields,
+        ))
     };
     Ok(fs::read_dir(format!("/proc/{pid}/fdinfo"))?.flatten().filter_map(read).collect())
+}
+
+/// The programs, maps and links that it holds, each with the command that opens one by its id.
+pub fn kernel_objects(pid: u32) -> Result<Vec<(libc::c_long, u64)>> {
+    let mut objects = Vec::new();
+    for (command, field) in [(13, "prog_id"), (14, "map_id"), (30, "link_id")] {
+        objects.extend(descriptors(pid, field)?.into_keys().map(|id| (command, id)));
+    }
+    Ok(objects)
+}
+
+pub fn exists((command, id): (libc::c_long, u64)) -> bool {
+    let request = [id as u32, 0, 0];
+    // SAFETY: the call reads the three numbers that it is given.
+    let descriptor =
+        unsafe { libc::syscall(libc::SYS_bpf, command, &request, size_of_val(&request)) };
+    // SAFETY: it is a new descriptor that nothing else owns.
+    (descriptor >= 0).then(|| unsafe { OwnedFd::from_raw_fd(descriptor as i32) }).is_some()
 }
 
 /// Its own pages and its kernel maps. The ring is mapped twice over, and counted once.

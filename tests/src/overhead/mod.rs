@@ -3,7 +3,7 @@
 pub mod bpftrace;
 mod estimate;
 pub mod figures;
-mod gauges;
+pub mod gauges;
 mod load;
 mod minio;
 mod ozone;

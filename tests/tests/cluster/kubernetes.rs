@@ -13,7 +13,7 @@ use serde_json::json;
 #[test]
 fn peers_follow_the_endpoints_of_a_service_and_stay_while_the_api_server_is_away() -> Result<()> {
     let _turn = turn();
-    tools::etcd().and(tools::kube_apiserver())?;
+    tools::etcd().and(tools::kubernetes("kube-apiserver"))?;
     let (network, process) = (Network::start(&["node1"])?, bystander()?);
     let (kubernetes, account) = (Kubernetes::start()?, tempfile::tempdir()?);
     let flags = format!(

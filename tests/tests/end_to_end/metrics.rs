@@ -6,6 +6,7 @@ use std::{fs, net::TcpStream, process::Command};
 use anyhow::Result;
 use borehole_tests::{
     collector::Collector,
+    jaeger::Jaeger,
     minio::{Minio, Options},
     otel_collector::OtelCollector,
     process::{Running, Signal, bystander, free_port, output, wait_for},
@@ -185,5 +186,27 @@ fn the_port_answers_past_idle_clients_and_is_open_only_when_asked_for() -> Resul
     assert_one_line(&[], &format!("{watch} :0"), 2, &[":9464"])?;
     let without = Service::start(tempfile::tempdir()?, &format!("--pid {}", other.pid()), &[])?;
     assert_eq!([listens(&service)?, listens(&without)?], [true, false]);
+    Ok(())
+}
+
+#[test]
+fn the_fleets_collector_passes_on_spans_and_metrics() -> Result<()> {
+    let (minio, jaeger, folder) = (Minio::start()?, Jaeger::start(None)?, tempfile::tempdir()?);
+    let file = folder.path().join("metrics.json");
+    let (_back_end, [metrics, _]) = OtelCollector::receiving_metrics(&file)?;
+    let (fleet, endpoint) = OtelCollector::of_fleet(&jaeger.http_url, &metrics)?;
+    let flags = format!("--pid {} --endpoint {endpoint} --protocol grpc", minio.pid());
+    let settings = [("BOREHOLE_TARGET_METRICS", "1s")];
+    let mut service = Service::start(tempfile::tempdir()?, &flags, &settings)?;
+    service.agent.await_tracing(1)?;
+    minio.put("cat", 10)?;
+    let spans = jaeger.await_request("s3.PutObject", "cat")?;
+    assert!(spans.below(spans.request("s3.PutObject", "cat").unwrap()).any(|span| span.is("OS")));
+    let counted = || {
+        Ok((uploads(&fs::read_to_string(&file)?, "borehole") == [["photos", "1"]]).then_some(()))
+    };
+    wait_for("the upload's count", counted)?;
+    let log = fleet.stop()?;
+    assert!(!log.contains("\twarn\t") && !log.contains("\terror\t"), "{log}");
     Ok(())
 }
