@@ -58,7 +58,7 @@ pub fn agent_killed() -> Result<Account> {
             "it holds {objects:?}"
         );
         trial.service.crash_and_restart()?;
-        trial.service.agent.await_tracing(1)?;
+        trial.service.agent.await_tracing(2)?;
         let numbers = first..trial.load.mark() + IN_FLIGHT;
         trial.watch_memory();
         wait_for("the kernel to let go", || {

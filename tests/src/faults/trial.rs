@@ -20,7 +20,7 @@ use crate::{
     collector::Collector,
     minio::{Minio, Options},
     overhead::gauges,
-    process::{Signal, free_port, wait_for},
+    process::{Running, Signal, bystander, free_port, wait_for},
     service::Service,
     spans::{Span, Spans},
 };
@@ -60,6 +60,7 @@ pub struct Trial {
     pub collectors: Vec<Collector>,
     ports: [u16; 3],
     most_memory: Arc<AtomicU64>,
+    _other: Running,
 }
 
 pub fn number_of(span: &Span) -> Option<u64> {
@@ -86,14 +87,24 @@ impl Trial {
             folder.path().join("settings"),
             TARGETS.into_iter().zip(ports).map(table).collect::<String>(),
         )?;
-        let selector =
-            if wrapper.is_empty() { format!("--pid {}", minio.pid()) } else { String::new() };
+        // An agent ends with the last process that it was given.
+        let other = bystander()?;
+        let pids = format!("--pid {},{}", minio.pid(), other.pid());
+        let selector = if wrapper.is_empty() { &pids } else { "" };
         let collectors = vec![Collector::start_on(ports[2])?];
         let mut service =
             Service::start_in(wrapper, folder, &format!("--config settings {selector}"), &[])?;
-        service.agent.await_tracing(1)?;
+        service.agent.await_tracing(if wrapper.is_empty() { 2 } else { 1 })?;
         let load = Load::against(&minio.address).into();
-        let trial = Self { load, service, minio, collectors, ports, most_memory: Arc::default() };
+        let trial = Self {
+            load,
+            service,
+            minio,
+            collectors,
+            ports,
+            most_memory: Arc::default(),
+            _other: other,
+        };
         trial.watch_memory();
         Ok(trial)
     }
@@ -127,8 +138,8 @@ impl Trial {
         wait_for("the queues to empty", || {
             let status = self.service.status()?;
             let mut targets = status["targets"].as_array().into_iter().flatten();
-            let is_calm =
-                status["servers"][0].is_null() && targets.all(|it| it["spans_queued"] == 0);
+            let is_calm = !status["servers"].to_string().contains("minio")
+                && targets.all(|it| it["spans_queued"] == 0);
             calm = if is_calm { calm + 1 } else { 0 };
             Ok((calm > 40).then_some(status))
         })
