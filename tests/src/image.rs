@@ -25,8 +25,10 @@ pub fn copy(from: &Path, to: &Path) -> Result<()> {
 
 /// Copies a program to `/usr/bin`, and the libraries that it needs to their own places.
 pub fn install(root: &Path, name: &str, program: &Path) -> Result<()> {
-    let needed = output(Command::new("ldd").arg(program)).unwrap_or_default();
-    for word in needed.split_whitespace() {
+    let libraries = output(Command::new("ldd").arg(program)).unwrap_or_default();
+    // ldd does not name the loader of a program that needs no library.
+    let headers = output(Command::new("readelf").arg("--program-headers").arg(program))?;
+    for word in libraries.split_whitespace().chain(headers.split([' ', ']'])) {
         word.strip_prefix('/').map_or(Ok(()), |to| copy(word.as_ref(), &root.join(to)))?;
     }
     copy(program, &root.join("usr/bin").join(name))

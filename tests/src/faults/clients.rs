@@ -15,7 +15,7 @@ use super::{
     load::{Load, expect_success},
     trial::{Account, Gap, Trial, number_of},
 };
-use crate::minio::Options;
+use crate::{minio::Options, spans::Span};
 
 fn ask(load: &Load, headers: &str) -> Result<TcpStream> {
     load.numbered(|number| {
@@ -102,11 +102,14 @@ pub fn not_http() -> Result<Account> {
         b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n",
         b"GET ",
     ];
-    let trial = Trial::start()?;
+    let (trial, mut like_requests) = (Trial::start()?, std::collections::HashSet::new());
     trial.load.during(|| {
         for index in 0..3500_usize {
             let noise = Sha256::digest(index.to_le_bytes()).repeat(1 << (index % 13));
             let mut stream = TcpStream::connect(&trial.load.address)?;
+            if starts[index % starts.len()] == b"GET " {
+                like_requests.insert(stream.local_addr()?.port().to_string());
+            }
             // The server may hang up at any point.
             let _ = stream.write_all(&[starts[index % starts.len()], &noise].concat());
             let _ =
@@ -115,7 +118,17 @@ pub fn not_http() -> Result<Account> {
         Ok(())
     })?;
     let account = trial.reckon(Gap::None)?;
-    let made_up = account.spans.all.iter().find(|span| number_of(span).is_none());
+    // What starts as a request, and is refused as one, has a span that says that it could not be read.
+    let is_marked = |span: &Span| {
+        let fields = ["client.port", "http.response.status_code", "borehole.incomplete"];
+        let [port, status, mark] = fields.map(|name| span.get(name));
+        like_requests.contains(port)
+            && span.name == "s3.Unknown"
+            && status == "400"
+            && mark.starts_with("head_")
+    };
+    let made_up =
+        account.spans.all.iter().find(|span| number_of(span).is_none() && !is_marked(span));
     ensure!(made_up.is_none(), "noise became {:?}", made_up.map(|it| (&it.name, &it.attributes)));
     Ok(account)
 }
