@@ -3,6 +3,7 @@
 use std::{
     fs::{self, File},
     io::{self, BufRead, BufReader, Read, Write},
+    os::fd::AsRawFd,
     os::unix::{
         fs::{FileTypeExt, OpenOptionsExt, PermissionsExt},
         net::{UnixListener, UnixStream},
@@ -61,6 +62,17 @@ pub fn ask(path: &Path, request: &Request) -> Result<Answer, ControlError> {
     receive(&stream, LARGEST_ANSWER, Duration::from_secs(30)).map_err(ControlError::Silent)
 }
 
+/// rustix's form fails for a client outside the agent's PID namespace, whose pid is given as 0.
+fn user_of(stream: &UnixStream) -> Option<u32> {
+    let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: 0 };
+    let (into, mut size) = ((&raw mut peer).cast(), size_of::<libc::ucred>() as libc::socklen_t);
+    // SAFETY: the call writes at most `size` bytes, to `peer`.
+    let result = unsafe {
+        libc::getsockopt(stream.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, into, &mut size)
+    };
+    (result == 0).then_some(peer.uid)
+}
+
 /// Owns the socket's path until it is dropped.
 pub struct Listener {
     path: PathBuf,
@@ -94,10 +106,8 @@ impl Listener {
     pub fn serve(&self, answer: impl Fn(Request) -> Answer + Send + 'static) -> io::Result<()> {
         let socket = self.socket.try_clone()?;
         // Someone could have connected between the bind and the change of mode.
-        let is_own = |stream: &UnixStream| {
-            rustix::net::sockopt::socket_peercred(stream)
-                .is_ok_and(|peer| peer.uid == rustix::process::geteuid())
-        };
+        let is_own =
+            |stream: &UnixStream| user_of(stream) == Some(rustix::process::geteuid().as_raw());
         std::thread::spawn(move || {
             for stream in socket.incoming().flatten().filter(is_own) {
                 let unreadable = |_| {

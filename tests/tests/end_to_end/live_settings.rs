@@ -257,3 +257,10 @@ fn files_are_reloaded_when_swapped_or_on_sighup_and_a_broken_one_changes_nothing
     );
     Ok(())
 }
+
+#[test]
+fn an_agent_in_a_pid_namespace_answers_a_client_outside_it() -> Result<()> {
+    let wrapper = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"].map(String::from);
+    assert_eq!(Service::start_in(&wrapper, tempfile::tempdir()?, "", &[])?.status()?["pid"], 1);
+    Ok(())
+}
