@@ -20,6 +20,7 @@ mod figures;
 #[cfg(test)]
 mod fuzz;
 mod hop;
+mod in_flight;
 mod join;
 mod kubernetes;
 mod loss;

@@ -42,6 +42,7 @@ pub mod key {
         USER_AGENT = "user_agent.original",
         CLIENT_ADDRESS = "client.address",
         CLIENT_PORT = "client.port",
+        PEER_ADDRESS = "network.peer.address",
         SERVER_ADDRESS = "server.address",
         PROTOCOL_VERSION = "network.protocol.version",
         SERVER_PORT = "server.port",
@@ -243,6 +244,8 @@ pub struct Origin {
     pub caller: Option<Caller>,
     /// Where the root had no caller: its calls that had one, each with the span that it names.
     pub traced_calls: Vec<(SpanId, SpanId)>,
+    /// The addresses that its request claims to have come through, the nearest first.
+    pub forwarded_for: Vec<std::net::IpAddr>,
     /// A heartbeat, or the like, that brought no news.
     pub is_routine: bool,
     /// Set on the report of a request that has made no progress for this long.

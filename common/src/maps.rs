@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::events::{Context, Task};
+use crate::events::{BlockEvent, Context, Task};
 
 pub const MAX_PROCESSES: u32 = 1024;
 /// Pids fall into this many groups, by their remainder.
@@ -137,4 +137,12 @@ pub struct Call {
     pub bios: u32,
     /// The file system of the call's descriptor, or 0.
     pub device: u32,
+}
+
+/// A block request that has not completed.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Queued {
+    pub event: BlockEvent,
+    pub draw: u64,
 }

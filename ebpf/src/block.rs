@@ -6,10 +6,7 @@ use aya_ebpf::{
     maps::LruHashMap,
     programs::BtfTracePointContext,
 };
-use borehole_common::{
-    events::{BlockEvent, kind},
-    policy::DETAILED,
-};
+use borehole_common::{events::kind, maps::Queued, policy::DETAILED};
 use bytemuck::Zeroable;
 
 use crate::{
@@ -23,13 +20,6 @@ use crate::{
 
 const MOST_BIOS_IN_A_REQUEST: usize = 256;
 const EIO: i64 = 5;
-
-#[repr(C)]
-#[derive(Clone, Copy, Zeroable)]
-struct Queued {
-    event: BlockEvent,
-    draw: u64,
-}
 
 // The agent counts evictions: it knows how many bios each call queued.
 #[map]

@@ -35,7 +35,8 @@ pub struct SlowDrive {
     mount_point: PathBuf,
     faults: Arc<Faults>,
     _fuse: BackgroundSession,
-    _fuse_mount_point: NamedTempFile,
+    /// The file that FUSE serves.
+    pub served: NamedTempFile,
     _memory: MemoryFolder,
 }
 
@@ -62,7 +63,7 @@ impl SlowDrive {
             mount_point: at.to_owned(),
             faults,
             _fuse: fuse,
-            _fuse_mount_point: served,
+            served,
             _memory: memory,
         })
     }

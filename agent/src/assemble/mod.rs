@@ -14,6 +14,7 @@ mod errno;
 mod evidence;
 mod functions;
 mod grid;
+mod in_flight;
 mod interest;
 mod lineage;
 mod outgoing;
@@ -31,6 +32,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use budget::Budget;
 use draft::Draft;
 pub use errno::routine_errors;
+pub use in_flight::Unanswered;
 pub use interest::Interest;
 use process::Process;
 

@@ -22,7 +22,7 @@ use crate::{
     trace_type::TraceType,
 };
 
-const STUCK: &str = "stuck";
+pub const STUCK: &str = "stuck";
 
 impl Assembler {
     /// Asks for the totals of each unsampled request that has taken `slow` or longer. That is

@@ -37,6 +37,11 @@ pub fn traces(
         is_routine: draft.rpc().is_some_and(|rpc| {
             rpc.call.command.is_routine && !rpc.outcome.as_ref().is_some_and(|it| it.reply.has_news)
         }),
+        forwarded_for: draft
+            .exchange
+            .as_mut()
+            .map(|(it, _)| std::mem::take(&mut it.request.forwarded_for))
+            .unwrap_or_default(),
         profile: server.profile,
         ..Origin::default()
     };

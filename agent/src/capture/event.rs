@@ -50,6 +50,7 @@ pub struct UnfinishedCall {
     pub context: Context,
     pub start: KernelTime,
     pub span_name: &'static str,
+    pub arguments: [u64; 4],
     /// Known for a call on a descriptor that has lasted a while.
     pub path: Option<String>,
 }
@@ -400,7 +401,7 @@ fn spawn(record: &[u8]) -> Option<Spawn<'_>> {
     Some(Spawn { parent: event.parent, child: event.child, context: event.context, stack })
 }
 
-fn block(record: &[u8], preflush_mask: u32) -> Option<BlockRequest> {
+pub(super) fn block(record: &[u8], preflush_mask: u32) -> Option<BlockRequest> {
     let (event, _) = split::<raw::BlockEvent>(record)?;
     let device = event.device.split(|byte| *byte == 0).next()?;
     Some(BlockRequest {

@@ -13,7 +13,7 @@ use aya::{
 };
 use aya_log::EbpfLogger;
 use borehole_common::{
-    maps::{Call, RING_BYTES, WAKE_BYTES, loss},
+    maps::{Call, Queued, RING_BYTES, WAKE_BYTES, loss},
     policy::{self, Totals},
 };
 use rustix::{
@@ -24,7 +24,7 @@ use rustix::{
 use super::{
     KernelTime, Plain, bell,
     clock::Clock,
-    event::{self, Draw, Event, Pid, Tick, Total, TotalOf, UnfinishedCall},
+    event::{self, BlockRequest, Draw, Event, Pid, Tick, Total, TotalOf, UnfinishedCall},
     latency::{Device, DriveTimes},
     syscalls, take_map,
 };
@@ -49,6 +49,7 @@ pub struct Reader {
     counters: Array<MapData, u64>,
     counted: [u64; loss::COUNT as usize],
     calls: HashMap<MapData, u32, Plain<Call>>,
+    bios: HashMap<MapData, u64, Plain<Queued>>,
     totals: HashMap<MapData, u64, Plain<Totals>>,
     pub drive_times: DriveTimes,
     logger: Option<EbpfLogger<&'static dyn log::Log>>,
@@ -74,6 +75,7 @@ impl Reader {
             counters: take_map(program, "LOSSES"),
             counted: Default::default(),
             calls: take_map(program, "CALLS"),
+            bios: take_map(program, "BIOS"),
             totals: take_map(program, "TOTALS"),
             drive_times: DriveTimes::new(program),
             logger: EbpfLogger::init(program).ok(),
@@ -109,6 +111,14 @@ impl Reader {
             .collect::<Vec<_>>()
         };
         Some([read(&totals.by_call, &call), read(&totals.by_device, &device)].concat())
+    }
+
+    /// Also those whose completion was missed.
+    pub fn queued_blocks(&self) -> Vec<BlockRequest> {
+        let read = |(_, Plain(queued)): (_, Plain<Queued>)| {
+            event::block(bytemuck::bytes_of(&queued.event), self.preflush_mask)
+        };
+        self.bios.iter().flatten().filter_map(read).collect()
     }
 
     /// Sleeps until the ring is filling up, a program starts or the bell rings, or for `longest`.
@@ -191,6 +201,7 @@ fn unfinished(call: &Call, now: KernelTime) -> Option<UnfinishedCall> {
         context: call.context,
         start,
         span_name: kind.span_name,
+        arguments: call.arguments,
         path,
     })
 }

@@ -50,6 +50,12 @@ impl SystemCall {
         (!self.takes_path()).then_some(self.shape.operands[0].descriptor.into())
     }
 
+    /// Which arguments are a folder's descriptor and a path below it.
+    pub fn operand(&self) -> [Option<usize>; 2] {
+        let Operand { descriptor, path } = self.shape.operands[0];
+        [descriptor, path].map(|index| (index != NONE).then_some(index.into()))
+    }
+
     pub fn takes_path(&self) -> bool {
         self.shape.operands[0].path != NONE
     }

@@ -232,7 +232,7 @@ impl Agent {
         Ok(())
     }
 
-    fn count_file_calls(&mut self) {
+    pub fn count_file_calls(&mut self) {
         let times = self.pipeline.as_mut().map(Pipeline::drive_times).unwrap_or_default();
         self.targets.meters.count_calls(times, self.servers.keys().copied());
     }

@@ -4,7 +4,7 @@ use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use clap::{Args, Parser, Subcommand};
 
-use super::trace::Plan;
+use super::{flight, trace::Plan};
 use crate::{
     config::{Entry, Key, Scope, join_pairs},
     control,
@@ -40,6 +40,21 @@ pub enum Command {
         capture: Capture,
         #[command(flatten)]
         export: Export,
+        #[command(flatten)]
+        flights: flight::Options,
+    },
+    /// Show the requests, calls and block I/O in flight, oldest first, with rates and latencies
+    Top(Top),
+    /// Save the running agent's flight recorder as a recording, and print its path
+    Dump {
+        #[command(flatten)]
+        agent: RunningAgent,
+        /// Copy it here instead, or with - to standard output
+        #[arg(short, long, value_name = "FILE")]
+        output: Option<PathBuf>,
+        /// Replace that file if it exists
+        #[arg(long)]
+        force: bool,
     },
     /// Print traces as trees as they finish; needs no collector
     Watch {
@@ -194,7 +209,7 @@ pub struct Limit {
 }
 
 impl Limit {
-    pub fn plan(&self) -> Plan<'static> {
+    pub fn plan<'a>(&self) -> Plan<'a> {
         Plan { duration: self.duration, ..Plan::default() }
     }
 }
@@ -231,8 +246,50 @@ pub struct Analyze {
     pub html: Option<PathBuf>,
 }
 
-/// Values stay text here: `config` parses every source alike.
 #[derive(Args)]
+pub struct Top {
+    #[command(flatten)]
+    pub limit: Limit,
+    /// The time between frames, which the rates also cover
+    #[arg(long, value_name = "TIME", default_value = "2s", value_parser = interval)]
+    pub interval: Duration,
+    /// Print one frame, and stop
+    #[arg(long)]
+    pub once: bool,
+    /// Print each frame as a line of JSON
+    #[arg(long)]
+    pub json: bool,
+    /// Hash or drop names, as in `watch`; paths are then not shown
+    #[arg(long, value_name = "FIELDS", num_args = 0..=1, default_missing_value = "all")]
+    redact: Vec<String>,
+    /// Read the bucket from hosts below this domain
+    #[arg(long = "s3-domain", value_name = "DOMAIN")]
+    domains: Vec<String>,
+    #[command(flatten)]
+    selectors: Selectors,
+}
+
+fn interval(typed: &str) -> Result<Duration, &'static str> {
+    Some(text::duration(typed)?).filter(|time| time.as_secs() >= 1).ok_or("give at least 1s")
+}
+
+impl Top {
+    /// It keeps no trace, and follows every request and file call.
+    pub fn capture(&self) -> Capture {
+        Capture {
+            types: vec!["s3,rpc,os,disk".into()],
+            sample_rate: Some("0".into()),
+            application_aware: Some("off".into()),
+            redact: self.redact.clone(),
+            domains: self.domains.clone(),
+            selectors: self.selectors.clone(),
+            ..Capture::default()
+        }
+    }
+}
+
+/// Values stay text here: `config` parses every source alike.
+#[derive(Args, Default)]
 pub struct Capture {
     /// Keep spans of these types, such as s3,storage,os [default: all]
     #[arg(long = "type", value_name = "TYPES")]
@@ -267,6 +324,9 @@ pub struct Capture {
     /// Keep only requests from these addresses or networks
     #[arg(long, value_name = "NETWORKS")]
     client: Vec<String>,
+    /// Take the client from X-Forwarded-For when a request comes from these addresses or networks
+    #[arg(long, value_name = "NETWORKS")]
+    trusted_proxies: Vec<String>,
     /// Hash or drop names, such as bucket,key,user=drop,client=drop; alone, it hashes all four
     #[arg(long, value_name = "FIELDS", num_args = 0..=1, default_missing_value = "all")]
     redact: Vec<String>,
@@ -317,6 +377,7 @@ impl Capture {
             (Key::Prefix, &self.prefix),
             (Key::User, &self.user),
             (Key::Client, &self.client),
+            (Key::TrustedProxies, &self.trusted_proxies),
             (Key::Redact, &self.redact),
         ])
     }

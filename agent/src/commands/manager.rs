@@ -11,10 +11,11 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use super::{agent::Order, signals};
+use super::{agent::Order, flight, signals};
 use crate::{
     config::{ConfigError, Entry, Files, Live, Settings, Sources},
     control::{Answer, Listener, Request, Status},
+    export::FlightRecorder,
     peer::Answerer,
 };
 
@@ -34,6 +35,7 @@ pub struct Manager {
     last_tried: Result<Files, String>,
     problem: Option<String>,
     hangup: Arc<AtomicBool>,
+    flights: Arc<FlightRecorder>,
 }
 
 fn now() -> u64 {
@@ -41,7 +43,11 @@ fn now() -> u64 {
 }
 
 impl Manager {
-    pub fn new(sources: Sources, state: Option<PathBuf>) -> anyhow::Result<Self> {
+    pub fn new(
+        sources: Sources,
+        state: Option<PathBuf>,
+        flights: Arc<FlightRecorder>,
+    ) -> anyhow::Result<Self> {
         let hangup = signals::flag(&[signals::SIGHUP])?;
         let files = sources.read_files()?;
         let live = state.as_deref().map(Live::load).transpose()?.unwrap_or_default().at(now());
@@ -69,6 +75,7 @@ impl Manager {
             last_tried,
             problem: None,
             hangup,
+            flights,
         })
     }
 
@@ -118,6 +125,7 @@ impl Manager {
                     ..status
                 }));
             }
+            Request::Dump => return Ok(flight::answer(&self.flights)),
             Request::Peers => {
                 return round_trip(orders, Order::ListPeers)
                     .ok_or_else(|| ConfigError(STOPPING.into()));

@@ -1,4 +1,4 @@
-//! Keeps a ledger for the metrics port, and one for each target that takes metrics.
+//! Keeps a ledger for the metrics port, one for `top`, and one for each target that takes metrics.
 
 use std::{
     collections::BTreeMap,
@@ -38,6 +38,7 @@ struct Pushed {
 
 pub struct Meters {
     scraped: Option<Scraped>,
+    watched: Option<Ledger>,
     pushed: BTreeMap<String, Pushed>,
     losses: Arc<Losses>,
 }
@@ -54,11 +55,18 @@ impl Meters {
             redaction: Redaction::default(),
             keeper: None,
         });
-        Self { scraped, pushed: BTreeMap::new(), losses }
+        Self { scraped, watched: None, pushed: BTreeMap::new(), losses }
+    }
+
+    /// Begins a new ledger for `top`, or none, and gives the one before.
+    pub fn watch(&mut self, is_on: bool) -> Option<Ledger> {
+        std::mem::replace(&mut self.watched, is_on.then(|| Ledger::new(self.losses.clone())))
     }
 
     pub fn are_on_with(&self, targets: &[Target]) -> bool {
-        self.scraped.is_some() || targets.iter().any(|target| schedule(target).is_some())
+        self.scraped.is_some()
+            || self.watched.is_some()
+            || targets.iter().any(|target| schedule(target).is_some())
     }
 
     pub fn beat(&self, is_ready: bool) {
@@ -87,12 +95,14 @@ impl Meters {
     }
 
     fn request_of<'a>(&self, trace: &'a Trace) -> Option<Request<'a>> {
-        (self.scraped.is_some() || !self.pushed.is_empty()).then(|| Request::of(trace))?
+        (self.scraped.is_some() || self.watched.is_some() || !self.pushed.is_empty())
+            .then(|| Request::of(trace))?
     }
 
     pub fn count(&mut self, trace: &Trace) {
         let Some(request) = self.request_of(trace) else { return };
         self.scraped.iter_mut().for_each(|scraped| scraped.ledger.count(&request));
+        self.watched.iter_mut().for_each(|ledger| ledger.count(&request));
         let passed =
             self.pushed.values_mut().filter(|it| it.target.selection.filter.passes(request.root));
         passed.for_each(|pushed| pushed.ledger.count(&request));
@@ -123,7 +133,7 @@ impl Meters {
             }
             let mount_point = mount.map(|mount| mount.point.clone()).unwrap_or_default();
             let drive = Drive { device: device.name(), mount_point, operation };
-            let scraped = self.scraped.iter_mut().map(|it| &mut it.ledger);
+            let scraped = self.scraped.iter_mut().map(|it| &mut it.ledger).chain(&mut self.watched);
             for ledger in scraped.chain(self.pushed.values_mut().map(|it| &mut it.ledger)) {
                 ledger.count_calls(&drive, &latencies);
             }

@@ -5,6 +5,7 @@ mod analyze;
 mod arguments;
 mod cluster;
 mod doctor;
+mod flight;
 mod gather;
 mod joining;
 mod manager;
@@ -22,6 +23,7 @@ mod signals;
 mod taps;
 mod targets;
 mod throttle;
+mod top;
 mod trace;
 mod types;
 
@@ -129,9 +131,13 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
             shown.retain(|shown| shown.scope == Scope::Target(target.name.clone()));
             notices::stopped(gather::run(&cluster, &capture, target, &shown, plan)?, &losses);
         }
-        Command::Run { control, state, capture, export } => {
-            run_agent(control, state, capture, &export)?
+        Command::Run { control, state, capture, export, flights } => {
+            run_agent(control, state, capture, &export, &flights)?
         }
+        Command::Dump { agent, output, force } => {
+            flight::dump(&agent.control, output.as_deref(), force)?
+        }
+        Command::Top(arguments) => top::run(arguments)?,
     }
     Ok(ExitCode::SUCCESS)
 }
@@ -158,7 +164,7 @@ fn exporting(flags: Vec<Entry>, export: &Export) -> Result<Settings, ConfigError
     let sources = sources(flags, export)?;
     let mut settings = sources.resolve(&sources.read_files()?, &Live::default())?;
     settings.targets.truncate(if export.endpoint.is_some() { 1 } else { usize::MAX });
-    settings.targets.retain(|target| target.enabled);
+    settings.targets.retain(|target| target.link.is_some());
     Ok(settings)
 }
 
@@ -167,8 +173,9 @@ fn run_agent(
     state: Option<PathBuf>,
     capture: Capture,
     export: &Export,
+    flights: &flight::Options,
 ) -> anyhow::Result<()> {
-    let sources = sources(capture.entries(), export)?;
+    let sources = sources(capture.entries().into_iter().chain(flights.entry()).collect(), export)?;
     crate::capture::host::check_privileges()?;
     let (listener, usual_state) = match control {
         Some(path) => (Some(Listener::bind(&path)?), Some(path.with_added_extension("state"))),
@@ -181,11 +188,18 @@ fn run_agent(
             }
         },
     };
-    let manager = Manager::new(sources, state.or(usual_state))?;
+    let (state, plan) = (state.or(usual_state), Plan::default());
+    let flights = flights
+        .recorder(state.as_deref().unwrap_or(DEFAULT_STATE.as_ref()), plan.losses.clone())?;
+    let manager = Manager::new(sources, state, flights.clone())?;
     let targets = manager.settings.targets.clone();
     let (orders, answerer) = manager.start(listener.as_ref())?;
     let (orders, answerer) = (Some(orders), Some(answerer));
-    trace::run_and_report(capture, targets, Plan { orders, answerer, ..Plan::default() })
+    trace::run_and_report(
+        capture,
+        targets,
+        Plan { orders, answerer, flights: Some(flights), ..plan },
+    )
 }
 
 fn one_line(mistake: &clap::Error) -> String {

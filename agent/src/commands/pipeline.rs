@@ -14,6 +14,7 @@ use crate::{
     capture::{CaptureError, Depth, DriveTime, KernelTime, Moment, Probes, Reader, event::Pid},
     discover::{Found, Server},
     hop::Hop,
+    in_flight::InFlight,
     join::Reach,
     loss::{Loss, Losses},
     protocol::minio::STORAGE_PATH,
@@ -296,6 +297,14 @@ impl Pipeline {
         }
         let traces = stuck.into_iter().chain(due).chain(last);
         Yield { traces: Some(Box::new(traces)), departed, started, events }
+    }
+
+    /// Takes in what has happened, and says what has not ended.
+    pub fn in_flight(&mut self) -> InFlight {
+        let blocks = self.reader.queued_blocks();
+        let tick = self.reader.drain(true, &self.losses, |event| self.assembler.feed(event));
+        let (requests, request_count) = self.assembler.unanswered(&tick);
+        InFlight { tick, requests, request_count, blocks }
     }
 
     pub fn drive_times(&mut self) -> Vec<DriveTime> {

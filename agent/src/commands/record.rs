@@ -19,7 +19,7 @@ use super::{
 use crate::{
     capture::host,
     config::{Entry, Key, Scope, Shown},
-    export::{Full, Recorder, Tally},
+    export::{Full, Recorder, Tally, file_name},
     figures,
     loss::Losses,
 };
@@ -114,13 +114,11 @@ pub fn run(
 }
 
 fn usual_name() -> PathBuf {
-    let host = host::name().replace(|c: char| !c.is_ascii_alphanumeric() && c != '.', "-");
-    let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
-    format!("borehole-{host}-{}.jsonl.gz", time.replace(['-', ':'], "")).into()
+    file_name("borehole", humantime::format_rfc3339_seconds(SystemTime::now())).into()
 }
 
 /// Those that decide what a recording holds. Under redaction, a filter would give a name away.
-fn settings(shown: Vec<Shown>, redacts: bool) -> impl Iterator<Item = (String, String)> {
+pub fn settings(shown: Vec<Shown>, redacts: bool) -> impl Iterator<Item = (String, String)> {
     shown.into_iter().filter(|shown| !shown.value.is_empty()).filter_map(move |shown| {
         let value = match shown.key {
             Key::Bucket | Key::Prefix | Key::User | Key::Client if redacts => "redacted".into(),
@@ -129,6 +127,7 @@ fn settings(shown: Vec<Shown>, redacts: bool) -> impl Iterator<Item = (String, S
             Key::KeepSlow | Key::KeepErrors | Key::StuckAfter | Key::ApplicationAware => {
                 shown.value
             }
+            Key::Flight if shown.value != "off" => shown.value,
             _ => return None,
         };
         Some((shown.key.name().into(), value))

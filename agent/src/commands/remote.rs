@@ -124,9 +124,13 @@ fn describe(status: &Status) -> Result<String, std::fmt::Error> {
     }
     writeln!(text, "\ntargets")?;
     for target in &status.targets {
-        let Some(endpoint) =
-            target.enabled.then(|| target.endpoint.as_deref().unwrap_or("a --cluster command"))
-        else {
+        let Some(endpoint) = target.enabled.then(|| {
+            target.endpoint.as_deref().unwrap_or(if target.flight {
+                "the flight recorder"
+            } else {
+                "a --cluster command"
+            })
+        }) else {
             writeln!(text, "  {}: off", target.name)?;
             continue;
         };

@@ -3,17 +3,17 @@
 
 use std::{
     borrow::Cow,
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeMap, VecDeque, btree_map::Entry},
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use super::{meters::Meters, pipeline::Needs, taps};
+use super::{meters::Meters, pipeline::Needs, record, taps};
 use crate::{
     capture::KernelTime,
     config::Target,
     control::{Status, TargetStatus},
-    export::{self, Outbox, Recorder, Redirect, Tapper, terminal},
+    export::{self, Brief, FlightRecorder, Outbox, Recorder, Redirect, Tapper, terminal},
     hop::Hop,
     join::{Fate, Ready, TargetId, Verdict},
     loss::{Loss, Losses},
@@ -42,6 +42,7 @@ struct Era {
 struct Sink {
     outbox: Outbox,
     redirect: Option<Redirect>,
+    is_flight: bool,
     redaction: Redaction,
     allowance: Allowance,
     losses: Arc<Losses>,
@@ -60,6 +61,8 @@ pub struct Targets {
     recorder: Option<Recorder>,
     /// The same, for the next target of a `--cluster` command.
     pub tapper: Option<Tapper>,
+    /// Only `run` has one.
+    pub flights: Option<Arc<FlightRecorder>>,
     pub meters: Meters,
 }
 
@@ -69,6 +72,7 @@ impl Targets {
             meters,
             recorder,
             tapper: None,
+            flights: None,
             current: Vec::new(),
             eras: VecDeque::new(),
             sinks: BTreeMap::new(),
@@ -118,12 +122,25 @@ impl Targets {
     /// Traces that begin from `since` go by these targets.
     pub fn change(&mut self, targets: Vec<Target>, since: KernelTime) -> std::io::Result<()> {
         self.meters.change(&targets)?;
+        self.flights.iter().for_each(|flights| flights.set(targets.iter().find_map(brief)));
         for target in &targets {
+            let is_flight = target.flight.is_some();
+            if target.enabled
+                && let Entry::Occupied(sink) = self.sinks.entry(target.name.clone())
+                && sink.get().is_flight != is_flight
+            {
+                let Sink { outbox, .. } = sink.remove();
+                self.delivered += outbox.progress().delivered;
+                std::thread::spawn(|| outbox.finish(Instant::now() + LONGEST_FLUSH));
+            }
             if target.enabled && !self.sinks.contains_key(&target.name) {
                 let losses = Arc::new(Losses::part_of(self.losses.clone()));
                 let (outbox, redirect) = match &target.link {
                     Some(link) => export::start(link.clone(), losses.clone())
                         .map(|(outbox, redirect)| (outbox, Some(redirect)))?,
+                    None if let Some(flights) = self.flights.clone().filter(|_| is_flight) => {
+                        (flights.start(losses.clone()).into(), None)
+                    }
                     None if let Some(tapper) = self.tapper.take() => {
                         (tapper.start(losses.clone()).into(), None)
                     }
@@ -138,6 +155,7 @@ impl Targets {
                     Sink {
                         outbox,
                         redirect,
+                        is_flight,
                         redaction,
                         allowance,
                         losses,
@@ -248,6 +266,7 @@ impl Targets {
                 name: target.name.clone(),
                 enabled: target.enabled,
                 endpoint: target.link.as_ref().map(|link| link.destination.endpoint.to_string()),
+                flight: target.flight.is_some(),
                 types: target.selection.types.names(),
                 sample_rate: target.selection.rate.share,
                 spans_delivered: progress.delivered,
@@ -268,4 +287,10 @@ impl Targets {
         pushers.into_iter().for_each(|pusher| pusher.finish(deadline));
         self.delivered + flushed
     }
+}
+
+fn brief(target: &Target) -> Option<Brief> {
+    let (threshold, shown) = target.flight.clone()?;
+    let settings = record::settings(shown, target.redaction.hides_any()).collect();
+    Some(Brief { threshold, added: target.resource.clone(), settings })
 }

@@ -17,13 +17,15 @@ use super::{
 use crate::{
     capture::host,
     config::Target,
-    export::Recorder,
+    export::{FlightRecorder, Recorder},
     loss::Losses,
     peer::{Answerer, Mesh},
 };
 
 /// Called often once a server is traced, with the time left. Returns whether to go on.
 type Observer<'a> = &'a mut dyn FnMut(Option<Duration>) -> Result<bool>;
+
+type Looker<'a> = &'a mut dyn FnMut(&mut Agent) -> Result<bool>;
 
 /// What differs between the commands.
 #[derive(Default)]
@@ -32,6 +34,9 @@ pub struct Plan<'a> {
     pub orders: Option<Receiver<Order>>,
     pub answerer: Option<Answerer>,
     pub recorder: Option<Recorder>,
+    pub flights: Option<Arc<FlightRecorder>>,
+    /// Called before each step. Returns whether to go on.
+    pub look: Option<Looker<'a>>,
     pub observe: Option<Observer<'a>>,
     pub losses: Arc<Losses>,
 }
@@ -45,13 +50,16 @@ pub fn run_and_report(capture: Capture, targets: Vec<Target>, plan: Plan) -> Res
 
 /// Returns how many spans were delivered.
 pub fn run(capture: Capture, targets: Vec<Target>, plan: Plan) -> Result<u64> {
-    let Plan { duration, orders, answerer, recorder, mut observe, losses } = plan;
+    let Plan { duration, orders, answerer, recorder, flights, mut look, mut observe, losses } =
+        plan;
     let stop = signals::flag(&[signals::SIGINT, signals::SIGTERM])?;
     let mesh = Mesh::start(&capture.peers, answerer, losses.clone())?;
     host::check_privileges()?;
     host::pid_namespace()?;
     let nothing_found = notices::nothing_found(&capture.selectors);
     let mut agent = Agent::new(capture, mesh, recorder, losses.clone())?;
+    agent.targets.flights = flights;
+    agent.targets.meters.watch(look.is_some());
     agent.apply(targets)?;
     if agent.pipeline.is_none() {
         log::info!(
@@ -85,6 +93,11 @@ pub fn run(capture: Capture, targets: Vec<Target>, plan: Plan) -> Result<u64> {
         orders.iter().flat_map(Receiver::try_iter).for_each(|order| agent.follow(order));
         if let Some(observe) = observe.as_mut().filter(|_| found_any)
             && !observe(left(started))?
+        {
+            break;
+        }
+        if let Some(look) = look.as_mut().filter(|_| found_any)
+            && !look(&mut agent)?
         {
             break;
         }

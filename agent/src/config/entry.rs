@@ -45,6 +45,7 @@ keys! {
     Compression "compression" = "gzip",
     Timeout "timeout" = "10s",
     Metrics "metrics" = "off",
+    Flight "flight" = "off",
     Type "type" = "all",
     SampleRate "sample_rate" = "1",
     SpanSampling "span_sampling" = "",
@@ -55,6 +56,7 @@ keys! {
     Prefix "prefix" = "",
     User "user" = "",
     Client "client" = "",
+    TrustedProxies "trusted_proxies" = "",
     ApplicationAware "application_aware" = "on",
     FollowCaller "follow_caller" = "on",
     CallerLimit "caller_limit" = "100",
@@ -69,7 +71,11 @@ impl Key {
     pub fn is_shared(self) -> bool {
         matches!(
             self,
-            Self::Redact | Self::RedactSecret | Self::ServiceName | Self::ResourceAttributes
+            Self::TrustedProxies
+                | Self::Redact
+                | Self::RedactSecret
+                | Self::ServiceName
+                | Self::ResourceAttributes
         )
     }
 
@@ -88,6 +94,7 @@ impl Key {
                 | Compression
                 | Timeout
                 | Metrics
+                | Flight
         )
     }
 

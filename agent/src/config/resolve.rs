@@ -17,6 +17,7 @@ use crate::{
 /// Each enabled one has two threads and a queue.
 const MOST_TARGETS: usize = 256;
 const METRICS_PERIOD: Duration = Duration::from_secs(60);
+const FLIGHT_THRESHOLD: Duration = Duration::from_secs(2);
 const STUCK_AFTER: Duration = Duration::from_secs(10);
 
 /// Without a key of the operator's, hashes match only within one run of the agent.
@@ -42,6 +43,8 @@ pub struct Target {
     pub link: Option<Link>,
     /// How often its link also gets metrics.
     pub metrics: Option<Duration>,
+    /// Its spans go to the flight recorder, which saves them when a request takes this long.
+    pub flight: Option<(Duration, Vec<Shown>)>,
     pub selection: Selection,
     pub redaction: Redaction,
     /// Attributes for every resource.
@@ -71,7 +74,12 @@ pub fn resolve(entries: &[Entry]) -> Result<Settings, ConfigError> {
     for name in [DEFAULT_TARGET].into_iter().chain(named) {
         let values = Values::pick(Scope::Target(name.into()), entries);
         settings.targets.push(values.target(name)?);
-        settings.shown.extend(Key::ALL.iter().map(|key| values.shown(*key)));
+        settings.shown.extend(values.all_shown());
+    }
+    if settings.targets.iter().filter(|target| target.flight.is_some()).count() > 1 {
+        return Err(ConfigError(
+            "there is one flight recorder; give `flight` to one target only".into(),
+        ));
     }
     Ok(settings)
 }
@@ -97,6 +105,16 @@ impl Values {
         } else if !endpoint.is_empty() {
             values.imply(Key::Enable, "on", "it has an endpoint");
         }
+        if let Ok(Some(threshold)) = flight_threshold(values.get(Key::Flight).0) {
+            let slow = humantime::format_duration(threshold).to_string();
+            let usual = [
+                (Key::Enable, "on"),
+                (Key::SampleRate, "0.1"),
+                (Key::KeepSlow, &slow),
+                (Key::KeepErrors, "on"),
+            ];
+            usual.into_iter().for_each(|(key, value)| values.imply(key, value, "it has flight"));
+        }
         if let Ok(Some(slow)) = optional_duration(values.get(Key::KeepSlow).0) {
             values.imply(
                 Key::StuckAfter,
@@ -119,6 +137,10 @@ impl Values {
     fn shown(&self, key: Key) -> Shown {
         let (value, source) = self.get(key);
         Shown { scope: self.scope.clone(), key, value: key.masked(value), source: source.into() }
+    }
+
+    fn all_shown(&self) -> impl Iterator<Item = Shown> {
+        Key::ALL.iter().map(|key| self.shown(*key))
     }
 
     fn invalid(&self, key: Key, reason: impl Display) -> ConfigError {
@@ -148,8 +170,14 @@ impl Values {
 
     fn target(&self, name: &str) -> Result<Target, ConfigError> {
         let enabled = self.read(Key::Enable, switch)?;
+        let flight = self.read(Key::Flight, flight_threshold)?;
         let link = match (enabled, self.destination()?) {
+            (_, Some(_)) if flight.is_some() => {
+                let fix = "it also has an endpoint; give flight to a target of its own, such as target:flight";
+                return Err(self.invalid(Key::Flight, fix));
+            }
             (false, _) => None,
+            (true, None) if flight.is_some() => None,
             (true, None) => {
                 return Err(self.invalid(
                     Key::Enable,
@@ -174,6 +202,7 @@ impl Values {
             enabled,
             link,
             metrics,
+            flight: flight.filter(|_| enabled).map(|after| (after, self.all_shown().collect())),
             selection: self.selection()?,
             redaction,
             resource: self.resource()?,
@@ -194,6 +223,7 @@ impl Values {
                 users: self.list(Key::User)?,
                 clients: self.list(Key::Client)?,
             },
+            trusted_proxies: self.list(Key::TrustedProxies)?,
             application_aware: self.read(Key::ApplicationAware, switch)?,
             follow_caller: self.read(Key::FollowCaller, switch)?,
             caller_limit: self.read(Key::CallerLimit, |limit| {
@@ -268,6 +298,10 @@ fn optional_duration(typed: &str) -> Result<Option<Duration>, &'static str> {
     } else {
         text::duration(typed).map(Some)
     }
+}
+
+fn flight_threshold(typed: &str) -> Result<Option<Duration>, &'static str> {
+    if switch(typed) == Ok(true) { Ok(Some(FLIGHT_THRESHOLD)) } else { optional_duration(typed) }
 }
 
 fn metrics_period(typed: &str) -> Result<Option<Duration>, &'static str> {

@@ -1,6 +1,6 @@
 //! What is asked of a running agent, and what it answers. `Status` is also `status --json`.
 
-use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
+use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -16,6 +16,7 @@ pub enum Request {
     Reset { scope: Option<Scope>, keys: Vec<Key> },
     Status,
     Peers,
+    Dump,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -24,6 +25,7 @@ pub enum Answer {
     Changed { warning: Option<String> },
     Status(Status),
     Peers { own: Option<SocketAddr>, others: Vec<SocketAddr>, secret: Secret },
+    Dumped(PathBuf),
     Refused(String),
 }
 
@@ -64,6 +66,9 @@ pub struct TargetStatus {
     pub name: String,
     pub enabled: bool,
     pub endpoint: Option<String>,
+    /// Its spans go to the flight recorder.
+    #[serde(default)]
+    pub flight: bool,
     pub types: Vec<String>,
     pub sample_rate: f64,
     pub spans_delivered: u64,

@@ -1,6 +1,7 @@
 //! Finds the processes to trace, now and as they start. Reading an executable can block on its
 //! mount, so discovery has a thread of its own and capture never waits for it.
 
+mod blocked;
 mod mounts;
 mod placement;
 mod procfs;
@@ -14,6 +15,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+pub use blocked::{Blocked, Lookout};
 pub use mounts::mounts_of;
 use placement::Placement;
 use procfs::{FileIdentity, Incarnation, Process};

@@ -162,6 +162,10 @@ impl Process {
             .collect()
     }
 
+    pub fn threads(self) -> impl Iterator<Item = u32> {
+        numbered_entries(self.path("task"))
+    }
+
     pub fn socket_inodes(self) -> impl Iterator<Item = u64> {
         numbered_entries(self.path("fd")).filter_map(move |descriptor| {
             let target = fs::read_link(self.path(&format!("fd/{descriptor}"))).ok()?;

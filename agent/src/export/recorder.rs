@@ -12,14 +12,15 @@ use std::{
 
 use super::{Outlet, queue::Queue};
 use crate::{
+    capture::host,
     loss::{Loss, Losses},
     recording::{compress, members, note_line, notes},
     span::{Trace, Value},
 };
 
 /// Under a second, so that no trace waits longer than that for its flush.
-const FLUSH_PERIOD: Duration = Duration::from_millis(900);
-const FLUSH_SPANS: usize = 4096;
+pub const FLUSH_PERIOD: Duration = Duration::from_millis(900);
+pub const FLUSH_SPANS: usize = 4096;
 /// Kept free below the size limit, for the last note.
 const LAST_NOTE_BYTES: u64 = 1024;
 
@@ -48,16 +49,21 @@ pub struct Recorder {
     pub noted: String,
 }
 
+/// `KIND-HOST-TIME.jsonl.gz`, with `time` in RFC 3339.
+pub fn file_name(kind: &str, time: impl ToString) -> String {
+    let host = host::name().replace(|c: char| !c.is_ascii_alphanumeric() && c != '.', "-");
+    format!("{kind}-{host}-{}.jsonl.gz", time.to_string().replace(['-', ':'], ""))
+}
+
 impl Recorder {
     /// Writes the first note.
     pub fn introduce(
         &mut self,
         settings: impl Iterator<Item = (String, String)>,
     ) -> io::Result<()> {
-        let host = rustix::system::uname();
         let facts = [
-            (notes::HOST.into(), host.nodename().to_string_lossy().into_owned()),
-            (notes::KERNEL.into(), host.release().to_string_lossy().into_owned()),
+            (notes::HOST.into(), host::name()),
+            (notes::KERNEL.into(), host::kernel_release()),
             (notes::AGENT_VERSION.into(), env!("CARGO_PKG_VERSION").into()),
         ];
         let settings = settings.map(|(key, value)| (format!("{}{key}", notes::SETTING), value));

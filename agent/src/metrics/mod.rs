@@ -6,6 +6,7 @@ pub mod health;
 mod histogram;
 mod ledger;
 pub mod otlp;
+mod pace;
 mod port;
 #[cfg(test)]
 mod tests;
@@ -13,4 +14,5 @@ mod text;
 
 pub use family::Family;
 pub use ledger::{Drive, Ledger, Request};
+pub use pace::{Pace, paces};
 pub use port::Port;

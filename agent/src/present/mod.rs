@@ -5,5 +5,6 @@ pub mod html;
 pub mod report;
 mod table;
 mod tables;
+pub mod top;
 pub mod ui;
 mod waterfall;

@@ -3,6 +3,7 @@
 
 pub mod caller;
 mod clue;
+mod forwarded;
 pub mod http;
 mod http2;
 pub mod iceberg;

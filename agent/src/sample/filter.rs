@@ -27,6 +27,12 @@ impl FromStr for Network {
     }
 }
 
+impl Network {
+    pub fn contains(&self, address: &IpAddr) -> bool {
+        self.0.contains(address)
+    }
+}
+
 impl Filter {
     pub fn passes(&self, root: &Span) -> bool {
         fn any<T>(list: &[T], value: Option<&str>, matches: impl Fn(&T, &str) -> bool) -> bool {
@@ -39,7 +45,7 @@ impl Filter {
                 seen.starts_with(prefix)
             })
             && any(&self.users, text(key::USER), |user, seen| user == seen)
-            && any(&self.clients, text(key::CLIENT_ADDRESS), |Network(network), seen| {
+            && any(&self.clients, text(key::CLIENT_ADDRESS), |network, seen| {
                 seen.parse().is_ok_and(|seen: IpAddr| network.contains(&seen))
             })
     }

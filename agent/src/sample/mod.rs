@@ -3,6 +3,7 @@
 mod filter;
 mod governor;
 mod policy;
+mod proxies;
 mod prune;
 mod rate;
 mod redact;
@@ -10,7 +11,7 @@ mod selection;
 #[cfg(test)]
 mod tests;
 
-pub use filter::Filter;
+pub use filter::{Filter, Network};
 pub use governor::{CpuBudget, Governor};
 pub use policy::{depth_for, interest, kernel_policy};
 pub use rate::{Rate, Rule};

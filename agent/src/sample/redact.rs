@@ -136,6 +136,7 @@ impl Redaction {
             });
             if self.client != Mode::Keep {
                 attributes.remove(key::CLIENT_PORT);
+                attributes.remove(key::PEER_ADDRESS);
                 attributes.remove(key::USER_AGENT);
             }
             let drive = span

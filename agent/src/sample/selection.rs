@@ -4,7 +4,7 @@ use std::{borrow::Cow, time::Duration};
 
 use foldhash::{HashMap, HashSet};
 
-use super::{Filter, Rate, Rule, depth_for, prune::prune};
+use super::{Filter, Network, Rate, Rule, depth_for, proxies, prune::prune};
 use crate::{
     capture::{Depth, KernelTime},
     join::{Adoption, Ruling},
@@ -23,6 +23,7 @@ pub struct Selection {
     pub keep_errors: bool,
     pub stuck_after: Option<Duration>,
     pub filter: Filter,
+    pub trusted_proxies: Vec<Network>,
     pub application_aware: bool,
     pub follow_caller: bool,
     /// Requests a second that callers may add to the rate.
@@ -185,6 +186,7 @@ impl Selection {
         allowance: &mut Allowance,
         losses: &Losses,
     ) -> Option<Choice> {
+        let trace = proxies::see_through(&self.trusted_proxies, trace);
         let caller = trace.origin.caller.clone().filter(|_| self.application_aware);
         let ruling = if caller.is_some() { Ruling::Open } else { ruling };
         let root = self.take(&trace, &ruling, allowance, losses)?;

@@ -134,8 +134,15 @@ fn a_call_that_hangs_is_reported_with_its_write_and_leaves_nothing_behind() {
     let (Actor(task, context), start, path) =
         (WORKER, KernelTime(scene.now), Some("/c/7.block".into()));
     let now = Moment { kernel: KernelTime(3000 * MILLISECOND), unix_nanos: 3000 * MILLISECOND };
-    let in_flight =
-        vec![UnfinishedCall { pid: 1, task, context, start, span_name: "os.write", path }];
+    let in_flight = vec![UnfinishedCall {
+        pid: 1,
+        task,
+        context,
+        start,
+        span_name: "os.write",
+        arguments: [0; 4],
+        path,
+    }];
     let reports =
         scene.assembler.stuck(&Tick { now, lost_before: 0, in_flight }, &[Duration::from_secs(2)]);
     assert_eq!(shapes(&reports), ["datanode.WriteChunk@0 os.write"]);

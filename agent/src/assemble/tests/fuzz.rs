@@ -136,7 +136,7 @@ pub fn http_seeds() -> Vec<Vec<u8>> {
         traceparent: 00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01\r\n\
         tracestate: ot=th:8;rv:00000000000001\r\nExpect: 100-continue\r\n\
         X-Amz-Decoded-Content-Length: 3\r\nTransfer-Encoding: chunked\r\n\r\n";
-    let download = b"GET /b/k?X-Amz-Credential=id%2F1&versionId=2 HTTP/1.1\r\nRange: bytes=0-9\r\n\
+    let download = b"GET /b/k?X-Amz-Credential=id%2F1&versionId=2 HTTP/1.1\r\nRange: bytes=0-9\r\nX-Forwarded-For: ::1, 10.0.0.1:2\r\n\
         b3: 80f198ee56343ba864fe8b2a57d3eff7-e457b5a2e4d86bd1-1\r\nUser-Agent: a\r\n\r\n";
     let done = b"HTTP/1.1 200 OK\r\nX-Amz-Request-Id: 1\r\nContent-Length: 2\r\n\r\nok";
     let copy = b"PUT /b/k HTTP/1.1\r\nx-amz-copy-source: /c/d\r\nAuthorization: AWS id:s\r\n\

@@ -267,6 +267,7 @@ impl Scene {
             context: *context,
             start,
             span_name: "os.fsync",
+            arguments: [0; 4],
             path: None,
         });
         self.now += milliseconds * MILLISECOND;

@@ -4,7 +4,7 @@ use percent_encoding::percent_decode;
 
 use super::operations::{self, Scope};
 use crate::{
-    protocol::{Clue, http::RequestHead},
+    protocol::{Clue, forwarded, http::RequestHead},
     text::bounded,
 };
 
@@ -31,6 +31,8 @@ pub struct Request {
     pub range: Option<String>,
     pub access_key: Option<String>,
     pub user_agent: Option<String>,
+    /// The nearest first.
+    pub forwarded_for: Vec<std::net::IpAddr>,
     pub signature: Option<Clue>,
     /// The payload's size, when aws-chunked framing makes the body larger.
     pub decoded_size: Option<u64>,
@@ -117,6 +119,7 @@ impl Request {
             access_key: access_key(headers.text("authorization"), &query),
             signature: signature(headers.text("authorization"), &query),
             user_agent: header("user-agent"),
+            forwarded_for: forwarded::addresses(headers),
             decoded_size: headers.number("x-amz-decoded-content-length"),
         }
     }

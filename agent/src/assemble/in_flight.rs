@@ -1,0 +1,72 @@
+//! The requests and remote calls that are unanswered now, as they would be reported.
+
+use super::{Assembler, calls::Rpc, draft::Draft, slow::STUCK, spans};
+use crate::{
+    capture::{
+        KernelTime,
+        event::{Pid, Tick},
+    },
+    protocol::{http::Exchange, rpc::Outcome},
+    span::Trace,
+};
+
+/// The oldest are kept.
+const MOST_SHOWN: usize = 1000;
+
+pub struct Unanswered {
+    pub pid: Pid,
+    /// Its root alone, which ends now.
+    pub report: Trace,
+    /// When its connection last moved a byte.
+    pub moved: KernelTime,
+    pub is_received: bool,
+    pub is_answering: bool,
+    /// Its file calls, as places in the tick's.
+    pub calls: Vec<usize>,
+}
+
+impl Assembler {
+    /// Also returns how many there are.
+    pub fn unanswered(&mut self, tick: &Tick) -> (Vec<Unanswered>, usize) {
+        let (now, mut all) = (tick.now.kernel, Vec::new());
+        for process in self.processes.values() {
+            for served in process.connections.values() {
+                let requests = served.unanswered();
+                all.extend(requests.map(|(id, it, moved)| {
+                    (it.start, process, id, Some((it, served.endpoints, moved)))
+                }));
+            }
+            let is_open = |rpc: &Rpc| rpc.outcome.is_none() && !rpc.call.command.is_stream;
+            let calls = process.drafts.iter().filter(|(_, draft)| draft.rpc().is_some_and(is_open));
+            all.extend(calls.map(|(id, draft)| (draft.opened, process, *id, None)));
+        }
+        all.sort_by_key(|(start, ..)| *start);
+        let owner = |call: &crate::capture::event::UnfinishedCall| {
+            Some((call.pid, self.processes.get(&call.pid)?.owner_of_unfinished(call)?.0))
+        };
+        let owners: Vec<_> = tick.in_flight.iter().map(owner).collect();
+        let shown = all.iter().take(MOST_SHOWN).filter_map(|&(start, process, id, request)| {
+            let (draft, pid) = (process.drafts.get(&id)?, process.server.pid);
+            let mut report = Draft::new(draft.origin, draft.draw, start);
+            let ended = |exchange: &Exchange| Exchange {
+                end: now,
+                incomplete: Some(STUCK),
+                ..exchange.clone()
+            };
+            report.exchange =
+                request.map(|(exchange, endpoints, _)| (ended(exchange).into(), endpoints));
+            report.rpc = draft.rpc().map(|rpc| {
+                Rpc { outcome: Some(Outcome::unseen(STUCK, now)), ..rpc.clone() }.into()
+            });
+            Some(Unanswered {
+                pid,
+                report: spans::traces(report, &process.server, tick.now, &mut self.random).pop()?,
+                moved: request.map_or(draft.last_activity, |(.., moved)| moved),
+                is_received: request.is_none_or(|(exchange, ..)| exchange.request_is_whole),
+                is_answering: request.is_some_and(|(exchange, ..)| exchange.response.is_some()),
+                calls: (0..owners.len()).filter(|at| owners[*at] == Some((pid, id))).collect(),
+            })
+        });
+        (shown.collect(), all.len())
+    }
+}

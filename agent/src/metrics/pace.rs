@@ -1,0 +1,63 @@
+//! A ledger's histograms as rates and latencies, for people.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use serde::Serialize;
+
+use super::{
+    Ledger,
+    family::Series,
+    histogram::{Histogram, bounds},
+};
+use crate::sample::Redaction;
+
+#[derive(Serialize)]
+pub struct Pace {
+    /// A service, or a drive's mount point and device.
+    pub place: String,
+    pub operation: String,
+    pub count: u64,
+    pub per_second: f64,
+    pub mean_ns: u64,
+    /// The bound of the bucket that holds the 99th percentile; absent past the last.
+    pub p99_below_ns: Option<u64>,
+}
+
+/// Of requests, and of drives; in each, those that took the most time first.
+pub fn paces(ledger: &Ledger, period: Duration) -> [Vec<Pace>; 2] {
+    let mut tables = [BTreeMap::<_, Histogram>::new(), BTreeMap::new()];
+    for family in ledger.families(&Redaction::default()) {
+        let Series::Histograms(series) = family.series else { continue };
+        for (labels, histogram) in series {
+            let label = |name| labels.iter().find(|it| it.0 == name).map(|it| it.1.clone());
+            let drive = label("mountpoint")
+                .zip(label("device"))
+                .map(|(at, device)| format!("{at} ({device})"));
+            let table = &mut tables[usize::from(drive.is_some())];
+            table
+                .entry((drive.or(label("service")), label("operation")))
+                .or_default()
+                .merge(&histogram);
+        }
+    }
+    let pace = |((place, operation), histogram): ((Option<_>, Option<_>), Histogram)| {
+        let (count, mut below) = (histogram.count(), 0);
+        let p99 = bounds().zip(histogram.counts).find(|(_, more)| {
+            below += more;
+            below * 100 >= count * 99
+        });
+        Pace {
+            place: place.unwrap_or_default(),
+            operation: operation.unwrap_or_default(),
+            count,
+            per_second: count as f64 / period.as_secs_f64(),
+            mean_ns: (histogram.seconds * 1e9 / count.max(1) as f64) as u64,
+            p99_below_ns: p99.map(|(bound, _)| (bound * 1e9).round() as u64),
+        }
+    };
+    tables.map(|table| {
+        let mut paces: Vec<_> = table.into_iter().map(pace).collect();
+        paces.sort_by_key(|pace| std::cmp::Reverse(pace.mean_ns.saturating_mul(pace.count)));
+        paces
+    })
+}

@@ -1,0 +1,53 @@
+//! The client behind a real nginx.
+
+use std::{fs, process::Command};
+
+use anyhow::Result;
+use borehole_tests::{
+    agent::capture,
+    minio::Minio,
+    process::{Running, free_port, output},
+};
+
+#[test]
+fn only_a_trusted_proxy_names_the_client_and_a_client_cannot_choose_its_name() -> Result<()> {
+    let (minio, folder, port) = (Minio::start()?, tempfile::tempdir()?, free_port()?);
+    let settings = format!(
+        "daemon off; master_process off; pid nginx.pid; events {{}}
+        http {{ access_log off; client_body_temp_path a; proxy_temp_path b; fastcgi_temp_path c; uwsgi_temp_path d; scgi_temp_path e;
+        server {{ listen 127.0.0.1:{port}; location / {{
+            proxy_pass {}; proxy_bind 127.0.0.2; proxy_set_header X-Forwarded-For $proxy_add_x_forwarded_for; }} }} }}",
+        minio.url()
+    );
+    fs::write(folder.path().join("nginx.conf"), settings)?;
+    let mut nginx = Running::start(
+        Command::new("nginx").args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(folder.path()),
+    )?;
+    let proxy = format!("http://127.0.0.1:{port}");
+    nginx.wait_until("nginx was ready", |_| output(&mut minio.curl("", &proxy)).is_ok())?;
+    let seen = |flags: &str| {
+        let spans = capture(minio.pid(), &format!("--type s3 {flags}"), || {
+            [format!("{proxy}/photos/proxied"), format!("{}/photos/direct", minio.url())]
+                .iter()
+                .try_for_each(|url| {
+                    output(
+                        &mut minio
+                            .curl("--interface 127.0.0.7 --header X-Forwarded-For:10.6.6.6", url),
+                    )
+                    .map(drop)
+                })
+        })?;
+        let line = |span: &borehole_tests::spans::Span| {
+            ["aws.s3.key", "client.address", "network.peer.address"]
+                .map(|name| span.get(name))
+                .join(" ")
+        };
+        anyhow::Ok(spans.all.iter().map(line).collect::<Vec<_>>())
+    };
+    assert_eq!(seen("")?, ["proxied 127.0.0.2 ", "direct 127.0.0.7 "]);
+    assert_eq!(
+        seen("--trusted-proxies 127.0.0.0/30 --client 127.0.0.7")?,
+        ["proxied 127.0.0.7 127.0.0.2", "direct 127.0.0.7 "]
+    );
+    Ok(())
+}
