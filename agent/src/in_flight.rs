@@ -107,6 +107,8 @@ impl InFlight {
                 kernel_function,
             });
         }
+        // Any other has returned since it was looked at.
+        blocked.retain(|it| it.is_inherited);
         calls.extend(blocked.into_iter().map(
             |Blocked { pid, name, path, kernel_function, since, .. }| Call {
                 age_ns: since.elapsed().as_nanos() as u64,

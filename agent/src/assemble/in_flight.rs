@@ -1,12 +1,17 @@
 //! The requests and remote calls that are unanswered now, as they would be reported.
 
-use super::{Assembler, calls::Rpc, draft::Draft, slow::STUCK, spans};
+use super::{
+    Assembler,
+    calls::Rpc,
+    draft::Draft,
+    slow::{unanswered_call, unanswered_request},
+    spans,
+};
 use crate::{
     capture::{
         KernelTime,
-        event::{Pid, Tick},
+        event::{Pid, Tick, UnfinishedCall},
     },
-    protocol::{http::Exchange, rpc::Outcome},
     span::Trace,
 };
 
@@ -41,23 +46,16 @@ impl Assembler {
             all.extend(calls.map(|(id, draft)| (draft.opened, process, *id, None)));
         }
         all.sort_by_key(|(start, ..)| *start);
-        let owner = |call: &crate::capture::event::UnfinishedCall| {
+        let owner = |call: &UnfinishedCall| {
             Some((call.pid, self.processes.get(&call.pid)?.owner_of_unfinished(call)?.0))
         };
         let owners: Vec<_> = tick.in_flight.iter().map(owner).collect();
         let shown = all.iter().take(MOST_SHOWN).filter_map(|&(start, process, id, request)| {
             let (draft, pid) = (process.drafts.get(&id)?, process.server.pid);
             let mut report = Draft::new(draft.origin, draft.draw, start);
-            let ended = |exchange: &Exchange| Exchange {
-                end: now,
-                incomplete: Some(STUCK),
-                ..exchange.clone()
-            };
             report.exchange =
-                request.map(|(exchange, endpoints, _)| (ended(exchange).into(), endpoints));
-            report.rpc = draft.rpc().map(|rpc| {
-                Rpc { outcome: Some(Outcome::unseen(STUCK, now)), ..rpc.clone() }.into()
-            });
+                request.map(|(it, endpoints, _)| (unanswered_request(it, now), endpoints));
+            report.rpc = draft.rpc().map(|rpc| unanswered_call(rpc, now));
             Some(Unanswered {
                 pid,
                 report: spans::traces(report, &process.server, tick.now, &mut self.random).pop()?,

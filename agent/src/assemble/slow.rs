@@ -22,7 +22,16 @@ use crate::{
     trace_type::TraceType,
 };
 
-pub const STUCK: &str = "stuck";
+const STUCK: &str = "stuck";
+
+/// As a report shows it.
+pub fn unanswered_request(exchange: &Exchange, now: KernelTime) -> Box<Exchange> {
+    Exchange { end: now, incomplete: Some(STUCK), ..exchange.clone() }.into()
+}
+
+pub fn unanswered_call(rpc: &Rpc, now: KernelTime) -> Box<Rpc> {
+    Rpc { outcome: Some(Outcome::unseen(STUCK, now)), ..rpc.clone() }.into()
+}
 
 impl Assembler {
     /// Asks for the totals of each unsampled request that has taken `slow` or longer. That is
@@ -87,8 +96,7 @@ impl Process {
         let requests = self.connections.values().flat_map(|served| {
             served.unanswered().filter_map(|(id, exchange, moved)| {
                 let (id, limit, mut report) = blank(id, moved)?;
-                let exchange = Exchange { end: now, incomplete: Some(STUCK), ..exchange.clone() };
-                report.exchange = Some((exchange.into(), served.endpoints));
+                report.exchange = Some((unanswered_request(exchange, now), served.endpoints));
                 Some((id, limit, report))
             })
         });
@@ -97,8 +105,7 @@ impl Process {
                 draft.rpc().filter(|rpc| rpc.outcome.is_none() && !rpc.call.command.is_stream)?;
             let (id, limit, mut report) =
                 blank(*id, draft.last_activity).filter(|_| draft.adopter.is_none())?;
-            report.rpc =
-                Some(Rpc { outcome: Some(Outcome::unseen(STUCK, now)), ..rpc.clone() }.into());
+            report.rpc = Some(unanswered_call(rpc, now));
             Some((id, limit, report))
         });
         requests.chain(calls).collect()
@@ -116,8 +123,7 @@ impl Process {
             {
                 let copy = report.adopted.push_mut(Draft::new(call.origin, call.draw, call.opened));
                 copy.adopter = Some(Adopter { node: ROOT, ..adopter });
-                copy.rpc =
-                    Some(Rpc { outcome: Some(Outcome::unseen(STUCK, now)), ..rpc.clone() }.into());
+                copy.rpc = Some(unanswered_call(rpc, now));
             }
         }
     }

@@ -17,7 +17,13 @@ use super::{
     arguments::Top,
     trace::{self, Plan},
 };
-use crate::{discover::Lookout, in_flight::Frame, metrics, present, sample::Redaction, text};
+use crate::{
+    discover::{Blocked, Lookout},
+    in_flight::Frame,
+    metrics, present,
+    sample::Redaction,
+    text,
+};
 
 /// When the output is not a terminal.
 const COLUMNS: usize = 160;
@@ -55,7 +61,7 @@ pub fn run(arguments: Top) -> Result<()> {
 
 fn take_frame(
     agent: &mut Agent,
-    blocked: Vec<crate::discover::Blocked>,
+    blocked: Vec<Blocked>,
     period: Duration,
     redaction: &Redaction,
 ) -> Option<Frame> {

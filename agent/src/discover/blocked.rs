@@ -25,6 +25,16 @@ pub struct Blocked {
     pub kernel_function: Option<String>,
     /// When it was first seen.
     pub since: Instant,
+    /// It was there at the first look, so it may be older than the probes.
+    pub is_inherited: bool,
+}
+
+/// What the last look found.
+#[derive(Default)]
+struct Memory {
+    pids: Vec<Pid>,
+    /// By thread and registers: when each call was first seen, and whether that was at the first look.
+    calls: HashMap<(u32, String), (Instant, bool)>,
 }
 
 #[derive(Default)]
@@ -35,7 +45,7 @@ impl Lookout {
         let lookout = Self::default();
         let shared = Arc::downgrade(&lookout.0);
         std::thread::spawn(move || {
-            let mut before = HashMap::new();
+            let mut before = Memory::default();
             while let Some(shared) = shared.upgrade() {
                 let lock = || shared.lock().unwrap_or_else(PoisonError::into_inner);
                 let pids = lock().0.clone();
@@ -55,9 +65,9 @@ impl Lookout {
     }
 }
 
-/// `before` has each thread's call, by its registers, and when it was first seen.
-fn look(pids: &[Pid], before: &mut HashMap<(u32, String), Instant>) -> Vec<Blocked> {
+fn look(pids: &[Pid], before: &mut Memory) -> Vec<Blocked> {
     let (earlier, mut found) = (std::mem::take(before), Vec::new());
+    before.pids = pids.into();
     let threads =
         pids.iter().flat_map(|pid| Process(*pid).threads().map(|thread| (Process(*pid), thread)));
     for (process, thread) in threads.take(MOST_THREADS) {
@@ -68,9 +78,11 @@ fn look(pids: &[Pid], before: &mut HashMap<(u32, String), Instant>) -> Vec<Block
         let switches: String =
             text("status").lines().filter(|it| it.starts_with("voluntary_ctxt")).collect();
         let key = (thread, line + &switches);
-        let since = earlier.get(&key).copied();
-        before.insert(key, since.unwrap_or_else(Instant::now));
-        let Some(since) = since else { continue };
+        let known = earlier.calls.get(&key).copied();
+        before
+            .calls
+            .insert(key, known.unwrap_or((Instant::now(), !earlier.pids.contains(&process.0))));
+        let Some((since, is_inherited)) = known else { continue };
         let path = path_of(process, call, arguments);
         // Sockets, pipes and terminals are meant to wait.
         if path.as_ref().is_none_or(|path| path.starts_with('/') && !path.starts_with("/dev/")) {
@@ -82,6 +94,7 @@ fn look(pids: &[Pid], before: &mut HashMap<(u32, String), Instant>) -> Vec<Block
                 path,
                 kernel_function,
                 since,
+                is_inherited,
             });
         }
     }
@@ -128,7 +141,7 @@ mod tests {
                 .spawn()
                 .unwrap()
         };
-        let (mut cats, mut before) = ([cat("-"), cat("fifo")], HashMap::new());
+        let (mut cats, mut before) = ([cat("-"), cat("fifo")], Memory::default());
         let pids = cats.each_ref().map(|cat| cat.id());
         let is_there = |found: &Vec<Blocked>| {
             found.iter().any(|it| it.path.as_ref().is_some_and(|path| path.ends_with("fifo")))
