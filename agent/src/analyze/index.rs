@@ -49,6 +49,9 @@ pub struct Unit {
     /// The same for the links between hosts.
     pub link: Option<LinkId>,
     pub link_time: f32,
+    /// The same for other services.
+    pub service: Label,
+    pub service_time: f32,
     /// All of its critical path that is in file calls and block requests.
     pub io_time: f32,
     pub client_wait: f32,
@@ -181,14 +184,18 @@ impl Analysis {
     ) -> Unit {
         let span = &tree[top];
         let (mut by_drive, mut by_link, mut io_time) = (Vec::new(), Vec::new(), 0);
+        let mut by_service = Vec::new();
         for (index, own) in critical_path(tree, top) {
             if tree[index].is(Os) || tree[index].is(Disk) {
                 io_time += own;
                 drives[index].inspect(|drive| add_to(&mut by_drive, *drive, own));
             } else if let Ok(found) = crossings.binary_search_by_key(&index, |(call, _)| *call) {
                 add_to(&mut by_link, crossings[found].1, own);
+            } else if let Some(service) = tree.service_called_by(index) {
+                add_to(&mut by_service, self.labels.of(&service), own);
             }
         }
+        let service = by_service.into_iter().max_by_key(|(_, time)| *time);
         let link = by_link.into_iter().max_by_key(|(_, time)| *time);
         if role == Role::Request {
             by_drive.iter().for_each(|(drive, time)| self.drives[*drive].awaited += *time as f64);
@@ -220,6 +227,8 @@ impl Analysis {
             drive_time: drive.map_or(0.0, |(_, time)| time as f32),
             link: link.map(|(link, _)| link),
             link_time: link.map_or(0.0, |(_, time)| time as f32),
+            service: service.map_or(Label::NONE, |(service, _)| service),
+            service_time: service.map_or(0.0, |(_, time)| time as f32),
             io_time: io_time as f32,
             client_wait: number(key::CLIENT_WAIT).min(span.took as f32),
             bytes: [

@@ -98,6 +98,9 @@ impl Analysis {
                         let host = self.hosts[tree[callee].resource as usize];
                         format!("on the way to and from {}", &self.labels[host])
                     }
+                    _ if let Some(service) = tree.service_called_by(call) => {
+                        format!("waiting for {service}")
+                    }
                     _ => {
                         let waited = own.min(client_wait);
                         (own, client_wait) = (own - waited, client_wait - waited);

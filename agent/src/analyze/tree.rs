@@ -3,6 +3,10 @@
 use std::ops::Range;
 
 use super::store::Span;
+use crate::{
+    span::key,
+    trace_type::TraceType::{Internal, Rpc},
+};
 
 pub struct Node<'a> {
     pub span: Span<'a>,
@@ -53,6 +57,17 @@ impl<'a> Tree<'a> {
     /// The node and all below it.
     pub fn from(&self, index: usize) -> Range<usize> {
         index..self.0[index].until
+    }
+
+    /// The address of the service that this span waited for, unless that is traced or is another node.
+    pub fn service_called_by(&self, index: usize) -> Option<String> {
+        let call = &self[index];
+        let is_foreign = call.outgoing
+            && call.trace_type().is_some_and(|it| !matches!(it, Internal | Rpc))
+            && self.children(index).next().is_none();
+        is_foreign.then_some(())?;
+        let host = call.text(key::SERVER_ADDRESS).unwrap_or("(redacted)");
+        Some(call.number(key::SERVER_PORT).map_or(host.into(), |port| format!("{host}:{port}")))
     }
 
     pub fn children(&self, index: usize) -> impl Iterator<Item = usize> {

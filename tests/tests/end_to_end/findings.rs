@@ -2,6 +2,7 @@
 
 use std::{
     fs,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
     thread::{scope, sleep},
     time::Duration,
 };
@@ -211,5 +212,37 @@ fn requests_that_queue_on_one_key_are_named() -> Result<()> {
         })
     })?;
     assert_eq!(first_finding(&recording, "lock")?["subject"], "photos/hot");
+    Ok(())
+}
+
+#[test]
+fn a_slow_webhook_is_named_and_explains_its_requests_time() -> Result<()> {
+    static DELAY: AtomicU64 = AtomicU64::new(0);
+    let webhook = tiny_http::Server::http("127.0.0.1:0").unwrap();
+    let address = webhook.server_addr().to_string();
+    std::thread::spawn(move || {
+        for request in webhook.incoming_requests() {
+            sleep(Duration::from_millis(DELAY.load(Relaxed)));
+            let _ = request.respond(tiny_http::Response::from_string(r#"{"result":true}"#));
+        }
+    });
+    let environment = vec![("MINIO_POLICY_PLUGIN_URL", format!("http://{address}"))];
+    let minio = Minio::start_with(&Options { environment, in_memory: true, ..Options::default() })?;
+    minio.local_file("file", 10)?;
+    let record = |delay| {
+        DELAY.store(delay, Relaxed);
+        Recording::of(minio.pid(), "", || {
+            everyday_traffic(&minio, 20)?;
+            minio.mc("cp file local/photos/signed").map(drop)
+        })
+    };
+    assert_eq!(record(0)?.analyze("")?["findings"], serde_json::json!([]));
+    let finding = first_finding(&record(1000)?, "dependency")?;
+    assert_eq!(finding["subject"], address);
+    let places = finding["evidence"]["time_spent"].as_array().unwrap();
+    let [waited, whole] =
+        [&places[0], places.last().unwrap()].map(|it| it["slow_ns"].as_f64().unwrap());
+    assert_eq!(places[0]["place"], format!("waiting for {address}"));
+    assert!(waited >= 1e9 && waited >= 0.9 * whole, "{finding:#}");
     Ok(())
 }

@@ -5,6 +5,7 @@ mod drives;
 mod network;
 mod queueing;
 mod requests;
+mod services;
 
 use serde::Serialize;
 
@@ -26,6 +27,7 @@ pub enum Cause {
     LargeListing,
     Lock,
     Network,
+    Dependency,
 }
 
 impl Cause {
@@ -39,6 +41,7 @@ impl Cause {
             "large-listing",
             "lock",
             "network",
+            "dependency",
         ];
         names[self as usize]
     }
@@ -103,6 +106,7 @@ pub fn find(analysis: &Analysis) -> Vec<Finding> {
     found.extend(requests::slow_clients(analysis));
     found.extend(requests::large_listings(analysis));
     found.extend(network::slow_links(analysis));
+    found.extend(services::slow(analysis));
     let competing = background::competing(analysis);
     found.extend(drives::slow(analysis, &competing));
     found.extend(competing);

@@ -18,7 +18,7 @@ const SLOWDOWN: f64 = 5.0;
 const ENOUGH_TIME: f64 = SECOND;
 
 fn idle(unit: &Unit) -> f32 {
-    unit.took as f32 - unit.io_time - unit.link_time - unit.client_wait
+    unit.took as f32 - unit.io_time - unit.link_time - unit.service_time - unit.client_wait
 }
 
 /// Adds the time of a queue to the finding, among `others`, that explains the request at its head.

@@ -34,7 +34,7 @@ fn is_large_listing(analysis: &Analysis, unit: &Unit) -> bool {
 }
 
 pub fn is_explained(analysis: &Analysis, unit: &Unit) -> bool {
-    has_slow_client(unit) || is_large_listing(analysis, unit)
+    has_slow_client(unit) || super::services::holds_up(unit) || is_large_listing(analysis, unit)
 }
 
 pub fn slow_clients<'a>(analysis: &'a Analysis) -> Vec<Suspicion<'a>> {

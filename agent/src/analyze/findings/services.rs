@@ -1,0 +1,41 @@
+//! Other services that requests wait for, such as a key server or an authorisation webhook.
+
+use serde_json::json;
+
+use super::{Cause, MILLISECOND, SECOND, Suspicion, grouped, total};
+use crate::{
+    analyze::{Analysis, Unit},
+    figures::{counted, duration, percent},
+};
+
+/// A request was held up if it waited for one service this long, and this share of its time.
+const WAIT: (f64, f64) = (100.0 * MILLISECOND, 0.5);
+const ENOUGH_TIME: f64 = SECOND;
+
+pub fn holds_up(unit: &Unit) -> bool {
+    f64::from(unit.service_time) >= WAIT.0.max(WAIT.1 * unit.took as f64)
+}
+
+pub fn slow<'a>(analysis: &'a Analysis) -> Vec<Suspicion<'a>> {
+    let of_service = |victims: Vec<&'a Unit>| {
+        let (service, waited) =
+            (&analysis.labels[victims[0].service], total(&victims, |unit| unit.service_time));
+        let mean = (waited / victims.len() as f64) as u64;
+        (waited >= ENOUGH_TIME).then(|| Suspicion {
+            cause: Cause::Dependency,
+            subject: service.into(),
+            sentence: format!(
+                "The service at {service}, or the way to it, is slow: {} waited {} each for its answers, {} of their time.",
+                counted(victims.len() as u64, "request"),
+                duration(mean),
+                percent(waited, total(&victims, |unit| unit.took as f32))
+            ),
+            figures: json!({ "mean_wait_ns": mean }),
+            victims,
+            time_lost: waited,
+            example: None,
+        })
+    };
+    let victims = analysis.requests().filter(|unit| holds_up(unit)).collect();
+    grouped(victims, |unit| unit.service).into_iter().filter_map(of_service).collect()
+}
