@@ -154,7 +154,8 @@ impl InFlight {
             let state = match () {
                 _ if call.is_some() => "file_call",
                 _ if it.is_answering => "sending",
-                _ if others.iter().any(|at| *at < index) => "same_key",
+                // A lock need not be fair, so a younger request may have it.
+                _ if others.iter().any(|at| it.is_received || *at < index) => "same_key",
                 _ if !it.is_received => "receiving",
                 _ => "working",
             };
