@@ -122,6 +122,11 @@ impl Draft {
         self.rpc.as_deref()
     }
 
+    /// Its remote call, while that waits for an answer. A stream has none to wait for.
+    pub fn unanswered_rpc(&self) -> Option<&Rpc> {
+        self.rpc().filter(|rpc| rpc.outcome.is_none() && !rpc.call.command.is_stream)
+    }
+
     /// When its request or call was over.
     fn ended(&self) -> Option<KernelTime> {
         let of_call = || Some(self.rpc()?.outcome.as_ref()?.end);

@@ -2,7 +2,6 @@
 
 use super::{
     Assembler,
-    calls::Rpc,
     draft::Draft,
     slow::{unanswered_call, unanswered_request},
     spans,
@@ -41,8 +40,7 @@ impl Assembler {
                     (it.start, process, id, Some((it, served.endpoints, moved)))
                 }));
             }
-            let is_open = |rpc: &Rpc| rpc.outcome.is_none() && !rpc.call.command.is_stream;
-            let calls = process.drafts.iter().filter(|(_, draft)| draft.rpc().is_some_and(is_open));
+            let calls = process.drafts.iter().filter(|(_, draft)| draft.unanswered_rpc().is_some());
             all.extend(calls.map(|(id, draft)| (draft.opened, process, *id, None)));
         }
         all.sort_by_key(|(start, ..)| *start);

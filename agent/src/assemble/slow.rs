@@ -101,8 +101,7 @@ impl Process {
             })
         });
         let calls = self.drafts.iter().filter_map(|(id, draft)| {
-            let rpc =
-                draft.rpc().filter(|rpc| rpc.outcome.is_none() && !rpc.call.command.is_stream)?;
+            let rpc = draft.unanswered_rpc()?;
             let (id, limit, mut report) =
                 blank(*id, draft.last_activity).filter(|_| draft.adopter.is_none())?;
             report.rpc = Some(unanswered_call(rpc, now));

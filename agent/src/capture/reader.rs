@@ -188,8 +188,9 @@ impl Reader {
 fn unfinished(call: &Call, now: KernelTime) -> Option<UnfinishedCall> {
     let (start, kind) = (KernelTime(call.start), syscalls::by_number(call.number)?);
     // Reading the link does not touch the file's mount, which may be why the call hangs.
+    let [descriptor, named] = kind.operand();
     let descriptor =
-        kind.descriptor_argument().filter(|_| now.since(start) > Duration::from_millis(100));
+        descriptor.filter(|_| named.is_none() && now.since(start) > Duration::from_millis(100));
     let link = descriptor.and_then(|index| {
         std::fs::read_link(format!("/proc/{}/fd/{}", call.pid, *call.arguments.get(index)? as u32))
             .ok()

@@ -45,12 +45,7 @@ impl SystemCall {
         self.shape.opens != 0
     }
 
-    /// Which argument is the descriptor of the file, for a call that takes no path.
-    pub fn descriptor_argument(&self) -> Option<usize> {
-        (!self.takes_path()).then_some(self.shape.operands[0].descriptor.into())
-    }
-
-    /// Which arguments are a folder's descriptor and a path below it.
+    /// Which arguments are a descriptor and a path. With a path, the descriptor is its folder's.
     pub fn operand(&self) -> [Option<usize>; 2] {
         let Operand { descriptor, path } = self.shape.operands[0];
         [descriptor, path].map(|index| (index != NONE).then_some(index.into()))

@@ -83,6 +83,7 @@ pub fn answer(flights: &Arc<FlightRecorder>) -> Answer {
 
 pub fn dump(socket: &Path, copy: Option<&Path>, replace: bool) -> Result<()> {
     let copy = copy.map(|path| OutputFile::create(path, replace)).transpose()?;
+    // Fails before the wait if no agent is there.
     control::ask(socket, &Request::Get)?;
     std::thread::sleep(LAST_TRACES);
     let path = match control::ask(socket, &Request::Dump)? {
