@@ -42,6 +42,8 @@ losses! {
     FileFull "file_full",
     SeriesTableFull "series_table_full",
     MetricsUnsent "metrics_unsent",
+    UserTableFull "user_table_full",
+    LookupTableFull "lookup_table_full",
 }
 
 impl Loss {

@@ -15,6 +15,13 @@ use crate::{
 /// The reason in [`key::INCOMPLETE`] for work that the kernel did not report in detail.
 pub const SUMMARY: &str = "summary";
 
+/// The names of spans that `analyze` has to know.
+pub mod name {
+    pub const LOOKUP: &str = "network.Lookup";
+    pub const PAUSE: &str = "wait.Pause";
+    pub const DRIVE_LOAD: &str = "wait.DriveLoad";
+}
+
 /// Attribute names. They are a promise to users: docs/spans.md lists them.
 pub mod key {
     macro_rules! keys {
@@ -73,7 +80,49 @@ pub mod key {
         BUSY = "borehole.busy_ns",
         SLOWEST = "borehole.slowest_ns",
         CLOCK_SKEW = "borehole.clock_skew_ns",
+        ON_CPU = "borehole.time.cpu_ns",
+        CPU_WAIT = "borehole.time.cpu_wait_ns",
+        THROTTLED = "borehole.time.throttled_ns",
+        ON_DISK = "borehole.time.disk_ns",
+        ON_CLIENT = "borehole.time.client_ns",
+        ON_SERVICE = "borehole.time.service_ns",
+        BLOCKED = "borehole.time.blocked_ns",
+        PAUSED = "borehole.time.pause_ns",
+        QUEUED = "borehole.time.queue_ns",
+        UNEXPLAINED = "borehole.time.unexplained_ns",
+        FUNCTION = "code.function.name",
+        THREAD = "thread.name",
+        WAKER = "borehole.waker",
+        QUESTION = "dns.question.name",
+        ANSWERS = "borehole.dns.answers",
+        ACCEPT_WAIT = "borehole.connection.accept_ns",
+        HANDSHAKE = "borehole.connection.tls_handshake_ns",
+        CLOSED_BY = "borehole.connection.closed_by",
+        RETRANSMITS = "borehole.connection.retransmits",
+        OUT_OF_ORDER = "borehole.connection.out_of_order",
+        WINDOW_FULL = "borehole.connection.window_full_ns",
+        DISK_QUEUE = "borehole.queue_ns",
+        MOUNT_POINT = "system.filesystem.mountpoint",
+        FILE_SYSTEM = "system.filesystem.type",
+        DEVICE_STACK = "borehole.device_stack",
+        OWNER = "borehole.owner.name",
+        OWNER_KIND = "borehole.owner.kind",
+        BLOCK_REQUESTS = "borehole.owner.requests",
     }
+
+    /// The parts of a request's time, which add up to its length.
+    pub const TIME_BUDGET: [&str; 10] = [
+        ON_CPU,
+        CPU_WAIT,
+        THROTTLED,
+        ON_DISK,
+        ON_CLIENT,
+        ON_SERVICE,
+        BLOCKED,
+        PAUSED,
+        QUEUED,
+        UNEXPLAINED,
+    ];
 
     /// The conventions make every header a list.
     pub fn is_list(name: &str) -> bool {
@@ -123,6 +172,15 @@ impl Attributes {
     pub fn set_some(&mut self, key: &'static str, value: Option<impl Into<Value>>) {
         if let Some(value) = value {
             self.set(key, value);
+        }
+    }
+
+    /// Adds to a number, which starts at 0.
+    pub fn add(&mut self, key: &'static str, amount: u64) {
+        match self.0.iter_mut().find(|(name, _)| *name == key) {
+            Some((_, Value::Number(sum))) => *sum = sum.saturating_add(amount),
+            None if amount > 0 => self.set(key, amount),
+            _ => {}
         }
     }
 

@@ -35,6 +35,9 @@ pub fn label<'a>(
         .or(text(key::DEVICE))
         .or(text(key::SERVER_ADDRESS))
         .map(str::to_owned)),
+        text(key::QUESTION).or(text(key::OWNER)).or(text(key::FUNCTION)).map(str::to_owned),
+        text(key::THREAD).map(|thread| format!("thread {thread}")),
+        text(key::WAKER).map(|waker| format!("woken by {waker}")),
         number(key::STATUS).map(|status| status.to_string()),
         bytes.filter(|bytes| *bytes > 0).map(size),
         text(key::ERROR).map(str::to_owned),

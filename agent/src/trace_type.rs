@@ -39,7 +39,7 @@ trace_types! {
     Ilm "ILM" "lifecycle expiry, and transition to a tier",
     Internal "Internal" "the server's own objects, health checks, and calls between nodes",
     Kms "KMS" "key generation and decryption, and requests to the KMS API",
-    Network "Network" "webhooks, and other HTTP requests that the server sends",
+    Network "Network" "DNS lookups, connects, and waits for webhooks and other services",
     Object "Object" "calls of the object layer",
     Os "OS" "system calls on files",
     Rebalance "Rebalance" "moving objects to even out pools",
@@ -50,7 +50,7 @@ trace_types! {
     Scanner "Scanner" "the background scan of all objects",
     Storage "Storage" "calls on one drive",
     Tables "Tables" "requests to an Iceberg REST catalog",
-    Wait "Wait" "locks, sleeps and pauses",
+    Wait "Wait" "locks, sleeps, pauses and waits for a CPU; each request's time budget",
 }
 
 impl TraceType {

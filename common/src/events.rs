@@ -11,6 +11,27 @@ pub mod kind {
     pub const FUNCTION: u32 = 5;
     /// A [`super::SocketEvent`] with some of what a thread's next file event wrote.
     pub const CONTENT: u32 = 6;
+    // These three are a [`super::ScheduleEvent`].
+    pub const GOROUTINE: u32 = 7;
+    pub const THREAD: u32 = 8;
+    pub const PAUSE: u32 = 9;
+    pub const NETWORK: u32 = 10;
+}
+
+/// Values of [`NetworkEvent::step`].
+pub mod step {
+    // A datagram follows the first two.
+    pub const QUERY_SENT: u32 = 1;
+    pub const ANSWER_READ: u32 = 2;
+    pub const QUERIES_DROPPED: u32 = 3;
+    /// The first value is the error's number.
+    pub const CONNECT_ENDED: u32 = 4;
+    /// The first value is 1 when the task that read the answer had also asked.
+    pub const PEER_ANSWERED: u32 = 5;
+    pub const ACCEPTED: u32 = 6;
+    pub const RETRANSMITTED: u32 = 7;
+    /// The values are packets out of order, and ticks for which the peer's window was full.
+    pub const FLOW_DISTURBED: u32 = 8;
 }
 
 /// Values of [`SocketEvent::action`].
@@ -168,6 +189,8 @@ pub struct BlockEvent {
     pub header: Header,
     pub call_start: u64,
     pub queued: u64,
+    /// When the driver was given it, or 0.
+    pub issued: u64,
     pub thread: u32,
     /// The bio's `bi_opf`.
     pub operation: u32,
@@ -175,4 +198,50 @@ pub struct BlockEvent {
     /// A `blk_status_t`; 0 is success.
     pub status: u32,
     pub device: [u8; 32],
+}
+
+/// A task has slept, then waited for a CPU, and then run until the header's time. Any of the three
+/// can be empty. A long sleep is followed by a goroutine's stack, or by [`SleeperNames`].
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct ScheduleEvent {
+    pub header: Header,
+    pub task: Task,
+    pub context: Context,
+    pub asleep_since: u64,
+    pub ready_since: u64,
+    pub running_since: u64,
+    /// The start of the file call that a thread slept in, or 0.
+    pub call_start: u64,
+    pub thread: u32,
+    /// 1 when its cgroup had used up its share of the CPUs.
+    pub is_throttled: u32,
+    pub tail_length: u64,
+}
+
+/// Each is text that ends with a NUL.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct SleeperNames {
+    pub thread: [u8; 16],
+    /// Empty unless it is a thread of the same process.
+    pub waker: [u8; 16],
+    /// Innermost first, with spaces between them.
+    pub kernel_functions: [u8; 512],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct NetworkEvent {
+    pub header: Header,
+    pub task: Task,
+    pub context: Context,
+    pub start: u64,
+    pub values: [u64; 2],
+    pub tail_length: u64,
+    /// The socket's inode number; for DNS, its descriptor.
+    pub connection: u32,
+    pub step: u32,
+    pub endpoints: Endpoints,
+    pub padding: u32,
 }

@@ -33,3 +33,8 @@ pub const CALL_ANSWERED: u32 = 18;
 pub const STREAM_ANSWERED: u32 = 19;
 pub const CALL_RECEIVED: u32 = 20;
 pub const CALL_SERVED: u32 = 21;
+
+/// A call of `runtime.casgstatus(g, from, to)`.
+pub const GOROUTINE_CHANGED: u32 = 22;
+pub const PAUSE_BEGAN: u32 = 23;
+pub const PAUSE_ENDED: u32 = 24;

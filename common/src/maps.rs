@@ -18,6 +18,8 @@ pub mod wants {
     pub const OPENSSL: u32 = 4;
     /// Connections that it makes, framed traffic whole, every file call, and what writes begin with.
     pub const RPC: u32 = 8;
+    /// Its goroutines' changes of state are probed.
+    pub const WAITS: u32 = 16;
 }
 
 /// Indexes of the loss counters.
@@ -29,7 +31,8 @@ pub mod loss {
     pub const URING_UNREAD: u32 = 4;
     pub const RING_CROWDED: u32 = 5;
     pub const SERIES_TABLE_FULL: u32 = 6;
-    pub const COUNT: u32 = 7;
+    pub const USER_TABLE_FULL: u32 = 7;
+    pub const COUNT: u32 = 8;
 }
 
 /// A selected process. The offsets are 0 unless it is a Go program.
@@ -59,6 +62,9 @@ pub struct GoLayout {
     pub request_url: u32,
     pub url_host: u32,
     pub response_status: u32,
+    /// In `runtime.g`: where a goroutine that is not running will go on, and its frame there.
+    pub g_address: u32,
+    pub g_frame: u32,
     pub grid: GridLayout,
 }
 
@@ -94,6 +100,45 @@ pub struct TaskKey {
 pub struct TaskContext {
     pub goid: u64,
     pub context: Context,
+    /// Since when a goroutine has been asleep, ready, and running. Each is 0 until it is reached.
+    pub since: [u64; 3],
+}
+
+/// Where in the kernel a thread last slept, if that was in a file call or could not be interrupted.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct KernelSleep {
+    pub since: u64,
+    pub call_start: u64,
+    pub frames: [u64; 10],
+    /// The path that the call was given, with its NUL; empty if it had none, or a longer one.
+    pub path: [u8; 256],
+}
+
+/// A disk's name, with zeroes after it.
+pub type DiskName = [u8; 32];
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct DriveUser {
+    pub disk: DiskName,
+    /// The name of the process.
+    pub name: [u8; 16],
+    /// One of [`user_kind`].
+    pub kind: u64,
+}
+
+pub mod user_kind {
+    pub const TRACED: u64 = 0;
+    pub const OTHER: u64 = 1;
+    pub const KERNEL: u64 = 2;
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+pub struct Usage {
+    pub requests: u64,
+    pub bytes: u64,
 }
 
 /// The system call that a thread is in, or an io_uring operation.

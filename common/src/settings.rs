@@ -12,6 +12,14 @@ pub struct Offsets {
     pub task_signal: u32,
     pub task_group_leader: u32,
     pub task_thread_pid: u32,
+    pub task_id: u32,
+    pub task_process_id: u32,
+    pub task_state: u32,
+    pub task_flags: u32,
+    pub task_name: u32,
+    /// Both are 0 in a kernel without limits on CPU time.
+    pub task_run_queue: u32,
+    pub run_queue_throttle_count: u32,
     pub signal_live: u32,
     pub pid_level: u32,
     pub pid_numbers: u32,
@@ -53,6 +61,14 @@ pub struct Offsets {
     pub sock_v6_daddr: u32,
     pub sock_saddr: u32,
     pub sock_v6_saddr: u32,
+    pub sock_error: u32,
+    pub sock_socket: u32,
+    pub socket_file: u32,
+    /// These three are 0 in a kernel that lacks them. The first holds the time of the handshake's
+    /// end, in microseconds, until the first read.
+    pub tcp_established: u32,
+    pub tcp_out_of_order: u32,
+    pub tcp_window_full: u32,
     pub tcp_copied_seq: u32,
     pub tcp_write_seq: u32,
     pub bio_next: u32,
@@ -88,6 +104,8 @@ pub struct UringOffsets {
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Registers {
     pub arguments: [u32; 4],
+    /// Where the first is once the call has returned.
+    pub first_argument_kept: u32,
     pub call_number: u32,
     pub instruction: u32,
     pub stack_pointer: u32,
@@ -108,6 +126,9 @@ pub struct Settings {
     pub registers: Registers,
     /// The mask of `RQF_FLUSH_SEQ`.
     pub flush_sequence: u32,
+    /// The numbers of `accept` and `accept4`, and of `connect`.
+    pub accept_numbers: [u32; 2],
+    pub connect_number: u32,
     /// The inode of the agent's PID namespace, or 0 for the initial one.
     pub pid_namespace: u32,
     /// 1 when the agent looks for servers that it was not given the pids of.

@@ -6,12 +6,16 @@ use aya_ebpf::{
     maps::LruHashMap,
     programs::BtfTracePointContext,
 };
-use borehole_common::{events::kind, maps::Queued, policy::DETAILED};
+use borehole_common::{
+    events::kind,
+    maps::{DiskName, Queued},
+    policy::DETAILED,
+};
 use bytemuck::Zeroable;
 
 use crate::{
     calls,
-    memory::{as_number, copy_kernel_string, kernel, now},
+    memory::{as_number, copy_kernel_string, entry, kernel, now},
     ring, sampling,
     settings::{member, setting},
     steps::steps,
@@ -24,6 +28,12 @@ const EIO: i64 = 5;
 // The agent counts evictions: it knows how many bios each call queued.
 #[map]
 static BIOS: LruHashMap<u64, Queued> = LruHashMap::with_max_entries(16_384, 0);
+
+#[inline(always)]
+pub fn copy_disk_name(into: &mut DiskName, bio: u64) {
+    let disk: u64 = kernel(member!(kernel::<u64>(member!(bio, bio_bdev)), block_device_disk));
+    copy_kernel_string(into, member!(disk, gendisk_name));
+}
 
 // block_bio_queue(struct bio *bio)
 #[btf_tracepoint(function = "block_bio_queue")]
@@ -45,10 +55,18 @@ fn block_bio_queue(context: BtfTracePointContext) -> i32 {
     event.queued = now();
     event.operation = kernel(member!(bio, bio_opf));
     event.bytes = kernel(member!(bio, bio_size));
-    let disk: u64 = kernel(member!(kernel::<u64>(member!(bio, bio_bdev)), block_device_disk));
-    copy_kernel_string(&mut event.device, member!(disk, gendisk_name));
+    copy_disk_name(&mut event.device, bio);
     call.bios += 1;
     let _ = BIOS.insert(bio, queued, 0);
+    0
+}
+
+// block_rq_issue(struct request *request). Its first bio keeps the time for them all.
+#[btf_tracepoint(function = "block_rq_issue")]
+fn block_rq_issue(context: BtfTracePointContext) -> i32 {
+    if let Some(queued) = entry(&BIOS, &kernel(member!(as_number(context.arg(0)), request_bio))) {
+        queued.event.issued = now();
+    }
     0
 }
 
@@ -62,11 +80,12 @@ fn block_rq_complete(context: BtfTracePointContext) -> i32 {
     }
     let status: u8 = context.arg(1);
     let mut bio: u64 = kernel(member!(request, request_bio));
+    let issued = entry(&BIOS, &bio).map_or(0, |first| first.event.issued);
     for _ in steps(MOST_BIOS_IN_A_REQUEST) {
         if bio == 0 {
             break;
         }
-        complete(bio, status.into());
+        complete(bio, status.into(), issued);
         bio = kernel(member!(bio, bio_next));
     }
     0
@@ -76,17 +95,15 @@ fn block_rq_complete(context: BtfTracePointContext) -> i32 {
 #[btf_tracepoint(function = "block_bio_complete")]
 fn block_bio_complete(context: BtfTracePointContext) -> i32 {
     let bio = as_number(context.arg(1));
-    complete(bio, kernel::<u8>(member!(bio, bio_status)).into());
+    complete(bio, kernel::<u8>(member!(bio, bio_status)).into(), 0);
     0
 }
 
 #[inline(never)]
-fn complete(bio: u64, status: u32) {
-    let Some(queued) = BIOS.get_ptr_mut(bio) else { return };
-    // SAFETY: RCU keeps the entry's memory until the program ends, and a bio completes on one CPU.
-    let Queued { event, draw } = unsafe { &mut *queued };
+fn complete(bio: u64, status: u32, issued: u64) {
+    let Some(Queued { event, draw }) = entry(&BIOS, &bio) else { return };
     event.header = ring::header(kind::BLOCK, event.header.pid, now());
-    event.status = status;
+    (event.status, event.issued) = (status, issued);
     let (took, result) = (event.header.time - event.queued, if status == 0 { 0 } else { -EIO });
     if *draw & DETAILED != 0
         || sampling::policy().is_some_and(|policy| sampling::stands_out(policy, took, result))

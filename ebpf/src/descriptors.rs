@@ -12,8 +12,9 @@ const DIRECTORY: u16 = 0o040_000;
 const ANONYMOUS_INODE_MAGIC: u64 = 0x0904_1934;
 const O_NONBLOCK: u32 = 0o4000;
 const IPPROTO_TCP: u16 = 6;
-const AF_INET: u16 = 2;
-const AF_INET6: u16 = 10;
+const IPPROTO_UDP: u16 = 17;
+pub const AF_INET: u16 = 2;
+pub const AF_INET6: u16 = 10;
 
 pub enum Descriptor {
     File {
@@ -48,7 +49,11 @@ pub fn file_of(descriptor: u64) -> u64 {
 
 #[inline(always)]
 pub fn is_socket(descriptor: u64) -> bool {
-    let file = look_up(descriptor);
+    is_socket_file(look_up(descriptor))
+}
+
+#[inline(always)]
+fn is_socket_file(file: u64) -> bool {
     file != 0
         && kernel::<u16>(member!(kernel::<u64>(member!(file, file_inode)), inode_mode)) & TYPE_MASK
             == SOCKET
@@ -82,9 +87,7 @@ pub fn classify_file(file: u64) -> Descriptor {
             }
             Descriptor::Connection {
                 socket,
-                // An accepted socket inherits its listener's backlog and a dialled one has none,
-                // which tells them apart even when they were opened before the agent started.
-                dialled: kernel::<u32>(member!(socket, sock_max_ack_backlog)) == 0,
+                dialled: is_dialled(socket),
                 inode: kernel::<u64>(member!(inode, inode_ino)) as u32,
                 blocks: kernel::<u32>(member!(file, file_flags)) & O_NONBLOCK == 0,
             }
@@ -94,9 +97,41 @@ pub fn classify_file(file: u64) -> Descriptor {
 }
 
 #[inline(always)]
-fn is_tcp(socket: u64) -> bool {
+fn speaks(socket: u64, protocol: u16) -> bool {
     matches!(kernel(member!(socket, sock_family)), AF_INET | AF_INET6)
-        && kernel::<u16>(member!(socket, sock_protocol)) == IPPROTO_TCP
+        && kernel::<u16>(member!(socket, sock_protocol)) == protocol
+}
+
+#[inline(always)]
+pub fn is_tcp(socket: u64) -> bool {
+    speaks(socket, IPPROTO_TCP)
+}
+
+#[inline(always)]
+pub fn is_udp(socket: u64) -> bool {
+    speaks(socket, IPPROTO_UDP)
+}
+
+/// An accepted socket inherits its listener's backlog and a dialled one has none, which tells them
+/// apart even when they were opened before the agent started.
+#[inline(always)]
+pub fn is_dialled(socket: u64) -> bool {
+    kernel::<u32>(member!(socket, sock_max_ack_backlog)) == 0
+}
+
+/// The descriptor's `struct sock`, of any protocol.
+#[inline(always)]
+pub fn socket_of(descriptor: u64) -> Option<u64> {
+    let file = look_up(descriptor);
+    is_socket_file(file)
+        .then(|| kernel(member!(kernel::<u64>(member!(file, file_private_data)), socket_sk)))
+}
+
+/// 0 once the process has closed it.
+#[inline(always)]
+pub fn inode_of(socket: u64) -> u32 {
+    let file: u64 = kernel(member!(kernel::<u64>(member!(socket, sock_socket)), socket_file));
+    kernel::<u64>(member!(kernel::<u64>(member!(file, file_inode)), inode_ino)) as u32
 }
 
 #[inline(always)]

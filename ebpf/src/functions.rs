@@ -86,6 +86,7 @@ fn note_connection(layout: &GoLayout, registers: u64, is_wanted: bool, into: &mu
     if let Descriptor::Connection { socket, inode, dialled: true, .. } = classify(descriptor as u64)
     {
         *into = [socket, inode.into()];
+        crate::dialling::leave_out(inode);
         turns::follow(inode, is_wanted && layout.grid.is_known());
     }
 }

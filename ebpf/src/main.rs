@@ -1,5 +1,5 @@
 //! Borehole's kernel program. It reports what selected processes do with sockets, files and
-//! drives. It knows no protocol, no product and no kernel's layout.
+//! drives, and what they wait for. It knows no protocol, no product and no kernel's layout.
 //!
 //! It also compiles for the host, so that clippy can check it; `cargo xtask ebpf` builds it for real.
 #![cfg_attr(target_arch = "bpf", no_std, no_main)]
@@ -12,12 +12,18 @@
 mod block;
 mod calls;
 mod descriptors;
+mod dialling;
+mod dns;
+mod drive_users;
 mod files;
+mod flow;
 mod functions;
 mod go_values;
+mod goroutines;
 mod grid;
 mod latency;
 mod memory;
+mod network;
 mod processes;
 mod resting;
 mod ring;
@@ -27,6 +33,7 @@ mod sockets;
 mod stacks;
 mod steps;
 mod tasks;
+mod threads;
 mod tls;
 mod totals;
 mod trace_headers;

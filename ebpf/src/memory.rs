@@ -4,11 +4,12 @@ use core::mem::MaybeUninit;
 
 use aya_ebpf::{
     EbpfContext,
+    bindings::BPF_NOEXIST,
     helpers::generated::{
         bpf_get_attach_cookie, bpf_ktime_get_boot_ns, bpf_probe_read_kernel,
         bpf_probe_read_kernel_str, bpf_probe_read_user, bpf_probe_read_user_str,
     },
-    maps::HashMap,
+    maps::{HashMap, LruHashMap},
 };
 use borehole_common::settings::CAST_HELPER;
 use bytemuck::Pod;
@@ -111,4 +112,19 @@ pub fn add_atomically(counter: &mut u64, amount: u64) {
         atomic_xadd::<u64, u64, { Relaxed }>(counter, amount)
     };
     let _ = (counter, amount);
+}
+
+#[inline(always)]
+pub fn entry<K, V: Pod>(table: &LruHashMap<K, V>, key: &K) -> Option<&'static mut V> {
+    // SAFETY: such a table's memory lives as long as the map, and any bytes are a valid `V`.
+    table.get_ptr_mut(key).map(|entry| unsafe { &mut *entry })
+}
+
+/// A new one is all zeroes.
+#[inline(always)]
+pub fn entry_or_new<K, V: Pod>(table: &LruHashMap<K, V>, key: &K) -> Option<&'static mut V> {
+    entry(table, key).or_else(|| {
+        let _ = table.insert(key, crate::calls::blank::<V>()?, BPF_NOEXIST.into());
+        entry(table, key)
+    })
 }

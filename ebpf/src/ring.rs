@@ -11,6 +11,7 @@ use borehole_common::{
     events::Header,
     maps::{RING_BYTES, WAKE_BYTES, loss},
 };
+use bytemuck::Pod;
 
 use crate::memory::{add_atomically, fresh};
 
@@ -61,4 +62,13 @@ pub fn send(record: &[u8]) {
     if EVENTS.output::<[u8]>(record, wake_flags()).is_err() {
         count_loss(loss::RING_FULL);
     }
+}
+
+/// Sends a record that is too large for the stack. `fill` finds it with any bytes in it.
+#[inline(always)]
+pub fn send_filled<T: Pod>(fill: impl FnOnce(&mut T)) {
+    let Some(mut entry) = EVENTS.reserve::<T>(0) else { return count_loss(loss::RING_FULL) };
+    // SAFETY: the ring's memory is initialised, and any bytes are a valid `T`.
+    fill(unsafe { entry.assume_init_mut() });
+    entry.submit(wake_flags());
 }

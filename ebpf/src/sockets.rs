@@ -31,7 +31,7 @@ const EINTR: i64 = 4;
 const ECANCELED: i64 = 125;
 /// `MSG_OOB`, `MSG_PEEK` and `MSG_ERRQUEUE`: reads that do not advance the stream.
 const NOT_CONSUMING: u64 = 0x1 | 0x2 | 0x2000;
-const MSGHDR_IOV: u64 = 16;
+pub const MSGHDR_IOV: u64 = 16;
 const IOVEC_SIZE: u64 = 16;
 const PLAIN_TEXT: CallShape = CallShape {
     operands: [Operand { descriptor: NO_ARGUMENT, path: NO_ARGUMENT }; 2],

@@ -17,7 +17,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::{
     calls,
-    memory::{fresh, kernel, lookup, now, user},
+    memory::{fresh, kernel, now, user},
     processes::{current_thread, selected},
     ring, sampling,
     settings::setting,
@@ -42,7 +42,7 @@ pub fn key(pid: u32, slot: u64) -> TaskKey {
 }
 
 #[inline(always)]
-fn goroutine(process: &Process, g: u64) -> Task {
+pub fn goroutine(process: &Process, g: u64) -> Task {
     Task { slot: g, goid: user(g + u64::from(process.g_goid)) }
 }
 
@@ -85,7 +85,7 @@ pub fn current(process: &Process, registers: u64) -> Task {
 #[inline(always)]
 pub fn current_with_context(pid: u32, process: &Process, registers: u64) -> (Task, Context) {
     if process.g_goid != 0
-        && let Some(known) = lookup(&TASKS, &key(pid, g_in(registers)))
+        && let Some(known) = entry(pid, g_in(registers))
         && let task = goroutine(process, g_in(registers))
         && task.goid == known.goid
     {
@@ -97,21 +97,28 @@ pub fn current_with_context(pid: u32, process: &Process, registers: u64) -> (Tas
 
 #[inline(always)]
 pub fn context_of(pid: u32, task: &Task) -> Context {
-    match lookup(&TASKS, &key(pid, task.slot)) {
-        Some(entry) if entry.goid == task.goid => entry.context,
+    match entry(pid, task.slot) {
+        Some(known) if known.goid == task.goid => known.context,
         _ => Context::NONE,
     }
 }
 
 #[inline(always)]
-pub fn bind(pid: u32, task: &Task, context: Context) {
-    let (key, entry) = (key(pid, task.slot), TaskContext { goid: task.goid, context });
-    if let Some(known) = TASKS.get_ptr_mut(key) {
-        // SAFETY: RCU keeps the entry's memory, and only its task uses it, or the one that is starting it.
-        unsafe { known.write(entry) };
-    } else if TASKS.insert(key, entry, 0).is_err() {
-        ring::count_loss(loss::TASK_TABLE_FULL);
-    }
+pub fn entry(pid: u32, slot: u64) -> Option<&'static mut TaskContext> {
+    // SAFETY: RCU keeps the entry's memory, and only its task uses it, or one that starts or wakes it.
+    TASKS.get_ptr_mut(key(pid, slot)).map(|known| unsafe { &mut *known })
+}
+
+#[inline(always)]
+pub fn bind(pid: u32, task: &Task, context: Context) -> Option<&'static mut TaskContext> {
+    let known = entry(pid, task.slot).or_else(|| {
+        if TASKS.insert(key(pid, task.slot), calls::blank::<TaskContext>()?, 0).is_err() {
+            ring::count_loss(loss::TASK_TABLE_FULL);
+        }
+        entry(pid, task.slot)
+    })?;
+    (known.goid, known.context) = (task.goid, context);
+    Some(known)
 }
 
 #[inline(always)]
@@ -136,7 +143,12 @@ fn goroutine_started(probe: ProbeContext) -> u32 {
             time = now();
             context.branched = time;
         }
-        bind(pid, &child, context);
+        if time == 0 && process.wants & wants::WAITS != 0 && context.draw & DETAILED != 0 {
+            time = now();
+        }
+        if let Some(known) = bind(pid, &child, context) {
+            known.since = [0, time, 0];
+        }
     }
     // Background goroutines can live for long, so their ancestry is always worth having.
     let detailed = |policy| sampling::draw_of(policy, &context, pid, now) & DETAILED != 0;

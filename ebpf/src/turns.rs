@@ -101,6 +101,11 @@ pub fn is_followed(connection: u32) -> bool {
     known(connection).is_some_and(|turn| turn.followed != 0)
 }
 
+#[inline(always)]
+pub fn is_spared(connection: u32) -> bool {
+    SPARED.get_ptr(connection).is_some()
+}
+
 /// Gives a TLS library's call its place in the plain text. That is counted from where TCP was,
 /// so it cannot seem to go back if the connection is evicted.
 #[inline(never)]
@@ -164,8 +169,7 @@ pub fn advance(call: &Call, traffic: &Traffic, scan: &mut Scan) -> Option<(u64, 
     let turn = known_or_new(call.connection)?;
     if call.wants & wants::RPC != 0 && may_carry_rpc(turn, call, traffic) {
         turn.draw = sampling::draw(0);
-        let is_spared = SPARED.get_ptr(call.connection).is_some();
-        return Some((turn.draw, if is_spared { 0 } else { WHOLE }));
+        return Some((turn.draw, if is_spared(call.connection) { 0 } else { WHOLE }));
     }
     if turn.followed != 0 {
         let window = if call.sends != 0 { turn.window_left } else { 0 };

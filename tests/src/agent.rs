@@ -25,10 +25,11 @@ pub fn binary() -> Result<PathBuf> {
     })
 }
 
-/// The command, with `arguments` split at spaces.
+/// The command, with `arguments` split at spaces. It counts other processes' I/O only on a disk
+/// that they name, since the machine's own disk is used by processes that are not the test's.
 pub fn command(wrapper: &[String], arguments: &str) -> Result<Command> {
     let mut command = wrapped(wrapper, binary()?);
-    command.args(arguments.split_whitespace());
+    command.args(arguments.split_whitespace()).env("BOREHOLE_DRIVE_USERS", "off");
     Ok(command)
 }
 

@@ -38,6 +38,11 @@ impl Span {
         self.get("borehole.count").parse().unwrap_or(1)
     }
 
+    /// An attribute, or 0.
+    pub fn number(&self, name: &str) -> u64 {
+        self.get(name).parse().unwrap_or(0)
+    }
+
     pub fn milliseconds(&self) -> u64 {
         (self.end - self.start) / 1_000_000
     }
@@ -111,4 +116,29 @@ impl Spans {
             .filter(|span| !span.parent.is_empty() && self.parent(span).is_none())
             .count()
     }
+}
+
+/// The share of these requests' time that is in some parts of their budgets. It fails unless each
+/// budget adds up, and nine tenths of their time is explained.
+pub fn budget_share<'a>(requests: impl IntoIterator<Item = &'a Span>, parts: &[&str]) -> f64 {
+    let (mut sums, mut whole) = (BTreeMap::<_, u64>::new(), 0);
+    for request in requests {
+        let own = request.attributes.iter().filter_map(|(name, value)| {
+            Some((
+                name.strip_prefix("borehole.time.")?.strip_suffix("_ns")?,
+                value.parse::<u64>().ok()?,
+            ))
+        });
+        let sum: u64 = own
+            .inspect(|(part, time)| *sums.entry(*part).or_default() += time)
+            .map(|it| it.1)
+            .sum();
+        assert_eq!(sum, request.end - request.start, "{request:?}");
+        whole += sum;
+    }
+    let shares: BTreeMap<_, _> =
+        sums.into_iter().map(|(part, time)| (part, time as f64 / whole as f64)).collect();
+    println!("of {} ms: {shares:.3?}", whole / 1_000_000);
+    assert!(shares["unexplained"] <= 0.1, "{shares:?}");
+    parts.iter().filter_map(|part| shares.get(part)).sum()
 }

@@ -21,7 +21,13 @@ impl Terminal {
     pub fn tmux(&self, arguments: &[&str]) -> Result<String> {
         let mut command = Command::new("tmux");
         command.args(["-u", "-f", "/dev/null", "-S"]).arg(self.0.path().join("socket"));
-        output(command.args(arguments).env_remove("NO_COLOR").env("LC_ALL", "C.UTF-8"))
+        output(
+            command
+                .args(arguments)
+                .env("BOREHOLE_DRIVE_USERS", "off")
+                .env_remove("NO_COLOR")
+                .env("LC_ALL", "C.UTF-8"),
+        )
     }
 
     /// Returns the screen once it shows `text`.

@@ -14,14 +14,16 @@ use borehole_tests::{
 use crate::{cargo::cargo, ebpf, root};
 
 /// Programs that tests run, and their Debian packages.
-const PROGRAMS: [(&str, &str); 13] = [
+const PROGRAMS: [(&str, &str); 15] = [
     ("busybox", "busybox-static"),
+    ("bindfs", "bindfs"),
     ("chromedriver", "chromium-driver"),
     ("chromium", "chromium"),
     ("curl", "curl"),
     ("ip", "iproute2"),
     ("mkfs.ext4", "e2fsprogs"),
     ("mkfs.xfs", "xfsprogs"),
+    ("nft", "nftables"),
     ("nghttpx", "nghttp2-proxy"),
     ("nginx", "nginx-light"),
     ("openssl", "openssl"),
@@ -51,7 +53,7 @@ pub fn install_missing(programs: &[(&str, &str)]) -> Result<()> {
 }
 
 pub fn install_java() -> Result<()> {
-    install_missing(&[("java", "default-jre-headless"), ("mvn", "maven"), PROGRAMS[0]])
+    install_missing(&[("jcmd", "default-jdk-headless"), ("mvn", "maven"), PROGRAMS[0]])
 }
 
 /// Ozone, HDFS, Ceph, Garage and SeaweedFS.

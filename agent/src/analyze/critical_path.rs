@@ -19,7 +19,9 @@ pub fn critical_path(tree: &Tree, top: usize) -> Vec<(usize, u64)> {
             let outlasts = span.outgoing
                 && span.type_index.is_some()
                 && span.end() > tree[index].end().min(answered);
-            !(outlasts || is_io && (span.end() > answered || span.is_total()))
+            !(outlasts
+                || span.is_in_budget()
+                || is_io && (span.end() > answered || span.is_total()))
         };
         children.clear();
         children.extend(tree.children(index).filter(was_awaited));

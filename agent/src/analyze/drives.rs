@@ -78,7 +78,10 @@ pub struct Drive {
     pub host: Label,
     /// Its folder, or its device where no folder is known.
     pub path: String,
-    pub device: Option<String>,
+    /// The first is the one that its file system is on, and the rest lie below that.
+    pub devices: Vec<String>,
+    /// Bytes that the server wrote to it.
+    pub written: f64,
     pub calls: BTreeMap<String, Latencies>,
     /// By call and error.
     pub errors: BTreeMap<(String, String), (u64, Example)>,
@@ -87,6 +90,14 @@ pub struct Drive {
     /// Nanoseconds in calls that no request caused.
     pub background: f64,
     pub slowest: Option<(u64, Example)>,
+}
+
+impl Drive {
+    pub fn note_device(&mut self, device: &str) {
+        if self.devices.len() < MOST_KINDS && !self.devices.iter().any(|known| known == device) {
+            self.devices.push(device.into());
+        }
+    }
 }
 
 pub struct Drives {
@@ -155,17 +166,10 @@ impl Drives {
         drives
     }
 
-    pub fn add(
-        &mut self,
-        id: DriveId,
-        call: &Span,
-        device: Option<&str>,
-        example: Example,
-        in_background: bool,
-    ) {
+    pub fn add(&mut self, id: DriveId, call: &Span, example: Example, in_background: bool) {
         let drive = &mut self[id];
-        if drive.device.is_none() {
-            drive.device = device.map(str::to_owned);
+        if call.name.contains("write") {
+            drive.written += call.number(key::BYTES).unwrap_or(0) as f64;
         }
         let (count, busy) = (call.count(), call.busy());
         let slowest = call.number(key::SLOWEST).unwrap_or(busy / count).min(busy);

@@ -149,7 +149,7 @@ impl Analysis {
             let calls = drive.calls.values().fold(Latencies::default(), Latencies::merge);
             DriveFigures {
                 name: self.drive_name(id),
-                device: drive.device.clone(),
+                device: drive.devices.first().cloned(),
                 calls: calls.count(),
                 errors: drive.errors.values().map(|(count, _)| count).sum(),
                 p50_ns: calls.quantile(0.5) as u64,

@@ -5,10 +5,13 @@ use std::hash::BuildHasher;
 use super::{
     activity::Activity,
     critical_path,
-    drives::{DriveId, Drives},
+    delays::{Delays, Stalled},
+    drives::{DriveId, Drives, Example},
     labels::{Label, Labels},
     links::{LinkId, Links},
     load::{Extent, FileFacts, Loaded},
+    loads::Loads,
+    stalls::Stalls,
     store::{Span, Store, TraceIndex},
     tree::Tree,
 };
@@ -87,6 +90,10 @@ pub struct Analysis {
     pub units: Vec<Unit>,
     pub drives: Drives,
     pub links: Links,
+    pub loads: Loads,
+    pub stalls: Stalls,
+    /// Few units have any, so they are kept apart.
+    pub(super) delays: foldhash::HashMap<Example, Delays>,
     pub activity: Activity,
     /// The host of each resource.
     pub hosts: Vec<Label>,
@@ -96,7 +103,7 @@ pub struct Analysis {
 }
 
 impl Analysis {
-    pub fn new(Loaded { mut store, files, extent }: Loaded) -> Self {
+    pub fn new(Loaded { mut store, files, extent, stalls }: Loaded) -> Self {
         let (traces, mut labels) = (store.merge(), Labels::new());
         let mut analysis = Self {
             hosts: host_names(&store.resources).iter().map(|name| labels.of(name)).collect(),
@@ -107,6 +114,9 @@ impl Analysis {
             units: Vec::new(),
             drives: Drives::new(),
             links: Links::default(),
+            loads: Loads::default(),
+            stalls,
+            delays: Default::default(),
             activity: Activity::new(extent.start, extent.end),
             spans: 0,
             traces: traces.len() as u64,
@@ -128,6 +138,7 @@ impl Analysis {
 
     fn add(&mut self, trace: TraceIndex, tree: &Tree) {
         self.spans += tree.0.len() as u64;
+        self.loads.add(tree, &self.hosts, &mut self.labels);
         self.drives.learn(tree, &self.hosts);
         let drives = self.drives.of_spans(tree, &self.hosts);
         let crossings = self.links.add(tree, &self.hosts);
@@ -146,15 +157,9 @@ impl Analysis {
                 let cause = (role == Role::Background).then(|| self.labels.of(tree[root].name));
                 self.activity.add(self.hosts[node.span.resource as usize], &node.span, cause);
                 if let Some(drive) = drives[index] {
-                    let device =
-                        tree.children(index).find_map(|child| tree[child].text(key::DEVICE));
-                    self.drives.add(
-                        drive,
-                        &node.span,
-                        device,
-                        (trace, root as u32),
-                        cause.is_some(),
-                    );
+                    let devices = tree.children(index).filter_map(|it| tree[it].text(key::DEVICE));
+                    devices.for_each(|device| self.drives[drive].note_device(device));
+                    self.drives.add(drive, &node.span, (trace, root as u32), cause.is_some());
                 }
             }
         }
@@ -184,8 +189,22 @@ impl Analysis {
     ) -> Unit {
         let span = &tree[top];
         let (mut by_drive, mut by_link, mut io_time) = (Vec::new(), Vec::new(), 0);
-        let mut by_service = Vec::new();
-        for (index, own) in critical_path(tree, top) {
+        let (mut by_service, mut delays) = (Vec::new(), Delays::default());
+        for (index, mut own) in critical_path(tree, top) {
+            if tree[index].served {
+                delays.add(&tree[index], self.hosts[tree[index].resource as usize]);
+            }
+            if let Some((time, cause)) = self.stalls.behind(tree, index, own) {
+                own -= time;
+                match cause {
+                    Stalled::Paused { resource } => {
+                        delays.pause.add(time, self.hosts[resource as usize])
+                    }
+                    Stalled::LookingUp { server } => {
+                        delays.lookup.add(time, self.labels.of(server))
+                    }
+                }
+            }
             if tree[index].is(Os) || tree[index].is(Disk) {
                 io_time += own;
                 drives[index].inspect(|drive| add_to(&mut by_drive, *drive, own));
@@ -195,6 +214,7 @@ impl Analysis {
                 add_to(&mut by_service, self.labels.of(&service), own);
             }
         }
+        self.delays.extend(delays.is_notable().then_some(((trace, top as u32), delays)));
         let service = by_service.into_iter().max_by_key(|(_, time)| *time);
         let link = by_link.into_iter().max_by_key(|(_, time)| *time);
         if role == Role::Request {
@@ -230,7 +250,7 @@ impl Analysis {
             service: service.map_or(Label::NONE, |(service, _)| service),
             service_time: service.map_or(0.0, |(_, time)| time as f32),
             io_time: io_time as f32,
-            client_wait: number(key::CLIENT_WAIT).min(span.took as f32),
+            client_wait: span.client_wait() as f32,
             bytes: [
                 key::REQUEST_SIZE,
                 key::RESPONSE_SIZE,

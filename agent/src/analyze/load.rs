@@ -8,7 +8,10 @@ use std::{
 use indexmap::IndexSet;
 use serde::Serialize;
 
-use super::store::{Name, Packer, Span, Store, Value};
+use super::{
+    stalls::Stalls,
+    store::{Name, Packer, Span, Store, Value},
+};
 use crate::{
     recording::{Line, Lines, ReadError, json, notes},
     span::key,
@@ -71,6 +74,7 @@ pub struct Loaded {
     pub store: Store,
     pub files: Vec<FileFacts>,
     pub extent: Extent,
+    pub stalls: Stalls,
 }
 
 struct Shared {
@@ -86,7 +90,12 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 pub fn load(files: Vec<Lines>) -> Result<Loaded, LoadError> {
-    let loaded = Loaded { store: Store::default(), files: Vec::new(), extent: Extent::EMPTY };
+    let loaded = Loaded {
+        store: Store::default(),
+        files: Vec::new(),
+        extent: Extent::EMPTY,
+        stalls: Stalls::default(),
+    };
     let shared = Mutex::new(Shared {
         loaded,
         resources: IndexSet::new(),
@@ -119,6 +128,7 @@ pub fn load(files: Vec<Lines>) -> Result<Loaded, LoadError> {
 
 fn read(lines: &Mutex<Lines>, shared: &Mutex<Shared>) -> Result<(), LoadError> {
     let (mut packer, mut line, mut extent) = (Packer::new()?, Line::default(), Extent::EMPTY);
+    let mut stalls = Stalls::default();
     while lock(shared).error.is_none() && lock(lines).read(&mut line)? {
         let document = match json::parse(&line.bytes) {
             Ok(document) => document,
@@ -132,6 +142,7 @@ fn read(lines: &Mutex<Lines>, shared: &Mutex<Shared>) -> Result<(), LoadError> {
             for span in group.scope_spans.iter().flat_map(|scope| &scope.spans) {
                 convert(span, &mut stored);
                 packer.push(span.trace_id.0, &stored);
+                stalls.note(&stored);
                 extent.join(Extent {
                     // A span without times must not stretch the timeline back to 1970.
                     start: if stored.start == 0 { u64::MAX } else { stored.start },
@@ -149,6 +160,7 @@ fn read(lines: &Mutex<Lines>, shared: &Mutex<Shared>) -> Result<(), LoadError> {
     let loaded = &mut lock(shared).loaded;
     loaded.store.add(packer.seal()?);
     loaded.extent.join(extent);
+    loaded.stalls.join(stalls);
     Ok(())
 }
 

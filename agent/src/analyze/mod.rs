@@ -4,6 +4,7 @@
 mod activity;
 pub mod compare;
 mod critical_path;
+mod delays;
 pub mod drives;
 pub mod filter;
 pub mod findings;
@@ -12,7 +13,9 @@ mod index;
 mod labels;
 mod links;
 pub mod load;
+mod loads;
 pub mod overview;
+mod stalls;
 pub mod store;
 #[cfg(test)]
 mod tests;

@@ -104,6 +104,19 @@ impl Span<'_> {
         self.number(key::BUSY).unwrap_or(self.took)
     }
 
+    /// A time budget leaves out the server's own delay in waking.
+    pub fn client_wait(&self) -> u64 {
+        let whole = self.number(key::CLIENT_WAIT).unwrap_or(0).min(self.took);
+        let own =
+            [key::CPU_WAIT, key::THROTTLED, key::PAUSED].map(|name| self.number(name).unwrap_or(0));
+        whole.min(own.into_iter().fold(self.took, u64::saturating_sub))
+    }
+
+    /// Whether it is one of the waits that a time budget sums up.
+    pub fn is_in_budget(&self) -> bool {
+        self.is(TraceType::Wait) && self.name != "wait.Lock"
+    }
+
     /// Whether it adds up calls whose times are not known.
     pub fn is_total(&self) -> bool {
         self.text(key::TIMING).is_some() && self.number(key::BUSY).is_some()

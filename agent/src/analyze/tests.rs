@@ -159,7 +159,7 @@ fn background_work_is_blamed_only_when_requests_suffer_with_it() {
 }
 
 #[test]
-fn a_queue_behind_a_slow_client_is_put_down_to_that_client() {
+fn a_queue_behind_a_slow_client_comes_before_that_client() {
     let on_key = |id, method, times| {
         let mut sketch = Sketch::new(id, "s3.Any", S3, times);
         sketch.set(key::BUCKET, "b").set(key::KEY, "hot").set(key::METHOD, method);
@@ -172,7 +172,7 @@ fn a_queue_behind_a_slow_client_is_put_down_to_that_client() {
     let others = || uploads(20, |_| [1; 4]).into_iter();
     assert_eq!(
         causes(others().chain(queue("PUT")).chain([download.0]).collect()),
-        ["slow-client 10.0.0.9", "lock b/hot"]
+        ["lock b/hot", "slow-client 10.0.0.9"]
     );
     assert_eq!(causes(others().chain(queue("GET")).collect()), [""; 0]);
 }

@@ -4,12 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-use super::{Analysis, Unit, critical_path, groups};
-use crate::trace_type::TraceType::{Disk, Os};
+use super::{Analysis, Unit, critical_path, delays::Stalled, groups, tree::Tree};
+use crate::{
+    span::key,
+    trace_type::TraceType::{Disk, Os},
+};
 
 /// How many requests are looked at on each side.
 const SAMPLE: usize = 200;
 const MOST_PLACES: usize = 5;
+const MOST_LEVELS: usize = 32;
+const PAUSED: &str = "paused by the runtime";
 
 /// Means for one request.
 #[derive(Clone, Serialize)]
@@ -24,7 +29,42 @@ fn sample<'a>(units: &[&'a Unit]) -> Vec<&'a Unit> {
     units.iter().copied().step_by(units.len().div_ceil(SAMPLE).max(1)).collect()
 }
 
+/// What a request's time budget has for the gaps between its calls. When each part fell is not
+/// recorded, so they go to the longest gaps.
+fn gap_fillers(tree: &Tree, served: usize) -> [(String, u64); 7] {
+    let sleeps = tree.from(served).map(|at| &tree[at]).filter(|span| span.name == "wait.Blocked");
+    let site = sleeps
+        .max_by_key(|span| span.busy())
+        .and_then(|it| it.text(key::FUNCTION).or(it.text(key::THREAD)));
+    let part = |name| tree[served].number(name).unwrap_or(0);
+    [
+        ("waiting for the client".into(), tree[served].client_wait()),
+        (PAUSED.into(), part(key::PAUSED)),
+        ("throttled by the CPU limit".into(), part(key::THROTTLED)),
+        ("in the server's queue".into(), part(key::QUEUED)),
+        (site.map_or("blocked".into(), |site| format!("blocked in {site}")), part(key::BLOCKED)),
+        ("waiting for a CPU".into(), part(key::CPU_WAIT)),
+        ("on a CPU".into(), part(key::ON_CPU)),
+    ]
+}
+
 impl Analysis {
+    /// By the last word of each part's attribute.
+    pub fn time_budget(&self, units: &[&Unit]) -> BTreeMap<&'static str, u64> {
+        let (mut reader, mut sums, mut count) = (self.store.reader(), BTreeMap::<_, u64>::new(), 0);
+        for unit in sample(units) {
+            let span = &reader.tree(unit.trace)[unit.node as usize];
+            if span.number(key::UNEXPLAINED).is_some() {
+                count += 1;
+                for name in key::TIME_BUDGET {
+                    let sum = sums.entry(name.trim_start_matches("borehole.time.")).or_default();
+                    *sum += span.number(name).unwrap_or(0).min(span.took);
+                }
+            }
+        }
+        sums.into_iter().map(|(name, sum)| (name, sum / count)).collect()
+    }
+
     /// The places where `slow` requests lost the most, and last the whole request.
     pub fn time_spent(&self, slow: &[&Unit]) -> Vec<Place> {
         let sampled = sample(slow);
@@ -80,9 +120,18 @@ impl Analysis {
             let drives = self.drives.of_spans(&tree, &self.hosts);
             let mut path = critical_path(&tree, unit.node as usize);
             path.sort_by_key(|(_, own)| std::cmp::Reverse(*own));
-            // When the wait for the client fell is not recorded. It lies in the longest gaps.
-            let mut client_wait = unit.client_wait as u64;
+            let mut fillers = BTreeMap::new();
             for (index, mut own) in path {
+                if let Some((time, cause)) = self.stalls.behind(&tree, index, own) {
+                    let place = match cause {
+                        Stalled::Paused { .. } => PAUSED.into(),
+                        Stalled::LookingUp { server } => {
+                            format!("waiting for the name server {server}")
+                        }
+                    };
+                    *sums.entry(place).or_default() += time;
+                    own -= time;
+                }
                 let call =
                     tree.0[index].parent.filter(|parent| tree[*parent].is(Os)).unwrap_or(index);
                 let name = tree[call].name;
@@ -102,9 +151,16 @@ impl Analysis {
                         format!("waiting for {service}")
                     }
                     _ => {
-                        let waited = own.min(client_wait);
-                        (own, client_wait) = (own - waited, client_wait - waited);
-                        *sums.entry("waiting for the client".into()).or_default() += waited;
+                        let upwards = std::iter::successors(Some(index), |at| tree.0[*at].parent);
+                        let served =
+                            upwards.take(MOST_LEVELS).find(|at| tree[*at].served).unwrap_or(index);
+                        for (place, left) in
+                            fillers.entry(served).or_insert_with(|| gap_fillers(&tree, served))
+                        {
+                            let taken = own.min(*left);
+                            (own, *left) = (own - taken, *left - taken);
+                            *sums.entry(place.clone()).or_default() += taken;
+                        }
                         if self.has(Os) {
                             format!("in {name}, between calls")
                         } else {

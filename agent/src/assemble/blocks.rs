@@ -14,6 +14,7 @@ use crate::{
         KernelTime,
         event::{BlockRequest, CallId},
     },
+    span::{Attributes, key},
     trace_type::TraceType,
 };
 
@@ -47,6 +48,9 @@ impl Blocks {
             bytes: Some(request.bytes.into()).filter(|bytes| *bytes > 0),
             failure: request.failed.then_some(Failure { name: "EIO", is_fault: true }),
             subject: Some(request.device),
+            more: request.issued.map(|issued| {
+                Attributes(vec![(key::DISK_QUEUE, (issued.0 - request.queued.0).into())]).into()
+            }),
             ..Leaf::new(request.span_name, TraceType::Disk, "thread", request.queued, end)
         };
         if let Some(owner) = self.owners.get_mut(&request.call) {

@@ -156,7 +156,7 @@ impl Process {
         for step in steps {
             match step {
                 Step::Began(number, call) => _ = self.begin_call(id, number, *call, budget),
-                Step::Ended(number, outcome) => _ = self.end_call(id, number, *outcome),
+                Step::Ended(number, outcome) => _ = self.end_call(id, number, *outcome, budget),
                 Step::LostTrack => budget.losses.add(Loss::StreamLost, 1),
                 Step::Unpaired => budget.losses.add(Loss::ResponseUnpaired, 1),
             }
@@ -242,9 +242,15 @@ impl Process {
         Some(())
     }
 
-    fn end_call(&mut self, channel: u32, number: u64, outcome: Outcome) -> Option<()> {
+    fn end_call(
+        &mut self,
+        channel: u32,
+        number: u64,
+        outcome: Outcome,
+        budget: &mut Budget,
+    ) -> Option<()> {
         let id = self.channels.all.get_mut(&channel)?.open.remove(&number)?;
-        let (grants, task) = (outcome.reply.grants.clone(), outcome.task);
+        let (grants, task, end) = (outcome.reply.grants.clone(), outcome.task, outcome.end);
         let draft = self.drafts.get_mut(&id)?;
         draft.touch(outcome.end);
         draft.expects_more &= !outcome.reply.is_refusal;
@@ -265,6 +271,7 @@ impl Process {
             return Some(());
         }
         let replier = task.filter(|_| command.is_run_by_replier);
+        task.and_then(|task| self.replied(task, replier.map(|_| id), [start, end], budget));
         let own_work = replier.and_then(|task| {
             self.background.remove(&Group::Task { slot: task.slot, goid: task.goid })
         });

@@ -8,6 +8,7 @@ use super::{
     process::Process,
     requests::Served,
     spans::Endpoints,
+    timeline::{State, Stretch},
 };
 use crate::{
     capture::{
@@ -32,12 +33,14 @@ impl Process {
         }
         let served = self.connections.get(&context.connection)?;
         let draft = served.request_of(context, time)?;
-        // A thread may be an event loop, so it must have this one request open and no other.
-        let is_sole = || {
-            served.current.is_some_and(|(_, open, reader)| (open, reader) == (draft, task))
-                && self.threads.get(&task.slot) == Some(&1)
-        };
-        (task.goid != 0 || (!self.shares_threads && is_sole())).then_some(draft)
+        let is_reader =
+            || served.current.is_some_and(|(_, open, reader)| (open, reader) == (draft, task));
+        (task.goid != 0 || (is_reader() && self.is_on_one_request(task))).then_some(draft)
+    }
+
+    /// A thread may be an event loop, so it is evidence only while it has no other request open.
+    fn is_on_one_request(&self, thread: Task) -> bool {
+        !self.shares_threads && self.threads.get(&thread.slot) == Some(&1)
     }
 
     pub fn socket_call(
@@ -63,6 +66,7 @@ impl Process {
                 endpoints,
             ));
         }
+        self.note_life(call, time);
         let was_encrypted = self.connections[&call.connection].endpoints.encrypted;
         if call.encrypted && !was_encrypted {
             let session = Session::new(call, lost_before, self.domains.clone());
@@ -145,6 +149,7 @@ impl Process {
                     self.open(Origin::Request { connection, stream: number }, draw, at, budget)?;
                 self.connections.get_mut(&connection)?.streams.insert(number, draft);
                 self.note_clues(connection, number, draft);
+                self.note_setup(connection);
             }
             Progress::Withdrawn { number, reader } => {
                 self.note_closed_by(reader);
@@ -169,6 +174,7 @@ impl Process {
                 served.current = Some((number, draft, reader));
                 self.note_opened_by(reader);
                 self.note_clues(connection, number, draft);
+                self.note_setup(connection);
             }
             Progress::Ended(exchange) => {
                 let served = self.connections.get_mut(&connection)?;
@@ -176,6 +182,13 @@ impl Process {
                 let draft = match served.current.take_if(|(number, ..)| *number == exchange.number)
                 {
                     Some((_, draft, reader)) => {
+                        let is_watched =
+                            self.drafts.get(&draft).is_some_and(|it| it.draw.is_detailed());
+                        if is_watched && reader.goid == 0 && self.is_on_one_request(reader) {
+                            let present =
+                                Stretch::new(State::Present, [exchange.start, exchange.end]);
+                            self.add_stretch(draft, present, budget);
+                        }
                         self.note_closed_by(reader);
                         draft
                     }
@@ -200,6 +213,10 @@ impl Process {
                 budget.losses.add(Loss::StreamLost, 1);
             }
             Progress::Upgraded(at) => self.connections.get_mut(&connection)?.end_turn(at),
+            Progress::WaitedForClient(times) => {
+                let (_, draft, _) = self.connections.get(&connection)?.current?;
+                self.add_stretch(draft, Stretch::new(State::AwaitingClient, times), budget);
+            }
             Progress::Unpaired => budget.losses.add(Loss::ResponseUnpaired, 1),
             Progress::Encrypted => self.connections.get_mut(&connection)?.unread_calls = Some(0),
         }

@@ -4,8 +4,10 @@
 use foldhash::HashMap;
 
 use super::{
+    budget::Budget,
     draft::DraftId,
     process::Process,
+    timeline::{self, State},
     tree::{Leaf, NodeId},
 };
 use crate::{
@@ -65,7 +67,12 @@ impl Process {
         }
     }
 
-    pub fn dialled_traffic(&mut self, call: &SocketCall, time: KernelTime) -> Option<()> {
+    pub fn dialled_traffic(
+        &mut self,
+        call: &SocketCall,
+        time: KernelTime,
+        budget: &mut Budget,
+    ) -> Option<()> {
         let wire = self.dialled.0.get_mut(&call.connection)?;
         let (holder, mut named) = (wire.holder, None);
         let direction = match call.action {
@@ -94,6 +101,8 @@ impl Process {
             (sent.hop, sent.operation) = (Some(hop), method);
         }
         if let (Holder::Answered(draft, node), 1) = (holder, direction) {
+            let waited = [call.waiting_since.unwrap_or(time), time];
+            self.add_stretch(draft, timeline::Stretch::new(State::AwaitingService, waited), budget);
             let draft = self.drafts.get_mut(&draft)?;
             draft.touch(time);
             draft.tree.prolong(node, time);

@@ -8,6 +8,7 @@ use super::{
     clues::Adopter,
     lineage::{Place, Scope},
     spans::{Endpoints, trace_id},
+    timeline::Timeline,
     tree::{NodeId, Tree},
 };
 use crate::{
@@ -17,7 +18,7 @@ use crate::{
     },
     hop::Hop,
     protocol::{Clue, http::Exchange},
-    span::{Link, SpanId, TraceId},
+    span::{Attributes, Link, SpanId, TraceId},
     trace_type::TraceType,
 };
 
@@ -52,7 +53,7 @@ pub enum Origin {
     },
     /// A remote call, served or made.
     Call,
-    /// One file call that serves several of those.
+    /// What concerns several of those, such as one file call that serves them all, or a pause.
     Shared,
     /// It was taken for a request, and is none.
     Withdrawn,
@@ -80,6 +81,9 @@ pub struct Draft {
     pub exchange: Option<(Box<Exchange>, Endpoints)>,
     pub rpc: Option<Box<Rpc>>,
     pub tree: Tree,
+    pub timeline: Timeline,
+    /// More attributes for its request or call.
+    pub facts: Attributes,
     pub incomplete: Option<&'static str>,
     /// Its timed calls that may not have returned.
     timed_calls: Vec<Rc<Scope>>,
@@ -110,6 +114,8 @@ impl Draft {
             last_activity: opened,
             exchange: None,
             tree: Tree::default(),
+            timeline: Timeline::default(),
+            facts: Attributes::default(),
             incomplete: None,
             timed_calls: Vec::new(),
             adopter: None,
@@ -127,8 +133,12 @@ impl Draft {
         self.rpc().filter(|rpc| rpc.outcome.is_none() && !rpc.call.command.is_stream)
     }
 
+    pub fn began(&self) -> KernelTime {
+        self.exchange.as_ref().map_or(self.opened, |(exchange, _)| exchange.start)
+    }
+
     /// When its request or call was over.
-    fn ended(&self) -> Option<KernelTime> {
+    pub fn ended(&self) -> Option<KernelTime> {
         let of_call = || Some(self.rpc()?.outcome.as_ref()?.end);
         self.exchange.as_ref().map(|(exchange, _)| exchange.end).or_else(of_call)
     }

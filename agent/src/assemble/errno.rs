@@ -1,4 +1,4 @@
-//! Names of the errors that file calls return.
+//! Names of the errors that file calls and connects return.
 
 macro_rules! named {
     ($($name:ident)+) => { &[$((libc::$name, stringify!($name)),)+] };
@@ -6,13 +6,14 @@ macro_rules! named {
 
 /// Answers to a question, such as whether a file exists. They do not make a span fail.
 const ROUTINE: &[(i32, &str)] = named!(
-    EAGAIN EEXIST EINTR EINVAL EISDIR ENODATA ENOENT ENOSYS ENOTDIR ENOTEMPTY EOPNOTSUPP ERANGE
+    EAGAIN ECANCELED EEXIST EINTR EINVAL EISDIR ENODATA ENOENT ENOSYS ENOTDIR ENOTEMPTY EOPNOTSUPP
+    ERANGE
 );
 
 const FAULTS: &[(i32, &str)] = named!(
     EACCES EBADF EBADMSG EBUSY ECONNABORTED ECONNRESET EDQUOT EFAULT EFBIG EIO ELOOP EMFILE EMLINK
     ENAMETOOLONG ENFILE ENODEV ENOLCK ENOMEM ENOSPC ENOTCONN ENXIO EOVERFLOW EPERM EPIPE EREMOTEIO
-    EROFS ESPIPE ESTALE ETIMEDOUT ETXTBSY EUCLEAN EXDEV
+    EROFS ESPIPE ESTALE ETIMEDOUT ETXTBSY EUCLEAN EXDEV ECONNREFUSED EHOSTUNREACH ENETUNREACH
 );
 
 #[derive(Clone, Copy)]

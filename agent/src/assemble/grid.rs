@@ -37,9 +37,15 @@ impl Process {
             sizes: [queued.size, 0],
             ..Sent::default()
         };
+        self.note_cluster_port(&sent.host);
         let name = minio::span_name(queued.handler);
         let leaf = Leaf::new(name, Internal, "goroutine", time, time);
         self.send(call, time, budget, |_| Leaf { sent: Some(sent.into()), ..leaf });
+    }
+
+    fn note_cluster_port(&mut self, host: &str) {
+        self.cluster_ports
+            .extend(host.rsplit(':').next().and_then(|port| port.parse::<u16>().ok()));
     }
 
     pub fn call_answered(
@@ -66,6 +72,8 @@ impl Process {
     ) -> Option<()> {
         let id = self.open(Origin::Call, Draw(call.context.stream), start, budget)?;
         self.served_calls.insert(call.context.stream, id);
+        let caller = minio::host_of(received.other);
+        self.note_cluster_port(&caller);
         let command =
             Command { name: minio::span_name(received.handler).into(), ..Command::default() };
         let rpc = Rpc {
@@ -78,7 +86,7 @@ impl Process {
             },
             trace_type: Internal,
             hop: Some(minio::grid_hop(received.ids)),
-            ends: Ends::Named(minio::host_of(received.other).into()),
+            ends: Ends::Named(caller.into()),
             outcome: None,
         };
         self.drafts.get_mut(&id)?.rpc = Some(rpc.into());

@@ -127,6 +127,11 @@ impl Lineage {
         self.tasks.get(&task.slot).filter(|state| state.goid == task.goid)
     }
 
+    /// Where `task` was started.
+    pub fn inherited_place(&self, task: Task) -> Place {
+        self.state(task).map(|state| state.inherited.clone()).unwrap_or_default()
+    }
+
     /// Where `task` was when it was last seen.
     pub fn last_place(&self, task: Task) -> Place {
         self.state(task).map_or_else(Place::default, |state| Place {

@@ -6,9 +6,11 @@ mod budget;
 mod call_span;
 mod calls;
 mod clues;
+mod connection_facts;
 mod connections;
 mod dialled;
 mod draft;
+mod drive_load;
 mod drives;
 mod errno;
 mod evidence;
@@ -17,6 +19,7 @@ mod grid;
 mod in_flight;
 mod interest;
 mod lineage;
+mod network;
 mod outgoing;
 mod process;
 mod requests;
@@ -24,7 +27,10 @@ mod slow;
 mod spans;
 #[cfg(test)]
 pub mod tests;
+mod time_budget;
+mod timeline;
 mod tree;
+mod waits;
 mod work;
 
 use std::{collections::BTreeMap, sync::Arc};
@@ -81,6 +87,10 @@ impl Assembler {
         self.processes.entry(pid).and_modify(|it| (it.reads_tls, it.reads_rpc) = (tls, rpc));
     }
 
+    pub fn set_waits(&mut self, pid: Pid, are_traced: bool) {
+        self.processes.entry(pid).and_modify(|it| it.waits.are_traced = are_traced);
+    }
+
     /// The connections whose need to be copied whole has changed, and whether they now have it.
     pub fn changed_copies(&mut self) -> impl Iterator<Item = (u32, bool)> {
         self.processes.values_mut().flat_map(|process| process.channels.changed_copies.drain())
@@ -113,13 +123,16 @@ impl Assembler {
         let (time, budget) = (event.time, &mut self.budget);
         match event.body {
             Body::Socket(call) if process.rpc_traffic(&call, time, budget) => {}
-            Body::Socket(call) if call.dialled => _ = process.dialled_traffic(&call, time),
+            Body::Socket(call) if call.dialled => _ = process.dialled_traffic(&call, time, budget),
             Body::Content(content) => process.journals.note(&content),
             Body::Socket(call) => process.socket_call(&call, time, event.lost_before, budget),
             Body::File(call) => process.file_call(call, time, budget),
             Body::Spawn(spawn) => process.spawn(&spawn, time, budget),
             Body::Function(call) => _ = process.function_call(&call, time, budget),
             Body::Block(request) => process.block_request(request, time, budget),
+            Body::Schedule(schedule) => process.schedule(schedule, time, budget),
+            Body::Pause(start) => _ = process.pause([start, time], budget),
+            Body::Network(step) => _ = process.network_step(&step, time, budget),
         }
     }
 

@@ -15,8 +15,10 @@ use super::{
     evidence::Journals,
     interest::Interest,
     lineage::Lineage,
+    network::Lookups,
     outgoing::{Open, Outgoing},
     requests::Served,
+    waits::Waits,
     work::group_of,
 };
 use crate::{
@@ -42,6 +44,12 @@ pub struct Process {
     pub connections: HashMap<u32, Served>,
     pub outgoing: Outgoing,
     pub dialled: Dialled,
+    pub lookups: Lookups,
+    pub waits: Waits,
+    /// By connection, until its first request.
+    pub accept_waits: HashMap<u32, u64>,
+    /// Those at which the other nodes of its cluster are called.
+    pub cluster_ports: HashSet<u16>,
     /// The multiplexed calls that it serves, by their draws.
     pub served_calls: HashMap<u64, DraftId>,
     pub channels: Channels,
@@ -70,6 +78,10 @@ impl Process {
             connections: HashMap::default(),
             outgoing: Outgoing::default(),
             dialled: Dialled::default(),
+            lookups: Lookups::default(),
+            waits: Waits::new(server.runtime().is_some()),
+            accept_waits: HashMap::default(),
+            cluster_ports: HashSet::default(),
             served_calls: HashMap::default(),
             channels: Channels::default(),
             clues: Clues::default(),
@@ -126,6 +138,7 @@ impl Process {
             self.sweep_connections(now, budget);
             self.sweep_channels(now, budget);
             self.sweep_dialled();
+            self.sweep_lookups(None, now, budget);
             self.end_served_calls(None, now);
         }
         let waiting = in_flight.filter_map(|call| {
@@ -154,6 +167,7 @@ impl Process {
         self.end_channels(reason, now, budget);
         self.end_served_calls(Some(reason), now);
         self.end_outgoing(reason, now, budget);
+        self.sweep_lookups(Some(reason), now, budget);
         self.take(now, budget, |_, _| true)
     }
 
@@ -201,6 +215,7 @@ impl Process {
             }
         }
         closed.reverse();
+        closed.iter_mut().for_each(|draft| draft.close_timeline(&self.waits, budget));
         budget.losses.add(Loss::BlockUnmatched, self.blocks.sweep(now));
         closed
     }

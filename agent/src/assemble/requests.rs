@@ -32,6 +32,8 @@ pub struct Served {
     pub streams: BTreeMap<u64, DraftId>,
     /// How many calls have moved TLS that was not read, until that has been counted as a loss.
     pub unread_calls: Option<u32>,
+    /// The first and last calls of its TLS handshake, until its first request.
+    pub handshake: Option<[KernelTime; 2]>,
 }
 
 impl Served {
@@ -45,6 +47,7 @@ impl Served {
             turns: VecDeque::new(),
             streams: BTreeMap::new(),
             unread_calls: None,
+            handshake: None,
         }
     }
 

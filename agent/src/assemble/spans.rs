@@ -28,7 +28,7 @@ pub fn traces(
 ) -> Vec<Trace> {
     let mut traces = Vec::new();
     let origin = Origin {
-        began: draft.exchange.as_ref().map_or(draft.opened, |(exchange, _)| exchange.start),
+        began: draft.began(),
         draw: draft.draw,
         caller: match (&mut draft.exchange, &mut draft.rpc) {
             (Some((exchange, _)), _) => exchange.caller.take(),
@@ -70,7 +70,10 @@ pub fn traces(
         request_span(*exchange, endpoints, server, clock, SpanId::from(random.u64(1..)))
     });
     let root = root.or_else(|| Some(call_span(*draft.rpc?, clock, SpanId::from(random.u64(1..)))));
-    let root = root.map(|span| begin(&mut traces, span, trace_id(draft.draw, random)));
+    let root = root.map(|mut span| {
+        span.attributes.0.append(&mut draft.facts.0);
+        begin(&mut traces, span, trace_id(draft.draw, random))
+    });
     let mut places = Vec::with_capacity(draft.tree.len());
     traces.iter_mut().for_each(|trace| trace.spans.reserve_exact(draft.tree.len()));
     for node in draft.tree.into_nodes() {
@@ -237,6 +240,7 @@ fn node_span(node: Node, clock: Moment, id: SpanId, parent: Option<SpanId>) -> S
     }
     let kind = if call.sent.is_some() { SpanKind::Client } else { SpanKind::Internal };
     call.sent.into_iter().for_each(|sent| sent.describe(&mut attributes));
+    attributes.0.extend(call.more.into_iter().flat_map(|more| more.0));
     attributes.set_some(key::BYTES, call.bytes);
     attributes.set_some(key::ERROR, call.failure.map(|failure| failure.name));
     attributes.set_some(key::LINK, parent.map(|_| call.link));

@@ -4,7 +4,11 @@ use std::{cmp::Ordering, rc::Rc};
 
 use foldhash::HashMap;
 
-use super::{errno::Failure, lineage::Scope, outgoing::Sent};
+use super::{
+    errno::Failure,
+    lineage::{Place, Scope},
+    outgoing::Sent,
+};
 use crate::{
     capture::{
         KernelTime,
@@ -12,7 +16,7 @@ use crate::{
     },
     hop::Hop,
     profile::Kind,
-    span::SUMMARY,
+    span::{Attributes, SUMMARY},
     trace_type::TraceType,
 };
 
@@ -28,7 +32,7 @@ const MOST_REMEMBERED: usize = 16_384;
 pub type NodeId = usize;
 pub const ROOT: NodeId = 0;
 
-/// A finished system call, block request or outgoing request.
+/// A finished system call, block request, outgoing request or wait.
 #[derive(Clone)]
 pub struct Leaf {
     pub name: &'static str,
@@ -45,6 +49,7 @@ pub struct Leaf {
     pub drive_length: Option<usize>,
     pub incomplete: Option<&'static str>,
     pub sent: Option<Box<Sent>>,
+    pub more: Option<Box<Attributes>>,
 }
 
 impl Leaf {
@@ -72,6 +77,7 @@ impl Leaf {
             drive_length: None,
             incomplete: None,
             sent: None,
+            more: None,
         }
     }
 }
@@ -102,7 +108,7 @@ pub struct Object {
     pub key: Option<String>,
 }
 
-/// A parent, a name and a drive.
+/// A parent, a name, and a drive or a peer.
 type RunKey = (NodeId, &'static str, Option<Rc<str>>);
 
 #[derive(Default)]
@@ -172,6 +178,11 @@ impl Tree {
         }
         self.scopes.insert(scope.id, id);
         id
+    }
+
+    /// That of the innermost scope that has one.
+    pub fn known_node(&self, place: &Place) -> Option<NodeId> {
+        place.outwards().find_map(|scope| self.scopes.get(&scope.id).copied())
     }
 
     pub fn add(&mut self, parent: NodeId, call: Leaf) -> NodeId {
@@ -320,7 +331,9 @@ impl Node {
     }
 
     fn run(&self) -> RunKey {
-        (self.parent, self.call.name, self.drive.clone())
+        let is_to_peer = |sent: &&Sent| sent.method.is_none() && sent.system.is_none();
+        let peer = || Some(self.call.sent.as_deref().filter(is_to_peer)?.host.as_str().into());
+        (self.parent, self.call.name, self.drive.clone().or_else(peer))
     }
 
     fn absorb(&mut self, other: Node) {
@@ -337,7 +350,7 @@ impl Node {
             all.failure.into_iter().chain(one.failure).max_by_key(|failure| failure.is_fault);
         if other.slowest > self.slowest {
             self.slowest = other.slowest;
-            all.drive_length = one.drive_length;
+            (all.drive_length, all.more) = (one.drive_length, one.more);
             (all.subject, all.destination, all.incomplete, all.sent) =
                 (one.subject, one.destination, one.incomplete, one.sent);
         }

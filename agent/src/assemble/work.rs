@@ -6,6 +6,7 @@ use super::{
     errno,
     lineage::{Place, Sighting},
     process::Process,
+    timeline::{State, Stretch},
     tree::{Leaf, NodeId},
 };
 use crate::{
@@ -64,8 +65,9 @@ impl Process {
     pub fn file_call(&mut self, call: FileCall, end: KernelTime, budget: &mut Budget) {
         let (id, queued) = (call.id, call.block_requests);
         let place = self.place_call(call, end, budget);
-        for request in self.blocks.claim(id, queued, place) {
-            place.and_then(|(draft, node)| self.add(draft, node, request, budget));
+        let sleep = self.waits.sleep_in(id);
+        for below in self.blocks.claim(id, queued, place).into_iter().chain(sleep) {
+            place.and_then(|(draft, node)| self.add(draft, node, below, budget));
         }
     }
 
@@ -128,6 +130,7 @@ impl Process {
             drive_length: drive.map(|drive| drive.len()),
             incomplete: call.path_cut.then_some("path_cut"),
             sent: None,
+            more: None,
         };
         Some((id, self.add(id, parent, leaf, budget)?))
     }
@@ -161,10 +164,17 @@ impl Process {
         leaf: Leaf,
         budget: &mut Budget,
     ) -> Option<NodeId> {
+        let state = match leaf.trace_type {
+            TraceType::Os => Some(State::InFileCall),
+            _ => leaf.sent.as_ref().map(|_| State::AwaitingService),
+        };
+        if let Some(state) = state {
+            self.add_stretch(draft, Stretch::new(state, [leaf.start, leaf.end]), budget);
+        }
         let draft = self.drafts.get_mut(&draft)?;
         draft.touch(leaf.end);
         // A call that was let in is finished even at the limit, or its new scopes would be empty.
-        if leaf.trace_type == TraceType::Disk && !draft.has_room(budget) {
+        if matches!(leaf.trace_type, TraceType::Disk | TraceType::Wait) && !draft.has_room(budget) {
             return None;
         }
         budget.nodes -= draft.tree.len();

@@ -13,6 +13,7 @@ const TABLES: usize = 44;
 /// `PCDATA_InlTreeIndex` and `FUNCDATA_InlTree`.
 const INLINE_INDEX_TABLE: usize = 2;
 const INLINE_TREE: usize = 3;
+const LONGEST_NAME: usize = 1024;
 
 pub struct Functions {
     names: Vec<u8>,
@@ -47,6 +48,12 @@ impl Functions {
                 Some(entry(index)?..entry(index + 1)?).filter(|range| !range.is_empty())?;
             Some(Function { addresses, name: u32_at(record, NAME)?, record })
         })
+    }
+
+    pub fn name_of(&self, function: &Function) -> &[u8] {
+        let rest = self.names.get(function.name as usize..).unwrap_or_default();
+        let rest = &rest[..rest.len().min(LONGEST_NAME)];
+        &rest[..memchr::memchr(0, rest).unwrap_or(0)]
     }
 
     /// Every name with its offset, also those of functions that exist only inlined.

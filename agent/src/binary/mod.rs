@@ -1,6 +1,7 @@
 //! Reads what tracing needs from an executable. For Go, stripped or not, that is only the metadata
 //! that its own runtime depends on. The file is untrusted: every read is checked and bounded.
 
+mod call_sites;
 mod code_map;
 mod frame;
 mod functions;
@@ -9,9 +10,10 @@ pub mod fuzz;
 mod grid;
 mod image;
 mod module;
+mod names;
 pub mod openssl;
+mod scheduler;
 mod sites;
-mod spawn_site;
 mod types;
 
 use std::fs::File;
@@ -21,6 +23,8 @@ pub use code_map::CodeMap;
 use functions::Functions;
 use image::Image;
 use module::Module;
+pub use names::Names;
+pub use scheduler::jvm_sites;
 use sites::Site;
 pub use sites::{Probes, Purpose, Sites};
 use types::Types;
@@ -54,6 +58,7 @@ pub struct GoProgram {
     pub profile: Option<&'static Profile>,
     pub runtime: Result<GoRuntime, BinaryError>,
     pub code: CodeMap,
+    pub names: Names,
     /// The profile's functions that this program does not have.
     pub unmatched: Vec<&'static str>,
     pub probes: Probes,
@@ -68,17 +73,18 @@ impl GoProgram {
         let functions = Functions::read(&image, &module).ok_or(BinaryError::Layout("functions"))?;
         let signs =
             profile::all().iter().filter_map(|profile| profile.recognise.go_function.as_deref());
-        let named =
-            functions.find_all(signs.chain(sites::functions()).chain(spawn_site::FUNCTIONS));
+        let probed = sites::functions().chain(call_sites::SPAWN).chain(scheduler::functions());
+        let named = functions.find_all(signs.chain(probed));
         let profile = profile::all().iter().find(|profile| {
             profile.recognise.go_function.as_deref().is_some_and(|sign| named.contains_key(sign))
         });
         let map_code =
             || profile.map(|it| CodeMap::build(&image, &module, &functions, &it.marks.0));
-        let (types, mapped) = std::thread::scope(|scope| {
+        let (types, names, mapped) = std::thread::scope(|scope| {
             let mapping = scope.spawn(map_code);
             (
                 Types::read(&image, &module, named.contains_key(grid::ENTRIES[0].0)),
+                Names::read(&functions),
                 mapping.join().ok().flatten(),
             )
         });
@@ -87,7 +93,7 @@ impl GoProgram {
         let library = types.library();
         let mut probes = sites::find(&image, &module, &named, library, profile);
         probes.unprobed.retain(|function| !unmatched.contains(function));
-        let spawn = spawn_site::find(&image, &named).map(|file_offset| {
+        let spawn = call_sites::spawn_site(&image, &named).map(|file_offset| {
             vec![Site { file_offset, hook: hooks::GOROUTINE_STARTED, detail: 0 }]
         });
         let runtime = match (types.runtime(), probes.add(Purpose::Goroutines, &[spawn])) {
@@ -95,11 +101,15 @@ impl GoProgram {
             (None, _) => Err(BinaryError::Layout("runtime.g")),
             (_, false) => Err(BinaryError::Layout("runtime.newproc")),
         };
+        if library.layout.g_address != 0 {
+            scheduler::add_go_probes(&image, &module, &named, &mut probes);
+        }
         Ok(Self {
             entry: image.entry,
             profile,
             runtime,
             code,
+            names,
             unmatched,
             probes,
             layout: library.layout,

@@ -26,6 +26,8 @@ pub enum Purpose {
     Streams,
     Requests,
     Grid,
+    Scheduler,
+    Pauses,
     Layer(&'static Layer),
 }
 

@@ -128,6 +128,10 @@ impl<'a> Types<'a> {
             tcp
         };
         let http2_server = http2_server().is_some();
+        let saved = |register| {
+            self.of("*runtime.g", ["sched", register])?.into_iter().try_fold(0, u32::checked_add)
+        };
+        (layout.g_address, layout.g_frame) = saved("pc").zip(saved("bp")).unwrap_or_default();
         layout.grid = grid::layout(self).unwrap_or(layout.grid);
         let tls = tcp.is_some() && self.of("*tls.Conn", ["conn"]) == Some([0]);
         Library { layout, tls, http_client, http2_server }

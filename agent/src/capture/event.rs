@@ -14,6 +14,8 @@ use bytemuck::Pod;
 
 use super::{
     KernelTime, Moment,
+    network::{self, NetworkStep},
+    schedule::{self, Schedule},
     syscalls::{self, SystemCall},
 };
 
@@ -35,6 +37,10 @@ pub enum Body<'a> {
     Spawn(Spawn<'a>),
     Block(BlockRequest),
     Function(FunctionCall<'a>),
+    Schedule(Schedule<'a>),
+    /// The runtime has had the whole process stopped since then.
+    Pause(KernelTime),
+    Network(NetworkStep<'a>),
 }
 
 /// Lets the pure stages know the time. All events before `now` have been delivered.
@@ -51,7 +57,7 @@ pub struct UnfinishedCall {
     pub start: KernelTime,
     pub span_name: &'static str,
     pub arguments: [u64; 4],
-    /// Known for a call on a descriptor that has lasted a while.
+    /// Known for a call that has lasted a while: on a descriptor, or while waits are traced.
     pub path: Option<String>,
 }
 
@@ -223,6 +229,8 @@ pub struct GridCall<'a> {
 pub struct BlockRequest {
     pub call: CallId,
     pub queued: KernelTime,
+    /// When the driver was given it. A stacked device has no such moment.
+    pub issued: Option<KernelTime>,
     pub span_name: &'static str,
     pub bytes: u32,
     pub failed: bool,
@@ -244,7 +252,7 @@ impl Stack<'_> {
     }
 }
 
-fn split<T: Pod>(record: &[u8]) -> Option<(T, &[u8])> {
+pub(super) fn split<T: Pod>(record: &[u8]) -> Option<(T, &[u8])> {
     let (head, tail) = record.split_at_checked(size_of::<T>())?;
     Some((bytemuck::pod_read_unaligned(head), tail))
 }
@@ -258,17 +266,25 @@ pub fn decode(record: &[u8], preflush_mask: u32) -> Option<Event<'_>> {
         kind::SPAWN => Body::Spawn(spawn(record)?),
         kind::BLOCK => Body::Block(block(record, preflush_mask)?),
         kind::FUNCTION => Body::Function(function(record)?),
+        kind::GOROUTINE | kind::THREAD => Body::Schedule(schedule::decode(record)?),
+        kind::PAUSE => Body::Pause(schedule::decode(record)?.asleep_since),
+        kind::NETWORK => Body::Network(network::decode(record)?),
         _ => return None,
     };
     let time = KernelTime(header.time);
     Some(Event { pid: header.pid, time, lost_before: header.ring_losses, body })
 }
 
+/// Text that ends with a NUL, or with its buffer.
+pub(super) fn text_in(buffer: &[u8]) -> String {
+    String::from_utf8_lossy(&buffer[..memchr::memchr(0, buffer).unwrap_or(buffer.len())]).into()
+}
+
 fn address(words: [u32; 4], port: u16) -> SocketAddr {
     SocketAddr::new(Ipv6Addr::from(bytemuck::cast::<_, [u8; 16]>(words)).to_canonical(), port)
 }
 
-fn peer(endpoints: raw::Endpoints) -> SocketAddr {
+pub(super) fn peer(endpoints: raw::Endpoints) -> SocketAddr {
     address(endpoints.peer_address, u16::from_be_bytes(endpoints.peer_port))
 }
 
@@ -403,10 +419,10 @@ fn spawn(record: &[u8]) -> Option<Spawn<'_>> {
 
 pub(super) fn block(record: &[u8], preflush_mask: u32) -> Option<BlockRequest> {
     let (event, _) = split::<raw::BlockEvent>(record)?;
-    let device = event.device.split(|byte| *byte == 0).next()?;
     Some(BlockRequest {
         call: CallId { thread: event.thread, start: KernelTime(event.call_start) },
         queued: KernelTime(event.queued),
+        issued: (event.issued >= event.queued).then_some(KernelTime(event.issued)),
         span_name: match event.operation & 0xff {
             0 => "disk.read",
             1 if event.bytes == 0 && event.operation & preflush_mask != 0 => "disk.flush",
@@ -417,7 +433,7 @@ pub(super) fn block(record: &[u8], preflush_mask: u32) -> Option<BlockRequest> {
         },
         bytes: event.bytes,
         failed: event.status != 0,
-        device: String::from_utf8_lossy(device).into(),
+        device: text_in(&event.device),
     })
 }
 
@@ -438,7 +454,7 @@ mod tests {
     proptest! {
         #![proptest_config(crate::seeded())]
         #[test]
-        fn a_record_never_claims_more_than_it_holds(kind in 0..7u32, tail in prop::collection::vec(0..3u8, 0..900)) {
+        fn a_record_never_claims_more_than_it_holds(kind in 0..11u32, tail in prop::collection::vec(0..3u8, 0..900)) {
             let record = [&kind.to_ne_bytes()[..], &tail].concat();
             match decode(&record, 0).map(|event| event.body) {
                 Some(Body::Socket(call)) => prop_assert!(call.data.len() <= call.length as usize),
@@ -447,7 +463,9 @@ mod tests {
                 Some(Body::Block(request)) => prop_assert!(request.device.len() <= 3 * 32),
                 Some(Body::Function(call)) => prop_assert!(call.stack.0.len() * 8 < record.len()),
                 Some(Body::Content(content)) => prop_assert!(content.data.len() < record.len()),
-                None => {}
+                Some(Body::Schedule(it)) => prop_assert!(it.stack.0.len() * 8 < record.len()),
+                Some(Body::Network(it)) => prop_assert!(it.peer.port() < 0x300),
+                Some(Body::Pause(_)) | None => {}
             }
         }
     }

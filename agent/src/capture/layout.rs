@@ -7,16 +7,28 @@ use super::{CaptureError, btf::KernelTypes};
 
 /// Where `RQF_FLUSH_SEQ` was while it was a macro, which BTF does not record.
 const FLUSH_SEQUENCE_BIT_AS_MACRO: u32 = 4;
+/// The second of a connection's three times, that of `TCP_CHRONO_RWND_LIMITED`.
+const WINDOW_FULL_TIME: u32 = 4;
 
 pub fn settings(types: &KernelTypes, pid_namespace: u32) -> Result<Settings, CaptureError> {
     let missing = |name: &str| CaptureError::OldKernel(format!("its BTF has no {name}"));
     let at = |path: &str| types.offset(path).ok_or_else(|| missing(path));
+    let throttling =
+        types.offset("task_struct.se.cfs_rq").zip(types.offset("cfs_rq.throttle_count"));
+    let (task_run_queue, run_queue_throttle_count) = throttling.unwrap_or_default();
     let offsets = Offsets {
         task_files: at("task_struct.files")?,
         task_fs: at("task_struct.fs")?,
         task_signal: at("task_struct.signal")?,
         task_group_leader: at("task_struct.group_leader")?,
         task_thread_pid: at("task_struct.thread_pid")?,
+        task_id: at("task_struct.pid")?,
+        task_process_id: at("task_struct.tgid")?,
+        task_state: at("task_struct.__state").or(at("task_struct.state"))?,
+        task_flags: at("task_struct.flags")?,
+        task_name: at("task_struct.comm")?,
+        task_run_queue,
+        run_queue_throttle_count,
         signal_live: at("signal_struct.live")?,
         pid_level: at("pid.level")?,
         pid_numbers: at("pid.numbers")?,
@@ -57,6 +69,12 @@ pub fn settings(types: &KernelTypes, pid_namespace: u32) -> Result<Settings, Cap
         sock_v6_daddr: at("sock.__sk_common.skc_v6_daddr").unwrap_or(0),
         sock_saddr: at("sock.__sk_common.skc_rcv_saddr")?,
         sock_v6_saddr: at("sock.__sk_common.skc_v6_rcv_saddr").unwrap_or(0),
+        sock_error: at("sock.sk_err")?,
+        sock_socket: at("sock.sk_socket")?,
+        socket_file: at("socket.file")?,
+        tcp_established: at("tcp_sock.rcvq_space.time").unwrap_or(0),
+        tcp_out_of_order: at("tcp_sock.rcv_ooopack").unwrap_or(0),
+        tcp_window_full: at("tcp_sock.chrono_stat").map_or(0, |times| times + WINDOW_FULL_TIME),
         tcp_copied_seq: at("tcp_sock.copied_seq")?,
         tcp_write_seq: at("tcp_sock.write_seq")?,
         bio_next: at("bio.bi_next")?,
@@ -75,6 +93,7 @@ pub fn settings(types: &KernelTypes, pid_namespace: u32) -> Result<Settings, Cap
         let x = |number: u32| first + 8 * number;
         Registers {
             arguments: [0, 1, 2, 3].map(x),
+            first_argument_kept: at("pt_regs.orig_x0")?,
             call_number: at("pt_regs.syscallno")?,
             instruction: at("pt_regs.pc")?,
             stack_pointer: at("pt_regs.sp")?,
@@ -92,6 +111,7 @@ pub fn settings(types: &KernelTypes, pid_namespace: u32) -> Result<Settings, Cap
                 at("pt_regs.dx")?,
                 at("pt_regs.r10")?,
             ],
+            first_argument_kept: at("pt_regs.di")?,
             call_number: at("pt_regs.orig_ax")?,
             instruction: at("pt_regs.ip")?,
             stack_pointer: at("pt_regs.sp")?,
@@ -121,6 +141,8 @@ pub fn settings(types: &KernelTypes, pid_namespace: u32) -> Result<Settings, Cap
         offsets,
         registers,
         flush_sequence: 1 << flush_bit,
+        accept_numbers: [libc::SYS_accept as u32, libc::SYS_accept4 as u32],
+        connect_number: libc::SYS_connect as u32,
         pid_namespace,
         announces_every_exec: 0,
         cast_type: 0,

@@ -4,22 +4,28 @@
 pub mod bell;
 mod btf;
 mod clock;
+mod coverage;
+mod drive_users;
 mod error;
 pub mod event;
 pub mod host;
 mod latency;
 mod layout;
 mod multi;
+pub mod network;
 mod probes;
 mod reader;
 mod recent;
+pub mod schedule;
 pub mod syscalls;
 mod uprobes;
 
 pub use clock::{Clock, KernelTime, Moment, own_cpu_time, wall_clock};
+pub use coverage::{Coverage, Depth};
+pub use drive_users::{DriveChoice, DriveLoad, UserKind};
 pub use error::CaptureError;
 pub use latency::DriveTime;
-pub use probes::{Depth, Probes};
+pub use probes::Probes;
 pub use reader::Reader;
 
 /// Lets aya move plain data in and out of the kernel.

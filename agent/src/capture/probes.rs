@@ -19,31 +19,18 @@ use borehole_common::{
 };
 
 use super::{
-    CaptureError, Plain, Reader, btf::KernelTypes, event::Pid, host, layout, program_named,
-    recent::Recent, syscalls, take_map, uprobes::Uprobes,
+    CaptureError, Depth, Plain, Reader,
+    btf::KernelTypes,
+    coverage::{Coverage, Need, PROGRAMS, URING_SUBMISSION, tracepoint_of},
+    event::Pid,
+    host, layout, program_named,
+    recent::Recent,
+    syscalls, take_map,
+    uprobes::Uprobes,
 };
 use crate::{binary::Sites, discover::Found};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../ebpf/borehole.bpf.o");
-
-const URING_SUBMISSION: &str = "io_uring_submit_req";
-/// Each program has its tracepoint's name. Ends are attached before their beginnings.
-const TRACEPOINTS: [(&str, Depth); 10] = [
-    ("io_uring_complete", Depth::Sockets),
-    ("io_uring_file_get", Depth::Drives),
-    (URING_SUBMISSION, Depth::Sockets),
-    ("sched_process_exit", Depth::Sockets),
-    ("sched_process_exec", Depth::Sockets),
-    ("block_rq_complete", Depth::Drives),
-    ("block_bio_complete", Depth::Drives),
-    ("block_bio_queue", Depth::Drives),
-    ("sys_exit", Depth::Sockets),
-    ("sys_enter", Depth::Sockets),
-];
-
-fn is_of_uring(program: &str) -> bool {
-    program.starts_with("io_uring")
-}
 
 /// Loads the tracepoints' programs side by side, since the verifier takes most of the time to start.
 fn verify(
@@ -56,10 +43,9 @@ fn verify(
         for (name, program) in object.programs_mut() {
             let Program::BtfTracePoint(program) = program else { continue };
             let tracepoint = match (name, submission) {
-                ("sys_exit_continued", _) => "sys_exit",
                 (URING_SUBMISSION, Some(submission)) => submission,
-                (_, None) if is_of_uring(name) => continue,
-                _ => name,
+                (_, None) if matches!(Need::of(name), Need::Uring(_)) => continue,
+                _ => tracepoint_of(name),
             };
             let refused = move |error: ProgramError| {
                 CaptureError::from_kernel(&format!("load {name}"), &error)
@@ -71,19 +57,11 @@ fn verify(
     })
 }
 
-/// How far down to look. Each level includes those before it, and costs the server more.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Depth {
-    Sockets,
-    Files,
-    Drives,
-}
-
 pub struct Probes {
     program: Ebpf,
     uprobes: Uprobes,
     layouts: HashMap<MapData, Pid, Plain<GoLayout>>,
-    depth: Depth,
+    coverage: Coverage,
     processes: HashMap<MapData, Pid, Plain<Process>>,
     groups: Array<MapData, u32>,
     tasks: HashMap<MapData, Plain<TaskKey>, Plain<TaskContext>>,
@@ -93,15 +71,16 @@ pub struct Probes {
     watched: BTreeSet<Pid>,
     /// The kernel empties it once it is closed.
     continuation: ProgramArray<MapData>,
-    pub traces_uring: bool,
+    /// What this kernel does not let it trace.
+    pub untraced: BTreeSet<&'static str>,
     /// Whether it has the instructions of recent kernels.
     pub is_fast: bool,
 }
 
 impl Probes {
-    /// Passes every program through the verifier and attaches the tracepoints that `depth` needs.
+    /// Passes every program through the verifier and attaches the tracepoints that `coverage` needs.
     /// Nothing is reported until a process is watched, but for the pid of each new program if `searches`.
-    pub fn load(depth: Depth, searches: bool) -> Result<(Self, Reader), CaptureError> {
+    pub fn load(coverage: Coverage, searches: bool) -> Result<(Self, Reader), CaptureError> {
         host::check_privileges()?;
         let bytes = host::read_btf()?;
         let unreadable = || CaptureError::OldKernel("its BTF cannot be parsed".into());
@@ -126,7 +105,7 @@ impl Probes {
             loaded.inspect_err(|error| log::debug!("the faster probes were refused: {error}")).ok()
         });
         let (mut probes, reader) = faster.map_or_else(|| load(OBJECT, 0), Ok)?;
-        probes.set_depth(depth)?;
+        probes.cover(coverage)?;
         Ok((probes, reader))
     }
 
@@ -154,22 +133,27 @@ impl Probes {
             spared: take_map(&mut program, "SPARED"),
             policy: take_map(&mut program, "POLICY"),
             continuation: take_map(&mut program, "CONTINUATION"),
-            traces_uring: false,
+            untraced: BTreeSet::new(),
             attached: BTreeMap::new(),
             program,
-            depth: Depth::Sockets,
+            coverage: Coverage::default(),
             is_fast: settings.cast_type != 0,
             watched: BTreeSet::new(),
             uprobes,
         };
         let submission = layout::uring_submission(types);
-        let mut verdicts = verify(&mut probes.program, submission, btf);
-        // Few servers need it, so a kernel that refuses it costs only that.
-        let uring: Vec<_> = verdicts.extract_if(.., |(name, _)| is_of_uring(name)).collect();
-        verdicts.into_iter().try_for_each(|(_, verdict)| verdict)?;
-        let uring = uring.into_iter().try_for_each(|(_, verdict)| verdict);
-        let uring = uring.inspect_err(|error| log::warn!("io_uring cannot be traced: {error}"));
-        probes.traces_uring = submission.is_some() && uring.is_ok();
+        probes
+            .untraced
+            .extend(Need::of(URING_SUBMISSION).subject().filter(|_| submission.is_none()));
+        for (name, verdict) in verify(&mut probes.program, submission, btf) {
+            match (verdict, Need::of(&name).subject()) {
+                (Err(error), None) => return Err(error),
+                (Err(error), Some(subject)) if probes.untraced.insert(subject) => {
+                    log::warn!("{subject} cannot be traced: {error}")
+                }
+                _ => {}
+            }
+        }
         let refused = |error: &(dyn std::error::Error + 'static)| {
             CaptureError::from_kernel("chain two programs", error)
         };
@@ -180,10 +164,11 @@ impl Probes {
     }
 
     /// Attaches and detaches tracepoints. Each process must then be watched again.
-    pub fn set_depth(&mut self, depth: Depth) -> Result<(), CaptureError> {
-        self.depth = depth;
-        for (name, needed_from) in TRACEPOINTS {
-            let is_needed = depth >= needed_from && (self.traces_uring || !is_of_uring(name));
+    pub fn cover(&mut self, coverage: Coverage) -> Result<(), CaptureError> {
+        self.coverage = coverage;
+        for (name, need) in PROGRAMS {
+            let is_refused = need.subject().is_some_and(|it| self.untraced.contains(it));
+            let is_needed = need.is_part_of(coverage) && !is_refused;
             let link = match (self.attached.remove(name), is_needed) {
                 (Some(link), true) => Ok(Some(link)),
                 (Some(link), false) => {
@@ -245,13 +230,14 @@ impl Probes {
 
     /// Starts reporting a process.
     pub fn watch(&mut self, found: &Found, with_rpc: bool) -> Result<(), CaptureError> {
-        let (server, files) = (&found.server, self.depth >= Depth::Files);
+        let (server, files) = (&found.server, self.coverage.depth >= Depth::Files);
         let go = server.runtime();
         let flags = [
             (files, wants::FILES),
             (files && server.has_named_code(), wants::STACKS),
             (found.openssl.is_some(), wants::OPENSSL),
             (with_rpc, wants::RPC),
+            (self.coverage.waits, wants::WAITS),
         ];
         let process = Process {
             wants: flags.into_iter().filter(|(holds, _)| *holds).map(|(_, flag)| flag).sum(),

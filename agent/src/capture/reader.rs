@@ -13,7 +13,7 @@ use aya::{
 };
 use aya_log::EbpfLogger;
 use borehole_common::{
-    maps::{Call, Queued, RING_BYTES, WAKE_BYTES, loss},
+    maps::{Call, KernelSleep, Queued, RING_BYTES, WAKE_BYTES, loss},
     policy::{self, Totals},
 };
 use rustix::{
@@ -24,9 +24,11 @@ use rustix::{
 use super::{
     KernelTime, Plain, bell,
     clock::Clock,
+    drive_users::DriveUsers,
     event::{self, BlockRequest, Draw, Event, Pid, Tick, Total, TotalOf, UnfinishedCall},
     latency::{Device, DriveTimes},
-    syscalls, take_map,
+    syscalls::{self, SystemCall},
+    take_map,
 };
 use crate::loss::{Loss, Losses};
 
@@ -39,6 +41,7 @@ const KERNEL_COUNTERS: [(u32, Loss); loss::COUNT as usize] = [
     (loss::URING_UNREAD, Loss::UringUnread),
     (loss::RING_CROWDED, Loss::RingCrowded),
     (loss::SERIES_TABLE_FULL, Loss::SeriesTableFull),
+    (loss::USER_TABLE_FULL, Loss::UserTableFull),
 ];
 
 pub struct Reader {
@@ -51,7 +54,9 @@ pub struct Reader {
     calls: HashMap<MapData, u32, Plain<Call>>,
     bios: HashMap<MapData, u64, Plain<Queued>>,
     totals: HashMap<MapData, u64, Plain<Totals>>,
+    sleeps: HashMap<MapData, u32, Plain<KernelSleep>>,
     pub drive_times: DriveTimes,
+    pub drive_users: DriveUsers,
     logger: Option<EbpfLogger<&'static dyn log::Log>>,
     clock: Clock,
     preflush_mask: u32,
@@ -77,7 +82,9 @@ impl Reader {
             calls: take_map(program, "CALLS"),
             bios: take_map(program, "BIOS"),
             totals: take_map(program, "TOTALS"),
+            sleeps: take_map(program, "KERNEL_SLEEPS"),
             drive_times: DriveTimes::new(program),
+            drive_users: DriveUsers::new(program),
             logger: EbpfLogger::init(program).ok(),
             clock: Clock::new(),
             preflush_mask,
@@ -159,7 +166,7 @@ impl Reader {
         let calls = sweep_calls.then(|| self.calls.iter().flatten()).into_iter().flatten();
         let in_flight = calls
             .filter(|(_, Plain(call))| call.start != 0 && call.files != 0)
-            .filter_map(|(_, Plain(call))| unfinished(&call, now.kernel))
+            .filter_map(|(_, Plain(call))| self.unfinished(&call, now.kernel))
             .collect();
         // One ring's worth covers all that was there at the start, however fast more arrives.
         let mut budget = RING_BYTES as usize;
@@ -183,26 +190,31 @@ impl Reader {
         }
         Tick { now, lost_before: self.counted[loss::RING_FULL as usize], in_flight }
     }
-}
 
-fn unfinished(call: &Call, now: KernelTime) -> Option<UnfinishedCall> {
-    let (start, kind) = (KernelTime(call.start), syscalls::by_number(call.number)?);
-    // Reading the link does not touch the file's mount, which may be why the call hangs.
-    let [descriptor, named] = kind.operand();
-    let descriptor =
-        descriptor.filter(|_| named.is_none() && now.since(start) > Duration::from_millis(100));
-    let link = descriptor.and_then(|index| {
-        std::fs::read_link(format!("/proc/{}/fd/{}", call.pid, *call.arguments.get(index)? as u32))
-            .ok()
-    });
-    let path = link.map(|path| path.to_string_lossy().into_owned());
-    Some(UnfinishedCall {
-        pid: call.pid,
-        task: call.task,
-        context: call.context,
-        start,
-        span_name: kind.span_name,
-        arguments: call.arguments,
-        path,
-    })
+    /// The scheduler's probe keeps the path that a sleeping call was given. Reading the process's
+    /// memory from here could hang with it.
+    fn path_of(&self, call: &Call, kind: &SystemCall) -> Option<String> {
+        if let [Some(index), None] = kind.operand() {
+            // Reading the link does not touch the file's mount, which may be why the call hangs.
+            let link = format!("/proc/{}/fd/{}", call.pid, *call.arguments.get(index)? as u32);
+            return Some(std::fs::read_link(link).ok()?.to_string_lossy().into());
+        }
+        let Plain(sleep) = self.sleeps.get(&call.thread, 0).ok()?;
+        (sleep.call_start == call.start && sleep.path[0] == b'/')
+            .then(|| event::text_in(&sleep.path))
+    }
+
+    fn unfinished(&self, call: &Call, now: KernelTime) -> Option<UnfinishedCall> {
+        let (start, kind) = (KernelTime(call.start), syscalls::by_number(call.number)?);
+        let has_lasted = now.since(start) > Duration::from_millis(100);
+        Some(UnfinishedCall {
+            pid: call.pid,
+            task: call.task,
+            context: call.context,
+            start,
+            span_name: kind.span_name,
+            arguments: call.arguments,
+            path: has_lasted.then(|| self.path_of(call, kind)).flatten(),
+        })
+    }
 }

@@ -21,7 +21,8 @@ use borehole_common::hooks;
 use super::{CaptureError, event::Pid, multi, program_named};
 use crate::binary::Sites;
 
-const PROGRAMS: [&str; 4] = ["goroutine_started", "go_function", "tls_returned", "tls_entered"];
+const PROGRAMS: [&str; 5] =
+    ["goroutine_started", "go_function", "tls_returned", "tls_entered", "runtime_changed"];
 /// Each removal waits for a grace period. Side by side, they can share one.
 const MOST_REMOVERS: usize = 32;
 
@@ -33,6 +34,7 @@ fn program_for(hook: u32) -> &'static str {
         hooks::GOROUTINE_STARTED => 0,
         hooks::GO_TLS_READ..=hooks::OPENSSL_WROTE => 2,
         hooks::GO_TLS_WRITING | hooks::OPENSSL_ENTERED | hooks::OPENSSL_GIVEN_SOCKET => 3,
+        hooks::GOROUTINE_CHANGED..=hooks::PAUSE_ENDED => 4,
         _ => 1,
     }]
 }

@@ -19,7 +19,7 @@ use super::{
     throttle::Throttle,
 };
 use crate::{
-    capture::{Clock, bell, event::Pid},
+    capture::{Clock, DriveChoice, bell, event::Pid},
     config::Target,
     control::{Answer, ServerStatus, Status},
     discover::{Discovery, Found},
@@ -44,6 +44,7 @@ pub enum Order {
 pub struct Agent {
     pub scanner: Scanner,
     searches: bool,
+    drives: DriveChoice,
     pub servers: BTreeMap<Pid, Found>,
     /// Absent while no target is enabled and no metrics are served.
     pub pipeline: Option<Pipeline>,
@@ -76,6 +77,7 @@ impl Agent {
         let meters = Meters::new(capture.metrics_listen.map(open).transpose()?, losses.clone());
         Ok(Self {
             searches: capture.selectors.searches(),
+            drives: capture.drive_users,
             scanner: Scanner::start(Discovery::new(capture.selectors, capture.domains)?),
             servers: BTreeMap::new(),
             pipeline: None,
@@ -148,8 +150,9 @@ impl Agent {
         match &mut self.pipeline {
             Some(pipeline) => pipeline.configure(needs, self.servers.values())?,
             None if self.targets.want_probes(Some(targets)) => {
+                let (drives, losses) = (self.drives.clone(), self.losses.clone());
                 self.pipeline =
-                    Some(Pipeline::start(needs, self.searches, has_peers, self.losses.clone())?)
+                    Some(Pipeline::start(needs, self.searches, has_peers, drives, losses)?)
             }
             None => {}
         }

@@ -6,6 +6,7 @@ use clap::{Args, Parser, Subcommand};
 
 use super::{flight, trace::Plan};
 use crate::{
+    capture::DriveChoice,
     config::{Entry, Key, Scope, join_pairs},
     control,
     discover::Selectors,
@@ -336,6 +337,9 @@ pub struct Capture {
     /// Serve /metrics, /healthz and /readyz here, such as :9464 [default: no port is open]
     #[arg(long, value_name = "ADDR", value_parser = |typed: &str| peer::listening(typed, 9464))]
     pub metrics_listen: Option<SocketAddr>,
+    /// Count other processes' I/O on these of the servers' disks: all, off, or names such as sda
+    #[arg(long, value_name = "DISKS", env = "BOREHOLE_DRIVE_USERS", default_value = "all")]
+    pub drive_users: DriveChoice,
     /// Read the bucket from hosts below this domain; MinIO's MINIO_DOMAIN needs no flag
     #[arg(long = "s3-domain", value_name = "DOMAIN")]
     pub domains: Vec<String>,

@@ -5,7 +5,7 @@ use std::{fmt::Display, io::Write, process::ExitCode};
 use super::notices::nothing_found;
 use crate::{
     binary::BinaryError,
-    capture::{Depth, Probes, host},
+    capture::{Coverage, Depth, Probes, host},
     discover::{Discovery, Found, Selectors},
     export::{self, Link},
     text::Inert,
@@ -47,7 +47,9 @@ pub fn run(selectors: Selectors, links: &[Link]) -> ExitCode {
     let kernel = format!("Linux {} on {}", host::kernel_release(), std::env::consts::ARCH);
     let mut probes = None;
     if privileged.is_some() && btf.is_some() {
-        probes = report.check("kernel", Probes::load(Depth::Drives, false), |(probes, _)| {
+        let everything =
+            Coverage { depth: Depth::Drives, waits: true, network: true, drive_users: true };
+        probes = report.check("kernel", Probes::load(everything, false), |(probes, _)| {
             let verified = probes
                 .verified_instructions()
                 .map(|count| format!(" (at most {count} instructions verified)"));
@@ -58,12 +60,10 @@ pub fn run(selectors: Selectors, links: &[Link]) -> ExitCode {
             };
             format!("{kernel} accepts the probes{}{form}", verified.unwrap_or_default())
         });
-        if probes.as_ref().is_some_and(|(probes, _)| !probes.traces_uring) {
-            report.line(
-                "note",
-                "io_uring",
-                "its operations are not traced on this kernel; Linux 6.1 has what that needs",
-            );
+        for subject in probes.iter().flat_map(|(probes, _)| &probes.untraced) {
+            let note =
+                format!("{subject} cannot be traced on this kernel; Linux 6.1 has what that needs");
+            report.line("note", "kernel", note);
         }
     } else {
         report.line("skip", "kernel", format!("{kernel} was not tried; fix the above first"));

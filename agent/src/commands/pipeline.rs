@@ -1,7 +1,9 @@
 //! Joins capture to assembly: servers go in, and finished traces come out.
 
 use std::{
+    cell::RefCell,
     hash::BuildHasher,
+    rc::Rc,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -11,8 +13,11 @@ use borehole_common::policy::Policy;
 use crate::{
     assemble::{Assembler, Interest},
     binary::{BinaryError, Purpose},
-    capture::{CaptureError, Depth, DriveTime, KernelTime, Moment, Probes, Reader, event::Pid},
-    discover::{Found, Server},
+    capture::{
+        CaptureError, Coverage, Depth, DriveChoice, DriveTime, KernelTime, Moment, Probes, Reader,
+        event::{Body, Pid},
+    },
+    discover::{Found, Server, Stacks},
     hop::Hop,
     in_flight::InFlight,
     join::Reach,
@@ -43,9 +48,16 @@ impl Needs {
         depth_for(self.types)
     }
 
-    /// Timing the drives needs file calls, but not their requests.
-    fn depth_of_tracepoints(&self) -> Depth {
-        self.depth().max(if self.policy.times_drives == 0 { Depth::Sockets } else { Depth::Files })
+    fn coverage(&self, drives: &DriveChoice) -> Coverage {
+        // Timing the drives needs file calls, but not their requests.
+        let of_metrics = if self.policy.times_drives == 0 { Depth::Sockets } else { Depth::Files };
+        let (depth, waits) = (self.depth().max(of_metrics), self.types.contains(TraceType::Wait));
+        Coverage {
+            depth,
+            waits,
+            network: self.types.contains(TraceType::Network),
+            drive_users: waits && depth == Depth::Drives && !drives.is_off(),
+        }
     }
 
     /// `joins` says that the server is a node of a cluster whose traces are joined.
@@ -61,6 +73,7 @@ impl Needs {
                 self.depth() >= Depth::Files
                     && self.types.iter().any(|it| !matches!(it, S3 | Object | Storage | Os | Disk))
             }
+            Purpose::Scheduler | Purpose::Pauses => self.types.contains(TraceType::Wait),
             Purpose::Layer(layer) => layer.types().any(|it| self.types.contains(it)),
         }
     }
@@ -69,6 +82,8 @@ impl Needs {
 pub struct Pipeline {
     needs: Needs,
     has_peers: bool,
+    drives: DriveChoice,
+    stacks: Rc<RefCell<Stacks>>,
     reach: Reach,
     probes: Probes,
     reader: Reader,
@@ -94,15 +109,18 @@ impl Pipeline {
         needs: Needs,
         searches: bool,
         has_peers: bool,
+        drives: DriveChoice,
         losses: Arc<Losses>,
     ) -> Result<Self, CaptureError> {
-        let (mut probes, reader) = Probes::load(needs.depth_of_tracepoints(), searches)?;
+        let (mut probes, reader) = Probes::load(needs.coverage(&drives), searches)?;
         probes.set_policy(needs.policy)?;
         // The standard library seeds its hashers from the operating system.
         let assembler = Assembler::new(std::hash::RandomState::new().hash_one(0), losses.clone());
         Ok(Self {
             needs,
             has_peers,
+            drives,
+            stacks: Rc::default(),
             reach: Reach::Nobody,
             probes,
             reader,
@@ -119,8 +137,8 @@ impl Pipeline {
         needs: Needs,
         servers: impl Iterator<Item = &'a Found>,
     ) -> Result<(), CaptureError> {
-        let probed = |needs: &Needs| (needs.types, needs.depth_of_tracepoints());
         let before = std::mem::replace(&mut self.needs, needs);
+        let probed = |needs: &Needs| (needs.types, needs.coverage(&self.drives));
         self.update(probed(&before) != probed(&self.needs), servers)
     }
 
@@ -149,7 +167,7 @@ impl Pipeline {
         self.probes.set_policy(Policy { hop_path, ..self.needs.policy })?;
         self.assembler.set_interest(Interest { hops: hop_path != 0, ..self.needs.interest });
         if std::mem::replace(&mut self.reach, reach) != reach || probes_differ {
-            self.probes.set_depth(self.needs.depth_of_tracepoints())?;
+            self.probes.cover(self.needs.coverage(&self.drives))?;
             // One that has just left must not be put back.
             let departed = self.probes.departed();
             for found in servers.filter(|found| !departed.contains(&found.server.pid)) {
@@ -198,6 +216,7 @@ impl Pipeline {
     /// Stops tracing a server, and closes its traces. Unanswered requests are marked with `reason`.
     pub fn remove(&mut self, pid: Pid, reason: &'static str, now: Moment) -> Vec<Trace> {
         self.probes.forget(pid);
+        self.reader.drive_users.forget(pid);
         self.assembler.remove_server(pid, reason, now)
     }
 
@@ -220,7 +239,8 @@ impl Pipeline {
         sets.sort_by_key(|(_, (_, set))| set.purpose != Purpose::Goroutines);
         for (number, (file, set)) in sets {
             if !(self.needs.wants(set.purpose, self.reach != Reach::Nobody && server.has_grid())
-                && (set.purpose == Purpose::Tls || server.runtime().is_some()))
+                && (matches!(set.purpose, Purpose::Tls | Purpose::Pauses)
+                    || server.runtime().is_some()))
             {
                 self.probes.detach(pid, number);
                 continue;
@@ -231,6 +251,7 @@ impl Pipeline {
             }
         }
         self.assembler.set_reads(pid, reads_tls, reads_rpc);
+        self.assembler.set_waits(pid, self.needs.types.contains(TraceType::Wait));
         // Checked last: had it gone before it was watched, the kernel would never drop its pid.
         if !found.is_current() {
             self.probes.unwatch(pid);
@@ -274,11 +295,21 @@ impl Pipeline {
         // Asked before the ring is drained, so that a server's last events are not missed.
         let departed = if ticks { self.probes.departed() } else { Vec::new() };
         let sweep = ticks && self.assembler.has_open_traces() && self.needs.depth() >= Depth::Files;
-        let mut events = 0;
+        let counts_users = self.needs.coverage(&self.drives).drive_users;
+        let (mut events, mut disks) = (0, Vec::<(Pid, String)>::new());
         let tick = self.reader.drain(sweep, &self.losses, |event| {
             events += 1;
+            if counts_users
+                && let Body::Block(block) = &event.body
+                && !disks.iter().any(|(pid, disk)| (*pid, disk) == (event.pid, &block.device))
+            {
+                disks.push((event.pid, block.device.clone()));
+            }
             self.assembler.feed(event);
         });
+        for (pid, disk) in disks {
+            self.reader.drive_users.note(&disk, pid, &self.drives);
+        }
         for (connection, is_whole) in self.assembler.changed_copies() {
             self.probes.set_copied_whole(connection, is_whole);
         }
@@ -289,13 +320,18 @@ impl Pipeline {
         if let Some(slow) = self.needs.interest.slow {
             self.assembler.fetch_totals(slow, tick.now.kernel, |draw| self.reader.totals(draw));
         }
+        for load in self.reader.drive_users.take(tick.now.kernel) {
+            self.assembler.drive_load(load);
+        }
         let stuck = self.assembler.stuck(&tick, &self.needs.stuck_after);
         let (due, mut last) = (self.assembler.tick(&tick), Vec::new());
         for pid in &departed {
             last.extend(self.remove(*pid, "server_exited", tick.now));
             log::info!("process {pid} has exited or restarted");
         }
+        let stacks = self.stacks.clone();
         let traces = stuck.into_iter().chain(due).chain(last);
+        let traces = traces.map(move |trace| stacks.borrow_mut().describe(trace));
         Yield { traces: Some(Box::new(traces)), departed, started, events }
     }
 
@@ -321,7 +357,7 @@ impl Pipeline {
     /// Detaches every probe, and closes every trace.
     pub fn stop(mut self, reason: &'static str) -> Vec<Trace> {
         self.count_skipped_runs();
-        let Self { probes, mut reader, mut assembler, losses, needs, .. } = self;
+        let Self { probes, mut reader, mut assembler, losses, needs, stacks, .. } = self;
         drop(probes);
         let tick = reader.drain(false, &losses, |event| assembler.feed(event));
         if let Some(slow) = needs.interest.slow {
@@ -331,6 +367,6 @@ impl Pipeline {
         for pid in assembler.servers().map(|server| server.pid).collect::<Vec<_>>() {
             traces.extend(assembler.remove_server(pid, reason, tick.now));
         }
-        traces
+        traces.into_iter().map(|trace| stacks.borrow_mut().describe(trace)).collect()
     }
 }

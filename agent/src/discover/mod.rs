@@ -7,6 +7,7 @@ mod placement;
 mod procfs;
 mod selectors;
 mod server;
+mod stacks;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -21,9 +22,10 @@ use placement::Placement;
 use procfs::{FileIdentity, Incarnation, Process};
 pub use selectors::{Selectors, cgroup_folder};
 pub use server::Server;
+pub use stacks::Stacks;
 
 use crate::{
-    binary::{BinaryError, GoProgram, Purpose, Sites, openssl},
+    binary::{BinaryError, GoProgram, Purpose, Sites, jvm_sites, openssl},
     capture::{event::Pid, host},
     profile,
     span::Attributes,
@@ -60,6 +62,8 @@ pub struct Found {
     pub executable: File,
     /// The file that has OpenSSL, and where to probe it.
     pub openssl: Option<(File, Arc<Sites>)>,
+    /// The same for a JVM's pauses.
+    jvm: Option<(File, Arc<Sites>)>,
     incarnation: Incarnation,
 }
 
@@ -68,7 +72,7 @@ impl Found {
     pub fn probes(&self) -> impl Iterator<Item = (&File, &Sites)> {
         let own = self.server.go().into_iter().flat_map(|go| &go.probes.sets);
         own.map(|set| (&self.executable, set))
-            .chain(self.openssl.iter().map(|(file, set)| (file, &**set)))
+            .chain(self.jvm.iter().chain(&self.openssl).map(|(file, set)| (file, &**set)))
     }
 
     /// The library through which its TLS is read, or why it cannot be.
@@ -218,11 +222,19 @@ impl Discovery {
     }
 
     fn openssl_in(&mut self, file: File) -> Option<(File, Arc<Sites>)> {
+        self.sites_in(file, openssl::sites)
+    }
+
+    fn sites_in(
+        &mut self,
+        file: File,
+        find: fn(&File) -> Option<Sites>,
+    ) -> Option<(File, Arc<Sites>)> {
         if self.libraries.len() >= MOST_CACHED_PROGRAMS {
             self.libraries.clear();
         }
         let known = self.libraries.entry(file.metadata().ok()?.into());
-        let sites = known.or_insert_with(|| openssl::sites(&file).map(Arc::new)).clone()?;
+        let sites = known.or_insert_with(|| find(&file).map(Arc::new)).clone()?;
         Some((file, sites))
     }
 
@@ -258,6 +270,7 @@ impl Discovery {
         resource.set_some("container.id", process.container_id());
         let files = go.is_none().then(|| [process.openssl_library(), executable.try_clone().ok()]);
         let openssl = files.into_iter().flatten().flatten().find_map(|file| self.openssl_in(file));
+        let jvm = is_jvm.then(|| self.sites_in(process.jvm_library()?, jvm_sites)).flatten();
         let own_domains =
             profile.and_then(|profile| process.variable(profile.domain_variable.as_ref()?));
         let domains = own_domains.iter().chain(&self.domains).flat_map(|list| text::items(list));
@@ -273,6 +286,6 @@ impl Discovery {
             program,
         };
         server.resource.set(resource);
-        Some(Found { server: Arc::new(server), executable, openssl, incarnation })
+        Some(Found { server: Arc::new(server), executable, openssl, jvm, incarnation })
     }
 }

@@ -13,8 +13,31 @@ const ESCAPES: [(&str, &str); 4] =
 
 pub struct Mount {
     pub point: String,
+    /// As `MAJOR:MINOR`.
+    pub device: String,
+    pub file_system: String,
     pub is_virtual: bool,
     is_part: bool,
+}
+
+/// In the order of mounting.
+pub fn all_mounts(pid: Pid) -> Vec<Mount> {
+    Process(pid).text("mountinfo").lines().filter_map(read).collect()
+}
+
+pub(super) fn read(line: &str) -> Option<Mount> {
+    let (fields, rest) = line.split_once(" - ")?;
+    let [_, _, device, root, point, ..] = fields.split(' ').collect::<Vec<_>>()[..] else {
+        return None;
+    };
+    let file_system = rest.split(' ').next()?;
+    Some(Mount {
+        point: ESCAPES.iter().fold(point.to_owned(), |it, (code, c)| it.replace(code, c)),
+        device: device.into(),
+        file_system: file_system.into(),
+        is_virtual: VIRTUAL.contains(&file_system),
+        is_part: root != "/",
+    })
 }
 
 /// By `MAJOR:MINOR`. The first process that has a file system names it.
@@ -25,21 +48,9 @@ pub fn mounts_of(pids: impl DoubleEndedIterator<Item = Pid>) -> HashMap<String, 
 /// Of several mounts, it takes one of the whole file system, and the one nearest the root: a
 /// container has single files, such as `/etc/hosts`, from the same drive as its data.
 fn parse(table: &str) -> HashMap<String, Mount> {
-    let read = |line: &str| {
-        let (fields, rest) = line.split_once(" - ")?;
-        let [_, _, device, root, point, ..] = fields.split(' ').collect::<Vec<_>>()[..] else {
-            return None;
-        };
-        let mount = Mount {
-            point: ESCAPES.iter().fold(point.to_owned(), |it, (code, c)| it.replace(code, c)),
-            is_virtual: VIRTUAL.contains(&rest.split(' ').next()?),
-            is_part: root != "/",
-        };
-        Some((device.to_owned(), mount))
-    };
     let mut all: Vec<_> = table.lines().filter_map(read).collect();
-    all.sort_by_key(|(_, it)| (it.is_part, it.point.matches('/').count(), it.point.len()));
-    all.into_iter().rev().collect()
+    all.sort_by_key(|it| (it.is_part, it.point.matches('/').count(), it.point.len()));
+    all.into_iter().rev().map(|mount| (mount.device.clone(), mount)).collect()
 }
 
 #[cfg(test)]

@@ -111,12 +111,23 @@ impl Process {
 
     /// The OpenSSL library that it has loaded, even if that has since been replaced on disk.
     pub fn openssl_library(self) -> Option<fs::File> {
+        self.library(|name| name.starts_with("libssl.so") || name.starts_with("libssl-"))
+    }
+
+    /// A JVM that has only just started will load the one beside its launcher.
+    pub fn jvm_library(self) -> Option<fs::File> {
+        self.library(|name| name.starts_with("libjvm.so")).or_else(|| {
+            let beside = self.executable()?.parent()?.parent()?.join("lib/server/libjvm.so");
+            let path = self.path(&format!("root{}", beside.display()));
+            // Opening anything else, such as a pipe, could wait for ever.
+            fs::symlink_metadata(&path).ok().filter(fs::Metadata::is_file)?;
+            fs::File::open(path).ok()
+        })
+    }
+
+    fn library(self, is_its_name: fn(&str) -> bool) -> Option<fs::File> {
         let maps = self.text("maps");
-        let line = maps.lines().find(|line| {
-            line.rsplit('/')
-                .next()
-                .is_some_and(|name| name.starts_with("libssl.so") || name.starts_with("libssl-"))
-        })?;
+        let line = maps.lines().find(|line| line.rsplit('/').next().is_some_and(is_its_name))?;
         let mut fields = line.split_whitespace();
         let (start, end) = fields.next()?.split_once('-')?;
         let range = [start, end].map(|address| address.trim_start_matches('0')).join("-");

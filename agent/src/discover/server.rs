@@ -63,9 +63,16 @@ impl Server {
         self.runtime().is_some() && self.go().is_some_and(|go| !go.code.is_empty())
     }
 
-    /// The marks of the call that will return to `address`.
+    /// The linked address of the call that will return to `address`.
+    fn call_before(&self, address: u64) -> u64 {
+        address.wrapping_sub(self.load_bias).wrapping_sub(1)
+    }
+
     pub fn marks_before(&self, address: u64) -> &[&'static Mark] {
-        let linked = address.wrapping_sub(self.load_bias).wrapping_sub(1);
-        self.go().map_or(&[], |go| go.code.marks_at(linked))
+        self.go().map_or(&[], |go| go.code.marks_at(self.call_before(address)))
+    }
+
+    pub fn function_before(&self, address: u64) -> Option<String> {
+        self.go()?.names.at(self.call_before(address))
     }
 }

@@ -3,6 +3,7 @@
 
 pub mod caller;
 mod clue;
+pub mod dns;
 mod forwarded;
 pub mod http;
 mod http2;

@@ -124,6 +124,10 @@ impl Redaction {
                 (key::KEY, if is_own { self.strictest() } else { self.key }),
                 // A host's name can start with a bucket's.
                 (key::SERVER_ADDRESS, self.bucket),
+                (key::QUESTION, self.bucket),
+                // Some servers name a thread after what it works on.
+                (key::THREAD, self.strictest().max(self.client)),
+                (key::WAKER, self.strictest().max(self.client)),
                 (key::PREFIX, self.key),
                 (key::USER, self.user),
                 (key::CLIENT_ADDRESS, self.client),

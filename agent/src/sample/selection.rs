@@ -10,7 +10,7 @@ use crate::{
     join::{Adoption, Ruling},
     loss::{Loss, Losses},
     protocol::caller::Caller,
-    span::{SUMMARY, Span, SpanKind, Trace, key},
+    span::{SUMMARY, Span, SpanKind, Trace, key, name},
     trace_type::{TraceType, TypeSet},
 };
 
@@ -87,8 +87,11 @@ impl Selection {
 
     fn stands_out(&self, trace: &Trace) -> bool {
         // Background work lasts as long as it likes; only a single call of it can be slow.
-        let is_timed =
-            |span: &&Span| span.kind != SpanKind::Internal || span.trace_type == TraceType::Os;
+        let is_timed = |span: &&Span| {
+            span.kind != SpanKind::Internal
+                || span.trace_type == TraceType::Os
+                || [name::PAUSE, name::DRIVE_LOAD].contains(&&*span.name)
+        };
         let took = |span: &Span| {
             span.attributes.number(key::SLOWEST).unwrap_or(span.end.saturating_sub(span.start))
         };

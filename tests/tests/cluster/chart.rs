@@ -158,6 +158,7 @@ fn the_chart_traces_pods_across_nodes_privileged_or_not_and_follows_its_config_m
     let site = Site::start()?;
     let values = format!(
         "--set image.repository=localhost/borehole,pods.labels[0]=app=minio,pods.namespaces[0]=storage \
+        --set extraArgs[0]=--drive-users=off \
         --set settings.target.endpoint={},settings.target.sample_rate=1",
         site.collector.url
     );

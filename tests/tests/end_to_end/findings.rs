@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     thread::{scope, sleep},
     time::Duration,
 };
@@ -14,6 +14,7 @@ use borehole_tests::{
     process::{output, wait_for},
     recording::Recording,
     slow_drive::SlowDrive,
+    spans::{Span, Spans, budget_share},
 };
 use serde_json::Value;
 
@@ -39,7 +40,7 @@ impl Rigged {
     }
 }
 
-fn with_healthy_drives(tls: bool) -> Result<Minio> {
+pub fn with_healthy_drives(tls: bool) -> Result<Minio> {
     Minio::start_with(&Options { in_memory: true, tls, ..Options::default() })
 }
 
@@ -51,8 +52,40 @@ pub fn everyday_traffic(minio: &Minio, rounds: usize) -> Result<()> {
     })
 }
 
+/// Runs `fault` while two other clients download, each up to 50 times a second.
+pub fn under_load(minio: &Minio, fault: impl FnOnce() -> Result<()>) -> Result<()> {
+    /// Also when an assertion fails.
+    struct Ending<'a>(&'a AtomicBool);
+    impl Drop for Ending<'_> {
+        fn drop(&mut self) {
+            self.0.store(true, Relaxed);
+        }
+    }
+    let is_over = AtomicBool::new(false);
+    let download = || {
+        let mut client = RawClient::connect(&minio.address)?;
+        while !is_over.load(Relaxed) {
+            anyhow::ensure!(client.ask("GET /photos/load", "")?.status == 200);
+            sleep(Duration::from_millis(20));
+        }
+        Ok(())
+    };
+    minio.put("load", 1000)?;
+    scope(|scope| {
+        let (clients, ending) = ([(); 2].map(|()| scope.spawn(download)), Ending(&is_over));
+        fault()?;
+        drop(ending);
+        clients.into_iter().try_for_each(|client| client.join().unwrap())
+    })
+}
+
+/// The S3 requests that took this many milliseconds.
+pub fn slow_requests(spans: &Spans, least: u64) -> impl Iterator<Item = &Span> {
+    spans.of_type("S3").filter(move |span| span.milliseconds() >= least)
+}
+
 /// Also checks that its example is a trace of the recording.
-fn first_finding(recording: &Recording, cause: &str) -> Result<Value> {
+pub fn first_finding(recording: &Recording, cause: &str) -> Result<Value> {
     let analysis = recording.analyze("")?;
     let first = analysis["findings"][0].clone();
     assert_eq!(first["cause"], cause, "{:#} {:#}", analysis["findings"], analysis["verdict"]);
@@ -69,6 +102,7 @@ fn a_healthy_run_gives_no_finding() -> Result<()> {
     let analysis = recording.analyze("")?;
     assert_eq!(analysis["findings"], serde_json::json!([]));
     assert!(analysis["requests"].as_u64() >= Some(600));
+    assert!(budget_share(recording.spans()?.of_type("S3"), &["cpu"]) > 0.0);
     Ok(())
 }
 
@@ -232,12 +266,13 @@ fn a_slow_webhook_is_named_and_explains_its_requests_time() -> Result<()> {
     let record = |delay| {
         DELAY.store(delay, Relaxed);
         Recording::of(minio.pid(), "", || {
-            everyday_traffic(&minio, 20)?;
-            minio.mc("cp file local/photos/signed").map(drop)
+            under_load(&minio, || minio.mc("cp file local/photos/signed").map(drop))
         })
     };
     assert_eq!(record(0)?.analyze("")?["findings"], serde_json::json!([]));
-    let finding = first_finding(&record(1000)?, "dependency")?;
+    let recording = record(1000)?;
+    assert!(budget_share(slow_requests(&recording.spans()?, 1000), &["service"]) > 0.9);
+    let finding = first_finding(&recording, "dependency")?;
     assert_eq!(finding["subject"], address);
     let places = finding["evidence"]["time_spent"].as_array().unwrap();
     let [waited, whole] =

@@ -14,9 +14,10 @@ use borehole_tests::{
     process::wait_for,
     recording::Recording,
     service::Service,
+    spans::budget_share,
 };
 
-use crate::findings::{Rigged, everyday_traffic};
+use crate::findings::{Rigged, everyday_traffic, under_load};
 
 fn files(service: &Service) -> Vec<PathBuf> {
     let entries =
@@ -33,7 +34,7 @@ fn dump(service: &Service) -> Result<Recording> {
 }
 
 #[test]
-fn one_stall_in_a_quiet_run_is_saved_and_its_drive_is_named() -> Result<()> {
+fn one_stall_under_load_is_saved_and_its_drive_is_named() -> Result<()> {
     let Rigged { minio, drive, .. } = &Rigged::start("d3")?;
     let mut service =
         Service::start(tempfile::tempdir()?, &format!("--pid {} --flight 2s", minio.pid()), &[])?;
@@ -42,12 +43,14 @@ fn one_stall_in_a_quiet_run_is_saved_and_its_drive_is_named() -> Result<()> {
     assert_eq!(dump(&service)?.analyze("")?["findings"], serde_json::json!([]));
     assert_eq!(files(&service).len(), 1, "only the dump");
 
-    drive.set_delay(60_000);
-    scope(|scope| {
-        let upload = scope.spawn(|| minio.put("stalled", 600_000));
-        sleep(Duration::from_secs(4));
-        drive.set_delay(0);
-        upload.join().unwrap()
+    under_load(minio, || {
+        drive.set_delay(60_000);
+        scope(|scope| {
+            let upload = scope.spawn(|| minio.put("stalled", 600_000));
+            sleep(Duration::from_secs(4));
+            drive.set_delay(0);
+            upload.join().unwrap()
+        })
     })?;
     everyday_traffic(minio, 10)?;
     let path = wait_for("the recording", || Ok(files(&service).get(1).cloned()))?;
@@ -55,6 +58,7 @@ fn one_stall_in_a_quiet_run_is_saved_and_its_drive_is_named() -> Result<()> {
     let (spans, first) = (recording.spans()?, &recording.analyze("")?["findings"][0]);
     assert!(spans.request("s3.PutObject", "stalled").unwrap().milliseconds() > 2000);
     assert!(spans.all.iter().any(|span| span.get("aws.s3.key").starts_with("everyday")));
+    assert!(budget_share(spans.request("s3.PutObject", "stalled"), &["disk"]) > 0.9);
     assert_eq!(first["cause"], "slow-drive", "{first:#}");
     assert!(first["subject"].as_str().unwrap().ends_with("/d3"), "{first:#}");
     Ok(())

@@ -1,6 +1,8 @@
 //! Borehole against real servers, clients and collectors. These tests need root, and trace only
 //! processes that they start. Run them with `cargo xtask test`.
 
+mod connections;
+mod dependencies;
 mod discovery;
 mod errors;
 mod export;
@@ -23,3 +25,4 @@ mod top;
 mod traces;
 mod types;
 mod unprofiled;
+mod waits;

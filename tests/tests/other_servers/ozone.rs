@@ -1,6 +1,12 @@
 //! A real Apache Ozone, with each role in a JVM of its own.
 
-use std::{collections::BTreeSet, process::Command};
+use std::{
+    collections::BTreeSet,
+    fs,
+    process::Command,
+    thread::{scope, sleep},
+    time::Duration,
+};
 
 use anyhow::Result;
 use borehole_tests::{
@@ -14,7 +20,7 @@ use borehole_tests::{
     process::{Running, output, wait_for},
     recording::Recording,
     slow_drive::SlowDrive,
-    spans::{Span, Spans},
+    spans::{Span, Spans, budget_share},
     tools,
 };
 
@@ -41,6 +47,7 @@ fn three_datanodes_are_traced_rightly_sampled_and_diagnosed() -> Result<()> {
     ozone.await_bucket()?;
     agrees_with_every_witness(&ozone)?;
     rules_and_redaction_apply(&ozone)?;
+    names_long_pauses(&ozone)?;
     names_a_slow_drive(&ozone, &drives[1])
 }
 
@@ -117,6 +124,54 @@ fn rules_and_redaction_apply(ozone: &Ozone) -> Result<()> {
             .iter()
             .any(|name| collector.has_seen(name))
     );
+    Ok(())
+}
+
+fn names_long_pauses(ozone: &Ozone) -> Result<()> {
+    let (recording, manager) = (Recording::reserve()?, ozone.pid(Role::Manager).to_string());
+    let [log, commands] =
+        ["safepoints.log", "commands"].map(|it| ozone.home(Role::Manager).join(it));
+    let collections = "GC.run\n".repeat(20);
+    fs::write(
+        &commands,
+        format!("VM.log output={} what=safepoint\n{collections}VM.log disable", log.display()),
+    )?;
+    trace(ozone, &format!("record -o {recording}"))?.stop_after(|| {
+        scope(|scope| {
+            let collector = scope.spawn(|| {
+                sleep(Duration::from_secs(2));
+                output(Command::new("jcmd").args([&manager, "-f"]).arg(&commands))
+            });
+            while !collector.is_finished() {
+                ozone.s3.boto3("marked_load.py", "run 16 4")?;
+            }
+            collector.join().unwrap().map(drop)
+        })
+    })?;
+    let (findings, spans) = (recording.analyze("")?["findings"].take(), recording.spans()?);
+    let subject = findings[0]["subject"].as_str().unwrap_or_default();
+    assert!(
+        findings[0]["cause"] == "runtime-pause" && subject.ends_with(&format!("[{manager}]")),
+        "{findings:#}"
+    );
+    let slow = spans.of_type("S3").filter(|it| it.milliseconds() >= 500);
+    assert!(budget_share(slow, &["service"]) > 0.8);
+
+    let total = |line: &str| line.split("Total: ").nth(1)?.split(' ').next()?.parse::<u64>().ok();
+    let logged: u64 = fs::read_to_string(log)?.lines().filter_map(total).sum();
+    let pauses = named(&spans, "wait.Pause")
+        .filter(|it| it.parent.is_empty() && it.get("process.pid") == manager);
+    let seen: u64 = pauses.map(|it| it.end - it.start).sum();
+    println!("paused for {seen} ns, and by the JVM's log for {logged}");
+    assert!(seen.abs_diff(logged) < logged / 10, "{seen} of {logged}");
+
+    // A handler waits for Ratis to commit, on a thread of its own.
+    let commits: Vec<_> = named(&spans, "om.CommitKey").filter(|it| it.served).collect();
+    assert!(budget_share(commits.iter().copied(), &["blocked"]) > 0.0);
+    assert!(commits.iter().any(|it| it.number("borehole.time.queue_ns") > 0));
+    let mut sleeps = named(&spans, "wait.Blocked").filter(|it| it.get("process.pid") == manager);
+    assert!(sleeps.any(|it| it.get("thread.name").starts_with("IPC Server")
+        && !it.get("borehole.waker").is_empty()));
     Ok(())
 }
 

@@ -35,8 +35,8 @@ const ENOUGH: (u64, f64) = (5, 250.0 * MILLISECOND);
 /// A mean that is slow for any drive, whatever its peers do.
 const SLOW_FOR_ANY: f64 = 100.0 * MILLISECOND;
 
-fn described(analysis: &Analysis, id: DriveId) -> String {
-    match analysis.drives[id].device.as_ref().filter(|device| **device != analysis.drives[id].path)
+pub fn described(analysis: &Analysis, id: DriveId) -> String {
+    match analysis.drives[id].devices.first().filter(|device| **device != analysis.drives[id].path)
     {
         Some(device) => format!("{} ({device})", analysis.drive_name(id)),
         None => analysis.drive_name(id),
@@ -113,7 +113,7 @@ fn lag<'a>(call: &'a str, own: &'a Latencies, peers: &[&Latencies]) -> Option<La
     }))
 }
 
-/// A drive that is slow only while background work competes for it is left to that finding.
+/// A drive that is slow only while background work or another process competes for it is left to that finding.
 pub fn slow<'a>(analysis: &'a Analysis, competing: &[Suspicion<'a>]) -> Vec<Suspicion<'a>> {
     let mut by_call = BTreeMap::<&str, Vec<(DriveId, &Latencies)>>::new();
     for (id, drive) in analysis.drives.iter() {

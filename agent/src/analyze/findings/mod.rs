@@ -1,11 +1,16 @@
 //! Names the causes that the data shows. docs/analysis.md gives each rule and its thresholds.
 
 mod background;
+mod contention;
+mod delays;
 mod drives;
 mod network;
+mod packet_loss;
 mod queueing;
 mod requests;
 mod services;
+
+use std::collections::BTreeMap;
 
 use serde::Serialize;
 
@@ -28,6 +33,11 @@ pub enum Cause {
     Lock,
     Network,
     Dependency,
+    DriveContention,
+    Cpu,
+    RuntimePause,
+    Queue,
+    Dns,
 }
 
 impl Cause {
@@ -42,6 +52,11 @@ impl Cause {
             "lock",
             "network",
             "dependency",
+            "drive-contention",
+            "cpu",
+            "runtime-pause",
+            "queue",
+            "dns",
         ];
         names[self as usize]
     }
@@ -70,6 +85,8 @@ pub struct Evidence {
     pub time_lost_ns: u64,
     pub example_trace_id: String,
     pub time_spent: Vec<Place>,
+    /// The mean of each part, over the requests that have a budget.
+    pub time_budget: BTreeMap<&'static str, u64>,
     /// The figures that the sentence gives, which differ by cause.
     #[serde(flatten)]
     pub figures: serde_json::Value,
@@ -103,11 +120,15 @@ fn grouped<K: Ord>(mut units: Vec<&Unit>, key: impl Fn(&Unit) -> K) -> Vec<Vec<&
 pub fn find(analysis: &Analysis) -> Vec<Finding> {
     let mut found = drives::errors(analysis);
     found.extend(requests::hangs(analysis));
-    found.extend(requests::slow_clients(analysis));
+    let lossy = packet_loss::on_links(analysis);
+    found.extend(requests::slow_clients(analysis, &lossy));
+    found.extend(lossy);
+    found.extend(delays::long(analysis));
     found.extend(requests::large_listings(analysis));
     found.extend(network::slow_links(analysis));
     found.extend(services::slow(analysis));
-    let competing = background::competing(analysis);
+    let mut competing = background::competing(analysis);
+    competing.extend(contention::on_drives(analysis));
     found.extend(drives::slow(analysis, &competing));
     found.extend(competing);
     let queues = queueing::on_keys(analysis, &mut found);
@@ -116,7 +137,7 @@ pub fn find(analysis: &Analysis) -> Vec<Finding> {
     let rank =
         |it: &Suspicion| (it.cause != Cause::DriveErrors, -it.time_lost as i64, it.subject.clone());
     found.sort_by_cached_key(rank);
-    let mut counts = std::collections::BTreeMap::<_, usize>::new();
+    let mut counts = BTreeMap::<_, usize>::new();
     found.retain(|it| {
         *counts.entry(it.cause).and_modify(|count| *count += 1).or_default() < MOST_FINDINGS
     });
@@ -132,6 +153,7 @@ impl Suspicion<'_> {
             time_lost_ns: self.time_lost as u64,
             example_trace_id: analysis.store.id(example.0).to_string(),
             time_spent: analysis.time_spent(&self.victims),
+            time_budget: analysis.time_budget(&self.victims),
             figures: self.figures,
         };
         Some(Finding {

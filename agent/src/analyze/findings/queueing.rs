@@ -1,5 +1,5 @@
-//! Requests that queue on one key. No lock is seen: the evidence is idle time while others on
-//! the key are at work, which requests on other keys do not have.
+//! Requests that queue on one key. Who holds its lock is not seen: the evidence is idle time while
+//! others on the key are at work, which requests on other keys do not have.
 
 use serde_json::json;
 
@@ -17,12 +17,13 @@ const IDLE: (f64, f64) = (50.0 * MILLISECOND, 0.5);
 const SLOWDOWN: f64 = 5.0;
 const ENOUGH_TIME: f64 = SECOND;
 
-fn idle(unit: &Unit) -> f32 {
-    unit.took as f32 - unit.io_time - unit.link_time - unit.service_time - unit.client_wait
-}
-
 /// Adds the time of a queue to the finding, among `others`, that explains the request at its head.
+/// A slow client's goes to the queue instead: but for the lock, it would harm only itself.
 pub fn on_keys<'a>(analysis: &'a Analysis, others: &mut [Suspicion<'a>]) -> Vec<Suspicion<'a>> {
+    let idle = |unit: &Unit| {
+        let in_calls = unit.io_time + unit.link_time + unit.service_time + unit.client_wait;
+        unit.took as f32 - in_calls - analysis.delays_of(unit).total()
+    };
     let is_held = |unit: &Unit| f64::from(idle(unit)) >= IDLE.0.max(IDLE.1 * unit.took as f64);
     let suspects = analysis.requests().filter(|unit| unit.object != 0 && is_held(unit));
     let objects: foldhash::HashSet<_> = suspects.map(|unit| unit.object).collect();
@@ -52,13 +53,20 @@ pub fn on_keys<'a>(analysis: &'a Analysis, others: &mut [Suspicion<'a>]) -> Vec<
     let of_queue = |victims: Vec<&'a Unit>| {
         let (first, waited) = (victims[0], total(&victims, idle));
         let longest = victims.iter().map(|unit| idle(unit)).fold(0.0, f32::max);
-        let explains_head = |other: &&mut Suspicion| {
-            let on_key = other.victims.iter().filter(|unit| unit.object == first.object);
-            total(on_key, |unit| unit.took as f32) >= f64::from(longest) / 2.0
+        let on_key = |other: &Suspicion<'a>| -> Vec<&'a Unit> {
+            other.victims.iter().copied().filter(|unit| unit.object == first.object).collect()
         };
-        let head = others.iter_mut().find(explains_head).map(|other| {
-            other.time_lost += waited;
-            format!(" Those ahead of them were held up by {}.", other.subject)
+        let time_on_key = |other: &Suspicion<'a>| total(&on_key(other), |unit| unit.took as f32);
+        let mut time_lost = waited;
+        let head = others.iter_mut().find(|it| time_on_key(it) >= f64::from(longest) / 2.0);
+        let head = head.map(|other| {
+            if other.cause != Cause::SlowClient {
+                other.time_lost += waited;
+                return format!(" Those ahead of them were held up by {}.", other.subject);
+            }
+            time_lost += time_on_key(other);
+            let holder = &analysis.labels[on_key(other)[0].name];
+            format!(" Ahead of them, {holder} waited for its client, {}.", other.subject)
         });
         let tree = reader.tree(first.trace);
         let key = tree[first.node as usize].text(key::KEY).unwrap_or_default();
@@ -75,15 +83,24 @@ pub fn on_keys<'a>(analysis: &'a Analysis, others: &mut [Suspicion<'a>]) -> Vec<
             subject,
             figures: json!({ "longest_wait_ns": longest as u64 }),
             victims,
-            time_lost: waited,
+            time_lost,
             example: None,
         }
     };
     queues.into_iter().map(of_queue).collect()
 }
 
-/// Those during which another request on the key ended, one of the two being a write.
+/// Those during which another request on the key ended, or went on from before, one of the two
+/// being a write. They come in order of their starts.
 fn behind_others<'a>(units: &[&'a Unit]) -> Vec<&'a Unit> {
+    let (mut any_end, mut write_end, mut outlasted) = (0, 0, foldhash::HashSet::default());
+    for unit in units {
+        if unit.end() <= if unit.writes { any_end } else { write_end } {
+            outlasted.insert((unit.trace, unit.node));
+        }
+        any_end = any_end.max(unit.end());
+        write_end = if unit.writes { write_end.max(unit.end()) } else { write_end };
+    }
     let mut by_end = units.to_vec();
     by_end.sort_by_key(|unit| unit.end());
     let (mut any_end, mut write_end) = (0, 0);
@@ -91,7 +108,7 @@ fn behind_others<'a>(units: &[&'a Unit]) -> Vec<&'a Unit> {
         let was_behind = unit.start < if unit.writes { any_end } else { write_end };
         any_end = unit.end();
         write_end = if unit.writes { any_end } else { write_end };
-        was_behind
+        was_behind || outlasted.contains(&(unit.trace, unit.node))
     });
     by_end
 }

@@ -34,10 +34,14 @@ fn is_large_listing(analysis: &Analysis, unit: &Unit) -> bool {
 }
 
 pub fn is_explained(analysis: &Analysis, unit: &Unit) -> bool {
-    has_slow_client(unit) || super::services::holds_up(unit) || is_large_listing(analysis, unit)
+    has_slow_client(unit)
+        || super::services::holds_up(unit)
+        || super::delays::holds_up(analysis, unit)
+        || is_large_listing(analysis, unit)
 }
 
-pub fn slow_clients<'a>(analysis: &'a Analysis) -> Vec<Suspicion<'a>> {
+/// The requests that a `lossy` link explains are left to that.
+pub fn slow_clients<'a>(analysis: &'a Analysis, lossy: &[Suspicion]) -> Vec<Suspicion<'a>> {
     let of_client = |victims: Vec<&'a Unit>| {
         let client = Some(&analysis.labels[victims[0].client]).filter(|name| !name.is_empty());
         let (waited, bytes) =
@@ -61,7 +65,10 @@ pub fn slow_clients<'a>(analysis: &'a Analysis) -> Vec<Suspicion<'a>> {
             example: None,
         }
     };
-    let victims = analysis.requests().filter(|unit| has_slow_client(unit)).collect();
+    let explained = lossy.iter().flat_map(|it| &it.victims).map(|unit| (unit.trace, unit.node));
+    let explained: foldhash::HashSet<_> = explained.collect();
+    let victims = analysis.requests().filter(|unit| has_slow_client(unit));
+    let victims = victims.filter(|unit| !explained.contains(&(unit.trace, unit.node))).collect();
     grouped(victims, |unit| unit.client).into_iter().map(of_client).collect()
 }
 
@@ -105,6 +112,7 @@ pub fn large_listings<'a>(analysis: &'a Analysis) -> Vec<Suspicion<'a>> {
 pub fn hangs<'a>(analysis: &'a Analysis) -> Vec<Suspicion<'a>> {
     let reports = analysis.units.iter().filter(|unit| unit.role == Role::Stuck);
     let (mut reader, mut by_place) = (analysis.store.reader(), BTreeMap::<_, Vec<_>>::new());
+    let mut file_systems = BTreeMap::new();
     for report in slowest(reports, MOST_READ) {
         let tree = reader.tree(report.trace);
         let is_answered = |node: &crate::analyze::tree::Node| {
@@ -115,13 +123,19 @@ pub fn hangs<'a>(analysis: &'a Analysis) -> Vec<Suspicion<'a>> {
             below().find(|span| span.is(Os)).or(below().next()).map(|call| call.name.to_owned());
         // One that got its answer later is explained by its whole trace.
         if !tree.0.iter().any(is_answered) {
+            let mount =
+                below().find_map(|it| it.text(key::MOUNT_POINT).zip(it.text(key::FILE_SYSTEM)));
             let drive = report.drive.map(|drive| analysis.drive_name(drive));
+            let drive = drive.or(mount.map(|(point, _)| point.into()));
+            file_systems.extend(drive.clone().zip(mount.map(|(_, kind)| kind.to_owned())));
             by_place.entry((drive, call)).or_default().push(report);
         }
     }
     let of_place = |((drive, call), victims): ((Option<String>, Option<String>), Vec<&'a Unit>)| {
+        let file_system = drive.as_ref().and_then(|drive| file_systems.get(drive));
+        let kind = file_system.map(|kind| format!(" ({kind})")).unwrap_or_default();
         let place = match (&call, &drive) {
-            (Some(call), Some(drive)) => format!("in {call} on {drive}"),
+            (Some(call), Some(drive)) => format!("in {call} on {drive}{kind}"),
             (Some(call), None) => format!("in {call}"),
             (None, _) => "in no file call, so on the client, a lock or another service".into(),
         };
@@ -132,7 +146,7 @@ pub fn hangs<'a>(analysis: &'a Analysis) -> Vec<Suspicion<'a>> {
                 counted(victims.len() as u64, "request"),
                 duration(victims[0].took)
             ),
-            figures: json!({ "call": call, "drive": drive }),
+            figures: json!({ "call": call, "drive": drive, "file_system": file_system }),
             subject: drive.or(call).unwrap_or_default(),
             time_lost: total(&victims, |unit| unit.took as f32),
             victims,

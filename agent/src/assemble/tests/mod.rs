@@ -78,6 +78,7 @@ impl Scene {
             profile: Some(&profile::all()[0]),
             runtime,
             code,
+            names: Default::default(),
             unmatched: vec![],
             probes,
             layout: Zeroable::zeroed(),
@@ -252,6 +253,7 @@ impl Scene {
         self.feed(Body::Block(BlockRequest {
             call,
             queued,
+            issued: None,
             span_name: "disk.write",
             bytes: 512,
             failed: false,

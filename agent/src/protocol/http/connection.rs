@@ -121,7 +121,9 @@ impl Connection {
             let missed = gap(&mut self.written_to, call.write_at);
             self.send(missed, false, self.last_event, out);
         }
-        self.note_wait(call, time);
+        out.extend(
+            self.note_wait(call, time).map(|since| Progress::WaitedForClient([since, time])),
+        );
         let mut bytes = Stretch::of(call);
         let mut advance = |to: &mut u32, at: u32| {
             let repeated = bytes.take(to.wrapping_sub(at).into());
@@ -155,7 +157,7 @@ impl Connection {
     }
 
     /// A server also reads while it works, to notice a client that leaves. That is no wait.
-    fn note_wait(&mut self, call: &SocketCall, time: KernelTime) -> Option<()> {
+    fn note_wait(&mut self, call: &SocketCall, time: KernelTime) -> Option<KernelTime> {
         let since = call.waiting_since?.max(self.last_event);
         let (reads, writes) = (matches!(self.input, Input::Body(_)), self.response_body.is_some());
         let exchange = match call.action {
@@ -165,7 +167,7 @@ impl Connection {
             _ => None,
         };
         exchange?.client_wait += time.0.saturating_sub(since.0);
-        Some(())
+        Some(since)
     }
 
     pub fn tick(&mut self, now: KernelTime, out: &mut Vec<Progress>) {

@@ -94,6 +94,7 @@ pub enum Progress {
     LostTrack(KernelTime),
     /// From this time the connection speaks another protocol.
     Upgraded(KernelTime),
+    WaitedForClient([KernelTime; 2]),
     /// A response to a request that was not seen.
     Unpaired,
     Encrypted,
