@@ -59,7 +59,12 @@ fn g_in(registers: u64) -> u64 {
 /// The goroutine that has switched to the system stack, whose `g` this is.
 #[inline(always)]
 fn behind_system_stack(process: &Process, g: u64) -> Task {
-    let m: u64 = user(g + u64::from(process.g_m));
+    running_on(process, user(g + u64::from(process.g_m)))
+}
+
+/// The goroutine of the current thread, which Go knows as `m`.
+#[inline(always)]
+pub fn running_on(process: &Process, m: u64) -> Task {
     let task = goroutine(process, user(m + u64::from(process.m_curg)));
     if task.goid == 0 { own_thread() } else { task }
 }

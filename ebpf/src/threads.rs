@@ -10,7 +10,7 @@ use aya_ebpf::{
 };
 use borehole_common::{
     events::{Context, ScheduleEvent, SleeperNames, Task, kind},
-    maps::{Call, KernelSleep, wants},
+    maps::{Call, KernelSleep, Process, wants},
     policy::DETAILED,
     settings::NO_ARGUMENT,
 };
@@ -18,6 +18,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::{
     calls::{self, argument},
+    go_values::field,
     memory::{as_number, copy_kernel_string, copy_user_string, entry, entry_or_new, kernel, now},
     processes::{Ids, current_task_struct, user_registers},
     ring, sampling,
@@ -46,6 +47,8 @@ struct Absence {
     ready_since: u64,
     task: Task,
     context: Context,
+    /// Go's own record of the thread, once it has been seen; or 0.
+    m: u64,
     waker: [u8; 16],
     pid: u32,
     /// Its process's id in the initial namespace.
@@ -119,9 +122,12 @@ fn leave(context: &BtfTracePointContext) -> Option<()> {
     let state: u32 = if context.arg::<u8>(0) != 0 { 0 } else { kernel(member!(own, task_state)) };
     absence.since = now();
     absence.ready_since = if state == 0 { absence.since } else { 0 };
-    (absence.pid, absence.process) = (pid, kernel(member!(own, task_process_id)));
+    if core::mem::replace(&mut absence.pid, pid) != pid {
+        absence.m = 0;
+    }
+    absence.process = kernel(member!(own, task_process_id));
     (absence.is_throttled, absence.waker[0]) = (is_throttled(own), 0);
-    (absence.task, absence.context) = tasks::current_with_context(pid, &process, user_registers());
+    note_task(absence, &process);
     let call = calls::in_flight().filter(|call| call.files != 0);
     // The agent finds out whose work an RPC server's thread does.
     let has_work = absence.context.connection != 0 || process.wants & wants::RPC != 0;
@@ -137,6 +143,19 @@ fn leave(context: &BtfTracePointContext) -> Option<()> {
         note_sleep(context, sleep, call.as_deref());
     }
     Some(())
+}
+
+/// A thread can be preempted in assembly, such as a checksum's, that has other uses for the register
+/// of the goroutine.
+#[inline(never)]
+fn note_task(absence: &mut Absence, process: &Process) {
+    absence.task = tasks::current(process, user_registers());
+    if absence.task.goid != 0 {
+        absence.m = field(absence.task.slot, process.g_m);
+    } else if absence.m != 0 {
+        absence.task = tasks::running_on(process, absence.m);
+    }
+    absence.context = tasks::context_of(absence.pid, &absence.task);
 }
 
 #[inline(always)]

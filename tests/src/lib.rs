@@ -40,6 +40,7 @@ pub mod tls;
 pub mod tools;
 pub mod vm;
 pub mod vm_minio;
+pub mod vm_stack;
 
 use std::path::Path;
 

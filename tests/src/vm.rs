@@ -63,13 +63,20 @@ impl Machine {
         {
             return Ok(path.into());
         }
-        let pattern = format!(
-            r"^linux-image-{}\..*-cloud-{architecture}-unsigned$",
-            linux.replace('.', r"\.")
-        );
-        self.unpacked(&format!("linux-{linux}"), &pattern, "boot/vmlinuz*").with_context(|| {
+        self.unpacked(&format!("linux-{linux}"), &self.kernel_package(), "boot/vmlinuz*").with_context(|| {
             format!("apt offers no Linux {linux} (Debian 12 does); for 6.1, set BOREHOLE_TEST_KERNEL to a vmlinuz")
         })
+    }
+
+    fn kernel_package(self) -> String {
+        let version = self.linux.replace('.', r"\.");
+        format!(r"^linux-image-{version}\..*-cloud-{}-unsigned$", self.architecture)
+    }
+
+    /// The folder of its kernel's modules for drivers.
+    pub fn drivers(self) -> Result<PathBuf> {
+        let name = format!("drivers-{}", self.linux);
+        self.unpacked(&name, &self.kernel_package(), "lib/modules/*/kernel/drivers")
     }
 
     pub fn busybox(self) -> Result<PathBuf> {

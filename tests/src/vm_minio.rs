@@ -64,6 +64,7 @@ pub fn check(
         }
     }
     line("lost: nothing")?;
+    ensure!(!console.contains("cannot be traced"), "{console}");
     line(&format!("Linux {}.", machine.linux))?;
     Ok(line("accepts the probes")?.into())
 }

@@ -35,6 +35,7 @@ fn contenders(workload: Workload) -> Vec<Contender> {
     [
         vec![(Tracer::None, None), (Tracer::Elsewhere, None)],
         own,
+        [0.01, 1.0].map(|rate| (Tracer::Borehole { types: "all", rate }, None)).into(),
         vec![(Tracer::BuiltIn, None), (Tracer::Bpftrace, None)],
     ]
     .concat()
@@ -131,7 +132,7 @@ fn measure(
         );
         added.push(cpu.mean - 1.0);
     }
-    if let [.., ours, built_in, _] = added[..]
+    if let [.., ours, _, _, built_in, _] = added[..]
         && workload.ends_with("-4k")
         && ours > built_in / 4.0
     {

@@ -8,13 +8,13 @@ use borehole_tests::{
     process::{output, run, wrapped},
     tools,
     vm::{self, Machine},
-    vm_minio,
+    vm_minio, vm_stack,
 };
 
 use crate::{dist, packages, root, test};
 
-pub const CASES: [&str; 6] =
-    ["amd64-6.1", "amd64-6.12", "arm64-6.1", "arm64-6.12", "packages", "image"];
+pub const CASES: [&str; 7] =
+    ["amd64-6.1", "amd64-6.12", "arm64-6.1", "arm64-6.12", "packages", "image", "stack"];
 
 const UNIT: &str =
     "[Service]\nExecStart=/bin/bash /root/check.sh\nStandardOutput=tty\nStandardError=tty\n";
@@ -32,6 +32,7 @@ pub fn run_cases(cases: &[String]) -> Result<()> {
         let said = match case.split_once('-') {
             Some((architecture, linux)) => trace(Machine { architecture, linux })?,
             None if case == "image" => run_image()?,
+            None if case == "stack" => trace_stack()?,
             None => install_packages()?,
         };
         println!("{case}: {said}");
@@ -57,6 +58,12 @@ fn trace(machine: Machine) -> Result<String> {
     let ([minio, mc], has_tls) = (minio_and_mc(machine.architecture)?, machine.linux != "6.1");
     let verdict = vm_minio::check(machine, [own, minio, mc], has_tls)?;
     Ok(format!("traced MinIO{}; {verdict}", if has_tls { " through TLS" } else { "" }))
+}
+
+fn trace_stack() -> Result<String> {
+    test::install_missing(&["mdadm", "dmsetup"].map(|name| (name, name)))?;
+    let given = env::var_os("BOREHOLE_BIN").map(|path| Ok(path.into()));
+    vm_stack::check(given.unwrap_or_else(|| made(dist::program(vm::OLDEST.architecture)?))?)
 }
 
 fn run_image() -> Result<String> {

@@ -178,6 +178,41 @@ fn a_queue_behind_a_slow_client_comes_before_that_client() {
 }
 
 #[test]
+fn requests_that_share_a_slow_lookup_blame_the_name_server_and_not_the_service() {
+    let with_lookup_of = |name: &'static str| {
+        let calls = (0..5).map(|index| {
+            let mut sketch = Sketch::new(index + 1, "s3.GetObject", S3, [index, 1010]);
+            sketch.add(Some(1), "http.POST", TraceType::Iam, [index, 1005]);
+            sketch.set(key::SERVER_ADDRESS, "auth").0.spans[1].kind = SpanKind::Client;
+            if index == 0 {
+                sketch.add(Some(1), "network.Lookup", TraceType::Network, [1, 1000]);
+                sketch.set(key::QUESTION, name).set(key::SERVER_ADDRESS, "10.0.0.53");
+            }
+            sketch.0
+        });
+        causes(calls.collect())
+    };
+    assert_eq!(with_lookup_of("auth.svc.test"), ["dns 10.0.0.53"]);
+    assert_eq!(with_lookup_of("author.test"), ["dependency auth"]);
+}
+
+#[test]
+fn a_busy_host_is_blamed_only_if_it_holds_up_much_and_a_limit_or_a_queue_at_once() {
+    let among = |others, part| {
+        let held = (0..10).map(|index| {
+            let mut sketch = Sketch::new(5000 + index, "s3.GetObject", S3, [0, 200]);
+            sketch.set(part, 150 * MS);
+            sketch.0
+        });
+        causes(held.chain(uploads(others, |_| [9; 4])).collect())
+    };
+    assert_eq!(among(10, key::CPU_WAIT), ["cpu unknown"]);
+    assert_eq!(among(1000, key::CPU_WAIT), [""; 0]);
+    assert_eq!(among(1000, key::THROTTLED), ["cpu unknown"]);
+    assert_eq!(among(1000, key::QUEUED), ["queue unknown"]);
+}
+
+#[test]
 fn the_files_of_several_nodes_merge_by_trace_id() {
     let on = |host: &'static str, keeps: fn(usize) -> bool| {
         let mut traces = uploads(30, |_| [1, 1, 1, 50]);
@@ -270,8 +305,17 @@ fn a_recording_of_format_1_opens_whole() {
 
 fn any_span() -> impl Strategy<Value = String> {
     let number = || prop_oneof![0..5u64, 0..5_000 * MS, Just(u64::MAX), Just(i64::MAX as u64)];
-    let names =
-        [key::COUNT, key::BUSY, key::SLOWEST, key::BYTES, key::CLIENT_WAIT, key::REQUEST_SIZE];
+    let names = [
+        key::COUNT,
+        key::BUSY,
+        key::SLOWEST,
+        key::BYTES,
+        key::CLIENT_WAIT,
+        key::REQUEST_SIZE,
+        key::THROTTLED,
+        key::UNEXPLAINED,
+        key::RETRANSMITS,
+    ];
     let texts = [
         key::DRIVE,
         key::KEY,

@@ -31,10 +31,12 @@ pub struct Stops(VecDeque<[KernelTime; 2]>);
 
 impl Stops {
     fn add(&mut self, [mut start, mut end]: [KernelTime; 2]) {
-        while let Some([from, to]) = self.0.pop_back_if(|[_, to]| *to >= start) {
+        let first = self.0.partition_point(|[_, to]| *to < start);
+        let after = self.0.partition_point(|[from, _]| *from <= end).max(first);
+        for [from, to] in self.0.drain(first..after) {
             (start, end) = (start.min(from), end.max(to));
         }
-        self.0.push_back([start, end]);
+        self.0.insert(first, [start, end]);
         self.0.drain(..self.0.len().saturating_sub(MOST_REMEMBERED.1));
     }
 

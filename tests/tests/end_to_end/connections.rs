@@ -1,6 +1,10 @@
 //! What a request says of its connection.
 
-use std::{fs, thread::sleep, time::Duration};
+use std::{
+    fs,
+    thread::{scope, sleep},
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
 use borehole_tests::{
@@ -35,29 +39,34 @@ fn packet_loss_in_either_direction_is_not_blamed_on_the_client() -> Result<()> {
         host: "10.9.0.1",
         ..Options::default()
     })?;
-    minio.put("large", 3 << 20)?;
+    // A server does not wait for what fits in its socket's buffer.
+    minio.put("large", 20 << 20)?;
     let download = || RawClient::connect(&minio.address)?.ask("GET /photos/large", "").map(drop);
     let upload = || minio.put("larger", 3 << 20);
-    let sides: [(&[String], &dyn Fn() -> Result<()>, _, _); 2] = [
-        (&[], &download, "retransmits", "RetransSegs"),
-        (&server, &upload, "out_of_order", "TCPOFOQueue"),
-    ];
     // Or each would drop up to 64 KiB at once.
     ip(&server, "link set eth0 gso_max_segs 1")?;
     ip(&[], "link set switch gso_max_segs 1")?;
-    for (receiver, transfer, sign, counter) in sides {
+    for (receiver, sign, counter) in
+        [(&[][..], "retransmits", "RetransSegs"), (&server, "out_of_order", "TCPOFOQueue")]
+    {
+        let transfer = || if receiver.is_empty() { download() } else { upload() };
         let nft = |rules: &str| output(wrapped(receiver, "nft").arg(rules));
         let (before, mut counted) = (tcp_counter(minio.pid(), counter)?, 0);
         let recording = Recording::of(minio.pid(), "", || {
             under_load(&minio, || {
                 nft(
-                    "add table ip loss { chain all { type filter hook input priority 0; meta length > 1400 numgen random mod 100 < 12 drop; }; }",
+                    "add table ip loss { chain some { type filter hook input priority 0; meta length > 1400 numgen random mod 100 < 10 drop; }; }",
                 )?;
-                let began = std::time::Instant::now();
-                while began.elapsed() < Duration::from_secs(4) {
-                    transfer()?;
-                }
-                nft("delete table ip loss").map(drop)
+                scope(|scope| {
+                    let repair = scope.spawn(|| {
+                        sleep(Duration::from_secs(4));
+                        nft("delete table ip loss")
+                    });
+                    while !repair.is_finished() {
+                        transfer()?;
+                    }
+                    repair.join().unwrap().map(drop)
+                })
             })?;
             tcp_counter(minio.pid(), counter).map(|after| counted = after - before)
         })?;

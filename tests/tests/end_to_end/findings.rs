@@ -81,7 +81,8 @@ pub fn under_load(minio: &Minio, fault: impl FnOnce() -> Result<()>) -> Result<(
 
 /// The S3 requests that took this many milliseconds.
 pub fn slow_requests(spans: &Spans, least: u64) -> impl Iterator<Item = &Span> {
-    spans.of_type("S3").filter(move |span| span.milliseconds() >= least)
+    let whole = spans.of_type("S3").filter(|span| span.get("borehole.incomplete") != "stuck");
+    whole.filter(move |span| span.milliseconds() >= least)
 }
 
 /// Also checks that its example is a trace of the recording.

@@ -105,7 +105,7 @@ fn a_size_limit_and_a_full_disk_each_leave_a_whole_file() -> Result<()> {
     // The small file system exists only in the recorder's mount namespace, so it is read there.
     let full = Recording::reserve()?;
     let script = format!(
-        "mount -t tmpfs -o size=200k none {} && {} record --pid {} -o {full}; echo exit $? >&2; gzip -dc {full}",
+        "mount -t tmpfs -o size=200k none {} && {} record --drive-users off --pid {} -o {full}; echo exit $? >&2; gzip -dc {full}",
         full.folder.path().display(),
         agent::binary()?.display(),
         minio.pid()

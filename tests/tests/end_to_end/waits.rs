@@ -127,7 +127,7 @@ fn another_process_that_fills_the_drive_is_named_and_the_drive_is_not_blamed() -
         sleep(Duration::from_secs(2));
         let (before, began) = (sectors()?, Instant::now());
         let mut dd = Command::new("dd");
-        dd.args("if=/dev/zero of=backup bs=32M count=40 oflag=direct".split(' '));
+        dd.args("if=/dev/zero of=backup bs=4M count=400 oflag=direct".split(' '));
         let dd = Running::start(dd.current_dir(minio.drives.join("d3")))?;
         under_load(minio, || {
             while began.elapsed() < Duration::from_secs(6) {
@@ -213,7 +213,6 @@ fn a_drive_on_a_fuse_mount_that_hangs_is_named_as_such() -> Result<()> {
         [mount.to_str().unwrap(), "fuse"]
     );
     let spans = whole.spans()?;
-    let upload = slow_requests(&spans, 1000).filter(|it| it.get("borehole.incomplete") != "stuck");
-    assert!(budget_share(upload.filter(|it| it.name == "s3.PutObject"), &["disk"]) > 0.9);
+    assert!(budget_share(slow_requests(&spans, 1000), &["disk"]) > 0.9);
     Ok(())
 }

@@ -2,6 +2,7 @@ mod calls;
 pub mod fuzz;
 mod grid;
 mod interest;
+mod waits;
 
 use borehole_common::policy::DETAILED;
 use bytemuck::Zeroable;
