@@ -46,10 +46,10 @@ pub fn check(borehole: PathBuf) -> Result<String> {
         stack == "os.fsync /mnt ext4 dm-0 (vg-data) on md0 (raid1) on [loop0, loop1]",
         "{sync:?}"
     );
-    for (device, has_queue) in [("dm-0", false), ("md0", false)] {
+    for device in ["dm-0", "md0"] {
+        // A stacked device has no queue.
         let mut requests = spans.below(sync).filter(|span| span.get("system.device") == device);
-        let is_right =
-            requests.any(|it| it.attributes.contains_key("borehole.queue_ns") == has_queue);
+        let is_right = requests.any(|it| !it.attributes.contains_key("borehole.queue_ns"));
         ensure!(is_right, "no request of {device} in:\n{console}");
     }
     let below: std::collections::BTreeSet<_> =
