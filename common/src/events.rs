@@ -29,6 +29,7 @@ pub mod step {
     /// The first value is 1 when the task that read the answer had also asked.
     pub const PEER_ANSWERED: u32 = 5;
     pub const ACCEPTED: u32 = 6;
+    /// The first value is how many packets.
     pub const RETRANSMITTED: u32 = 7;
     /// The values are packets out of order, and ticks for which the peer's window was full.
     pub const FLOW_DISTURBED: u32 = 8;

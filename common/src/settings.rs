@@ -69,6 +69,7 @@ pub struct Offsets {
     pub tcp_established: u32,
     pub tcp_out_of_order: u32,
     pub tcp_window_full: u32,
+    pub tcp_retransmitted: u32,
     pub tcp_copied_seq: u32,
     pub tcp_write_seq: u32,
     pub bio_next: u32,

@@ -27,6 +27,7 @@ struct Flow {
     pid: u32,
     /// The kernel's counts of packets out of order and of ticks with a full window, as last read.
     counts: [u32; 2],
+    retransmitted: u32,
 }
 
 /// By inode. An evicted connection is counted anew from its next call.
@@ -35,7 +36,7 @@ static FLOWS: LruHashMap<u32, Flow> = LruHashMap::with_max_entries(16_384, 0);
 
 #[inline(never)]
 pub fn accepted(call: &Returned) -> Option<()> {
-    let _ = FLOWS.insert(inode_of(call.socket), Flow { pid: call.pid, counts: [0; 2] }, 0);
+    let _ = FLOWS.insert(inode_of(call.socket), Flow { pid: call.pid, ..Flow::zeroed() }, 0);
     (setting!(offsets.tcp_established) != 0).then_some(())?;
     let established = kernel::<u64>(member!(call.socket, tcp_established)) * 1000;
     // SAFETY: the helper takes no arguments.
@@ -52,7 +53,8 @@ pub fn moved(call: &Returned) -> Option<()> {
         [read(setting!(offsets.tcp_out_of_order)), read(setting!(offsets.tcp_window_full))];
     let connection = inode_of(call.socket);
     let Some(flow) = entry(&FLOWS, &connection) else {
-        return FLOWS.insert(connection, Flow { pid: call.pid, counts }, 0).ok();
+        let retransmitted = kernel(member!(call.socket, tcp_retransmitted));
+        return FLOWS.insert(connection, Flow { pid: call.pid, counts, retransmitted }, 0).ok();
     };
     let side = usize::from(call.effect == effect::WRITE);
     let added = counts[side].wrapping_sub(core::mem::replace(&mut flow.counts[side], counts[side]));
@@ -63,10 +65,14 @@ pub fn moved(call: &Returned) -> Option<()> {
 // tcp_retransmit_skb(const struct sock *socket, const struct sk_buff *, ...)
 #[btf_tracepoint(function = "tcp_retransmit_skb")]
 fn tcp_retransmit_skb(context: BtfTracePointContext) -> i32 {
-    let connection = inode_of(as_number(context.arg(0)));
+    let socket = as_number(context.arg(0));
+    let connection = inode_of(socket);
     if let Some(flow) = entry(&FLOWS, &connection) {
+        // One call can send many packets, or fail to send any.
+        let all: u32 = kernel(member!(socket, tcp_retransmitted));
+        let values = [all.wrapping_sub(core::mem::replace(&mut flow.retransmitted, all)).into(), 0];
         let (header, step) = (ring::header(kind::NETWORK, flow.pid, now()), step::RETRANSMITTED);
-        let event = NetworkEvent { header, connection, step, ..Zeroable::zeroed() };
+        let event = NetworkEvent { header, connection, step, values, ..Zeroable::zeroed() };
         ring::send(bytemuck::bytes_of(&event));
     }
     0

@@ -77,7 +77,9 @@ impl Process {
                 self.finish(wait, time, budget)?
             }
             Step::Accepted => self.accepted(event.connection, time.since(event.start)),
-            Step::Retransmitted => self.facts_of(event.connection)?.add(key::RETRANSMITS, 1),
+            Step::Retransmitted(count) => {
+                self.facts_of(event.connection)?.add(key::RETRANSMITS, count)
+            }
             Step::FlowDisturbed { out_of_order, window_full_ns } => {
                 let facts = self.facts_of(event.connection)?;
                 facts.add(key::OUT_OF_ORDER, out_of_order);

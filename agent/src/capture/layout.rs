@@ -75,6 +75,7 @@ pub fn settings(types: &KernelTypes, pid_namespace: u32) -> Result<Settings, Cap
         tcp_established: at("tcp_sock.rcvq_space.time").unwrap_or(0),
         tcp_out_of_order: at("tcp_sock.rcv_ooopack").unwrap_or(0),
         tcp_window_full: at("tcp_sock.chrono_stat").map_or(0, |times| times + WINDOW_FULL_TIME),
+        tcp_retransmitted: at("tcp_sock.total_retrans")?,
         tcp_copied_seq: at("tcp_sock.copied_seq")?,
         tcp_write_seq: at("tcp_sock.write_seq")?,
         bio_next: at("bio.bi_next")?,

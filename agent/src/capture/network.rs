@@ -36,7 +36,7 @@ pub enum Step<'a> {
         is_read_by_asker: bool,
     },
     Accepted,
-    Retransmitted,
+    Retransmitted(u64),
     FlowDisturbed {
         out_of_order: u64,
         window_full_ns: u64,
@@ -60,7 +60,7 @@ pub(super) fn decode(record: &[u8]) -> Option<NetworkStep<'_>> {
             step::CONNECT_ENDED => Step::ConnectEnded(first.try_into().ok()?),
             step::PEER_ANSWERED => Step::PeerAnswered { is_read_by_asker: first != 0 },
             step::ACCEPTED => Step::Accepted,
-            step::RETRANSMITTED => Step::Retransmitted,
+            step::RETRANSMITTED => Step::Retransmitted(first),
             step::FLOW_DISTURBED => Step::FlowDisturbed {
                 out_of_order: first,
                 window_full_ns: second.saturating_mul(*TICK),
