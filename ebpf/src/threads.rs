@@ -19,7 +19,9 @@ use bytemuck::{Pod, Zeroable};
 use crate::{
     calls::{self, argument},
     go_values::field,
-    memory::{as_number, copy_kernel_string, copy_user_string, entry, entry_or_new, kernel, now},
+    memory::{
+        as_number, copy_kernel_string, copy_user_string, entry, entry_or_new, fresh, kernel, now,
+    },
     processes::{Ids, current_task_struct, user_registers},
     ring, sampling,
     settings::{member, setting, shape_of},
@@ -131,13 +133,15 @@ fn leave(context: &BtfTracePointContext) -> Option<()> {
     let call = calls::in_flight().filter(|call| call.files != 0);
     // The agent finds out whose work an RPC server's thread does.
     let has_work = absence.context.connection != 0 || process.wants & wants::RPC != 0;
-    absence.is_wanted = (has_work || call.is_some()).into();
+    // Read anew, or the compiler would OR the call's pointer into a number, which Linux 6.1 refuses.
+    let is_in_call = fresh(&call.is_some());
+    absence.is_wanted = (has_work || is_in_call).into();
     if process.wants & wants::RPC != 0 {
         absence.context.draw |= DETAILED;
     } else if let Some(call) = &call {
         absence.context.draw = call.context.draw;
     }
-    if state != 0 && (call.is_some() || has_work && state & UNINTERRUPTIBLE != 0) {
+    if state != 0 && (is_in_call || has_work && state & UNINTERRUPTIBLE != 0) {
         let sleep = entry_or_new(&KERNEL_SLEEPS, &ids.thread())?;
         sleep.since = absence.since;
         note_sleep(context, sleep, call.as_deref());
