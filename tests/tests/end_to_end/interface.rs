@@ -55,12 +55,15 @@ fn the_interface_works_in_a_terminal_without_root() -> Result<()> {
         screen.contains(">* s3.PutObject") && screen.contains("span: s3.PutObject"),
         "{screen}"
     );
+    terminal.press("c", "c all")?;
+    // The calls that come before the sync can fill a small window.
+    terminal.tmux(&["resize-window", "-x", "81", "-y", "100"])?;
+    let screen = terminal.shows(&"─".repeat(81))?;
     assert!(
-        terminal
-            .press("c", "c all")?
-            .lines()
-            .any(|line| line.starts_with(" *") && line.contains("os.fdatasync"))
+        screen.lines().any(|line| line.starts_with(" *") && line.contains("os.fdatasync")),
+        "{screen}"
     );
+    terminal.tmux(&["resize-window", "-x", "80", "-y", "24"])?;
     terminal.press("Enter End", "process.pid: ")?;
     let screen = terminal.press("2", "[2 Operations]")?;
     assert!(
