@@ -65,3 +65,9 @@ pub fn spans_in(lines: &str) -> Result<Spans> {
     let requests = requests.collect::<Result<Vec<_>, _>>()?;
     Ok(Spans::new(requests.into_iter().flat_map(collector::spans_of).collect()))
 }
+
+/// Of a recording that was printed among other text.
+pub fn spans_on_console(console: &str) -> Result<Spans> {
+    let lines: Vec<_> = console.lines().filter(|line| line.starts_with('{')).collect();
+    spans_in(&lines.join("\n"))
+}

@@ -73,10 +73,10 @@ impl Machine {
         format!(r"^linux-image-{version}\..*-cloud-{}-unsigned$", self.architecture)
     }
 
-    /// The folder of its kernel's modules for drivers.
-    pub fn drivers(self) -> Result<PathBuf> {
-        let name = format!("drivers-{}", self.linux);
-        self.unpacked(&name, &self.kernel_package(), "lib/modules/*/kernel/drivers")
+    /// The folder of its kernel's modules.
+    pub fn modules(self) -> Result<PathBuf> {
+        let name = format!("modules-{}", self.linux);
+        self.unpacked(&name, &self.kernel_package(), "lib/modules/*/kernel")
     }
 
     pub fn busybox(self) -> Result<PathBuf> {

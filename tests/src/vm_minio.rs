@@ -1,10 +1,10 @@
-//! Traces two uploads to a MinIO in a virtual machine, where the clock can be stepped between them.
+//! Traces uploads to a MinIO in a virtual machine, where the clock can be stepped between them.
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::{tls, vm::Machine};
+use crate::{recording::spans_on_console, spans::budget_share, tls, vm::Machine};
 
 const SCRIPT: &str = r#"
 export MINIO_CI_CD=1 MINIO_UPDATE=off MINIO_BROWSER=off MINIO_ROOT_USER=someone MINIO_ROOT_PASSWORD=password
@@ -27,7 +27,13 @@ put before
 date -s "2030-01-01 17:00:00" >/dev/null
 put after
 kill $agent; wait $agent
+borehole record --pid $server -o /tmp/recording 2>/tmp/later &
+agent=$!
+for try in $(seq 120); do grep -q borehole: /tmp/later && break; sleep 1; done
+mc cp /tmp/file local/photos/recorded >/dev/null
+sleep 2; kill $agent; wait $agent
 cat /tmp/log /tmp/trees
+zcat /tmp/recording
 "#;
 
 /// Takes `borehole`, `minio` and `mc`, built for the machine. Returns what `doctor` says of the kernel.
@@ -63,6 +69,9 @@ pub fn check(
             ensure!(tree.matches(words).count() == count, "not {count} of {words:?} in:\n{tree}");
         }
     }
+    let spans = spans_on_console(&console)?;
+    let upload = spans.request("s3.PutObject", "recorded").context(console.clone())?;
+    ensure!(["cpu", "disk"].iter().all(|part| budget_share([upload], &[part]) > 0.0), "{upload:?}");
     line("lost: nothing")?;
     ensure!(!console.contains("cannot be traced"), "{console}");
     line(&format!("Linux {}.", machine.linux))?;

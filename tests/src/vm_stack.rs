@@ -1,58 +1,66 @@
-//! Traces a write through device-mapper and RAID, in a virtual machine whose kernel has them.
+//! Traces writes to device-mapper on RAID and to NFS, in a virtual machine whose kernel has them.
 
-use std::{fs, path::PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::{recording::spans_in, tools, vm::OLDEST};
+use crate::{recording::spans_on_console, tools, vm::OLDEST};
 
-const MODULES: [&str; 4] = ["block/loop.ko", "md/md-mod.ko", "md/raid1.ko", "md/dm-mod.ko"];
+/// It answers what the kernel's NFS server would ask `rpc.mountd`: /mnt is the root, for loopback.
 const SCRIPT: &str = r#"
-for module in loop md-mod raid1 dm-mod; do insmod /data/$module.ko; done
-mkdir -p /run /mnt
+for module in loop md-mod raid1 dm-mod sunrpc grace lockd nfs_acl auth_rpcgss nfsd netfs fscache nfs dns_resolver nfsv4
+do insmod $(find /data -name $module.ko); done
+mkdir -p /run /mnt /remote
 for n in 0 1; do truncate -s 100M /data/$n; losetup /dev/loop$n /data/$n; done
 mdadm --create /dev/md0 --run --assume-clean --level 1 --raid-devices 2 /dev/loop0 /dev/loop1
 dmsetup create vg-data --noudevsync --table '0 131072 linear /dev/md0 0'
 mke2fs /dev/dm-0 >/dev/null && mount -t ext4 /dev/dm-0 /mnt
-mkfifo /tmp/pipe
-dd if=/tmp/pipe of=/mnt/object bs=4M count=1 iflag=fullblock conv=fsync &
-writer=$!
-borehole record --pid $writer -o /tmp/recording 2>/tmp/log &
-for try in $(seq 120); do grep -q tracing /tmp/log && break; sleep 1; done
-head -c 4194304 /dev/zero >/tmp/pipe
-wait
-cat /tmp/log
-zcat /tmp/recording
-"#;
 
-/// Returns the stack that the sync's span gives.
+mount -t nfsd nfsd /proc/fs/nfsd
+cd /proc/fs/nfsd
+echo '-3 +4' >versions; echo 'tcp 2049' >portlist; echo 2 >threads
+cd /proc/net/rpc
+echo 'nfsd 127.0.0.1 2147483647 local' >auth.unix.ip/channel
+echo '0 2147483647 0' >auth.unix.gid/channel
+echo 'local /mnt 2147483647 9216 65534 65534 0' >nfsd.export/channel
+echo 'local 1 \x00000000 2147483647 /mnt' >nfsd.fh/channel
+cd /tmp
+timeout 60 mount -t nfs4 -o vers=4.2,addr=127.0.0.1,clientaddr=127.0.0.1 127.0.0.1:/ /remote
+
+for folder in mnt remote; do
+    mkfifo $folder
+    dd if=$folder of=/$folder/from-$folder bs=4M count=1 iflag=fullblock conv=fsync &
+    writers="$writers --pid $!"
+done
+borehole record $writers -o recording 2>log &
+for try in $(seq 120); do grep -q tracing log && break; sleep 1; done
+for folder in mnt remote; do head -c 4194304 /dev/zero >$folder; done
+wait
+cat log
+zcat recording
+"#;
+const STACKS: [&str; 2] =
+    ["os.fsync /mnt ext4 dm-0 (vg-data) on md0 (raid1) on [loop0, loop1]", "os.fsync /remote nfs4"];
+
+/// Returns the stacks that the syncs' spans give.
 pub fn check(borehole: PathBuf) -> Result<String> {
-    let (data, drivers) = (tempfile::tempdir()?, OLDEST.drivers()?);
-    for module in MODULES.map(|module| drivers.join(module)) {
-        fs::copy(&module, data.path().join(module.file_name().context("no name")?))?;
-    }
     let tool = |name| tools::on_path(name).map(|path| (name, path)).context(name);
     let programs = [("borehole", borehole), tool("mdadm")?, tool("dmsetup")?];
-    let console = OLDEST.run(&programs, data.path(), SCRIPT)?;
-    let lines: Vec<_> = console.lines().filter(|line| line.starts_with('{')).collect();
-    let spans = spans_in(&lines.join("\n"))?;
-    let sync = spans.all.iter().find(|span| span.name == "os.fsync").context(console.clone())?;
-    let stack = sync.line(&[
-        "system.filesystem.mountpoint",
-        "system.filesystem.type",
-        "borehole.device_stack",
-    ]);
-    ensure!(
-        stack == "os.fsync /mnt ext4 dm-0 (vg-data) on md0 (raid1) on [loop0, loop1]",
-        "{sync:?}"
-    );
-    for device in ["dm-0", "md0"] {
-        // A stacked device has no queue.
-        let mut requests = spans.below(sync).filter(|span| span.get("system.device") == device);
-        let is_right = requests.any(|it| !it.attributes.contains_key("borehole.queue_ns"));
-        ensure!(is_right, "no request of {device} in:\n{console}");
+    let console = OLDEST.run(&programs, &OLDEST.modules()?, SCRIPT)?;
+    let spans = spans_on_console(&console)?;
+    let shown = ["system.filesystem.mountpoint", "system.filesystem.type", "borehole.device_stack"];
+    let [local, remote] = STACKS.map(|stack| {
+        let sync = spans.all.iter().find(|span| span.line(&shown) == stack);
+        sync.with_context(|| format!("no {stack} in:\n{console}"))
+    });
+    let (local, _) = (local?, remote?);
+    // A stacked device has no queue.
+    for (device, has_queue) in [("dm-0", false), ("md0", false), ("loop0", true), ("loop1", true)] {
+        let requests = spans.below(local).filter(|span| span.get("system.device") == device);
+        let writes: Vec<_> = requests.filter(|span| span.name == "disk.write").collect();
+        let bytes: u64 = writes.iter().map(|span| span.number("borehole.bytes")).sum();
+        ensure!((4 << 20..5 << 20).contains(&bytes), "{bytes} bytes on {device} in:\n{console}");
+        ensure!(writes.iter().all(|it| it.get("borehole.queue_ns").is_empty() != has_queue));
     }
-    let below: std::collections::BTreeSet<_> =
-        spans.below(sync).map(|it| it.line(&["system.device", "code.function.name"])).collect();
-    Ok(format!("{stack}, above {below:?}"))
+    Ok(STACKS.join("; "))
 }

@@ -108,7 +108,7 @@ pub struct Object {
     pub key: Option<String>,
 }
 
-/// A parent, a name, and a drive or a peer.
+/// A parent, a name, and a drive, a peer or a device.
 type RunKey = (NodeId, &'static str, Option<Rc<str>>);
 
 #[derive(Default)]
@@ -333,7 +333,9 @@ impl Node {
     fn run(&self) -> RunKey {
         let is_to_peer = |sent: &&Sent| sent.method.is_none() && sent.system.is_none();
         let peer = || Some(self.call.sent.as_deref().filter(is_to_peer)?.host.as_str().into());
-        (self.parent, self.call.name, self.drive.clone().or_else(peer))
+        let is_block = self.call.trace_type == TraceType::Disk;
+        let device = || self.call.subject.as_deref().filter(|_| is_block).map(Rc::from);
+        (self.parent, self.call.name, self.drive.clone().or_else(peer).or_else(device))
     }
 
     fn absorb(&mut self, other: Node) {

@@ -206,6 +206,7 @@ impl Pipeline {
             log::warn!("traces may not be joined across processes: {error}");
         }
         if self.attach(found) {
+            self.stacks.borrow_mut().add(server.pid, |pid| self.traces(pid));
             log::info!("tracing {} (pid {})", server.name, server.pid);
             return true;
         }

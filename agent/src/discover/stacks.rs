@@ -20,15 +20,36 @@ const LIFE: Duration = Duration::from_secs(10);
 const DEEPEST_STACK: usize = 8;
 const MOST_MEMBERS: usize = 32;
 
-/// What has been read lately.
-#[derive(Default)]
-pub struct Stacks {
-    since: Option<Instant>,
-    mounts: HashMap<Pid, Vec<Mount>>,
+/// A process's storage, as last read.
+struct Storage {
+    read: Instant,
+    mounts: Vec<Mount>,
     by_device: HashMap<String, Option<String>>,
 }
 
+impl Storage {
+    fn of(pid: Pid) -> Self {
+        Self { read: Instant::now(), mounts: all_mounts(pid), by_device: HashMap::new() }
+    }
+
+    fn refresh(&mut self, pid: Pid) {
+        let before = std::mem::replace(self, Self::of(pid));
+        if self.mounts.is_empty() {
+            self.mounts = before.mounts;
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Stacks(HashMap<Pid, Storage>);
+
 impl Stacks {
+    /// Reads a process's mounts now, since it may be gone by the time that a trace needs them.
+    pub fn add(&mut self, pid: Pid, is_traced: impl Fn(Pid) -> bool) {
+        self.0.retain(|pid, _| is_traced(*pid));
+        self.0.insert(pid, Storage::of(pid));
+    }
+
     pub fn describe(&mut self, mut trace: Trace) -> Trace {
         let is_slow = |span: &&mut Span| {
             let took = span.end.saturating_sub(span.start);
@@ -46,12 +67,12 @@ impl Stacks {
     }
 
     fn describe_call(&mut self, pid: Pid, span: &mut Span) -> Option<()> {
-        if self.since.is_none_or(|since| since.elapsed() > LIFE) {
-            *self = Self { since: Some(Instant::now()), ..Self::default() };
+        let storage = self.0.get_mut(&pid)?;
+        if storage.read.elapsed() > LIFE {
+            storage.refresh(pid);
         }
-        let mounts = self.mounts.entry(pid).or_insert_with(|| all_mounts(pid));
-        let mount = mount_of(mounts, span.attributes.text(key::FILE_PATH)?)?;
-        let devices = self.by_device.entry(mount.device.clone()).or_insert_with(|| {
+        let mount = mount_of(&storage.mounts, span.attributes.text(key::FILE_PATH)?)?;
+        let devices = storage.by_device.entry(mount.device.clone()).or_insert_with(|| {
             stack(Path::new("/sys/dev/block").join(&mount.device), DEEPEST_STACK)
         });
         span.attributes.set(key::MOUNT_POINT, mount.point.clone());

@@ -249,8 +249,8 @@ impl Scene {
         self.pass(actor, &[], Passage::Returned { set: index_of(function) as u32 });
     }
 
-    fn block(&mut self, call: CallId) {
-        let (queued, device) = (KernelTime(self.now), "sda".into());
+    fn block(&mut self, call: CallId, device: &str) {
+        let (queued, device) = (KernelTime(self.now), device.into());
         self.feed(Body::Block(BlockRequest {
             call,
             queued,
@@ -298,7 +298,7 @@ fn work_three_goroutines_down_hangs_from_its_layers() {
         let fan_out = scene.spawn(handler, &["PutObject"]);
         let worker = scene.spawn(fan_out, &[]);
         let id = CallId { thread: 7, start: KernelTime(scene.now) };
-        scene.block(id);
+        scene.block(id, "sda");
         scene.call_with(
             worker,
             &["CreateFile", "WriteAll"],
@@ -307,7 +307,7 @@ fn work_three_goroutines_down_hangs_from_its_layers() {
             id,
             2,
         );
-        scene.block(id);
+        scene.block(id, "sda");
     }
     scene.answer(handler);
     insta::assert_snapshot!(scene.trees(), @r"
@@ -431,6 +431,24 @@ fn a_long_run_folds_and_keeps_its_count_bytes_and_slowest_call() {
         (figures, fold.text(key::FILE_PATH)),
         ([99_984, 999_840, 50 * MILLISECOND], Some("/777"))
     );
+}
+
+#[test]
+fn block_requests_fold_apart_for_each_device_of_a_stack() {
+    let mut scene = Scene::new();
+    let handler = scene.request(1, "/b/k");
+    let id = CallId { thread: 1, start: KernelTime(scene.now) };
+    for device in ["dm-0", "sda"].repeat(100) {
+        scene.block(id, device);
+    }
+    scene.call_with(handler, &[], libc::SYS_write, "/file", id, 0);
+    scene.answer(handler);
+    let spans = scene.after(1000, &[]).remove(0).spans;
+    let bytes = |device| -> u64 {
+        let own = spans.iter().filter(|it| it.attributes.text(key::DEVICE) == Some(device));
+        own.filter_map(|it| it.attributes.number(key::BYTES)).sum()
+    };
+    assert_eq!(["dm-0", "sda"].map(bytes), [51_200; 2]);
 }
 
 #[test]
