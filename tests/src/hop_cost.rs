@@ -94,7 +94,7 @@ pub fn of_load(cluster: &MinioCluster, objects: usize, rate: f64, as_peers: bool
     fleet.stop()?;
     let spans = collector.spans().all;
     (cost.spans, cost.calls) =
-        (spans.len() as u64, spans.iter().filter(|it| it.outgoing).count() as u64);
+        (spans.len() as u64, spans.iter().filter(|it| it.is_call()).count() as u64);
     cost.otlp_bytes = collector.log().posts.iter().map(|post| post.sent_bytes as u64).sum();
     cost.collector = of_collector(&collector.log().posts)?;
     Ok(cost)

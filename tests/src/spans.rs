@@ -33,6 +33,11 @@ impl Span {
         self.get("borehole.type") == trace_type
     }
 
+    /// A request to another server. A lookup or a connect goes out too, and has no callee's span.
+    pub fn is_call(&self) -> bool {
+        self.outgoing && !self.is("Network")
+    }
+
     /// How many calls it stands for.
     pub fn count(&self) -> u64 {
         self.get("borehole.count").parse().unwrap_or(1)

@@ -75,7 +75,7 @@ fn calls(spans: &Spans, least: f64) -> Tally {
     // A call that was given up on may never have arrived.
     let was_answered =
         |it: &&Span| !["context_canceled", "no_response"].contains(&it.get("error.type"));
-    for call in spans.all.iter().filter(|it| it.outgoing).filter(was_answered) {
+    for call in spans.all.iter().filter(|it| it.is_call()).filter(was_answered) {
         let is_its_own = |callee: &Span| {
             let is_alike = callee.name == call.name
                 || call.name == "ratis.AppendEntries"
