@@ -20,7 +20,7 @@ const PYTHON_PACKAGES: &[&str] = &[
 ];
 const NEWEST_MINIO: &str = "github.com/minio/minio@v0.0.0-20260212201848-7aac2a2c5b7c";
 const MC: &str = "github.com/minio/mc@latest";
-const JAEGER: &str = "github.com/jaegertracing/jaeger/cmd/jaeger";
+const JAEGER: &str = "github.com/jaegertracing/jaeger";
 const JAEGER_VERSION: &str = "v1.75.0";
 const COLLECTOR_VERSION: &str = "v0.165.0";
 
@@ -184,6 +184,7 @@ pub fn python() -> Result<PathBuf> {
     Ok(folder.join("bin/python"))
 }
 
+/// Jaeger, built with the few parts that the tests use.
 pub fn jaeger() -> Result<PathBuf> {
     if let Some(path) = on_path("jaeger") {
         return Ok(path);
@@ -194,9 +195,11 @@ pub fn jaeger() -> Result<PathBuf> {
         eprintln!("Jaeger is built from source, once. That takes several minutes.");
         fs::create_dir_all(folder)?;
         let go = |arguments: &[&str]| run(Command::new(&go).args(arguments).current_dir(folder));
-        go(&["mod", "init", "jaeger"])?;
-        go(&["get", "-tool", &format!("{JAEGER}@{JAEGER_VERSION}")])?;
-        go(&["build", "-v", "-o", "jaeger", JAEGER])
+        fs::write(folder.join("main.go"), include_str!("jaeger.go"))?;
+        // Only a package below Jaeger's own command may import its parts.
+        go(&["mod", "init", &format!("{JAEGER}/cmd/jaeger/tests")])?;
+        go(&["mod", "edit", "-require", &format!("{JAEGER}@{JAEGER_VERSION}")])?;
+        go(&["build", "-mod=mod", "-ldflags=-s -w", "-o", "jaeger"])
     })?;
     Ok(folder.join("jaeger"))
 }
