@@ -14,7 +14,7 @@ use super::Outlet;
 use crate::{
     figures::{duration, time_of_day},
     loss::{Loss, Losses},
-    span::{Span, Trace, TraceId},
+    span::{Span, Trace, TraceId, key},
     span_label,
 };
 
@@ -74,7 +74,8 @@ impl Growing {
 
 fn render(trace: &Trace) -> String {
     let mut text = String::new();
-    for (label, span) in outline(trace) {
+    let lines = outline(trace);
+    for (label, span) in &lines {
         let _ = write!(
             text,
             "{label:LABEL_WIDTH$} {:>9}",
@@ -85,7 +86,23 @@ fn render(trace: &Trace) -> String {
         }
         text.push('\n');
     }
+    text.extend(lines.first().and_then(|(_, root)| time_budget(root)));
     text + "\n"
+}
+
+/// The parts that took a hundredth of the time or more, the largest first.
+fn time_budget(request: &Span) -> Option<String> {
+    let part = |name: &'static str| Some((request.attributes.number(name)?, name));
+    let mut parts: Vec<_> = key::TIME_BUDGET.into_iter().filter_map(part).collect();
+    let whole: u64 = parts.iter().map(|(time, _)| *time).sum();
+    parts.retain(|(time, _)| *time > whole / 100);
+    parts.sort_by_key(|(time, _)| std::cmp::Reverse(*time));
+    let words = parts.into_iter().map(|(time, name)| {
+        let name = name.trim_start_matches("borehole.time.").trim_end_matches("_ns");
+        format!("{name} {}", duration(time))
+    });
+    let words = words.collect::<Vec<_>>().join(", ");
+    (!words.is_empty()).then(|| format!("   time: {words}\n"))
 }
 
 /// Each span's line without its time, in the order that they are drawn.

@@ -13,7 +13,7 @@ use borehole_tests::{
     slow_drive::SlowDrive,
 };
 
-use crate::raw_client::RawClient;
+use crate::raw_client::{RawClient, head};
 
 #[test]
 fn under_mixed_load_the_spans_agree_with_every_witness() -> Result<()> {
@@ -82,17 +82,22 @@ fn a_type_filter_leaves_no_dangling_parent() -> Result<()> {
 fn watch_draws_trees_and_keeps_hostile_keys_as_text() -> Result<()> {
     let minio = Minio::start()?;
     let mut agent = Agent::start(&format!("watch --pid {}", minio.pid()))?;
-    RawClient::connect(&minio.address)?.put("/photos/a%1B%5B2J%0Ab", "x")?;
+    let mut client = RawClient::connect(&minio.address)?;
+    client.send(&head("PUT /photos/a%1B%5B2J%0Ab", "Content-Length: 1\r\n"))?;
+    std::thread::sleep(std::time::Duration::from_secs(2));
+    client.send("x")?.read()?;
     agent.0.wait_until("it drew the request", |agent| agent.stdout().contains("s3.PutObject"))?;
     agent.0.signal(Signal::TERM)?;
     assert!(agent.0.wait()?.success());
     let drawn = agent.0.stdout();
     assert!(
         drawn.contains(r"s3.PutObject  photos/a\u{1b}[2J\nb  200")
-            && drawn.contains("\n└─ object.PutObject"),
+            // A wait for a CPU can follow it.
+            && drawn.replace('├', "└").contains("\n└─ object.PutObject"),
         "{drawn}"
     );
     assert!(drawn.contains("─ storage.RenameData  /") && !drawn.contains('\x1b'), "{drawn}");
+    assert!(drawn.contains("\n   time: client "), "{drawn}");
     assert!(agent.0.stderr().contains(&format!("tracing minio (pid {})", minio.pid())));
     Ok(())
 }
