@@ -10,6 +10,7 @@ import (
 	"github.com/jaegertracing/jaeger/cmd/jaeger/internal/extension/jaegerstorage"
 	"github.com/jaegertracing/jaeger/cmd/jaeger/internal/extension/remotestorage"
 	"go.opentelemetry.io/collector/confmap"
+	"go.opentelemetry.io/collector/confmap/provider/envprovider"
 	"go.opentelemetry.io/collector/confmap/provider/fileprovider"
 	"go.opentelemetry.io/collector/otelcol"
 	"go.opentelemetry.io/collector/receiver/otlpreceiver"
@@ -35,7 +36,7 @@ func parts() (otelcol.Factories, error) {
 func main() {
 	settings := otelcol.CollectorSettings{Factories: parts}
 	settings.ConfigProviderSettings.ResolverSettings.ProviderFactories =
-		[]confmap.ProviderFactory{fileprovider.NewFactory()}
+		[]confmap.ProviderFactory{envprovider.NewFactory(), fileprovider.NewFactory()}
 	if err := otelcol.NewCommand(settings).Execute(); err != nil {
 		log.Fatal(err)
 	}

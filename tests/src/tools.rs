@@ -105,22 +105,22 @@ pub fn newest_minio() -> Result<PathBuf> {
     Ok(folder.join("minio"))
 }
 
-/// The newest MinIO and mc, for another architecture than this machine's.
+/// The newest MinIO and the mc that it depends on, for another architecture than this machine's.
 pub fn foreign_minio(architecture: &str) -> Result<[PathBuf; 2]> {
-    let folder = cached(&format!("minio-2026-02-{architecture}"), |folder| {
+    let folder = cached(&format!("minio-and-mc-2026-02-{architecture}"), |folder| {
         let go = on_path("go").context("install Go, so that MinIO can be built")?;
-        let modules = crate::process::output(Command::new(&go).args(["env", "GOMODCACHE"]))?;
-        [NEWEST_MINIO, MC].into_iter().try_for_each(|package| {
-            let mut install = Command::new(&go);
-            install.envs([
-                ("GOARCH", architecture),
-                ("CGO_ENABLED", "0"),
-                ("GOMODCACHE", modules.trim()),
-            ]);
-            run(install.args(["install", "-ldflags=-s -w", package]).env("GOPATH", folder))
-        })
+        fs::create_dir_all(folder)?;
+        let go = |arguments: &[&str]| {
+            let target = [("GOARCH", architecture), ("CGO_ENABLED", "0")];
+            run(Command::new(&go).args(arguments).envs(target).current_dir(folder))
+        };
+        go(&["mod", "init", "servers"])?;
+        go(&["mod", "edit", "-require", NEWEST_MINIO])?;
+        ["github.com/minio/minio", "github.com/minio/mc"]
+            .into_iter()
+            .try_for_each(|package| go(&["build", "-mod=mod", "-ldflags=-s -w", package]))
     })?;
-    Ok(["minio", "mc"].map(|name| folder.join(format!("bin/linux_{architecture}/{name}"))))
+    Ok(["minio", "mc"].map(|name| folder.join(name)))
 }
 
 /// From `PATH`, else conda-forge's build.
