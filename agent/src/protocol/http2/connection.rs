@@ -37,6 +37,8 @@ struct Stream {
     has_unknown_request: bool,
     /// Whether its response was sure to be seen.
     is_watched: bool,
+    /// The length that its response's head gave for the body.
+    promised: Option<u64>,
 }
 
 pub struct Connection {
@@ -252,7 +254,12 @@ impl Connection {
         let is_watched = self.output.frames.is_in_step || self.is_certain;
         self.streams.insert(
             header.stream,
-            Stream { exchange, has_unknown_request: fields.has_unknown, is_watched },
+            Stream {
+                exchange,
+                has_unknown_request: fields.has_unknown,
+                is_watched,
+                promised: None,
+            },
         );
     }
 
@@ -284,6 +291,10 @@ impl Connection {
         }
         let head = ResponseHead { status: status.unwrap_or(0), headers: headers(fields) };
         let reply = s3::Reply::new(&exchange.request, &head);
+        stream.promised = match &*exchange.request.method {
+            "HEAD" => Some(0),
+            _ => head.headers.number("content-length"),
+        };
         exchange.response = Some(Response {
             status: head.status,
             first_byte: self.output.head_start,
@@ -311,10 +322,15 @@ impl Connection {
     }
 
     fn end(&mut self, id: u32, time: KernelTime, out: &mut Vec<Progress>) {
-        let Some(Stream { mut exchange, has_unknown_request, .. }) = self.streams.remove(&id)
+        let Some(Stream { mut exchange, has_unknown_request, promised, .. }) =
+            self.streams.remove(&id)
         else {
             return;
         };
+        // A client that has all of the body need not wait for the empty frame that ends it.
+        if exchange.response.as_ref().is_some_and(|it| Some(it.bytes) == promised) {
+            exchange.broken.take_if(|side| matches!(side, Break::Client));
+        }
         self.streams_memory -= exchange.memory();
         exchange.end = time;
         let request = &mut exchange.request;

@@ -134,6 +134,24 @@ fn streams_end_in_any_order_and_a_reset_is_the_clients() {
 }
 
 #[test]
+fn a_client_that_leaves_with_the_whole_body_did_not_fail() {
+    let mut wire = Wire::new(true);
+    for (stream, body) in [(1, "meow"), (3, "me"), (5, "meow")] {
+        wire.ask(stream, "GET", &format!("/b/{stream}"), &[]);
+        let block = wire.block(Sent, &[(":status", "200"), ("content-length", "4")]);
+        wire.send(Sent, &frame(1, END_HEADERS, stream, &block));
+        wire.send(Sent, &frame(0, 0, stream, body.as_bytes()));
+    }
+    [1, 3].into_iter().for_each(|stream| wire.send(Received, &frame(3, 0, stream, &[0, 0, 0, 8])));
+    wire.send(SocketAction::EndOfInput, &[]);
+    wire.send(SocketAction::Closed, &[]);
+    assert_eq!(
+        wire.summary(),
+        ["s3.GetObject 1 200 0/4", "s3.GetObject 3 200 0/2 Client", "s3.GetObject 5 200 0/4"]
+    );
+}
+
+#[test]
 fn a_header_that_was_indexed_before_the_agent_came_is_not_guessed() {
     let (mut wire, source) = (Wire::new(false), [("x-amz-copy-source", "/b/k")]);
     wire.ask(1, "PUT", "/b/first", &source);
