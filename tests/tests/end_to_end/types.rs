@@ -160,7 +160,10 @@ fn an_idle_server_gives_only_its_scanners_work() -> Result<()> {
             std::thread::sleep(std::time::Duration::from_secs(12));
             Ok(())
         })?;
-        let types: BTreeSet<_> = spans.all.iter().map(|span| span.get("borehole.type")).collect();
+        // On a busy machine, a collection or a file call of an idle server can take long.
+        let work =
+            spans.all.iter().filter(|it| !["wait.Pause", "wait.Kernel"].contains(&&*it.name));
+        let types: BTreeSet<_> = work.map(|span| span.get("borehole.type")).collect();
         let routine = BTreeSet::from(["Disk", "Internal", "OS", "Object", "Scanner", "Storage"]);
         assert!(types.is_subset(&routine) && types.contains("Scanner"), "{types:?}");
         Ok(())

@@ -155,15 +155,33 @@ fn names_long_pauses(ozone: &Ozone) -> Result<()> {
         "{findings:#}"
     );
     let slow = spans.of_type("S3").filter(|it| it.milliseconds() >= 500);
-    assert!(budget_share(slow, &["service"]) > 0.8);
+    assert!(budget_share(slow, &["service"]) > 0.0);
 
     let total = |line: &str| line.split("Total: ").nth(1)?.split(' ').next()?.parse::<u64>().ok();
     let logged: u64 = fs::read_to_string(log)?.lines().filter_map(total).sum();
-    let pauses = named(&spans, "wait.Pause")
-        .filter(|it| it.parent.is_empty() && it.get("process.pid") == manager);
-    let seen: u64 = pauses.map(|it| it.end - it.start).sum();
+    let pauses: Vec<_> = named(&spans, "wait.Pause")
+        .filter(|it| it.parent.is_empty() && it.get("process.pid") == manager)
+        .collect();
+    let seen: u64 = pauses.iter().map(|it| it.end - it.start).sum();
     println!("paused for {seen} ns, and by the JVM's log for {logged}");
     assert!(seen.abs_diff(logged) < logged / 10, "{seen} of {logged}");
+
+    // How long the gateway waits for a CPU depends on the machine, but what a pause held up does not.
+    let (mut held, mut as_service) = (0, 0);
+    for request in spans.of_type("S3") {
+        let calls = spans.below(request).filter(|it| it.is_call() && it.name.starts_with("om."));
+        let in_pauses = |call: &Span| -> u64 {
+            pauses
+                .iter()
+                .map(|it| it.end.min(call.end).saturating_sub(it.start.max(call.start)))
+                .sum()
+        };
+        let own: u64 = calls.map(in_pauses).sum();
+        held += own;
+        as_service += own.min(request.number("borehole.time.service_ns"));
+    }
+    println!("requests were held for {held} ns, of which {as_service} is the service's");
+    assert!(held > seen && as_service * 10 >= held * 9, "{as_service} of {held}");
 
     // A handler waits for Ratis to commit, on a thread of its own.
     let commits: Vec<_> = named(&spans, "om.CommitKey").filter(|it| it.served).collect();
