@@ -17,11 +17,9 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::{
     go_values::{argument, field, layout_of},
-    memory::{cookie, entry, now, user},
+    memory::{cookie, entry, now},
     processes::selected,
-    ring,
-    steps::steps,
-    tasks,
+    ring, stacks, tasks,
     threads::LONG_WAIT,
 };
 
@@ -38,7 +36,7 @@ static PAUSES: LruHashMap<u32, u64> = LruHashMap::with_max_entries(MAX_PROCESSES
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct WithStack {
     event: ScheduleEvent,
-    stack: [u64; CALL_FRAMES],
+    stack: [[u8; 8]; CALL_FRAMES],
 }
 
 // At a call of runtime.casgstatus(g, from, to), or where a runtime stops or starts the world
@@ -119,14 +117,7 @@ fn send(pid: u32, task: &Task, known: &TaskContext, time: u64) {
 fn send_with_stack(pid: u32, task: &Task, known: &TaskContext, layout: &GoLayout) {
     ring::send_filled(|WithStack { event, stack }| {
         describe(event, pid, task, known, known.since[2]);
-        let mut frame = field(task.slot, layout.g_frame);
-        (stack[0], event.tail_length) = (field(task.slot, layout.g_address), 8);
-        for count in steps(CALL_FRAMES - 1).map(|callers| callers + 1) {
-            if frame == 0 {
-                break;
-            }
-            [frame, stack[count]] = user(frame);
-            event.tail_length += 8;
-        }
+        let [address, frame] = [layout.g_address, layout.g_frame].map(|it| field(task.slot, it));
+        event.tail_length = stacks::chain(address, frame, stack) as _;
     });
 }

@@ -29,7 +29,50 @@ pub struct Walk {
     window: [u8; WINDOW + LINK],
 }
 
+/// Fills `into` with `address` and the callers of `frame`, a read at a time. Returns the bytes.
+#[inline(always)]
+pub fn chain<const FRAMES: usize>(
+    address: u64,
+    mut frame: u64,
+    into: &mut [[u8; 8]; FRAMES],
+) -> u64 {
+    let (mut length, mut returns_to) = (8, address);
+    into[0] = returns_to.to_ne_bytes();
+    for count in steps(FRAMES - 1).map(|callers| callers + 1) {
+        if frame == 0 {
+            break;
+        }
+        [frame, returns_to] = user(frame);
+        into[count] = returns_to.to_ne_bytes();
+        length += 8;
+    }
+    length
+}
+
+/// The instruction and the frame pointer at which the thread entered the kernel.
+#[inline(always)]
+fn innermost() -> [u64; 2] {
+    let registers = user_registers();
+    [setting!(registers.instruction), setting!(registers.frame_pointer)]
+        .map(|offset| kernel(registers + offset))
+}
+
 impl Walk {
+    /// For a probe on the system's stack. The goroutine's can lie below that, and arm64's kernel
+    /// ends its walk at a frame that is lower than the last.
+    #[inline(always)]
+    pub fn take_across<const FRAMES: usize>(
+        &mut self,
+        g: u64,
+        into: &mut [[u8; 8]; FRAMES],
+    ) -> u64 {
+        if is_recent() {
+            return self.follow(g, into);
+        }
+        let [address, frame] = innermost();
+        chain(address, frame, into)
+    }
+
     /// Fills `into` with return addresses, and returns how many bytes that took.
     #[inline(always)]
     pub fn take<const FRAMES: usize>(
@@ -51,9 +94,8 @@ impl Walk {
 
     #[inline(never)]
     fn follow<const FRAMES: usize>(&mut self, g: u64, into: &mut [[u8; 8]; FRAMES]) -> u64 {
-        let registers = user_registers();
-        into[0] = kernel::<u64>(registers + setting!(registers.instruction)).to_ne_bytes();
-        self.frame = kernel(registers + setting!(registers.frame_pointer));
+        let [address, frame] = innermost();
+        (into[0], self.frame) = (address.to_ne_bytes(), frame);
         ([self.low, self.high], self.places) = (user(g), 0);
         self.start = 0;
         for count in steps(FRAMES - 1).map(|callers| callers + 1) {

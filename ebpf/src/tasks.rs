@@ -164,7 +164,7 @@ fn goroutine_started(probe: ProbeContext) -> u32 {
         let record = &mut workspace.spawn;
         let header = ring::header(kind::SPAWN, pid, if time == 0 { now() } else { time });
         record.event = SpawnEvent { header, parent, child, context };
-        record.stack_length = workspace.walk.take(&probe, parent.slot, &mut record.stack);
+        record.stack_length = workspace.walk.take_across(parent.slot, &mut record.stack);
         let stack = (fresh(&record.stack_length) as usize).min(SPAWN_FRAMES * 8);
         ring::send(&bytemuck::bytes_of(record)[..size_of::<SpawnEvent>() + stack]);
     }

@@ -31,6 +31,8 @@ borehole record --pid $server -o /tmp/recording 2>/tmp/later &
 agent=$!
 for try in $(seq 120); do grep -q borehole: /tmp/later && break; sleep 1; done
 mc cp /tmp/file local/photos/recorded >/dev/null
+mkdir /tmp/many; for name in $(seq 12); do echo $name >/tmp/many/$name; done
+mc cp /tmp/many/* local/photos/ >/dev/null
 sleep 2; kill $agent; wait $agent
 cat /tmp/log /tmp/trees
 zcat /tmp/recording
@@ -72,6 +74,12 @@ pub fn check(
     let spans = spans_on_console(&console)?;
     let upload = spans.request("s3.PutObject", "recorded").context(console.clone())?;
     ensure!(["cpu", "disk"].iter().all(|part| budget_share([upload], &[part]) > 0.0), "{upload:?}");
+    // Which thread starts a goroutine is chance, and must not matter.
+    let commits = spans.all.iter().filter(|it| it.name == "storage.RenameData");
+    let commits = commits.map(|it| spans.lineage(it)).filter(|it| it.starts_with("s3."));
+    let commits: Vec<_> = commits.collect();
+    let whole = "s3.PutObject > object.PutObject > storage.RenameData";
+    ensure!(commits == [whole; 13 * 4], "{commits:#?}");
     line("lost: nothing")?;
     ensure!(!console.contains("cannot be traced"), "{console}");
     line(&format!("Linux {}.", machine.linux))?;
