@@ -49,12 +49,8 @@ pub struct Unit {
     /// The drive that has most of its critical path, and how much.
     pub drive: Option<DriveId>,
     pub drive_time: f32,
-    /// The same for the links between hosts.
-    pub link: Option<LinkId>,
-    pub link_time: f32,
-    /// The same for other services.
-    pub service: Label,
-    pub service_time: f32,
+    /// Its place in the analysis's `remotes`.
+    remote: u32,
     /// All of its critical path that is in file calls and block requests.
     pub io_time: f32,
     pub client_wait: f32,
@@ -64,6 +60,18 @@ pub struct Unit {
     pub failed: bool,
     pub writes: bool,
     pub incomplete: bool,
+}
+
+// There can be many millions.
+const _: () = assert!(size_of::<Unit>() <= 80);
+
+/// The link between hosts, and the other service, that have most of a unit's critical path.
+#[derive(Default)]
+pub struct Remote {
+    pub link: Option<LinkId>,
+    pub link_time: f32,
+    pub service: Label,
+    pub service_time: f32,
 }
 
 impl Unit {
@@ -94,6 +102,8 @@ pub struct Analysis {
     pub stalls: Stalls,
     /// Few units have any, so they are kept apart.
     pub(super) delays: foldhash::HashMap<Example, Delays>,
+    /// The first is shared by all units that called nobody.
+    remotes: Vec<Remote>,
     pub activity: Activity,
     /// The host of each resource.
     pub hosts: Vec<Label>,
@@ -117,6 +127,7 @@ impl Analysis {
             loads: Loads::default(),
             stalls,
             delays: Default::default(),
+            remotes: vec![Remote::default()],
             activity: Activity::new(extent.start, extent.end),
             spans: 0,
             traces: traces.len() as u64,
@@ -134,6 +145,10 @@ impl Analysis {
 
     pub fn requests(&self) -> impl Iterator<Item = &Unit> {
         self.units.iter().filter(|unit| unit.role == Role::Request)
+    }
+
+    pub fn remote(&self, unit: &Unit) -> &Remote {
+        &self.remotes[unit.remote as usize]
     }
 
     fn add(&mut self, trace: TraceIndex, tree: &Tree) {
@@ -217,6 +232,16 @@ impl Analysis {
         self.delays.extend(delays.is_notable().then_some(((trace, top as u32), delays)));
         let service = by_service.into_iter().max_by_key(|(_, time)| *time);
         let link = by_link.into_iter().max_by_key(|(_, time)| *time);
+        let mut remote = 0;
+        if link.is_some() || service.is_some() {
+            remote = self.remotes.len() as u32;
+            self.remotes.push(Remote {
+                link: link.map(|(link, _)| link),
+                link_time: link.map_or(0.0, |(_, time)| time as f32),
+                service: service.map_or(Label::NONE, |(service, _)| service),
+                service_time: service.map_or(0.0, |(_, time)| time as f32),
+            });
+        }
         if role == Role::Request {
             by_drive.iter().for_each(|(drive, time)| self.drives[*drive].awaited += *time as f64);
         }
@@ -245,10 +270,7 @@ impl Analysis {
             object: span.text(key::KEY).filter(|_| !has_calls).map_or(0, hash),
             drive: drive.map(|(drive, _)| drive),
             drive_time: drive.map_or(0.0, |(_, time)| time as f32),
-            link: link.map(|(link, _)| link),
-            link_time: link.map_or(0.0, |(_, time)| time as f32),
-            service: service.map_or(Label::NONE, |(service, _)| service),
-            service_time: service.map_or(0.0, |(_, time)| time as f32),
+            remote,
             io_time: io_time as f32,
             client_wait: span.client_wait() as f32,
             bytes: [

@@ -1,17 +1,25 @@
 //! How long calls took to pass between each two hosts: the caller's time less the callee's, so
 //! that neither a drive nor a difference of clocks is in it.
 
+use std::num::NonZeroU16;
+
 use indexmap::IndexMap;
 
 use super::{drives::Latencies, labels::Label, tree::Tree};
 use crate::span::key;
 
-const MOST_LINKS: usize = 1 << 16;
+const MOST_LINKS: usize = u16::MAX as usize;
 /// A longer answer goes at the pace of whoever reads it.
 const LONGEST_ANSWER: u64 = 64 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct LinkId(u16);
+pub struct LinkId(NonZeroU16);
+
+impl LinkId {
+    fn at(index: usize) -> Self {
+        Self(NonZeroU16::MIN.saturating_add(index as u16))
+    }
+}
 
 #[derive(Default)]
 pub struct Links(IndexMap<[Label; 2], Latencies, foldhash::fast::RandomState>);
@@ -33,7 +41,7 @@ impl Links {
                 && (self.0.len() < MOST_LINKS || self.0.contains_key(&ends))
             {
                 let entry = self.0.entry(ends);
-                crossings.push((call, LinkId(entry.index() as u16)));
+                crossings.push((call, LinkId::at(entry.index())));
                 entry.or_default().add(1, caller.took.saturating_sub(callee.took));
             }
         }
@@ -42,6 +50,6 @@ impl Links {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (LinkId, [Label; 2], &Latencies)> {
-        self.0.iter().enumerate().map(|(index, (ends, times))| (LinkId(index as u16), *ends, times))
+        self.0.iter().enumerate().map(|(index, (ends, times))| (LinkId::at(index), *ends, times))
     }
 }

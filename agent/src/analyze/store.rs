@@ -203,7 +203,8 @@ impl Store {
         let mut placed: Vec<_> =
             firsts.map(|index| (self.runs[index].block, index as u32)).collect();
         placed.sort_unstable();
-        placed.into_iter().map(|(_, index)| TraceIndex(index)).collect()
+        // Collecting in place would keep all of its room.
+        placed.iter().map(|(_, index)| TraceIndex(*index)).collect()
     }
 
     pub fn id(&self, trace: TraceIndex) -> TraceId {

@@ -59,12 +59,13 @@ fn suspect<'a>(
     usual: Option<f64>,
 ) -> Option<Suspicion<'a>> {
     let was_held = |unit: &&Unit| {
-        slow.iter().any(|link| Some(link.id) == unit.link)
-            && f64::from(unit.link_time) >= SLOW_LINK.0.max(unit.took as f64 / 5.0)
+        slow.iter().any(|link| Some(link.id) == analysis.remote(unit).link)
+            && f64::from(analysis.remote(unit).link_time) >= SLOW_LINK.0.max(unit.took as f64 / 5.0)
     };
     let victims: Vec<_> = analysis.requests().filter(was_held).collect();
     victims.first()?;
-    let (waited, median) = (total(&victims, |unit| unit.link_time), slow[slow.len() / 2].median);
+    let (waited, median) =
+        (total(&victims, |unit| analysis.remote(unit).link_time), slow[slow.len() / 2].median);
     let mut names = ends.map(|host| &analysis.labels[host]);
     names.sort_unstable();
     let (subject, place) = match names {

@@ -21,7 +21,8 @@ const ENOUGH_TIME: f64 = SECOND;
 /// A slow client's goes to the queue instead: but for the lock, it would harm only itself.
 pub fn on_keys<'a>(analysis: &'a Analysis, others: &mut [Suspicion<'a>]) -> Vec<Suspicion<'a>> {
     let idle = |unit: &Unit| {
-        let in_calls = unit.io_time + unit.link_time + unit.service_time + unit.client_wait;
+        let remote = analysis.remote(unit);
+        let in_calls = unit.io_time + remote.link_time + remote.service_time + unit.client_wait;
         unit.took as f32 - in_calls - analysis.delays_of(unit).total()
     };
     let is_held = |unit: &Unit| f64::from(idle(unit)) >= IDLE.0.max(IDLE.1 * unit.took as f64);

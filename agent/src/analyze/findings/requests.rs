@@ -35,7 +35,7 @@ fn is_large_listing(analysis: &Analysis, unit: &Unit) -> bool {
 
 pub fn is_explained(analysis: &Analysis, unit: &Unit) -> bool {
     has_slow_client(unit)
-        || super::services::holds_up(unit)
+        || super::services::holds_up(analysis, unit)
         || super::delays::holds_up(analysis, unit)
         || is_large_listing(analysis, unit)
 }

@@ -12,14 +12,16 @@ use crate::{
 const WAIT: (f64, f64) = (100.0 * MILLISECOND, 0.5);
 const ENOUGH_TIME: f64 = SECOND;
 
-pub fn holds_up(unit: &Unit) -> bool {
-    f64::from(unit.service_time) >= WAIT.0.max(WAIT.1 * unit.took as f64)
+pub fn holds_up(analysis: &Analysis, unit: &Unit) -> bool {
+    f64::from(analysis.remote(unit).service_time) >= WAIT.0.max(WAIT.1 * unit.took as f64)
 }
 
 pub fn slow<'a>(analysis: &'a Analysis) -> Vec<Suspicion<'a>> {
     let of_service = |victims: Vec<&'a Unit>| {
-        let (service, waited) =
-            (&analysis.labels[victims[0].service], total(&victims, |unit| unit.service_time));
+        let (service, waited) = (
+            &analysis.labels[analysis.remote(victims[0]).service],
+            total(&victims, |unit| analysis.remote(unit).service_time),
+        );
         let mean = (waited / victims.len() as f64) as u64;
         (waited >= ENOUGH_TIME).then(|| Suspicion {
             cause: Cause::Dependency,
@@ -36,6 +38,9 @@ pub fn slow<'a>(analysis: &'a Analysis) -> Vec<Suspicion<'a>> {
             example: None,
         })
     };
-    let victims = analysis.requests().filter(|unit| holds_up(unit)).collect();
-    grouped(victims, |unit| unit.service).into_iter().filter_map(of_service).collect()
+    let victims = analysis.requests().filter(|unit| holds_up(analysis, unit)).collect();
+    grouped(victims, |unit| analysis.remote(unit).service)
+        .into_iter()
+        .filter_map(of_service)
+        .collect()
 }

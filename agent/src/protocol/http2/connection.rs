@@ -291,7 +291,7 @@ impl Connection {
         }
         let head = ResponseHead { status: status.unwrap_or(0), headers: headers(fields) };
         let reply = s3::Reply::new(&exchange.request, &head);
-        stream.promised = match &*exchange.request.method {
+        stream.promised = match exchange.request.method {
             "HEAD" => Some(0),
             _ => head.headers.number("content-length"),
         };
