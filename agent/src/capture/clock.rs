@@ -1,8 +1,14 @@
 //! The kernel's event clock, and its distance from wall time.
 
-use std::time::{Duration, UNIX_EPOCH};
+use std::{
+    cell::Cell,
+    time::{Duration, UNIX_EPOCH},
+};
 
 use rustix::time::{ClockId, clock_gettime};
+
+/// The two clocks part only at a step. A change of fewer nanoseconds is an error of reading them.
+const SMALLEST_STEP: u64 = 20_000;
 
 /// Nanoseconds since boot, suspend included. It never steps.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -30,6 +36,8 @@ impl Moment {
 pub struct Clock {
     /// How far a time namespace has moved our boot clock from the kernel program's.
     namespace_shift: i64,
+    /// Wall time less boot time. It is kept, so that one moment has one time in all traces.
+    offset: Cell<i64>,
 }
 
 /// Nanoseconds since the Unix epoch.
@@ -55,7 +63,7 @@ impl Clock {
             let mut number = || fields.next()?.parse::<i64>().ok();
             Some(number()? * 1_000_000_000 + number()?)
         });
-        Self { namespace_shift: shift.unwrap_or(0) }
+        Self { namespace_shift: shift.unwrap_or(0), offset: Cell::new(0) }
     }
 
     pub fn now(&self) -> Moment {
@@ -65,6 +73,29 @@ impl Clock {
             (read(ClockId::Boottime) - before, before, wall)
         });
         let (_, boot, wall) = tries.into_iter().min().unwrap_or_default();
-        Moment { kernel: KernelTime((boot - self.namespace_shift) as u64), unix_nanos: wall as u64 }
+        self.moment(boot, wall)
+    }
+
+    fn moment(&self, boot: i64, wall: i64) -> Moment {
+        if self.offset.get().abs_diff(wall - boot) >= SMALLEST_STEP {
+            self.offset.set(wall - boot);
+        }
+        let kernel = KernelTime((boot - self.namespace_shift) as u64);
+        Moment { kernel, unix_nanos: (boot + self.offset.get()) as u64 }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_moment_keeps_its_wall_time_until_the_clock_steps() {
+        let clock = Clock { namespace_shift: 0, offset: Cell::new(0) };
+        let readings = [(100, 9_000_130), (200, 9_000_210), (300, 9_000_390), (400, 5_000_400)];
+        assert_eq!(
+            readings.map(|(boot, wall)| clock.moment(boot, wall).to_unix(KernelTime(50))),
+            [9_000_080, 9_000_080, 9_000_080, 5_000_050]
+        );
     }
 }
