@@ -6,8 +6,8 @@ use super::{critical_path, load::load, *};
 use crate::{
     present::{html, report},
     recording::{span_lines, tests::lines_of},
-    span::{Attributes, SpanKind, Trace, key},
-    trace_type::TraceType::{self, Os, S3, Scanner, Storage},
+    span::{Attributes, SpanKind, Trace, key, name},
+    trace_type::TraceType::{self, Disk, Os, S3, Scanner, Storage, Wait},
 };
 
 const MS: u64 = 1_000_000;
@@ -156,6 +156,28 @@ fn background_work_is_blamed_only_when_requests_suffer_with_it() {
         ["background-work scanner.ScanCycle"]
     );
     assert_eq!(with_scanner(uploads(100, |_| [2, 60, 2, 2])), ["slow-drive /d1"]);
+}
+
+#[test]
+fn a_drive_that_is_slow_only_beside_another_process_is_not_blamed_even_for_short_waits() {
+    let with_dd = |seconds: std::ops::Range<u64>| {
+        let wait = |index| if index % 10 == 0 { 90 } else { 15 };
+        let mut traces = uploads(400, |index| [1, 1, if index < 100 { 1 } else { wait(index) }, 1]);
+        let mut device = Sketch::new(9_000, "s3.PutObject", S3, [0, 2]);
+        device.sync(2, [0, 1]).add(Some(3), "disk.write", Disk, [0, 1]);
+        device.set(key::DEVICE, "sdc");
+        traces.push(device.0);
+        traces.extend(seconds.map(|second| {
+            let times = [second * 1000, second * 1000 + 1000];
+            let mut load = Sketch::new(10_000 + second, name::DRIVE_LOAD, Wait, times);
+            load.set(key::DEVICE, "sdc").add(Some(1), "wait.DriveUser", Wait, times);
+            load.set(key::OWNER, "dd").set(key::OWNER_KIND, "process").set(key::BYTES, 1u64 << 27);
+            load.0
+        }));
+        causes(traces)
+    };
+    assert_eq!(with_dd(10..40), ["drive-contention /d2"]);
+    assert_eq!(with_dd(10..25), ["slow-drive /d2"]);
 }
 
 #[test]

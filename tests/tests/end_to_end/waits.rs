@@ -19,9 +19,7 @@ use borehole_tests::{
 };
 
 use crate::{
-    findings::{
-        Rigged, everyday_traffic, first_finding, slow_requests, under_load, with_healthy_drives,
-    },
+    findings::{Rigged, first_finding, slow_requests, under_load, with_healthy_drives},
     raw_client::{RawClient, head},
 };
 
@@ -123,20 +121,21 @@ fn another_process_that_fills_the_drive_is_named_and_the_drive_is_not_blamed() -
     };
     let mut written = 0;
     let recording = Recording::of(minio.pid(), &format!("--drive-users {}", drive.device), || {
-        everyday_traffic(minio, 15)?;
-        sleep(Duration::from_secs(2));
-        let (before, began) = (sectors()?, Instant::now());
-        let mut dd = Command::new("dd");
-        dd.args("if=/dev/zero of=backup bs=4M count=400 oflag=direct".split(' '));
-        let dd = Running::start(dd.current_dir(minio.drives.join("d3")))?;
+        // The delay is for each page, so large objects would find the drive slow without dd.
+        (0..15).try_for_each(|index| minio.put(&format!("small-{index}"), 1000))?;
         under_load(minio, || {
+            sleep(Duration::from_secs(2));
+            let (before, began) = (sectors()?, Instant::now());
+            let mut dd = Command::new("dd");
+            dd.args("if=/dev/zero of=backup bs=4M count=400 oflag=direct".split(' '));
+            let dd = Running::start(dd.current_dir(minio.drives.join("d3")))?;
             while began.elapsed() < Duration::from_secs(6) {
-                minio.put("held", 600_000)?;
+                minio.put("held", 1000)?;
             }
+            drop(dd);
+            written = (sectors()? - before) * 512;
             Ok(())
         })?;
-        drop(dd);
-        written = (sectors()? - before) * 512;
         sleep(Duration::from_secs(2));
         Ok(())
     })?;
@@ -145,7 +144,8 @@ fn another_process_that_fills_the_drive_is_named_and_the_drive_is_not_blamed() -
         [&found["subject"], &found["evidence"]["process"]],
         [minio.drives.join("d3").to_str().unwrap(), "dd"]
     );
-    assert!(!recording.analyze("")?["findings"].to_string().contains("slow-drive"));
+    let findings = recording.analyze("")?["findings"].take();
+    assert!(!findings.to_string().contains("slow-drive"), "{findings:#}");
     assert!(budget_share(slow_requests(&spans, 200), &["disk"]) > 0.8);
 
     let users = spans.all.iter().filter(|span| span.get("borehole.owner.name") == "dd");

@@ -21,7 +21,8 @@ const WAIT: (f64, f64) = (20.0 * MILLISECOND, 1.0 / 3.0);
 /// Beside enough requests at other times, those that met the others must wait this much longer.
 const SLOWDOWN: (usize, f64) = (10, 1.5);
 
-pub fn on_drives(analysis: &Analysis) -> Vec<Suspicion<'_>> {
+/// With each, all the requests that met the others, also those that waited too little to be victims.
+pub fn on_drives(analysis: &Analysis) -> Vec<(Suspicion<'_>, Vec<&Unit>)> {
     let mut found = Vec::new();
     for ((host, device), loads) in &analysis.loads.0 {
         let is_on_it =
@@ -30,8 +31,10 @@ pub fn on_drives(analysis: &Analysis) -> Vec<Suspicion<'_>> {
         found.extend(on_device(analysis, device, &drives, loads));
     }
     // A stacked device and those below it tell the same story.
-    found.sort_by(|a, b| a.subject.cmp(&b.subject).then(b.time_lost.total_cmp(&a.time_lost)));
-    found.dedup_by(|a, b| a.subject == b.subject);
+    found.sort_by(|(a, _), (b, _)| {
+        a.subject.cmp(&b.subject).then(b.time_lost.total_cmp(&a.time_lost))
+    });
+    found.dedup_by(|(a, _), (b, _)| a.subject == b.subject);
     found
 }
 
@@ -52,7 +55,7 @@ fn on_device<'a>(
     device: &str,
     drives: &[(DriveId, &Drive)],
     loads: &'a [Load],
-) -> Option<Suspicion<'a>> {
+) -> Option<(Suspicion<'a>, Vec<&'a Unit>)> {
     let counts_kernel = kernel_is_foreign(analysis, drives, loads);
     let rivals = |load: &'a Load| {
         load.others.iter().filter(move |(_, is_kernel, _)| counts_kernel || !is_kernel)
@@ -71,9 +74,10 @@ fn on_device<'a>(
     };
     let on_drives =
         analysis.requests().filter(|unit| drives.iter().any(|(id, _)| unit.drive == Some(*id)));
-    let (mut victims, quiet): (Vec<_>, Vec<_>) = on_drives.partition(met_them);
+    let (met, quiet): (Vec<_>, Vec<_>) = on_drives.partition(met_them);
     let mean = |units: &[&Unit]| total(units, |unit| unit.drive_time) / units.len() as f64;
-    let is_no_worse = quiet.len() >= SLOWDOWN.0 && mean(&victims) < SLOWDOWN.1 * mean(&quiet);
+    let is_no_worse = quiet.len() >= SLOWDOWN.0 && mean(&met) < SLOWDOWN.1 * mean(&quiet);
+    let mut victims = met.clone();
     victims.retain(|unit| f64::from(unit.drive_time) >= WAIT.0.max(WAIT.1 * unit.took as f64));
     let waited = total(&victims, |unit| unit.drive_time);
     if is_no_worse || waited < SECOND {
@@ -96,7 +100,7 @@ fn on_device<'a>(
     let (id, _) = drives.iter().max_by(|(_, a), (_, b)| a.awaited.total_cmp(&b.awaited))?;
     let (name, seconds) =
         (&analysis.labels[name], contested.iter().map(|it| it.end - it.start).sum::<u64>());
-    Some(Suspicion {
+    let suspicion = Suspicion {
         cause: Cause::DriveContention,
         subject: analysis.drive_name(*id),
         sentence: format!(
@@ -114,5 +118,6 @@ fn on_device<'a>(
         victims,
         time_lost: waited,
         example: None,
-    })
+    };
+    Some((suspicion, met))
 }

@@ -114,7 +114,10 @@ fn lag<'a>(call: &'a str, own: &'a Latencies, peers: &[&Latencies]) -> Option<La
 }
 
 /// A drive that is slow only while background work or another process competes for it is left to that finding.
-pub fn slow<'a>(analysis: &'a Analysis, competing: &[Suspicion<'a>]) -> Vec<Suspicion<'a>> {
+pub fn slow<'a>(analysis: &'a Analysis, mut contested: Vec<&Unit>) -> Vec<Suspicion<'a>> {
+    // A request can have met both.
+    contested.sort_by_key(|unit| std::ptr::from_ref(*unit));
+    contested.dedup_by_key(|unit| std::ptr::from_ref(*unit));
     let mut by_call = BTreeMap::<&str, Vec<(DriveId, &Latencies)>>::new();
     for (id, drive) in analysis.drives.iter() {
         drive.calls.iter().for_each(|(call, own)| by_call.entry(call).or_default().push((id, own)));
@@ -135,7 +138,7 @@ pub fn slow<'a>(analysis: &'a Analysis, competing: &[Suspicion<'a>]) -> Vec<Susp
         };
         let victims: Vec<_> = analysis.requests().filter(was_held).collect();
         let waited = total(&victims, |unit| unit.drive_time);
-        let contested = competing.iter().flat_map(|it| &it.victims).filter(|unit| was_held(unit));
+        let contested = contested.iter().filter(|unit| was_held(unit));
         let time_lost = waited - total(contested, |unit| unit.drive_time);
         if time_lost < waited / 5.0 {
             return None;

@@ -127,10 +127,11 @@ pub fn find(analysis: &Analysis) -> Vec<Finding> {
     found.extend(requests::large_listings(analysis));
     found.extend(network::slow_links(analysis));
     found.extend(services::slow(analysis));
-    let mut competing = background::competing(analysis);
-    competing.extend(contention::on_drives(analysis));
-    found.extend(drives::slow(analysis, &competing));
-    found.extend(competing);
+    let background = background::competing(analysis);
+    let (rivals, met): (Vec<_>, Vec<_>) = contention::on_drives(analysis).into_iter().unzip();
+    let contested = background.iter().map(|it| &it.victims).chain(&met).flatten();
+    found.extend(drives::slow(analysis, contested.copied().collect()));
+    found.extend(background.into_iter().chain(rivals));
     let queues = queueing::on_keys(analysis, &mut found);
     found.extend(queues);
 
