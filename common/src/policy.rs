@@ -37,14 +37,14 @@ pub struct Policy {
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Total {
     /// One more than the call's or the device's number; 0 while the slot is free.
-    pub key: u64,
-    pub count: u64,
+    pub key: u32,
+    pub count: u32,
     pub nanoseconds: u64,
     pub bytes: u64,
 }
 
 /// The key of a table's last slot, once that has had to take all the rest.
-pub const OTHERS: u64 = u64::MAX;
+pub const OTHERS: u32 = u32::MAX;
 
 /// The calls of one request that were not reported singly.
 #[repr(C)]

@@ -103,13 +103,13 @@ pub fn as_number(pointer: u64) -> u64 {
 }
 
 #[inline(always)]
-pub fn add_atomically(counter: &mut u64, amount: u64) {
+pub fn add_atomically<T: Copy>(counter: &mut T, amount: T) {
     // The BPF target has atomic addition, but `core::sync` does not offer it there.
     #[cfg(target_arch = "bpf")]
     // SAFETY: a reference is valid and aligned.
     unsafe {
         use core::intrinsics::{AtomicOrdering::Relaxed, atomic_xadd};
-        atomic_xadd::<u64, u64, { Relaxed }>(counter, amount)
+        atomic_xadd::<T, T, { Relaxed }>(counter, amount)
     };
     let _ = (counter, amount);
 }

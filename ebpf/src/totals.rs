@@ -27,16 +27,16 @@ pub fn add(call: &Call, nanoseconds: u64, bytes: u64) -> Option<()> {
     };
     // SAFETY: RCU keeps the entry's memory until the program ends, and the sums are atomic.
     let totals = unsafe { &mut *totals };
-    add_to(&mut totals.by_call, u64::from(call.number) + 1, nanoseconds, bytes);
+    add_to(&mut totals.by_call, call.number + 1, nanoseconds, bytes);
     if call.device != 0 {
-        add_to(&mut totals.by_device, u64::from(call.device) + 1, nanoseconds, bytes);
+        add_to(&mut totals.by_device, call.device.saturating_add(1), nanoseconds, bytes);
     }
     Some(())
 }
 
 /// Two CPUs can take one free slot at once, which files one call under the other's key.
 #[inline(never)]
-fn add_to(table: &mut [Total; 20], key: u64, nanoseconds: u64, bytes: u64) {
+fn add_to(table: &mut [Total; 20], key: u32, nanoseconds: u64, bytes: u64) {
     let [slots @ .., last] = table;
     let total = match slots.iter_mut().find(|slot| [0, key].contains(&fresh(&slot.key))) {
         Some(slot) => {

@@ -95,23 +95,21 @@ impl Reader {
     /// What the kernel has added up for the request with this draw.
     pub fn totals(&self, draw: Draw) -> Option<Vec<Total>> {
         let Plain(totals) = self.totals.get(&draw.0, 0).ok()?;
-        let call = |key: u64| {
-            TotalOf::Call(
-                syscalls::by_number((key - 1) as u32).map_or("os.other", |call| call.span_name),
-            )
+        let call = |key: u32| {
+            TotalOf::Call(syscalls::by_number(key - 1).map_or("os.other", |call| call.span_name))
         };
-        let device = |key: u64| {
+        let device = |key: u32| {
             TotalOf::Device(if key == policy::OTHERS {
                 "other".into()
             } else {
-                Device((key - 1) as u32).name()
+                Device(key - 1).name()
             })
         };
-        let read = |table: &[policy::Total], of: &dyn Fn(u64) -> TotalOf| {
+        let read = |table: &[policy::Total], of: &dyn Fn(u32) -> TotalOf| {
             let used = table.iter().filter(|total| total.key != 0 && total.count > 0);
             used.map(|total| Total {
                 of: of(total.key),
-                count: total.count,
+                count: total.count.into(),
                 nanoseconds: total.nanoseconds,
                 bytes: total.bytes,
             })

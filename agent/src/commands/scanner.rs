@@ -66,6 +66,10 @@ impl Scanner {
                     }
                     Err(RecvTimeoutError::Disconnected) => return,
                 };
+                // Only this thread can hand back all that the reading of a program has freed.
+                if !found.is_empty() {
+                    mimalloc::collect(true);
+                }
                 let exhausted = discovery.is_exhausted().then_some(News::Exhausted);
                 if found
                     .into_iter()
