@@ -19,10 +19,11 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        name: [check, ship, faults, fuzz]
+        name: [check, long, ship, faults, fuzz]
         # The long jobs are for tags and for the weekly run.
         is_long_run: ["${{ github.event_name == 'schedule' || github.ref_type == 'tag' }}"]
         exclude:
+          - {is_long_run: false, name: long}
           - {is_long_run: false, name: faults}
           - {is_long_run: false, name: fuzz}
     # The tests take their servers and kernels from Debian 12.
@@ -45,6 +46,8 @@ jobs:
       - run: rustup component add clippy rustfmt && git config --global --add safe.directory '*'
       - if: matrix.name == 'check'
         run: .ci/run
+      - if: matrix.name == 'long'
+        run: cargo xtask test --long
       - if: matrix.name == 'ship'
         run: cargo xtask dist && cargo xtask vm
       - if: matrix.name == 'ship'

@@ -10,6 +10,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use crate::{
+    agent::Agent,
     java, kerberos,
     minio::BUCKET,
     network::{Network, Node},
@@ -235,6 +236,13 @@ impl Ozone {
     pub fn selector(&self) -> String {
         let pids: Vec<_> = self.processes.iter().map(|(_, it)| it.pid().to_string()).collect();
         format!("--pid {}", pids.join(","))
+    }
+
+    /// Starts one agent, and waits until it traces them all.
+    pub fn trace(&self, arguments: &str) -> Result<Agent> {
+        let mut agent = Agent::start(&format!("{arguments} {}", self.selector()))?;
+        agent.await_tracing(self.processes.len())?;
+        Ok(agent)
     }
 
     /// The Ozone Manager's audit log, which has a line for each call.

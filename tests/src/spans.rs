@@ -78,6 +78,10 @@ impl Spans {
         self.all.iter().filter(move |span| span.is(trace_type))
     }
 
+    pub fn named<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a Span> {
+        self.all.iter().filter(move |span| span.name == name)
+    }
+
     /// The S3 span of this name for this key.
     pub fn request(&self, name: &str, key: &str) -> Option<&Span> {
         self.all.iter().find(|span| span.name == name && span.get("aws.s3.key") == key)

@@ -31,8 +31,13 @@ enum Task {
         #[arg(long)]
         jaeger: bool,
     },
-    /// Run every test, or those whose name contains FILTER
-    Test { filter: Option<String> },
+    /// Run the tests, or those whose name contains FILTER
+    Test {
+        filter: Option<String>,
+        /// Also the long suite: Ozone on six nodes and in its other modes, and peers that fail
+        #[arg(long)]
+        long: bool,
+    },
     /// Rebuild the committed kernel program
     Ebpf {
         /// Only check that a fresh build equals the committed one
@@ -122,7 +127,7 @@ fn main() -> anyhow::Result<()> {
         Task::Demo { server: Server::Ozone, jaeger: false } => demo_ozone::run(),
         Task::Demo { server: Server::Cluster, jaeger: false } => demo_cluster::run(),
         Task::Demo { .. } => anyhow::bail!("--jaeger is for MinIO's demo; leave it out"),
-        Task::Test { filter } => test::run(filter),
+        Task::Test { filter, long } => test::run(filter, long),
         Task::Ebpf { check: false } => ebpf::rebuild(),
         Task::Ebpf { check: true } => ebpf::check_build(),
         Task::Dist { architectures } => dist::run_for(&architectures),

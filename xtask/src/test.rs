@@ -1,6 +1,6 @@
 //! `cargo xtask test`: gets what the tests need, and runs them.
 
-use std::process::Command;
+use std::{panic::resume_unwind, process::Command, thread};
 
 use anyhow::{Result, ensure};
 use borehole_tests::{
@@ -82,17 +82,18 @@ pub fn install_python() -> Result<()> {
     apt_install(if has_venv { &[] } else { &["python3-venv"] })
 }
 
-pub fn run(filter: Option<String>) -> Result<()> {
-    ebpf::check_stamp()?;
-    install_packages()?;
+fn build_go_programs() -> Result<()> {
+    [tools::newest_minio, tools::jaeger, tools::otel_collector]
+        .into_iter()
+        .try_for_each(|build| build().map(drop))
+}
+
+fn download(long: bool) -> Result<()> {
     for fetch in [
         tools::minio,
-        tools::newest_minio,
         tools::mc,
         tools::s5cmd,
         tools::python,
-        tools::jaeger,
-        tools::otel_collector,
         tools::prometheus,
         tools::actionlint,
         || vm::OLDEST.kernel(),
@@ -101,12 +102,26 @@ pub fn run(filter: Option<String>) -> Result<()> {
     }
     fetch_kubernetes()?;
     fetch_other_servers()?;
-    install_missing(&[("krb5kdc", "krb5-kdc"), ("kadmin.local", "krb5-admin-server")])?;
-    for class_path in [Role::Shell.class_path(), Role::Recon.class_path(), hdfs::class_path()] {
-        class_path?;
+    if long {
+        install_missing(&[("krb5kdc", "krb5-kdc"), ("kadmin.local", "krb5-admin-server")])?;
     }
-    process::run(&mut cargo("build --workspace --all-targets --locked"))?;
-    process::run(as_root(&[])?.args(filter))
+    [Role::Shell.class_path(), Role::Recon.class_path(), hdfs::class_path()]
+        .into_iter()
+        .try_for_each(|class_path| class_path.map(drop))
+}
+
+pub fn run(filter: Option<String>, long: bool) -> Result<()> {
+    ebpf::check_stamp()?;
+    install_packages()?;
+    let features = long.then_some("--features=borehole-tests/long");
+    let build = || process::run(cargo("build --workspace --all-targets --locked").args(features));
+    // Downloads leave the CPUs idle, and so do the ends of builds.
+    thread::scope(|scope| {
+        let jobs =
+            [scope.spawn(build_go_programs), scope.spawn(|| download(long)), scope.spawn(build)];
+        jobs.into_iter().try_for_each(|job| job.join().unwrap_or_else(|panic| resume_unwind(panic)))
+    })?;
+    process::run(as_root(&[])?.args(features).args(filter))
 }
 
 /// `cargo test`, which builds as the user and runs as root, with these `NAME=VALUE`.

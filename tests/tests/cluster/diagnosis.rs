@@ -9,7 +9,7 @@ use borehole_tests::{
 };
 use serde_json::Value;
 
-use crate::{HOST, start_agents};
+use crate::nodes::{HOST, nodes_with, start_agents};
 
 /// Each finding's cause and subject, from a recording that each node has made for itself.
 fn findings(cluster: &MinioCluster, objects: usize) -> Result<(Vec<String>, Value)> {
@@ -94,6 +94,6 @@ fn a_hang_on_another_node_and_the_wait_for_its_lock_are_seen() -> Result<()> {
     let wait = |node| spans.below(upload(node)).find(|it| it.name == "wait.Lock").unwrap();
     assert!(wait("node3").milliseconds() > 5000 && wait("node3").end > wait("node1").end);
     // These ended long before their request did.
-    assert_eq!(crate::nodes_with(&spans, wait("node1"), "internal.Lock").len(), 4);
+    assert_eq!(nodes_with(&spans, wait("node1"), "internal.Lock").len(), 4);
     Ok(())
 }

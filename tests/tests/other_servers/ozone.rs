@@ -10,29 +10,15 @@ use std::{
 
 use anyhow::Result;
 use borehole_tests::{
-    accuracy,
-    agent::{self, Agent},
+    accuracy, agent,
     collector::Collector,
-    jaeger::Jaeger,
-    kerberos,
     memory_folder::MemoryFolder,
     ozone::{self, Ozone, Role},
     process::{Running, output, wait_for},
     recording::Recording,
     slow_drive::SlowDrive,
-    spans::{Span, Spans, budget_share},
-    tools,
+    spans::{Span, budget_share},
 };
-
-fn trace(ozone: &Ozone, arguments: &str) -> Result<Agent> {
-    let mut agent = Agent::start(&format!("{arguments} {}", ozone.selector()))?;
-    agent.await_tracing(ozone.processes.len())?;
-    Ok(agent)
-}
-
-fn named<'a>(spans: &'a Spans, name: &'a str) -> impl Iterator<Item = &'a Span> {
-    spans.all.iter().filter(move |span| span.name == name)
-}
 
 /// One cluster serves all of these, since starting it takes a minute.
 #[test]
@@ -71,25 +57,26 @@ fn agrees_with_every_witness(ozone: &Ozone) -> Result<()> {
     ] {
         assert!(lineages.contains(expected), "{expected} is not in {lineages:#?}");
     }
-    assert_eq!(named(&spans, "ratis.Heartbeat").count(), 0);
+    assert_eq!(spans.named("ratis.Heartbeat").count(), 0);
 
     let commit =
-        named(&spans, "om.CommitKey").find(|it| it.get("aws.s3.key") == "marked-000001").unwrap();
+        spans.named("om.CommitKey").find(|it| it.get("aws.s3.key") == "marked-000001").unwrap();
     assert_eq!(
         commit.line(&["ozone.volume", "aws.s3.bucket", "borehole.bytes"]),
         "om.CommitKey s3v photos 70001"
     );
     let mut chunks =
-        named(&spans, "datanode.WriteChunk").filter(|it| it.get("borehole.bytes") == "70001");
+        spans.named("datanode.WriteChunk").filter(|it| it.get("borehole.bytes") == "70001");
     let ids = |span: &Span| {
         ["ozone.container.id", "ozone.block.id"].map(|name| span.get(name).parse::<u64>().unwrap())
     };
     assert_eq!(ids(chunks.next().unwrap()), ids(commit));
-    let missing = named(&spans, "om.GetKeyInfo")
+    let missing = spans
+        .named("om.GetKeyInfo")
         .filter(|it| it.served && it.get("error.type") == "KEY_NOT_FOUND");
     assert_eq!(missing.map(|span| span.failed).collect::<Vec<_>>(), [false; 6]);
 
-    let shared: Vec<_> = named(&spans, "os.fdatasync").filter(|it| !it.links.is_empty()).collect();
+    let shared: Vec<_> = spans.named("os.fdatasync").filter(|it| !it.links.is_empty()).collect();
     assert!(shared.iter().any(|sync| sync.links.len() > 1));
     for sync in shared {
         let links_back = |link| {
@@ -104,11 +91,11 @@ fn rules_and_redaction_apply(ozone: &Ozone) -> Result<()> {
     let collector = Collector::start()?;
     let rules = "--sample-rate 0 --span-sampling CommitKey:1,WriteChunk:1,SendHeartbeat:1";
     let mut agent =
-        trace(ozone, &format!("proxy --endpoint {} {rules} --redact all=drop", collector.url))?;
+        ozone.trace(&format!("proxy --endpoint {} {rules} --redact all=drop", collector.url))?;
     ozone.s3.boto3("marked_load.py", "run 3 1")?;
     wait_for("a heartbeat, and the followers' chunks", || {
         let spans = collector.spans();
-        let served = |name| named(&spans, name).filter(|span| span.served).count();
+        let served = |name| spans.named(name).filter(|span| span.served).count();
         Ok((served("scm.SendHeartbeat") > 0 && served("datanode.WriteChunk") >= 9).then_some(()))
     })?;
     agent.stop()?;
@@ -136,7 +123,7 @@ fn names_long_pauses(ozone: &Ozone) -> Result<()> {
         &commands,
         format!("VM.log output={} what=safepoint\n{collections}VM.log disable", log.display()),
     )?;
-    trace(ozone, &format!("record -o {recording}"))?.stop_after(|| {
+    ozone.trace(&format!("record -o {recording}"))?.stop_after(|| {
         scope(|scope| {
             let collector = scope.spawn(|| {
                 sleep(Duration::from_secs(2));
@@ -159,7 +146,8 @@ fn names_long_pauses(ozone: &Ozone) -> Result<()> {
 
     let total = |line: &str| line.split("Total: ").nth(1)?.split(' ').next()?.parse::<u64>().ok();
     let logged: u64 = fs::read_to_string(log)?.lines().filter_map(total).sum();
-    let pauses: Vec<_> = named(&spans, "wait.Pause")
+    let pauses: Vec<_> = spans
+        .named("wait.Pause")
         .filter(|it| it.parent.is_empty() && it.get("process.pid") == manager)
         .collect();
     let seen: u64 = pauses.iter().map(|it| it.end - it.start).sum();
@@ -184,10 +172,10 @@ fn names_long_pauses(ozone: &Ozone) -> Result<()> {
     assert!(held > seen && as_service * 10 >= held * 9, "{as_service} of {held}");
 
     // A handler waits for Ratis to commit, on a thread of its own.
-    let commits: Vec<_> = named(&spans, "om.CommitKey").filter(|it| it.served).collect();
+    let commits: Vec<_> = spans.named("om.CommitKey").filter(|it| it.served).collect();
     assert!(budget_share(commits.iter().copied(), &["blocked"]) > 0.0);
     assert!(commits.iter().any(|it| it.number("borehole.time.queue_ns") > 0));
-    let mut sleeps = named(&spans, "wait.Blocked").filter(|it| it.get("process.pid") == manager);
+    let mut sleeps = spans.named("wait.Blocked").filter(|it| it.get("process.pid") == manager);
     assert!(sleeps.any(|it| it.get("thread.name").starts_with("IPC Server")
         && !it.get("borehole.waker").is_empty()));
     Ok(())
@@ -195,7 +183,7 @@ fn names_long_pauses(ozone: &Ozone) -> Result<()> {
 
 fn names_a_slow_drive(ozone: &Ozone, drive: &SlowDrive) -> Result<()> {
     let recording = Recording::reserve()?;
-    let mut agent = trace(ozone, &format!("record -o {recording}"))?;
+    let mut agent = ozone.trace(&format!("record -o {recording}"))?;
     // Or the earlier keys' writeback would be held up too, for minutes.
     output(Command::new("sync").arg("--file-system").arg(ozone.home(Role::Datanode(2))))?;
     drive.set_delay(30);
@@ -210,156 +198,6 @@ fn names_a_slow_drive(ozone: &Ozone, drive: &SlowDrive) -> Result<()> {
         findings[0]["cause"] == "slow-drive" && names.iter().any(|name| subject.ends_with(name)),
         "{findings:#}"
     );
-    Ok(())
-}
-
-#[test]
-fn with_ozones_own_tracing_on_the_spans_land_under_its_spans_in_jaeger() -> Result<()> {
-    let _turn = crate::turn();
-    tools::jaeger()?;
-    ozone::prepare()?;
-    let (jaeger, folder) = (Jaeger::start(None)?, tempfile::tempdir()?);
-    let settings = format!("ozone.tracing.enabled=true ozone.tracing.endpoint={}", jaeger.grpc_url);
-    let ozone = Ozone::start(folder.path(), 1, &settings)?;
-    ozone.await_bucket()?;
-    // Tracing is off in this file's terms, so Borehole only follows callers.
-    let site = folder.path().join("off.xml");
-    borehole_tests::java::write_settings(
-        &site,
-        &format!("ozone.tracing.endpoint={}", jaeger.grpc_url),
-    )?;
-    let control = folder.path().join("control");
-    let _agent = trace(
-        &ozone,
-        &format!("run --ozone-site {} --control {}", site.display(), control.display()),
-    )?;
-    ozone.s3.boto3("marked_load.py", "run 2 1")?;
-    // An application with a trace of its own, on ofs://.
-    let freon = "dfsg --path ofs://127.0.0.1/apps/files -n 1 -t 1 --size 12345 --prefix app";
-    ozone.run(Role::Freon, freon)?;
-
-    let is_ours = |span: &Span| !span.get("borehole.type").is_empty();
-    for (service, size) in [("S3gateway", "70001"), ("freon", "12345")] {
-        let is_whole = |spans: &Spans| {
-            let is_write = |it: &&Span| {
-                it.get("file.path").ends_with(".block")
-                    && it.get("borehole.bytes") == size
-                    && it.name == "os.write"
-            };
-            let write = spans.all.iter().find(is_write)?;
-            let root = Some(spans.root(write)).filter(|it| !is_ours(it) && it.parent.is_empty())?;
-            let below: BTreeSet<_> = spans
-                .below(root)
-                .filter(|it| is_ours(it) && it.served)
-                .map(|it| &*it.name)
-                .collect();
-            let expected = [
-                "scm.AllocateScmBlock",
-                "datanode.WriteChunk",
-                "datanode.PutBlock",
-                "om.CommitKey",
-            ];
-            (root.get("service.name") == service
-                && expected.iter().all(|name| below.contains(name)))
-            .then_some(())
-        };
-        let found =
-            wait_for(&format!("{service}'s trace"), || Ok(is_whole(&jaeger.spans(service)?)));
-        let spans = jaeger.spans(service)?;
-        assert!(
-            found.is_ok(),
-            "{:#?}",
-            spans.all.iter().map(|it| spans.lineage(it)).collect::<BTreeSet<_>>()
-        );
-    }
-    let spans = jaeger.spans("S3gateway")?;
-    let upload = spans.request("s3.PutObject", "marked-000001").unwrap();
-    let calls = spans.all.iter().filter(|it| {
-        it.trace == upload.trace && it.is("RPC") && it.outgoing && it.name == "om.CreateKey"
-    });
-    assert_eq!(calls.map(|it| spans.parent(it).map(is_ours)).collect::<Vec<_>>(), [Some(false)]);
-    Ok(())
-}
-
-#[test]
-fn streamed_blocks_and_a_manager_over_grpc_are_followed_too() -> Result<()> {
-    let _turn = crate::turn();
-    ozone::prepare()?;
-    let (folder, collector) = (tempfile::tempdir()?, Collector::start()?);
-    let settings = "hdds.container.ratis.datastream.enabled=true
-        ozone.om.transport.class=org.apache.hadoop.ozone.om.protocolPB.GrpcOmTransportFactory";
-    let ozone = Ozone::start(folder.path(), 1, settings)?;
-    ozone.await_bucket()?;
-    let mut agent = trace(&ozone, &format!("proxy --endpoint {}", collector.url))?;
-    agent.stop_after(|| ozone.s3.boto3("marked_load.py", "run 10 2").map(drop))?;
-
-    let spans = collector.spans();
-    let commits = named(&spans, "om.CommitKey").filter(|it| it.served);
-    let commits = commits.map(|it| it.line(&["rpc.system.name", "rpc.response.status_code"]));
-    assert_eq!(commits.collect::<Vec<_>>(), ["om.CommitKey grpc OK"; 10]);
-    let (served, made): (Vec<_>, Vec<_>) =
-        named(&spans, "datanode.StreamWrite").partition(|it| it.served);
-    let mut keys: Vec<_> = made.iter().map(|call| spans.root(call).line(&["aws.s3.key"])).collect();
-    keys.sort();
-    assert_eq!(keys, [7, 9, 9].map(|key| format!("s3.PutObject marked-00000{key}")));
-    let written = |call: &&Span| {
-        assert_eq!(
-            call.line(&["rpc.response.status_code", "borehole.incomplete"]),
-            "datanode.StreamWrite SUCCESS"
-        );
-        let writes = spans
-            .below(call)
-            .filter(|it| it.name == "os.write" && it.get("file.path").ends_with(".block"));
-        writes.map(|it| it.get("borehole.bytes").parse::<u64>().unwrap()).sum::<u64>()
-    };
-    assert_eq!(
-        served.iter().map(written).collect::<BTreeSet<_>>(),
-        [9_000_007, 16 << 20, 21_000_009 - (16 << 20)].into()
-    );
-    Ok(())
-}
-
-#[test]
-fn encrypted_calls_give_time_and_bytes_by_peer_and_the_file_calls_still_come() -> Result<()> {
-    const SIZE: u64 = 3_000_000;
-    let _turn = crate::turn();
-    ozone::prepare()?;
-    let folder = tempfile::tempdir()?;
-    let _realm = kerberos::start(folder.path())?;
-    let (ozone, collector) = (Ozone::start_secure(folder.path())?, Collector::start()?);
-    let freon = format!("ockg -n 1 -t 1 --size {SIZE}");
-    // The first key also makes a container, with so many writes that the block's would be folded in.
-    ozone.run(Role::Freon, &freon)?;
-    let mut agent = trace(&ozone, &format!("proxy --endpoint {}", collector.url))?;
-    let log = agent.stop_after(|| ozone.run(Role::Freon, &freon))?;
-
-    let spans = collector.spans();
-    let calls: BTreeSet<_> =
-        spans.of_type("RPC").map(|it| it.line(&["borehole.incomplete"])).collect();
-    assert_eq!(calls, ["rpc.Encrypted encrypted".to_owned()].into(), "{log}");
-    let sum = |port: &str, system: &str, name: &str| {
-        let is_there = |it: &&Span| {
-            it.served && it.get("server.port") == port && it.get("rpc.system.name") == system
-        };
-        spans
-            .of_type("RPC")
-            .filter(is_there)
-            .map(|it| it.get(name).parse().unwrap_or(0))
-            .sum::<u64>()
-    };
-    let received = sum("20011", "", "borehole.request_bytes");
-    assert!((SIZE..SIZE + SIZE / 20).contains(&received), "{received}");
-    for name in ["borehole.request_bytes", "borehole.response_bytes", "borehole.busy_ns"] {
-        assert!(sum("9862", "hadoop_rpc", name) > 0, "{name}");
-    }
-    let write =
-        named(&spans, "os.write").find(|it| it.get("file.path").ends_with(".block")).unwrap();
-    assert_eq!(
-        write.get("borehole.bytes"),
-        std::fs::metadata(write.get("file.path"))?.len().to_string()
-    );
-    assert!(spans.all.iter().any(|it| spans.lineage(it) == "os.fdatasync > disk.write"));
-    assert!(!log.contains("tls_connection"), "{log}");
     Ok(())
 }
 

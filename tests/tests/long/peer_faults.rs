@@ -10,7 +10,7 @@ use borehole_tests::{
     spans::{Span, Spans},
 };
 
-use crate::{HOST, puts, start_agents, stored_by};
+use crate::nodes::{HOST, puts, start_agents, stored_by};
 
 /// The load sends the key with this number through node4.
 fn is_node4s(key: &str) -> bool {

@@ -14,7 +14,7 @@ use borehole_tests::{
     tools,
 };
 
-use crate::nodes_with;
+use crate::nodes::nodes_with;
 
 #[test]
 fn a_key_is_one_trace_from_the_gateway_or_a_client_to_every_follower() -> Result<()> {
