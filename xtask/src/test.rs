@@ -1,6 +1,6 @@
 //! `cargo xtask test`: gets what the tests need, and runs them.
 
-use std::{panic::resume_unwind, process::Command, thread};
+use std::process::Command;
 
 use anyhow::{Result, ensure};
 use borehole_tests::{
@@ -82,18 +82,17 @@ pub fn install_python() -> Result<()> {
     apt_install(if has_venv { &[] } else { &["python3-venv"] })
 }
 
-fn build_go_programs() -> Result<()> {
-    [tools::newest_minio, tools::jaeger, tools::otel_collector]
-        .into_iter()
-        .try_for_each(|build| build().map(drop))
-}
-
-fn download(long: bool) -> Result<()> {
+pub fn run(filter: Option<String>, long: bool) -> Result<()> {
+    ebpf::check_stamp()?;
+    install_packages()?;
     for fetch in [
         tools::minio,
+        tools::newest_minio,
         tools::mc,
         tools::s5cmd,
         tools::python,
+        tools::jaeger,
+        tools::otel_collector,
         tools::prometheus,
         tools::actionlint,
         || vm::OLDEST.kernel(),
@@ -105,22 +104,11 @@ fn download(long: bool) -> Result<()> {
     if long {
         install_missing(&[("krb5kdc", "krb5-kdc"), ("kadmin.local", "krb5-admin-server")])?;
     }
-    [Role::Shell.class_path(), Role::Recon.class_path(), hdfs::class_path()]
-        .into_iter()
-        .try_for_each(|class_path| class_path.map(drop))
-}
-
-pub fn run(filter: Option<String>, long: bool) -> Result<()> {
-    ebpf::check_stamp()?;
-    install_packages()?;
+    for class_path in [Role::Shell.class_path(), Role::Recon.class_path(), hdfs::class_path()] {
+        class_path?;
+    }
     let features = long.then_some("--features=borehole-tests/long");
-    let build = || process::run(cargo("build --workspace --all-targets --locked").args(features));
-    // Downloads leave the CPUs idle, and so do the ends of builds.
-    thread::scope(|scope| {
-        let jobs =
-            [scope.spawn(build_go_programs), scope.spawn(|| download(long)), scope.spawn(build)];
-        jobs.into_iter().try_for_each(|job| job.join().unwrap_or_else(|panic| resume_unwind(panic)))
-    })?;
+    process::run(cargo("build --workspace --all-targets --locked").args(features))?;
     process::run(as_root(&[])?.args(features).args(filter))
 }
 
