@@ -75,7 +75,7 @@ pub fn check(
     let upload = spans.request("s3.PutObject", "recorded").context(console.clone())?;
     ensure!(["cpu", "disk"].iter().all(|part| budget_share([upload], &[part]) > 0.0), "{upload:?}");
     // Which thread starts a goroutine is chance, and must not matter.
-    let commits = spans.all.iter().filter(|it| it.name == "storage.RenameData");
+    let commits = spans.named("storage.RenameData");
     let commits = commits.map(|it| spans.lineage(it)).filter(|it| it.starts_with("s3."));
     let commits: Vec<_> = commits.collect();
     let whole = "s3.PutObject > object.PutObject > storage.RenameData";

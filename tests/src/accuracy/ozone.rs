@@ -12,7 +12,6 @@ use super::{
     transfers::{Strace, Transfer, keys_in, with_spans},
 };
 use crate::{
-    agent::Agent,
     collector::Collector,
     ozone::{Ozone, Role},
     process::{output, wait_for},
@@ -40,9 +39,7 @@ fn settled_counters(ozone: &Ozone) -> Result<Vec<[u64; 3]>> {
 pub fn measure(ozone: &Ozone, objects: usize, with_strace: bool) -> Result<(Scorecard, Spans)> {
     let (before, audited_before) = (settled_counters(ozone)?, ozone.audit_log()?.len());
     let collector = Collector::start()?;
-    let mut agent =
-        Agent::start(&format!("proxy {} --endpoint {}", ozone.selector(), collector.url))?;
-    agent.await_tracing(ozone.processes.len())?;
+    let mut agent = ozone.trace(&format!("proxy --endpoint {}", collector.url))?;
     let datanodes: Vec<_> = (1..=ozone.datanodes).map(|it| ozone.pid(Role::Datanode(it))).collect();
     let writers = [&datanodes[..], &[ozone.pid(Role::Manager)]].concat();
     let strace = with_strace.then(|| Strace::attach(&writers, "lseek,write")).transpose()?;

@@ -71,7 +71,7 @@ fn a_slow_name_server_and_a_slow_database_are_told_apart() -> Result<()> {
     assert_eq!(first_finding(&recording, "dns")?["subject"], name_server::ADDRESS);
     let spans = recording.spans()?;
     assert!(budget_share(slow_requests(&spans, 500), &["service"]) > 0.8);
-    let lookups: Vec<_> = spans.all.iter().filter(|it| it.name == "network.Lookup").collect();
+    let lookups: Vec<_> = spans.named("network.Lookup").collect();
     let asked: Vec<_> = lookups.iter().map(|it| it.get("dns.question.name")).collect();
     assert_eq!(asked, names.state().asked);
     assert!(

@@ -23,10 +23,6 @@ fn assert_share(kept: usize, of: usize, rate: f64) {
     assert!((kept as f64 - mean).abs() <= 5.0 * deviation, "{kept} of {of} at rate {rate}");
 }
 
-fn named<'a>(spans: &'a Spans, name: &'a str) -> impl Iterator<Item = &'a Span> {
-    spans.all.iter().filter(move |span| span.name == name)
-}
-
 fn get_often(minio: &Minio, times: usize, headers: impl Fn(usize) -> String) -> Result<()> {
     let mut client = RawClient::connect(&minio.address)?;
     (0..times).try_for_each(|index| {
@@ -55,7 +51,7 @@ fn two_targets_get_their_own_types_and_shares_while_a_third_hangs() -> Result<()
     service.agent.await_tracing(1)?;
     get_often(&minio, 2000, |_| String::new())?;
     wait_for("every request", || {
-        Ok((named(&all.spans(), "s3.GetObject").count() == 2000).then_some(()))
+        Ok((all.spans().named("s3.GetObject").count() == 2000).then_some(()))
     })?;
     let dead = service.status()?["targets"][1].clone();
     assert!(
@@ -112,8 +108,8 @@ fn the_kernel_drops_what_is_not_sampled_and_what_is_sampled_is_whole() -> Result
         client.send(&body)?.read()?;
     }
     let spans = collector.through("s3.PutObject", "29", &mut service.agent)?;
-    assert_share(named(&spans, "s3.GetObject").count(), 2000, 0.05);
-    assert_eq!(named(&spans, "s3.PutObject").count(), 30);
+    assert_share(spans.named("s3.GetObject").count(), 2000, 0.05);
+    assert_eq!(spans.named("s3.PutObject").count(), 30);
     for request in spans.of_type("S3") {
         let count = |tail: &str| {
             spans.below(request).filter(|span| spans.lineage(span).ends_with(tail)).count()
@@ -207,7 +203,7 @@ fn a_slow_listing_of_many_keys_comes_with_its_totals() -> Result<()> {
             Ok(std::io::copy(&mut client.0, &mut std::io::sink()).map(drop)?)
         })
     })?;
-    let listings: Vec<_> = named(&spans, "s3.ListObjectsV2").collect();
+    let listings: Vec<_> = spans.named("s3.ListObjectsV2").collect();
     assert_eq!(listings.len(), 4);
     let listing =
         listings.into_iter().find(|span| span.get("borehole.incomplete") == "summary").unwrap();

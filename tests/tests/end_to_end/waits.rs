@@ -40,7 +40,7 @@ fn a_cpu_limit_is_named() -> Result<()> {
     assert!(budget_share(slow_requests(&spans, 50), &["throttled", "cpu_wait"]) > 0.7);
     // The uploads come one at a time, so they cannot have had more than the kernel has counted.
     let sum = |part| {
-        let uploads = spans.all.iter().filter(|span| span.name == "s3.PutObject");
+        let uploads = spans.named("s3.PutObject");
         Duration::from_nanos(uploads.map(|span| span.number(part)).sum())
     };
     let (own_throttled, own_used) =

@@ -66,7 +66,7 @@ fn a_clients_key_is_one_trace(ozone: &Ozone) -> Result<()> {
                 written.filter_map(|it| it.get("borehole.bytes").parse::<u64>().ok()).sum();
             format!("{} {bytes}", hosts.concat().join(" "))
         };
-        seen = spans.all.iter().filter(|it| it.name == "client.WriteKey").map(of_key).collect();
+        seen = spans.named("client.WriteKey").map(of_key).collect();
         Ok((seen == ["gateway manager manager scm 51000000"; 4]).then_some(()))
     });
     assert!(found.is_ok(), "{seen:#?}");
