@@ -118,7 +118,8 @@ fn names_long_pauses(ozone: &Ozone) -> Result<()> {
     let (recording, manager) = (Recording::reserve()?, ozone.pid(Role::Manager).to_string());
     let [log, commands] =
         ["safepoints.log", "commands"].map(|it| ozone.home(Role::Manager).join(it));
-    let collections = "GC.run\n".repeat(20);
+    // They must outlast the gap between two runs of the load.
+    let collections = "GC.run\n".repeat(60);
     fs::write(
         &commands,
         format!("VM.log output={} what=safepoint\n{collections}VM.log disable", log.display()),
