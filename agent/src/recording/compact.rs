@@ -80,10 +80,10 @@ impl<'a> Input<'a> {
     fn span(&mut self) -> Option<Span<'a>> {
         let trace_id = Id::parse(self.text(r#"{"traceId":""#)?)?;
         let span_id = Id::parse(self.text(r#","spanId":""#)?)?;
-        self.text(r#","traceState":""#);
+        let early_state = self.text(r#","traceState":""#);
         let parent_span_id =
             self.text(r#","parentSpanId":""#).map_or(Some(None), |id| Id::parse(id).map(Some))?;
-        self.text(r#","traceState":""#);
+        let trace_state = self.text(r#","traceState":""#).or(early_state).map(Cow::Borrowed);
         self.digits(r#","flags":"#);
         let name = self.text(r#","name":""#)?.into();
         let kind = self.digits(r#","kind":"#)?;
@@ -106,6 +106,7 @@ impl<'a> Input<'a> {
             trace_id,
             span_id,
             parent_span_id,
+            trace_state,
             name,
             kind,
             start_time_unix_nano,

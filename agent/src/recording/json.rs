@@ -57,6 +57,7 @@ pub struct Span<'a> {
     pub trace_id: Id<16>,
     pub span_id: Id<8>,
     pub parent_span_id: Option<Id<8>>,
+    pub trace_state: Option<Cow<'a, str>>,
     #[serde(borrow, default)]
     pub name: Cow<'a, str>,
     #[serde(default)]
