@@ -102,6 +102,8 @@ pub struct SocketEvent {
     pub draw: u64,
     /// Since when the process has been waiting for the peer to let this call through, or 0.
     pub waiting_since: u64,
+    /// When the bytes of a read had arrived in the socket, if they lay there for long; or 0.
+    pub arrived: u64,
     pub connection: u32,
     pub action: u8,
     /// 1 when the process made the connection, rather than accepted it.

@@ -32,7 +32,9 @@ pub mod loss {
     pub const RING_CROWDED: u32 = 5;
     pub const SERIES_TABLE_FULL: u32 = 6;
     pub const USER_TABLE_FULL: u32 = 7;
-    pub const COUNT: u32 = 8;
+    pub const BLOCK_TABLE_FULL: u32 = 8;
+    pub const BLOCK_REQUEST_TOO_LARGE: u32 = 9;
+    pub const COUNT: u32 = 10;
 }
 
 /// A selected process. The offsets are 0 unless it is a Go program.
@@ -155,6 +157,8 @@ pub struct Call {
     /// The `struct file` of an operation, whose descriptor may be gone; or 0.
     pub file: u64,
     pub position: u64,
+    /// When the bytes that the call reads had arrived, if they lay unread for long; or 0.
+    pub arrived: u64,
     /// These two are known at its exit. In a register, an older verifier would walk each later
     /// loop once for every range that they have been compared into.
     pub end: u64,
@@ -184,10 +188,16 @@ pub struct Call {
     pub device: u32,
 }
 
-/// A block request that has not completed.
+/// A bio that has not completed.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Queued {
     pub event: BlockEvent,
     pub draw: u64,
+    /// When the driver was given the request that this bio is the first of, or 0.
+    pub request_issued: u64,
+    /// For a part that the kernel split off, the address of the bio that was queued; otherwise 0.
+    pub split_from: u64,
+    /// How many parts of a queued bio have not completed. The bio itself counts as one.
+    pub parts_left: u64,
 }

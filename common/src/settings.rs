@@ -72,13 +72,20 @@ pub struct Offsets {
     pub tcp_retransmitted: u32,
     pub tcp_copied_seq: u32,
     pub tcp_write_seq: u32,
+    pub tcp_rcv_nxt: u32,
+    /// The tick in which the last packet with data arrived.
+    pub tcp_lrcvtime: u32,
+    /// When any packet last arrived or left, in microseconds.
+    pub tcp_mstamp: u32,
     pub bio_next: u32,
     pub bio_bdev: u32,
     pub bio_opf: u32,
     pub bio_status: u32,
     pub bio_size: u32,
+    pub bio_private: u32,
     pub block_device_disk: u32,
     pub gendisk_name: u32,
+    pub gendisk_queue: u32,
     pub request_bio: u32,
     pub request_flags: u32,
     pub uring: UringOffsets,
@@ -127,6 +134,8 @@ pub struct Settings {
     pub registers: Registers,
     /// The mask of `RQF_FLUSH_SEQ`.
     pub flush_sequence: u32,
+    /// The length of one of the kernel's ticks (jiffies).
+    pub tick_nanoseconds: u32,
     /// The numbers of `accept` and `accept4`, and of `connect`.
     pub accept_numbers: [u32; 2],
     pub connect_number: u32,

@@ -8,21 +8,24 @@ use aya_ebpf::{
 };
 use borehole_common::{
     events::kind,
-    maps::{DiskName, Queued},
+    maps::{DiskName, Queued, loss},
     policy::DETAILED,
 };
 use bytemuck::Zeroable;
 
 use crate::{
     calls,
-    memory::{as_number, copy_kernel_string, entry, kernel, now},
+    memory::{add_atomically, as_number, copy_kernel_string, entry, fresh, kernel, now},
     ring, sampling,
-    settings::{member, setting},
+    settings::{is_recent, member, setting},
     steps::steps,
     uring,
 };
 
-const MOST_BIOS_IN_A_REQUEST: usize = 256;
+/// The most bios of one request that are completed.
+const MAX_BIOS: usize = 4096;
+/// The same where the verifier looks at every turn of a loop.
+const MAX_BIOS_UNROLLED: usize = 256;
 const EIO: i64 = 5;
 
 // The agent counts evictions: it knows how many bios each call queued.
@@ -30,9 +33,13 @@ const EIO: i64 = 5;
 static BIOS: LruHashMap<u64, Queued> = LruHashMap::with_max_entries(16_384, 0);
 
 #[inline(always)]
+fn disk_of(bio: u64) -> u64 {
+    kernel(member!(kernel::<u64>(member!(bio, bio_bdev)), block_device_disk))
+}
+
+#[inline(always)]
 pub fn copy_disk_name(into: &mut DiskName, bio: u64) {
-    let disk: u64 = kernel(member!(kernel::<u64>(member!(bio, bio_bdev)), block_device_disk));
-    copy_kernel_string(into, member!(disk, gendisk_name));
+    copy_kernel_string(into, member!(disk_of(bio), gendisk_name));
 }
 
 // block_bio_queue(struct bio *bio)
@@ -41,13 +48,10 @@ fn block_bio_queue(context: BtfTracePointContext) -> i32 {
     let bio = as_number(context.arg(0));
     let Some(call) = calls::in_flight().or_else(uring::being_issued).filter(|call| call.files != 0)
     else {
-        // An entry whose completion was missed must not claim the next bio at its address.
-        if BIOS.get_ptr(bio).is_some() {
-            let _ = BIOS.remove(bio);
-        }
+        forget(bio);
         return 0;
     };
-    let mut queued = Queued { draw: call.context.draw, ..Queued::zeroed() };
+    let mut queued = Queued { draw: call.context.draw, parts_left: 1, ..Queued::zeroed() };
     let event = &mut queued.event;
     event.header.pid = call.pid;
     event.call_start = call.start;
@@ -57,15 +61,59 @@ fn block_bio_queue(context: BtfTracePointContext) -> i32 {
     event.bytes = kernel(member!(bio, bio_size));
     copy_disk_name(&mut event.device, bio);
     call.bios += 1;
-    let _ = BIOS.insert(bio, queued, 0);
+    remember(bio, &queued);
     0
+}
+
+#[inline(always)]
+fn remember(bio: u64, queued: &Queued) {
+    if BIOS.insert(bio, queued, 0).is_err() {
+        ring::count_loss(loss::BLOCK_TABLE_FULL);
+    }
+}
+
+/// An entry whose completion was missed must not claim the next bio at its address.
+#[inline(always)]
+fn forget(bio: u64) {
+    if BIOS.get_ptr(bio).is_some() {
+        let _ = BIOS.remove(bio);
+    }
+}
+
+// block_split(struct bio *part, unsigned int sector), when a bio is too large for its device
+#[btf_tracepoint(function = "block_split")]
+fn block_split(context: BtfTracePointContext) -> i32 {
+    let part = as_number(context.arg(0));
+    let source: u64 = kernel(member!(part, bio_private));
+    // Device-mapper passes the queued bio itself, which then completes only after all its parts.
+    let Some((address, whole)) = entry(&BIOS, &source).and_then(|it| whole_of(source, it)) else {
+        if entry(&BIOS, &part).is_some_and(|stale| stale.split_from != 0) {
+            let _ = BIOS.remove(part);
+        }
+        return 0;
+    };
+    let mut queued = Queued { split_from: address, ..Queued::zeroed() };
+    queued.event.queued = whole.event.queued;
+    add_atomically(&mut whole.parts_left, 1);
+    remember(part, &queued);
+    0
+}
+
+/// The address and the entry of the queued bio that this one is, or is a part of.
+#[inline(always)]
+fn whole_of(bio: u64, own: &'static mut Queued) -> Option<(u64, &'static mut Queued)> {
+    let (address, queued) = (own.split_from, own.event.queued);
+    if address == 0 {
+        return Some((bio, own));
+    }
+    Some((address, entry(&BIOS, &address).filter(|whole| whole.event.queued == queued)?))
 }
 
 // block_rq_issue(struct request *request). Its first bio keeps the time for them all.
 #[btf_tracepoint(function = "block_rq_issue")]
 fn block_rq_issue(context: BtfTracePointContext) -> i32 {
     if let Some(queued) = entry(&BIOS, &kernel(member!(as_number(context.arg(0)), request_bio))) {
-        queued.event.issued = now();
+        queued.request_issued = now();
     }
     0
 }
@@ -78,37 +126,81 @@ fn block_rq_complete(context: BtfTracePointContext) -> i32 {
     if u64::from(kernel::<u32>(member!(request, request_flags))) & setting!(flush_sequence) != 0 {
         return 0;
     }
-    let status: u8 = context.arg(1);
     let mut bio: u64 = kernel(member!(request, request_bio));
-    let issued = entry(&BIOS, &bio).map_or(0, |first| first.event.issued);
-    for _ in steps(MOST_BIOS_IN_A_REQUEST) {
+    let mut completion = Completion {
+        status: context.arg::<u8>(1).into(),
+        issued: entry(&BIOS, &bio).map_or(0, |first| first.request_issued),
+        bytes_left: context.arg::<u32>(2).into(),
+    };
+    for _ in steps(if is_recent() { MAX_BIOS } else { MAX_BIOS_UNROLLED }) {
         if bio == 0 {
-            break;
+            return 0;
         }
-        complete(bio, status.into(), issued);
-        bio = kernel(member!(bio, bio_next));
+        bio = complete_next(bio, &mut completion);
+    }
+    if BIOS.get_ptr(bio).is_some() {
+        ring::count_loss(loss::BLOCK_REQUEST_TOO_LARGE);
     }
     0
 }
 
-// block_bio_complete(struct request_queue *, struct bio *bio), for device-mapper and RAID
+struct Completion {
+    /// A `blk_status_t`.
+    status: u32,
+    issued: u64,
+    bytes_left: u64,
+}
+
+/// Returns the next bio of the request, or 0. A driver can complete only the start of a request.
+#[inline(never)]
+fn complete_next(bio: u64, completion: &mut Completion) -> u64 {
+    let size = u64::from(kernel::<u32>(member!(bio, bio_size)));
+    if size > completion.bytes_left {
+        return 0;
+    }
+    completion.bytes_left -= size;
+    complete(bio, completion.status, completion.issued);
+    kernel(member!(bio, bio_next))
+}
+
+// block_bio_complete(struct request_queue *queue, struct bio *bio), for device-mapper and RAID
 #[btf_tracepoint(function = "block_bio_complete")]
 fn block_bio_complete(context: BtfTracePointContext) -> i32 {
     let bio = as_number(context.arg(1));
-    complete(bio, kernel::<u8>(member!(bio, bio_status)).into(), 0);
+    // Multipath NVMe also fires this, with the queue of the device above the path, before the
+    // bio has its status. The completion of its request follows.
+    if as_number(context.arg(0)) == kernel(member!(disk_of(bio), gendisk_queue)) {
+        complete(bio, 0, 0);
+    }
     0
 }
 
+/// Reports a queued bio once the last of its parts has completed, as failed if any has failed.
 #[inline(never)]
-fn complete(bio: u64, status: u32, issued: u64) {
-    let Some(Queued { event, draw }) = entry(&BIOS, &bio) else { return };
-    event.header = ring::header(kind::BLOCK, event.header.pid, now());
-    (event.status, event.issued) = (status, issued);
-    let (took, result) = (event.header.time - event.queued, if status == 0 { 0 } else { -EIO });
-    if *draw & DETAILED != 0
-        || sampling::policy().is_some_and(|policy| sampling::stands_out(policy, took, result))
-    {
-        ring::send(bytemuck::bytes_of(event));
+fn complete(bio: u64, status: u32, issued: u64) -> Option<()> {
+    let own = entry(&BIOS, &bio)?;
+    let is_part = own.split_from != 0;
+    let whole = whole_of(bio, own);
+    if is_part {
+        let _ = BIOS.remove(bio);
     }
-    let _ = BIOS.remove(bio);
+    let (address, whole) = whole?;
+    // The bio has a status of its own if an earlier completion covered some of it and failed.
+    let status = status | u32::from(kernel::<u8>(member!(bio, bio_status)));
+    if status != 0 {
+        whole.event.status = status;
+    }
+    // This keeps the earlier time, and takes 0 for none.
+    whole.event.issued =
+        whole.event.issued.wrapping_sub(1).min(issued.wrapping_sub(1)).wrapping_add(1);
+    add_atomically(&mut whole.parts_left, u64::MAX);
+    (fresh(&whole.parts_left) == 0).then_some(())?;
+    let (mut event, draw) = (whole.event, whole.draw);
+    // Two CPUs can both find no part left. Only one of them removes the entry.
+    BIOS.remove(address).ok()?;
+    event.header = ring::header(kind::BLOCK, event.header.pid, now());
+    let (took, result) =
+        (event.header.time - event.queued, if event.status == 0 { 0 } else { -EIO });
+    (draw & DETAILED != 0 || sampling::stands_out(sampling::policy()?, took, result))
+        .then(|| ring::send(bytemuck::bytes_of(&event)))
 }

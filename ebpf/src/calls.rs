@@ -15,6 +15,7 @@ use borehole_common::{
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
+    arrival,
     descriptors::{Descriptor, classify, file_of, is_socket},
     files, latency,
     memory::{fresh, kernel, now},
@@ -226,6 +227,9 @@ fn begin(call: &mut Call, registers: u64) -> Option<()> {
             tls::note_socket(call.pid, call.arguments[0] as u32, call.connection);
         }
         sockets::note_positions(call);
+        if call.sends | call.dialled == 0 {
+            arrival::note_before_read(call);
+        }
     } else if call.files == 0 {
         return None;
     }

@@ -15,6 +15,7 @@ use crate::{
     go_values::{argument, descriptor_under, field, layout_of, words},
     grid,
     memory::{cookie, copy_user, fresh, now, user},
+    preemption::forbid_private_stack,
     processes::selected,
     ring, sampling, tasks, turns,
 };
@@ -22,6 +23,7 @@ use crate::{
 // At a function's entry once its frame pointer is set, or at one of its returns. The cookie says which.
 #[uprobe]
 fn go_function(probe: ProbeContext) -> u32 {
+    forbid_private_stack(&probe);
     let _ = report(&probe);
     0
 }

@@ -18,6 +18,7 @@ use bytemuck::{Pod, Zeroable};
 use crate::{
     go_values::{argument, field, layout_of},
     memory::{cookie, entry, now},
+    preemption::forbid_private_stack,
     processes::selected,
     ring, stacks, tasks,
     threads::LONG_WAIT,
@@ -42,6 +43,7 @@ struct WithStack {
 // At a call of runtime.casgstatus(g, from, to), or where a runtime stops or starts the world
 #[uprobe]
 fn runtime_changed(probe: ProbeContext) -> u32 {
+    forbid_private_stack(&probe);
     let Some((pid, process)) = selected() else { return 0 };
     let _ = match cookie(&probe) as u32 {
         hooks::PAUSE_BEGAN => PAUSES.insert(pid, now(), 0).ok(),

@@ -9,6 +9,7 @@
     allow(internal_features)
 )]
 
+mod arrival;
 mod block;
 mod calls;
 mod descriptors;
@@ -24,6 +25,7 @@ mod grid;
 mod latency;
 mod memory;
 mod network;
+mod preemption;
 mod processes;
 mod resting;
 mod ring;

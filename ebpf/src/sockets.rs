@@ -9,6 +9,7 @@ use borehole_common::{
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
+    arrival,
     calls::{Workspace, argument},
     descriptors::endpoints,
     memory::{copy_user, fresh, kernel, user},
@@ -70,6 +71,7 @@ impl Record {
 pub fn note_positions(call: &mut Call) {
     call.read_at = kernel(member!(call.socket, tcp_copied_seq));
     call.write_at = kernel(member!(call.socket, tcp_write_seq));
+    call.arrived = 0;
 }
 
 #[inline(always)]
@@ -80,7 +82,7 @@ pub fn note_endpoints(call: &Call, record: &mut Record) {
 /// To be followed by [`flush`]. The steps share nothing but memory. Older verifiers would
 /// otherwise walk each loop once for every path that leads to it, and run out of patience.
 #[inline(always)]
-pub fn finish(call: &Call, workspace: &mut Workspace) {
+pub fn finish(call: &mut Call, workspace: &mut Workspace) {
     describe(call, workspace);
     if fresh(&workspace.socket.event.action) == UNREPORTED {
         return;
@@ -120,7 +122,7 @@ pub fn report_content(call: &Call, record: &mut Record) {
 }
 
 #[inline(never)]
-fn describe(call: &Call, workspace: &mut Workspace) {
+fn describe(call: &mut Call, workspace: &mut Workspace) {
     let (record, end, result) = (&mut workspace.socket, call.end, call.result);
     (record.event.action, record.wanted) = (UNREPORTED, 0);
     workspace.scan.aim(0, 0);
@@ -131,6 +133,7 @@ fn describe(call: &Call, workspace: &mut Workspace) {
     if peeks || result == -EINTR || result == -ECANCELED || (sends && result == 0) {
         return;
     }
+    arrival::note_after_read(call);
     if !turns::place(call, &mut record.event, end, result) {
         return;
     }

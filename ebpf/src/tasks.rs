@@ -18,6 +18,7 @@ use bytemuck::{Pod, Zeroable};
 use crate::{
     calls,
     memory::{fresh, kernel, now, user},
+    preemption::forbid_private_stack,
     processes::{current_thread, selected},
     ring, sampling,
     settings::setting,
@@ -134,6 +135,7 @@ pub fn forget_thread(pid: u32) {
 // At the call of runtime.runqput(p, newg, next) in runtime.newproc.func1, on the system stack
 #[uprobe]
 fn goroutine_started(probe: ProbeContext) -> u32 {
+    forbid_private_stack(&probe);
     let Some((pid, process)) = selected() else { return 0 };
     let registers = probe.as_ptr() as u64;
     let parent = behind_system_stack(&process, g_in(registers));

@@ -17,6 +17,7 @@ use crate::{
     descriptors::{Descriptor, classify},
     go_values,
     memory::{cookie, kernel, now, user},
+    preemption::forbid_private_stack,
     processes::{current_thread, selected},
     ring,
     settings::setting,
@@ -64,6 +65,7 @@ pub fn note_socket(pid: u32, descriptor: u32, inode: u32) {
 // At the entry of crypto/tls.(*Conn).Write, SSL_read(ssl, buffer, size), its kin, or SSL_set_fd(ssl, descriptor)
 #[uprobe]
 fn tls_entered(probe: ProbeContext) -> u32 {
+    forbid_private_stack(&probe);
     let Some((pid, process)) = selected() else { return 0 };
     let (registers, cookie) = (probe.as_ptr() as u64, cookie(&probe));
     let argument = |index: usize| kernel::<u64>(registers + setting!(registers.c_arguments[index]));
@@ -94,6 +96,7 @@ fn tls_entered(probe: ProbeContext) -> u32 {
 // At a return of crypto/tls.(*Conn).Read or Write, or of SSL_read, SSL_write or their kin
 #[uprobe]
 fn tls_returned(probe: ProbeContext) -> u32 {
+    forbid_private_stack(&probe);
     let _ = report(&probe);
     0
 }
@@ -113,7 +116,7 @@ fn report(probe: &ProbeContext) -> Option<()> {
     if length == 0 {
         return None;
     }
-    (call.is_plain_text, call.wants) = (1, 0);
+    (call.is_plain_text, call.wants, call.blocks) = (1, 0, 0);
     sockets::note_positions(call);
     sockets::note_endpoints(call, &mut workspace.socket);
     turns::place_plain_text(call, length)?;

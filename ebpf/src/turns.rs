@@ -40,6 +40,8 @@ struct Turn {
     scanned: u32,
     /// Nanoseconds of such waiting that have not been reported.
     waited: [u64; 2],
+    /// [`Call::arrived`] of the last read from the socket. It holds for that read's plain text too.
+    arrived: u64,
     /// Set once plain text has been seen. From then on, that is the stream.
     encrypted: u32,
     /// Set once HTTP/2's preface has been seen.
@@ -139,6 +141,7 @@ pub fn place_operation(call: &mut Call, length: u32) -> Option<()> {
 pub fn place(call: &Call, event: &mut SocketEvent, end: u64, result: i64) -> bool {
     (event.read_at, event.write_at, event.waiting_since, event.encrypted) =
         (call.read_at, call.write_at, 0, 0);
+    event.arrived = call.arrived;
     let Some(turn) = known(call.connection) else { return result != -EAGAIN };
     let direction = usize::from(call.sends) % 2;
     if call.is_plain_text == 0 {
@@ -148,6 +151,9 @@ pub fn place(call: &Call, event: &mut SocketEvent, end: u64, result: i64) -> boo
             return false;
         }
         turn.waiting_since[direction] = 0;
+        if direction == 0 {
+            turn.arrived = call.arrived;
+        }
         turn.waited[direction] += if since == 0 { 0 } else { end - since };
         if turn.encrypted != 0 {
             [event.read_at, event.write_at] = turn.plain_text_at;
@@ -156,7 +162,7 @@ pub fn place(call: &Call, event: &mut SocketEvent, end: u64, result: i64) -> boo
             }
         }
     }
-    event.encrypted = turn.encrypted as u8;
+    (event.encrypted, event.arrived) = (turn.encrypted as u8, turn.arrived);
     let waited = core::mem::take(&mut turn.waited[direction]);
     event.waiting_since = if waited == 0 { 0 } else { end - waited };
     true

@@ -5,6 +5,7 @@ use std::{env, fs, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use borehole_tests::{process::run, tools, workspace};
+use object::{Object, ObjectSection, ObjectSymbol};
 use sha2::{Digest, Sha256};
 
 use crate::{
@@ -32,8 +33,27 @@ pub fn check_stamp() -> Result<()> {
 
 /// Holds only with the compiler that built the committed one.
 pub fn check_build() -> Result<()> {
-    ensure!(fs::read(workspace().join(OBJECT))? == build()?, STALE);
+    let committed = fs::read(workspace().join(OBJECT))?;
+    ensure!(loaded_parts(&committed)? == loaded_parts(&build()?)?, STALE);
     check_stamp()
+}
+
+/// All of an object but the names that the compiler makes up. Those hold a hash that depends on
+/// where the source of `core` is installed.
+fn loaded_parts(object: &[u8]) -> Result<Vec<Vec<u8>>> {
+    let (file, mut parts) = (object::File::parse(object)?, Vec::new());
+    for section in file.sections() {
+        if !matches!(section.name()?, ".strtab" | ".symtab") {
+            parts.extend([section.name()?.into(), section.data()?.into()]);
+        }
+    }
+    let is_hashed = |name: &str| name.contains("_R") || name.contains("anon.");
+    for symbol in file.symbols() {
+        let name = Some(symbol.name()?).filter(|name| !is_hashed(name));
+        let place = (symbol.section_index(), symbol.address(), symbol.size());
+        parts.push(format!("{name:?} {place:?}").into());
+    }
+    Ok(parts)
 }
 
 fn stamp() -> Result<String> {

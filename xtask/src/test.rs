@@ -109,7 +109,7 @@ pub fn run(filter: Option<String>, long: bool) -> Result<()> {
     }
     let features = long.then_some("--features=borehole-tests/long");
     process::run(cargo("build --workspace --all-targets --locked").args(features))?;
-    process::run(as_root(&[])?.args(features).args(filter))
+    process::run(as_root(&[])?.args(features).args(filter).args(["--", "--include-ignored"]))
 }
 
 /// `cargo test`, which builds as the user and runs as root, with these `NAME=VALUE`.

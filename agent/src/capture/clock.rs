@@ -2,10 +2,15 @@
 
 use std::{
     cell::Cell,
+    sync::LazyLock,
     time::{Duration, UNIX_EPOCH},
 };
 
-use rustix::time::{ClockId, clock_gettime};
+use rustix::time::{ClockId, clock_getres, clock_gettime};
+
+/// The length of one of the kernel's ticks (jiffies).
+pub(super) static TICK_NANOSECONDS: LazyLock<u64> =
+    LazyLock::new(|| clock_getres(ClockId::MonotonicCoarse).tv_nsec as u64);
 
 /// The two clocks part only at a step. A change of fewer nanoseconds is an error of reading them.
 const SMALLEST_STEP: u64 = 20_000;

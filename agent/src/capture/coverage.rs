@@ -31,7 +31,7 @@ pub(super) enum Need {
 
 pub(super) const URING_SUBMISSION: &str = "io_uring_submit_req";
 /// Ends are attached before their beginnings.
-pub(super) const PROGRAMS: [(&str, Need); 17] = [
+pub(super) const PROGRAMS: [(&str, Need); 18] = [
     ("io_uring_complete", Need::Uring(Depth::Sockets)),
     ("io_uring_file_get", Need::Uring(Depth::Drives)),
     (URING_SUBMISSION, Need::Uring(Depth::Sockets)),
@@ -40,6 +40,7 @@ pub(super) const PROGRAMS: [(&str, Need); 17] = [
     ("block_rq_complete", Reaching(Depth::Drives)),
     ("block_bio_complete", Reaching(Depth::Drives)),
     ("block_rq_issue", Reaching(Depth::Drives)),
+    ("block_split", Reaching(Depth::Drives)),
     ("block_bio_queue", Reaching(Depth::Drives)),
     ("block_bio_queue_counted", DriveUsers),
     ("sched_waking", Waits),

@@ -128,6 +128,8 @@ pub struct SocketCall<'a> {
     pub encrypted: bool,
     /// Since when the process had been waiting for the peer to send, or to take, these bytes.
     pub waiting_since: Option<KernelTime>,
+    /// When the bytes of a read had arrived in the socket, if they lay there for 10 ms or more.
+    pub arrived: Option<KernelTime>,
     /// TCP sequence numbers just before these bytes.
     pub read_at: u32,
     pub write_at: u32,
@@ -348,6 +350,8 @@ fn socket(record: &[u8]) -> Option<SocketCall<'_>> {
         starts_call: event.continued == 0,
         encrypted: event.encrypted != 0,
         waiting_since: (event.waiting_since != 0).then_some(KernelTime(event.waiting_since)),
+        arrived: (event.arrived != 0 && event.action == action::RECEIVED)
+            .then_some(KernelTime(event.arrived)),
         read_at: event.read_at,
         write_at: event.write_at,
         length: event.length,

@@ -3,7 +3,7 @@
 use borehole_common::settings::{Offsets, Registers, Settings, UringOffsets};
 use bytemuck::Zeroable;
 
-use super::{CaptureError, btf::KernelTypes};
+use super::{CaptureError, btf::KernelTypes, clock::TICK_NANOSECONDS};
 
 /// Where `RQF_FLUSH_SEQ` was while it was a macro, which BTF does not record.
 const FLUSH_SEQUENCE_BIT_AS_MACRO: u32 = 4;
@@ -78,13 +78,18 @@ pub fn settings(types: &KernelTypes, pid_namespace: u32) -> Result<Settings, Cap
         tcp_retransmitted: at("tcp_sock.total_retrans")?,
         tcp_copied_seq: at("tcp_sock.copied_seq")?,
         tcp_write_seq: at("tcp_sock.write_seq")?,
+        tcp_rcv_nxt: at("tcp_sock.rcv_nxt")?,
+        tcp_lrcvtime: at("tcp_sock.inet_conn.icsk_ack.lrcvtime")?,
+        tcp_mstamp: at("tcp_sock.tcp_mstamp")?,
         bio_next: at("bio.bi_next")?,
         bio_bdev: at("bio.bi_bdev")?,
         bio_opf: at("bio.bi_opf")?,
         bio_status: at("bio.bi_status")?,
         bio_size: at("bio.bi_iter.bi_size")?,
+        bio_private: at("bio.bi_private")?,
         block_device_disk: at("block_device.bd_disk")?,
         gendisk_name: at("gendisk.disk_name")?,
+        gendisk_queue: at("gendisk.queue")?,
         request_bio: at("request.bio")?,
         request_flags: at("request.rq_flags")?,
         uring: uring_offsets(types).unwrap_or(Zeroable::zeroed()),
@@ -142,6 +147,7 @@ pub fn settings(types: &KernelTypes, pid_namespace: u32) -> Result<Settings, Cap
         offsets,
         registers,
         flush_sequence: 1 << flush_bit,
+        tick_nanoseconds: *TICK_NANOSECONDS as u32,
         accept_numbers: [libc::SYS_accept as u32, libc::SYS_accept4 as u32],
         connect_number: libc::SYS_connect as u32,
         pid_namespace,

@@ -11,6 +11,7 @@ pub mod event;
 pub mod host;
 mod latency;
 mod layout;
+mod map_sizes;
 mod multi;
 pub mod network;
 mod probes;

@@ -61,7 +61,6 @@ unsafe fn bpf<T>(command: bpf_cmd, attributes: &T) -> io::Result<OwnedFd> {
 }
 
 /// Loads the named programs for such links, with the maps that `loaded` still has.
-/// Nothing on a kernel that lacks them, or that would probe only a process's first thread.
 pub fn load(
     bytes: &[u8],
     loaded: &Ebpf,
@@ -87,27 +86,38 @@ pub fn load(
     let load = |name: &&'static str| {
         let program = object.programs.get(*name)?;
         let instructions = &object.functions.get(&program.function_key())?.instructions;
-        let mut load = Load {
-            program_type: BPF_PROG_TYPE_KPROBE as u32,
-            instruction_count: instructions.len() as u32,
-            instructions: instructions.as_ptr() as u64,
-            license: program.license.as_ptr() as u64,
-            attach_type: BPF_TRACE_UPROBE_MULTI as u32,
-            ..Load::default()
-        };
-        load.name[..15].iter_mut().zip(name.bytes()).for_each(|(to, byte)| *to = byte);
-        // SAFETY: the instructions and the licence outlive the call.
-        let descriptor = unsafe { bpf(bpf_cmd::BPF_PROG_LOAD, &load) }.ok()?;
-        is_sound(&descriptor).then_some((*name, descriptor))
+        Some((*name, load_program(name, instructions, &program.license).ok()?))
     };
     names.iter().map(load).collect()
 }
 
-/// A kernel that has these links refuses a folder as no file. The fix for threads also made it
-/// refuse a negative pid before it looks at the path.
-fn is_sound(program: &OwnedFd) -> bool {
+/// `I` is one instruction of 8 bytes.
+fn load_program<I>(name: &str, instructions: &[I], license: &CStr) -> io::Result<OwnedFd> {
+    const { assert!(size_of::<I>() == 8) };
+    let mut load = Load {
+        program_type: BPF_PROG_TYPE_KPROBE as u32,
+        instruction_count: instructions.len() as u32,
+        instructions: instructions.as_ptr() as u64,
+        license: license.as_ptr() as u64,
+        attach_type: BPF_TRACE_UPROBE_MULTI as u32,
+        ..Load::default()
+    };
+    load.name[..15].iter_mut().zip(name.bytes()).for_each(|(to, byte)| *to = byte);
+    // SAFETY: the instructions and the licence outlive the call.
+    unsafe { bpf(bpf_cmd::BPF_PROG_LOAD, &load) }
+}
+
+/// Whether the kernel has these links, and probes every thread of a process through them.
+///
+/// It asks with an empty program. A real one would tie its program array to this kind of link,
+/// and the same array could then not be used by the programs for single uprobes.
+pub fn is_supported() -> bool {
+    const RETURN_ZERO: [u64; 2] = [0xb7, 0x95];
+    let Ok(program) = load_program("link_check", &RETURN_ZERO, c"GPL") else { return false };
+    // A kernel that has these links refuses a directory as no file. The fix for threads also made
+    // it refuse a negative pid before it looks at the path.
     let refusal =
-        |pid| attach(program, c"/", pid, &[(0, 0)]).err().and_then(|error| error.raw_os_error());
+        |pid| attach(&program, c"/", pid, &[(0, 0)]).err().and_then(|error| error.raw_os_error());
     [0, -1].map(refusal) == [Some(libc::EBADF), Some(libc::EINVAL)]
 }
 

@@ -1,18 +1,14 @@
 //! What the kernel program says of name servers, of other peers, and of TCP itself.
 
-use std::{net::SocketAddr, sync::LazyLock};
+use std::net::SocketAddr;
 
 use borehole_common::events::{NetworkEvent, step};
-use rustix::time::{ClockId, clock_getres};
 
 use super::{
     KernelTime,
+    clock::TICK_NANOSECONDS,
     event::{Context, Task, peer, split},
 };
-
-/// The nanoseconds in one of the kernel's ticks.
-static TICK: LazyLock<u64> =
-    LazyLock::new(|| clock_getres(ClockId::MonotonicCoarse).tv_nsec as u64);
 
 pub struct NetworkStep<'a> {
     pub task: Task,
@@ -63,7 +59,7 @@ pub(super) fn decode(record: &[u8]) -> Option<NetworkStep<'_>> {
             step::RETRANSMITTED => Step::Retransmitted(first),
             step::FLOW_DISTURBED => Step::FlowDisturbed {
                 out_of_order: first,
-                window_full_ns: second.saturating_mul(*TICK),
+                window_full_ns: second.saturating_mul(*TICK_NANOSECONDS),
             },
             _ => return None,
         },

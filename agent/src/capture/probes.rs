@@ -1,5 +1,8 @@
 //! The loaded kernel program: its probes, and the processes that it watches.
 
+#[cfg(test)]
+mod tests;
+
 use std::{
     collections::{BTreeMap, BTreeSet},
     fs::File,
@@ -23,7 +26,9 @@ use super::{
     btf::KernelTypes,
     coverage::{Coverage, Need, PROGRAMS, URING_SUBMISSION, tracepoint_of},
     event::Pid,
-    host, layout, program_named,
+    host, layout,
+    map_sizes::MapSizes,
+    multi, program_named,
     recent::Recent,
     syscalls, take_map,
     uprobes::Uprobes,
@@ -31,6 +36,33 @@ use super::{
 use crate::{binary::Sites, discover::Found};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../ebpf/borehole.bpf.o");
+
+/// Returns the compiled kernel program as words, so that it is aligned and can be edited.
+pub(super) fn copy_of_object() -> Vec<u64> {
+    let mut words = vec![0; OBJECT.len().div_ceil(8)];
+    bytemuck::cast_slice_mut(&mut words)[..OBJECT.len()].copy_from_slice(OBJECT);
+    words
+}
+
+/// What decides the form in which the kernel program is loaded.
+#[derive(Clone, Copy)]
+struct Features {
+    recent: Option<Recent>,
+    has_multi_links: bool,
+    map_sizes: MapSizes,
+}
+
+impl Features {
+    fn of_host(types: &KernelTypes) -> Self {
+        let online = || std::thread::available_parallelism().map_or(1, usize::from);
+        let possible_cpus = aya::util::nr_cpus().unwrap_or_else(|_| online());
+        Self {
+            recent: Recent::find(types),
+            has_multi_links: multi::is_supported(),
+            map_sizes: MapSizes::for_host(types, possible_cpus),
+        }
+    }
+}
 
 /// Loads the tracepoints' programs side by side, since the verifier takes most of the time to start.
 fn verify(
@@ -96,33 +128,41 @@ impl Probes {
             ..layout::settings(&types, host::pid_namespace()?)?
         };
         let mut loader = Some(loader);
-        let mut load = |object: &[u8], cast_type| {
-            let settings = Settings { cast_type, ..settings };
-            Self::load_object(loader.take().unwrap_or_default(), object, settings, &types, &btf)
+        let mut load = |features| {
+            Self::load_object(loader.take().unwrap_or_default(), features, settings, &types, &btf)
         };
-        let faster = Recent::find(&types).and_then(|recent| {
-            let loaded = load(bytemuck::cast_slice(&recent.fill_in(OBJECT)), recent.cast_type);
+        let features = Features::of_host(&types);
+        let faster = features.recent.and_then(|_| {
+            let loaded = load(features);
             loaded.inspect_err(|error| log::debug!("the faster probes were refused: {error}")).ok()
         });
-        let (mut probes, reader) = faster.map_or_else(|| load(OBJECT, 0), Ok)?;
+        let (mut probes, reader) =
+            faster.map_or_else(|| load(Features { recent: None, ..features }), Ok)?;
         probes.cover(coverage)?;
         Ok((probes, reader))
     }
 
     fn load_object(
         loader: EbpfLoader,
-        object: &[u8],
-        settings: Settings,
+        features: Features,
+        mut settings: Settings,
         types: &KernelTypes,
         btf: &Btf,
     ) -> Result<(Self, Reader), CaptureError> {
+        let mut words = copy_of_object();
+        features.map_sizes.apply(bytemuck::cast_slice_mut(&mut words));
+        if let Some(recent) = features.recent {
+            recent.fill_in(&mut words);
+            settings.cast_type = recent.cast_type;
+        }
+        let object = bytemuck::cast_slice(&words);
         let mut program = { loader }
             .btf(None)
             .override_global("SETTINGS", &Plain(settings), true)
             .override_global("CALL_SHAPES", &Plain(syscalls::shapes()), true)
             .load(object)
             .map_err(|error| CaptureError::from_kernel("create BPF maps", &error))?;
-        let uprobes = Uprobes::load(object, &mut program)?;
+        let uprobes = Uprobes::load(object, &mut program, features.has_multi_links)?;
         let reader = Reader::new(&mut program, layout::preflush_mask(types))
             .map_err(|error| CaptureError::from_kernel("wait for events", &error))?;
         let mut probes = Self {

@@ -42,6 +42,8 @@ const KERNEL_COUNTERS: [(u32, Loss); loss::COUNT as usize] = [
     (loss::RING_CROWDED, Loss::RingCrowded),
     (loss::SERIES_TABLE_FULL, Loss::SeriesTableFull),
     (loss::USER_TABLE_FULL, Loss::UserTableFull),
+    (loss::BLOCK_TABLE_FULL, Loss::BlockTableFull),
+    (loss::BLOCK_REQUEST_TOO_LARGE, Loss::BlockRequestTooLarge),
 ];
 
 pub struct Reader {
@@ -123,7 +125,8 @@ impl Reader {
         let read = |(_, Plain(queued)): (_, Plain<Queued>)| {
             event::block(bytemuck::bytes_of(&queued.event), self.preflush_mask)
         };
-        self.bios.iter().flatten().filter_map(read).collect()
+        let whole = self.bios.iter().flatten().filter(|(_, Plain(it))| it.split_from == 0);
+        whole.filter_map(read).collect()
     }
 
     /// Sleeps until the ring is filling up, a program starts or the bell rings, or for `longest`.

@@ -14,6 +14,7 @@ const OF_KERNEL_FUNCTION: u64 = 2 << 12;
 const REGISTERS: u64 = 0xff00;
 const OVER_ONE: u64 = 1 << 16;
 
+#[derive(Clone, Copy)]
 pub struct Recent {
     cast: u32,
     /// For `Settings::cast_type`.
@@ -31,17 +32,14 @@ impl Recent {
         Some(Self { cast: types.function_id("bpf_rdonly_cast")?, cast_type })
     }
 
-    /// A copy of the compiled object that has them. Instructions lie at multiples of their size.
-    pub fn fill_in(&self, object: &[u8]) -> Vec<u64> {
-        let mut words = vec![0; object.len().div_ceil(8)];
-        bytemuck::cast_slice_mut(&mut words)[..object.len()].copy_from_slice(object);
-        for word in &mut words {
+    /// Edits the compiled object, whose instructions lie at multiples of their size.
+    pub fn fill_in(self, object: &mut [u64]) {
+        for word in object {
             if *word == with_constant(CALL, CAST_HELPER) {
                 *word = with_constant(CALL | OF_KERNEL_FUNCTION, self.cast);
             } else if *word & !REGISTERS == with_constant(JUMP_IF_EQUAL | OVER_ONE, LOOP_MARK) {
                 *word = MAY_GOTO | OVER_ONE;
             }
         }
-        words
     }
 }

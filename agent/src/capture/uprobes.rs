@@ -49,8 +49,12 @@ pub struct Uprobes {
 
 impl Uprobes {
     /// `object` must still have all its maps.
-    pub fn load(bytes: &[u8], object: &mut Ebpf) -> Result<Self, CaptureError> {
-        let multi = multi::load(bytes, object, &PROGRAMS);
+    pub fn load(
+        bytes: &[u8],
+        object: &mut Ebpf,
+        has_multi_links: bool,
+    ) -> Result<Self, CaptureError> {
+        let multi = has_multi_links.then(|| multi::load(bytes, object, &PROGRAMS)).flatten();
         for name in PROGRAMS.into_iter().filter(|_| multi.is_none()) {
             let loaded = program_named::<UProbe>(object, name).load();
             loaded.map_err(|error| CaptureError::from_kernel(&format!("load {name}"), &error))?;

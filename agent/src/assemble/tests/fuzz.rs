@@ -88,6 +88,7 @@ impl Scene {
             encrypted: action & TLS != 0,
             dialled,
             waiting_since: None,
+            arrived: None,
             read_at,
             write_at,
             length,

@@ -48,6 +48,8 @@ struct Scene {
     draw: u64,
     /// Of the next file call.
     position: u64,
+    /// When the bytes of the next read arrived in the socket.
+    arrived: Option<KernelTime>,
 }
 
 fn mark_of(function: &str) -> &'static profile::Mark {
@@ -107,6 +109,7 @@ impl Scene {
             goroutines: 1000,
             draw: DETAILED,
             position: 0,
+            arrived: None,
         }
     }
 
@@ -135,6 +138,7 @@ impl Scene {
         let (read_at, write_at, length) = (*read, *written, data.len() as u32);
         *if action == SocketAction::Sent { written } else { read } += length;
         let peer = ([127, 0, 0, 1], connection as u16).into();
+        let arrived = self.arrived.take();
         self.feed(Body::Socket(SocketCall {
             task,
             draw: Draw(self.draw),
@@ -146,6 +150,7 @@ impl Scene {
             encrypted: false,
             dialled: connection >= DIALLED,
             waiting_since: None,
+            arrived,
             read_at,
             write_at,
             length,

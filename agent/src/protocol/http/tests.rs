@@ -43,6 +43,7 @@ impl Wire {
             encrypted: false,
             dialled: false,
             waiting_since: self.waiting_since.take(),
+            arrived: None,
             read_at: self.read_at,
             write_at: self.write_at,
             length: length as u32,

@@ -61,6 +61,7 @@ impl Wire {
             encrypted: true,
             dialled: false,
             waiting_since: None,
+            arrived: None,
             read_at,
             write_at,
             length: length as u32,

@@ -142,6 +142,7 @@ impl Wire {
             starts_call: true,
             encrypted: false,
             waiting_since: None,
+            arrived: None,
             read_at,
             write_at,
             length,
