@@ -46,7 +46,7 @@ pub struct Frame {
 pub struct Request {
     #[serde(flatten)]
     pub summary: Summary,
-    /// `file_call`, `same_key`, `receiving`, `sending` or `working`.
+    /// `unread`, `file_call`, `same_key`, `receiving`, `sending` or `working`.
     pub state: &'static str,
     pub silent_ns: u64,
     /// Its oldest.
@@ -152,6 +152,7 @@ impl InFlight {
             let may_queue = is_silent && call.is_none() && !it.is_answering;
             let others = if may_queue { self.neighbours(index) } else { Vec::new() };
             let state = match () {
+                _ if it.is_unread => "unread",
                 _ if call.is_some() => "file_call",
                 _ if it.is_answering => "sending",
                 // A lock need not be fair, so a younger request may have it.

@@ -10,6 +10,7 @@
 mod analyze;
 mod assemble;
 mod binary;
+mod bounded_map;
 mod capture;
 mod commands;
 mod config;

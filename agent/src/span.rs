@@ -73,6 +73,7 @@ pub mod key {
         INCOMPLETE = "borehole.incomplete",
         FIRST_BYTE = "borehole.time_to_first_byte_ns",
         CLIENT_WAIT = "borehole.client_wait_ns",
+        UNREAD = "borehole.unread_ns",
         DESTINATION = "borehole.destination_path",
         DRIVE = "borehole.drive",
         BYTES = "borehole.bytes",
@@ -89,6 +90,7 @@ pub mod key {
         BLOCKED = "borehole.time.blocked_ns",
         PAUSED = "borehole.time.pause_ns",
         QUEUED = "borehole.time.queue_ns",
+        IN_SOCKET = "borehole.time.unread_ns",
         UNEXPLAINED = "borehole.time.unexplained_ns",
         FUNCTION = "code.function.name",
         THREAD = "thread.name",
@@ -111,7 +113,7 @@ pub mod key {
     }
 
     /// The parts of a request's time, which add up to its length.
-    pub const TIME_BUDGET: [&str; 10] = [
+    pub const TIME_BUDGET: [&str; 11] = [
         ON_CPU,
         CPU_WAIT,
         THROTTLED,
@@ -121,6 +123,7 @@ pub mod key {
         BLOCKED,
         PAUSED,
         QUEUED,
+        IN_SOCKET,
         UNEXPLAINED,
     ];
 

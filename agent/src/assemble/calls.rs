@@ -28,7 +28,7 @@ use crate::{
 
 /// How many span names the peers of one process may choose, and how long each may be.
 const MOST_NAMES: (usize, usize) = (512, 80);
-const OTHER_NAME: &str = "rpc.Other";
+pub const OTHER_NAME: &str = "rpc.Other";
 
 #[derive(Clone)]
 pub enum Ends {
@@ -71,6 +71,8 @@ struct Channel {
     connection: rpc::Connection,
     ends: Ends,
     open: HashMap<u64, DraftId>,
+    /// When the bytes of its last read arrived, if they lay unread.
+    arrived: Option<KernelTime>,
 }
 
 #[derive(Default)]
@@ -81,6 +83,12 @@ pub struct Channels {
 }
 
 impl Channels {
+    /// When a connection that carries calls last had an event.
+    pub fn last_event(&self, connection: u32) -> Option<KernelTime> {
+        let connection = &self.all.get(&connection)?.connection;
+        connection.is_claimed().then_some(connection.last_event)
+    }
+
     fn allows_name(&mut self, name: &str) -> bool {
         let is_plain =
             name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._".contains(&byte));
@@ -124,7 +132,11 @@ impl Process {
                 connection: rpc::Connection::new(may_be_tls),
                 ends: Ends::Socket { client, server, is_served: !call.dialled },
                 open: HashMap::default(),
+                arrived: None,
             });
+        }
+        if call.action == SocketAction::Received {
+            self.channels.all.entry(id).and_modify(|channel| channel.arrived = call.arrived);
         }
         self.drive_channel(id, budget, |connection, out| connection.feed(call, time, out));
         let Some(Channel { connection, .. }) = self.channels.all.get(&id) else { return false };
@@ -203,7 +215,8 @@ impl Process {
         mut call: Call,
         budget: &mut Budget,
     ) -> Option<()> {
-        let ends = self.channels.all.get(&channel)?.ends.clone();
+        let Channel { ends, arrived, .. } = self.channels.all.get(&channel)?;
+        let (ends, arrived) = (ends.clone(), arrived.filter(|_| ends.is_served()));
         let draw = Draw(self.random.u64(..)).derived(number);
         let (command, start) = (&mut call.command, call.start);
         if let Some(name) = command.sent_as.filter(|_| !ends.is_served()) {
@@ -239,7 +252,7 @@ impl Process {
             if ends.is_served() { command.stored_as.is_some() } else { command.is_passed_on };
         let hop = command.id.filter(|_| !command.is_routine).and_then(|id| ends.hop(id));
         draft.rpc = Some(Rpc { call, trace_type: TraceType::Rpc, hop, ends, outcome: None }.into());
-        Some(())
+        self.add_unread_time(id, [arrived?, start], budget)
     }
 
     fn end_call(

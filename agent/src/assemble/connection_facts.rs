@@ -1,7 +1,5 @@
 //! What a request says of its connection: how that was set up, how it fared, and who closed it.
 
-use std::time::Duration;
-
 use super::process::Process;
 use crate::{
     capture::{
@@ -11,19 +9,10 @@ use crate::{
     span::{Attributes, key},
 };
 
-const MOST_ACCEPTED: usize = 16_384;
 /// The first byte of a TLS record that changes the cipher, and of one of the handshake.
 const HANDSHAKE_RECORDS: [u8; 2] = [0x14, 0x16];
 
 impl Process {
-    pub fn accepted(&mut self, connection: u32, waited: Duration) {
-        // Those that never carry a request are never taken out.
-        if self.accept_waits.len() >= MOST_ACCEPTED {
-            self.accept_waits.clear();
-        }
-        self.accept_waits.insert(connection, waited.as_nanos() as u64);
-    }
-
     /// Those of the latest request on it, while its trace is open.
     pub fn facts_of(&mut self, connection: u32) -> Option<&mut Attributes> {
         let served = self.connections.get(&connection)?;
@@ -51,6 +40,7 @@ impl Process {
             SocketAction::Received | SocketAction::Sent => {
                 if call.starts_call && is_handshake() && !served.http.has_had_request() {
                     served.handshake.get_or_insert([time; 2])[1] = time;
+                    served.handshake_arrived = served.handshake_arrived.or(call.arrived);
                 }
                 return None;
             }

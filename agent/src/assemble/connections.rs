@@ -108,7 +108,7 @@ impl Process {
     /// The kernel can draw again inside a request, when a pipelined body looks like a method.
     fn note_draw(&mut self, call: &SocketCall) -> Option<()> {
         let served = self.connections.get_mut(&call.connection)?;
-        served.draw = call.draw;
+        (served.draw, served.arrived) = (call.draw, call.arrived);
         let draft = self.drafts.get_mut(&served.current?.1)?;
         if draft.draw.is_detailed()
             && !call.draw.is_detailed()
@@ -149,6 +149,7 @@ impl Process {
                     self.open(Origin::Request { connection, stream: number }, draw, at, budget)?;
                 self.connections.get_mut(&connection)?.streams.insert(number, draft);
                 self.note_clues(connection, number, draft);
+                self.note_arrival(connection, draft, at, budget);
                 self.note_setup(connection);
             }
             Progress::Withdrawn { number, reader } => {
@@ -174,11 +175,15 @@ impl Process {
                 served.current = Some((number, draft, reader));
                 self.note_opened_by(reader);
                 self.note_clues(connection, number, draft);
+                self.note_arrival(connection, draft, at, budget);
                 self.note_setup(connection);
             }
             Progress::Ended(exchange) => {
                 let served = self.connections.get_mut(&connection)?;
                 let (endpoints, draw) = (served.endpoints, served.draw);
+                if !exchange.is_http2 {
+                    served.last_end = exchange.end;
+                }
                 let draft = match served.current.take_if(|(number, ..)| *number == exchange.number)
                 {
                     Some((_, draft, reader)) => {
@@ -212,7 +217,15 @@ impl Process {
                 self.connections.get_mut(&connection)?.end_turn(at);
                 budget.losses.add(Loss::StreamLost, 1);
             }
-            Progress::Upgraded(at) => self.connections.get_mut(&connection)?.end_turn(at),
+            Progress::Upgraded(at) => {
+                let served = self.connections.get_mut(&connection)?;
+                served.is_upgraded = true;
+                served.end_turn(at);
+            }
+            Progress::BodyLayUnread(times) => {
+                let (_, draft, _) = self.connections.get(&connection)?.current?;
+                self.add_unread_time(draft, times, budget);
+            }
             Progress::WaitedForClient(times) => {
                 let (_, draft, _) = self.connections.get(&connection)?.current?;
                 self.add_stretch(draft, Stretch::new(State::AwaitingClient, times), budget);

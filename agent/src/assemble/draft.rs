@@ -18,7 +18,7 @@ use crate::{
     },
     hop::Hop,
     protocol::{Clue, http::Exchange},
-    span::{Attributes, Link, SpanId, TraceId},
+    span::{Attributes, Link, SpanId, TraceId, key},
     trace_type::TraceType,
 };
 
@@ -76,6 +76,8 @@ pub struct Draft {
     /// The longest stall that has been reported.
     pub stuck_for: Duration,
     pub opened: KernelTime,
+    /// When its first bytes arrived, if they then lay unread in the socket.
+    pub arrived: Option<KernelTime>,
     pub last_activity: KernelTime,
     /// Set once the request has ended.
     pub exchange: Option<(Box<Exchange>, Endpoints)>,
@@ -111,6 +113,7 @@ impl Draft {
             totals: Some(Vec::new()),
             stuck_for: Duration::ZERO,
             opened,
+            arrived: None,
             last_activity: opened,
             exchange: None,
             tree: Tree::default(),
@@ -124,6 +127,14 @@ impl Draft {
         }
     }
 
+    /// An empty draft for a report on this one while it is unanswered.
+    pub fn blank_report(&self) -> Self {
+        let mut report = Self::new(self.origin, self.draw, self.opened);
+        report.arrived = self.arrived;
+        report.facts.set_some(key::UNREAD, self.facts.number(key::UNREAD));
+        report
+    }
+
     pub fn rpc(&self) -> Option<&Rpc> {
         self.rpc.as_deref()
     }
@@ -134,7 +145,8 @@ impl Draft {
     }
 
     pub fn began(&self) -> KernelTime {
-        self.exchange.as_ref().map_or(self.opened, |(exchange, _)| exchange.start)
+        let read = self.exchange.as_ref().map_or(self.opened, |(exchange, _)| exchange.start);
+        self.arrived.map_or(read, |arrived| arrived.min(read))
     }
 
     /// When its request or call was over.

@@ -3,8 +3,6 @@
 
 use std::collections::BTreeMap;
 
-use foldhash::HashMap;
-
 use super::{
     budget::Budget,
     draft::{DraftId, Origin},
@@ -12,14 +10,16 @@ use super::{
     work::link_through,
 };
 use crate::{
+    bounded_map::BoundedMap,
     capture::event::{Content, Draw, FileCall, UnfinishedCall},
+    loss::{Loss, Losses},
     profile::FileRole,
     protocol::{Clue, ozone::journal},
     trace_type::TraceType,
 };
 
-const MOST_WRITERS: usize = 1024;
-const MOST_LOGS: usize = 1024;
+const MAX_WRITERS: usize = 1024;
+const MAX_LOGS: usize = 1024;
 const MOST_UNSTORED: usize = 16_384;
 const MOST_LINKS: usize = 128;
 
@@ -29,20 +29,17 @@ type Served = Vec<Option<DraftId>>;
 #[derive(Default)]
 pub struct Journals {
     /// By thread, until its call is reported.
-    written: HashMap<u32, Vec<u8>>,
+    written: BoundedMap<u32, Vec<u8>, MAX_WRITERS>,
     /// By path, what has been written to a log since its last sync.
-    unsynced: HashMap<String, Served>,
+    unsynced: BoundedMap<String, Served, MAX_LOGS>,
     /// By their place in the log, commands that have not reached the database.
     unstored: BTreeMap<u64, Option<DraftId>>,
 }
 
 impl Journals {
-    pub fn note(&mut self, content: &Content) {
-        if self.written.len() >= MOST_WRITERS {
-            self.written.clear();
-        }
+    pub fn note(&mut self, content: &Content, losses: &Losses) {
         if content.starts_call {
-            self.written.insert(content.thread, content.data.into());
+            self.written.insert(content.thread, content.data.into(), losses);
         } else if let Some(written) = self.written.get_mut(&content.thread) {
             written.extend(content.data);
         }
@@ -69,9 +66,13 @@ impl Process {
             (FileRole::Block(block), _) => {
                 return Some((self.owner_of_block(call, block)?, "path"));
             }
-            (FileRole::RaftLog, Some(written)) => self.logged(path, &written),
-            (FileRole::WriteAheadLog, Some(written)) => self.stored(path, &written),
+            (FileRole::RaftLog, Some(written)) => self.logged(path, &written, &budget.losses),
+            (FileRole::WriteAheadLog, Some(written)) => self.stored(path, &written, &budget.losses),
             _ if call.call.syncs() => self.journals.unsynced.remove(path)?,
+            _ if call.call.closes() => {
+                self.journals.unsynced.remove(path);
+                return None;
+            }
             _ => return None,
         };
         let owner = match served[..] {
@@ -130,25 +131,26 @@ impl Process {
         sole(holders)
     }
 
-    fn logged(&mut self, path: &str, written: &[u8]) -> Served {
+    fn logged(&mut self, path: &str, written: &[u8], losses: &Losses) -> Served {
         let mut served = Served::new();
         for entry in journal::raft_entries(written) {
             let owner = entry.clue.and_then(|clue| sole(self.holders(clue, None)));
             if entry.is_stored_by_index {
                 let unstored = &mut self.journals.unstored;
                 if unstored.len() >= MOST_UNSTORED {
-                    unstored.pop_first();
+                    let is_awaited = unstored.pop_first().is_some_and(|(_, owner)| owner.is_some());
+                    losses.add(Loss::TableEvicted, is_awaited.into());
                 }
                 unstored.insert(entry.index, owner);
                 self.expect_more(owner, true);
             }
             served.push(owner);
         }
-        self.note_unsynced(path, &served);
+        self.note_unsynced(path, &served, losses);
         served
     }
 
-    fn stored(&mut self, path: &str, written: &[u8]) -> Served {
+    fn stored(&mut self, path: &str, written: &[u8], losses: &Losses) -> Served {
         let applied = journal::applied_index(written)
             .map(|last| self.journals.unstored.extract_if(..=last, |_, _| true));
         let mut served: Served = applied.into_iter().flatten().map(|(_, owner)| owner).collect();
@@ -159,7 +161,7 @@ impl Process {
             served.push(owner);
         }
         served.iter().for_each(|owner| self.expect_more(*owner, false));
-        self.note_unsynced(path, &served);
+        self.note_unsynced(path, &served, losses);
         served
     }
 
@@ -169,12 +171,8 @@ impl Process {
         }
     }
 
-    fn note_unsynced(&mut self, path: &str, served: &Served) {
-        let logs = &mut self.journals.unsynced;
-        if logs.len() >= MOST_LOGS {
-            logs.clear();
-        }
-        let unsynced = logs.entry(path.into()).or_default();
+    fn note_unsynced(&mut self, path: &str, served: &Served, losses: &Losses) {
+        let unsynced = self.journals.unsynced.entry(path.into(), losses);
         unsynced.extend(served);
         unsynced.drain(..unsynced.len().saturating_sub(MOST_LINKS));
     }

@@ -2,7 +2,6 @@
 
 use super::{
     Assembler,
-    draft::Draft,
     slow::{unanswered_call, unanswered_request},
     spans,
 };
@@ -23,6 +22,8 @@ pub struct Unanswered {
     pub report: Trace,
     /// When its connection last moved a byte.
     pub moved: KernelTime,
+    /// Its bytes are still in the socket.
+    pub is_unread: bool,
     pub is_received: bool,
     pub is_answering: bool,
     /// Its file calls, as places in the tick's.
@@ -48,9 +49,9 @@ impl Assembler {
             Some((call.pid, self.processes.get(&call.pid)?.owner_of_unfinished(call)?.0))
         };
         let owners: Vec<_> = tick.in_flight.iter().map(owner).collect();
-        let shown = all.iter().take(MOST_SHOWN).filter_map(|&(start, process, id, request)| {
+        let shown = all.iter().take(MOST_SHOWN).filter_map(|&(_, process, id, request)| {
             let (draft, pid) = (process.drafts.get(&id)?, process.server.pid);
-            let mut report = Draft::new(draft.origin, draft.draw, start);
+            let mut report = draft.blank_report();
             report.exchange =
                 request.map(|(it, endpoints, _)| (unanswered_request(it, now), endpoints));
             report.rpc = draft.rpc().map(|rpc| unanswered_call(rpc, now));
@@ -58,11 +59,29 @@ impl Assembler {
                 pid,
                 report: spans::traces(report, &process.server, tick.now, &mut self.random).pop()?,
                 moved: request.map_or(draft.last_activity, |(.., moved)| moved),
+                is_unread: false,
                 is_received: request.is_none_or(|(exchange, ..)| exchange.request_is_whole),
                 is_answering: request.is_some_and(|(exchange, ..)| exchange.response.is_some()),
                 calls: (0..owners.len()).filter(|at| owners[*at] == Some((pid, id))).collect(),
             })
         });
-        (shown.collect(), all.len())
+        let (mut shown, mut count): (Vec<_>, _) = (shown.collect(), all.len());
+        for process in self.processes.values_mut() {
+            for report in process.unread_now(tick.now) {
+                count += 1;
+                shown.push(Unanswered {
+                    pid: process.server.pid,
+                    moved: report.origin.began,
+                    report,
+                    is_unread: true,
+                    is_received: false,
+                    is_answering: false,
+                    calls: Vec::new(),
+                });
+            }
+        }
+        shown.sort_by_key(|request| request.report.origin.began);
+        shown.truncate(MOST_SHOWN);
+        (shown, count)
     }
 }

@@ -32,13 +32,14 @@ impl Interest {
             && exchange.between_nodes.is_none();
         is_bare
             && draft.draw.random() < self.threshold
-            && self.slow.is_none_or(|slow| exchange.end.since(exchange.start) < slow)
+            && self.slow.is_none_or(|slow| exchange.end.since(draft.began()) < slow)
             && !(self.errors && may_have_failed())
     }
 
     /// The same, and nothing that comes later can belong to it, so it need not linger.
     pub(super) fn is_done_with(&self, draft: &Draft) -> bool {
         let may_grow = self.slow.is_some() || self.errors || self.hops || draft.draw.is_detailed();
-        !may_grow && draft.clues.is_empty() && self.passes_over(draft)
+        let is_linked = draft.adopter.is_some() || draft.awaited > 0 || !draft.clues.is_empty();
+        !may_grow && !is_linked && self.passes_over(draft)
     }
 }

@@ -30,6 +30,7 @@ pub mod tests;
 mod time_budget;
 mod timeline;
 mod tree;
+mod unread;
 mod waits;
 mod work;
 
@@ -45,7 +46,7 @@ use process::Process;
 use crate::{
     capture::{
         KernelTime, Moment,
-        event::{Body, Event, Pid, Tick},
+        event::{Body, Event, Pid, SocketAction, Tick},
     },
     discover::Server,
     hop::Hop,
@@ -121,10 +122,15 @@ impl Assembler {
         self.note_losses(event.lost_before);
         let Some(process) = self.processes.get_mut(&event.pid) else { return };
         let (time, budget) = (event.time, &mut self.budget);
+        if let Body::Socket(call) = &event.body
+            && call.action == SocketAction::Closed
+        {
+            process.accept_waits.remove(&call.connection);
+        }
         match event.body {
             Body::Socket(call) if process.rpc_traffic(&call, time, budget) => {}
             Body::Socket(call) if call.dialled => _ = process.dialled_traffic(&call, time, budget),
-            Body::Content(content) => process.journals.note(&content),
+            Body::Content(content) => process.journals.note(&content, &budget.losses),
             Body::Socket(call) => process.socket_call(&call, time, event.lost_before, budget),
             Body::File(call) => process.file_call(call, time, budget),
             Body::Spawn(spawn) => process.spawn(&spawn, time, budget),

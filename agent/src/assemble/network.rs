@@ -76,7 +76,10 @@ impl Process {
                 wait.request.take_if(|_| !is_read_by_asker);
                 self.finish(wait, time, budget)?
             }
-            Step::Accepted => self.accepted(event.connection, time.since(event.start)),
+            Step::Accepted => {
+                let waited = time.since(event.start).as_nanos() as u64;
+                self.accept_waits.insert(event.connection, waited, &budget.losses);
+            }
             Step::Retransmitted(count) => {
                 self.facts_of(event.connection)?.add(key::RETRANSMITS, count)
             }

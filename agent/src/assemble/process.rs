@@ -18,10 +18,12 @@ use super::{
     network::Lookups,
     outgoing::{Open, Outgoing},
     requests::Served,
+    unread::UnreadSockets,
     waits::Waits,
     work::group_of,
 };
 use crate::{
+    bounded_map::BoundedMap,
     capture::{
         KernelTime,
         event::{Draw, UnfinishedCall},
@@ -32,6 +34,7 @@ use crate::{
 };
 
 const BLOCK_PATIENCE: Duration = Duration::from_secs(5);
+const MAX_ACCEPTED: usize = 16_384;
 
 pub struct Process {
     pub server: Arc<Server>,
@@ -46,8 +49,9 @@ pub struct Process {
     pub dialled: Dialled,
     pub lookups: Lookups,
     pub waits: Waits,
-    /// By connection, until its first request.
-    pub accept_waits: HashMap<u32, u64>,
+    /// Nanoseconds in the accept queue, by connection, until its first request or its end.
+    pub accept_waits: BoundedMap<u32, u64, MAX_ACCEPTED>,
+    pub unread_sockets: UnreadSockets,
     /// Those at which the other nodes of its cluster are called.
     pub cluster_ports: HashSet<u16>,
     /// The multiplexed calls that it serves, by their draws.
@@ -80,7 +84,8 @@ impl Process {
             dialled: Dialled::default(),
             lookups: Lookups::default(),
             waits: Waits::new(server.runtime().is_some()),
-            accept_waits: HashMap::default(),
+            accept_waits: BoundedMap::default(),
+            unread_sockets: UnreadSockets::default(),
             cluster_ports: HashSet::default(),
             served_calls: HashMap::default(),
             channels: Channels::default(),

@@ -34,6 +34,14 @@ pub struct Served {
     pub unread_calls: Option<u32>,
     /// The first and last calls of its TLS handshake, until its first request.
     pub handshake: Option<[KernelTime; 2]>,
+    /// When the client's side of that handshake arrived, if it lay unread.
+    pub handshake_arrived: Option<KernelTime>,
+    /// When the bytes of its last read arrived, if they lay unread.
+    pub arrived: Option<KernelTime>,
+    /// When its last HTTP/1.x request ended.
+    pub last_end: KernelTime,
+    /// It speaks a protocol that HTTP was upgraded to.
+    pub is_upgraded: bool,
 }
 
 impl Served {
@@ -48,6 +56,10 @@ impl Served {
             streams: BTreeMap::new(),
             unread_calls: None,
             handshake: None,
+            handshake_arrived: None,
+            arrived: None,
+            last_end: KernelTime::default(),
+            is_upgraded: false,
         }
     }
 

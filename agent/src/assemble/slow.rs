@@ -22,7 +22,7 @@ use crate::{
     trace_type::TraceType,
 };
 
-const STUCK: &str = "stuck";
+pub const STUCK: &str = "stuck";
 
 /// As a report shows it.
 pub fn unanswered_request(exchange: &Exchange, now: KernelTime) -> Box<Exchange> {
@@ -43,16 +43,14 @@ impl Assembler {
         fetch: impl Fn(Draw) -> Option<Vec<Total>>,
     ) {
         for process in self.processes.values_mut() {
-            let unanswered = process.connections.values().flat_map(|served| {
-                served.unanswered().map(|(id, exchange, _)| (id, exchange.start))
-            });
-            let unanswered: foldhash::HashMap<_, _> = unanswered.collect();
+            let unanswered = process.connections.values().flat_map(|served| served.unanswered());
+            let unanswered: foldhash::HashSet<_> = unanswered.map(|(id, ..)| id).collect();
             for (id, draft) in
                 process.drafts.iter_mut().filter(|(_, draft)| !draft.draw.is_detailed())
             {
-                let ended =
-                    draft.exchange.as_ref().map(|(exchange, _)| exchange.end.since(exchange.start));
-                let took = ended.or_else(|| Some(now.since(*unanswered.get(id)?)));
+                let ended = draft.exchange.as_ref().map(|(exchange, _)| exchange.end);
+                let until = ended.or(unanswered.contains(id).then_some(now));
+                let took = until.map(|until| until.since(draft.began()));
                 if let Some(totals) =
                     draft.totals.as_mut().filter(|_| took.is_some_and(|took| took >= slow))
                     && let Some(fresh) = fetch(draft.draw)
@@ -68,6 +66,7 @@ impl Assembler {
     pub fn stuck(&mut self, tick: &Tick, limits: &[Duration]) -> Vec<Trace> {
         let (now, mut reports) = (tick.now.kernel, Vec::new());
         for process in self.processes.values_mut().filter(|_| !limits.is_empty()) {
+            reports.extend(process.stuck_unread(tick.now, limits));
             for (id, limit, mut report) in process.stalled(now, limits) {
                 let Some(draft) = process.drafts.get_mut(&id) else { continue };
                 (report.id, draft.stuck_for) = (Some(draft.fixed_id(&mut self.random)), limit);
@@ -91,7 +90,7 @@ impl Process {
             let draft = self.drafts.get(&id)?;
             let limit = limits.iter().find(|limit| **limit > draft.stuck_for);
             let limit = limit.filter(|limit| now.since(moved) >= **limit)?;
-            Some((id, *limit, Draft::new(draft.origin, draft.draw, draft.opened)))
+            Some((id, *limit, draft.blank_report()))
         };
         let requests = self.connections.values().flat_map(|served| {
             served.unanswered().filter_map(|(id, exchange, moved)| {

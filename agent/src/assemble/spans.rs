@@ -27,6 +27,10 @@ pub fn traces(
     random: &mut fastrand::Rng,
 ) -> Vec<Trace> {
     let mut traces = Vec::new();
+    if let Some(arrived) = draft.arrived {
+        draft.exchange.iter_mut().for_each(|(it, _)| it.start = it.start.min(arrived));
+        draft.rpc.iter_mut().for_each(|it| it.call.start = it.call.start.min(arrived));
+    }
     let origin = Origin {
         began: draft.began(),
         draw: draft.draw,

@@ -20,7 +20,7 @@ impl Process {
         let Some(draft) = self.drafts.get_mut(&id).filter(|_| self.waits.are_traced) else {
             return;
         };
-        if stretch.end <= draft.opened || draft.ended().is_some_and(|end| stretch.start >= end) {
+        if stretch.end <= draft.began() || draft.ended().is_some_and(|end| stretch.start >= end) {
             return;
         }
         let (shared, fewest, most) = MOST_STRETCHES;
@@ -78,6 +78,7 @@ impl Draft {
             }
             let link = match stretch.state {
                 State::Paused | State::Limited | State::Throttled => "process",
+                State::Unread => "connection",
                 State::Ready | State::Stalled => "goroutine",
                 State::Asleep if waits.has_goroutines => "goroutine",
                 _ => "thread",

@@ -31,6 +31,8 @@ pub enum State {
     Limited,
     /// A goroutine that has no thread.
     Ready,
+    /// Its bytes are in the socket, and the server has not read them.
+    Unread,
     AwaitingClient,
     AwaitingService,
     Asleep,
@@ -46,6 +48,7 @@ impl State {
             Self::Queued => (key::QUEUED, Some("wait.Queue")),
             Self::Throttled | Self::Limited => (key::THROTTLED, Some("wait.Throttled")),
             Self::Preempted | Self::Ready => (key::CPU_WAIT, Some("wait.Cpu")),
+            Self::Unread => (key::IN_SOCKET, Some("wait.Unread")),
             Self::InFileCall => (key::ON_DISK, None),
             Self::Stalled | Self::Asleep => (key::BLOCKED, Some("wait.Blocked")),
             Self::Running | Self::Present => (key::ON_CPU, None),

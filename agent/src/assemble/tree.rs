@@ -10,11 +10,13 @@ use super::{
     outgoing::Sent,
 };
 use crate::{
+    bounded_map::BoundedMap,
     capture::{
         KernelTime,
         event::{Total, TotalOf},
     },
     hop::Hop,
+    loss::Losses,
     profile::Kind,
     span::{Attributes, SUMMARY},
     trace_type::TraceType,
@@ -26,8 +28,9 @@ const SINGLE_CALLS: u32 = 16;
 const SINGLE_SCOPES: u32 = 64;
 const SMALLEST_GROWTH: usize = 20;
 const MOST_NODES: usize = 10_000;
-/// Bounds the tables of scopes and open files, which folding does not.
+/// Bounds the table of scopes, which folding does not.
 const MOST_REMEMBERED: usize = 16_384;
+const MAX_OPEN_FILES: usize = 1024;
 
 pub type NodeId = usize;
 pub const ROOT: NodeId = 0;
@@ -124,8 +127,14 @@ pub struct Tree {
     scopes: HashMap<u64, NodeId>,
     runs: HashMap<RunKey, Run>,
     root_calls: u32,
-    /// The Storage node that opened each file.
-    openers: HashMap<String, NodeId>,
+    open_files: BoundedMap<String, OpenFile, MAX_OPEN_FILES>,
+}
+
+#[derive(Default)]
+struct OpenFile {
+    /// The Storage node that opened it last.
+    opener: NodeId,
+    descriptors: u32,
 }
 
 impl Tree {
@@ -302,15 +311,20 @@ impl Tree {
         self.nodes.len()
     }
 
-    pub fn note_opened(&mut self, path: &str, by: NodeId) {
-        if self.openers.len() >= MOST_REMEMBERED / 16 {
-            self.openers.clear();
+    pub fn note_opened(&mut self, path: &str, opener: NodeId, losses: &Losses) {
+        let file = self.open_files.entry(path.to_owned(), losses);
+        *file = OpenFile { opener, descriptors: file.descriptors + 1 };
+    }
+
+    pub fn note_closed(&mut self, path: &str) {
+        match self.open_files.get_mut(path) {
+            Some(OpenFile { descriptors: left @ 2.., .. }) => *left -= 1,
+            _ => _ = self.open_files.remove(path),
         }
-        self.openers.insert(path.to_owned(), by);
     }
 
     pub fn opener_of(&self, path: &str) -> Option<NodeId> {
-        self.openers.get(path).copied()
+        self.open_files.get(path).map(|file| file.opener)
     }
 }
 

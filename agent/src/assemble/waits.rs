@@ -2,26 +2,27 @@
 
 use std::{collections::VecDeque, rc::Rc};
 
-use foldhash::HashMap;
-
 use super::{
     budget::Budget,
+    connections::LONGEST_SILENCE,
     draft::{DraftId, Origin},
     process::Process,
     timeline::{SHORTEST_SPAN, Site, State, Stretch},
     tree::{Leaf, ROOT},
 };
 use crate::{
+    bounded_map::BoundedMap,
     capture::{
         KernelTime,
         event::{CallId, Draw, Task},
         schedule::{Schedule, Thread},
     },
+    loss::Losses,
     span::{Attributes, key, name},
     trace_type::TraceType::Wait,
 };
 
-const MOST_THREADS: usize = 4096;
+const MAX_THREADS: usize = 4096;
 /// Of one thread of an RPC server, and of the whole process.
 const MOST_REMEMBERED: (usize, usize) = (64, 4096);
 
@@ -49,6 +50,7 @@ impl Stops {
 /// A thread of an RPC server. Which call it serves is known only once it replies.
 #[derive(Default)]
 struct Handler {
+    last_event: KernelTime,
     last_reply: KernelTime,
     absences: VecDeque<Stretch>,
 }
@@ -59,9 +61,9 @@ pub struct Waits {
     pub has_goroutines: bool,
     pub pauses: Stops,
     pub throttles: Stops,
-    handlers: HashMap<u64, Handler>,
+    handlers: BoundedMap<u64, Handler, MAX_THREADS>,
     /// By thread, the longest sleep of a file call that has not been reported yet.
-    in_calls: HashMap<u32, (KernelTime, Leaf)>,
+    in_calls: BoundedMap<u32, (KernelTime, Leaf), MAX_THREADS>,
 }
 
 impl Waits {
@@ -69,14 +71,11 @@ impl Waits {
         Self { has_goroutines, ..Self::default() }
     }
 
-    fn note_in_call(&mut self, call: CallId, sleep: Leaf) {
-        if self.in_calls.len() >= MOST_THREADS {
-            self.in_calls.clear();
-        }
+    fn note_in_call(&mut self, call: CallId, sleep: Leaf, losses: &Losses) {
         let took = |leaf: &Leaf| leaf.end.since(leaf.start);
         let known = self.in_calls.get(&call.thread);
         if known.is_none_or(|(start, known)| *start != call.start || took(known) < took(&sleep)) {
-            self.in_calls.insert(call.thread, (call.start, sleep));
+            self.in_calls.insert(call.thread, (call.start, sleep), losses);
         }
     }
 
@@ -85,11 +84,12 @@ impl Waits {
         (start == call.start).then_some(sleep)
     }
 
-    fn handler(&mut self, task: Task) -> &mut Handler {
-        if self.handlers.len() >= MOST_THREADS {
-            self.handlers.clear();
-        }
-        self.handlers.entry(task.slot).or_default()
+    fn handler(&mut self, task: Task, time: KernelTime, losses: &Losses) -> &mut Handler {
+        // No event says that a thread has exited.
+        self.handlers.expire(|handler| time.since(handler.last_event) > LONGEST_SILENCE);
+        let handler = self.handlers.entry(task.slot, losses);
+        handler.last_event = time;
+        handler
     }
 }
 
@@ -105,7 +105,7 @@ fn names_of(thread: Thread, task: Task) -> Attributes {
 impl Process {
     pub fn schedule(&mut self, mut event: Schedule, time: KernelTime, budget: &mut Budget) {
         let stretches = match event.thread.take() {
-            Some(thread) => self.thread_absent(&event, thread),
+            Some(thread) => self.thread_absent(&event, thread, &budget.losses),
             None => self.goroutine_changed(&event, time),
         };
         let Schedule { task, context, running_since, .. } = event;
@@ -120,7 +120,7 @@ impl Process {
             stretches.clone().for_each(|stretch| self.add_stretch(id, stretch, budget));
         }
         if self.reads_rpc && last.is_none() {
-            let absences = &mut self.waits.handler(task).absences;
+            let absences = &mut self.waits.handler(task, time, &budget.losses).absences;
             absences.extend(stretches);
             absences.drain(..absences.len().saturating_sub(MOST_REMEMBERED.0));
         }
@@ -144,7 +144,12 @@ impl Process {
         [sleep, ready, Stretch::new(State::Running, [event.running_since, time])].map(Some)
     }
 
-    fn thread_absent(&mut self, event: &Schedule, thread: Thread) -> [Option<Stretch>; 3] {
+    fn thread_absent(
+        &mut self,
+        event: &Schedule,
+        thread: Thread,
+        losses: &Losses,
+    ) -> [Option<Stretch>; 3] {
         let (asleep, ready) =
             ([event.asleep_since, event.ready_since], [event.ready_since, event.running_since]);
         if thread.is_throttled {
@@ -155,7 +160,7 @@ impl Process {
         let sleep = match call {
             Some(call) if asleep[1].0.saturating_sub(asleep[0].0) >= SHORTEST_SPAN => {
                 let leaf = Leaf::new("wait.Kernel", Wait, "thread", asleep[0], asleep[1]);
-                self.waits.note_in_call(call, Leaf { more: Some(names.into()), ..leaf });
+                self.waits.note_in_call(call, Leaf { more: Some(names.into()), ..leaf }, losses);
                 None
             }
             Some(_) => None,
@@ -178,8 +183,9 @@ impl Process {
         budget: &mut Budget,
     ) -> Option<()> {
         self.waits.are_traced.then_some(())?;
-        let fresh = Handler { last_reply: end, ..Handler::default() };
-        let Handler { last_reply, absences } = std::mem::replace(self.waits.handler(task), fresh);
+        let handler = self.waits.handler(task, end, &budget.losses);
+        let last_reply = std::mem::replace(&mut handler.last_reply, end);
+        let absences = std::mem::take(&mut handler.absences);
         let call = call?;
         // It took the call once it was done with the one before, or was woken for it.
         let idle = absences.iter().find(|it| it.state == State::Asleep && it.end >= start);

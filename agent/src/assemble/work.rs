@@ -112,7 +112,9 @@ impl Process {
             }
         }
         if let Some(path) = path.filter(|_| in_storage && call.call.opens() && call.result >= 0) {
-            tree.note_opened(path, parent);
+            tree.note_opened(path, parent, &budget.losses);
+        } else if let Some(path) = path.filter(|_| call.call.closes()) {
+            tree.note_closed(path);
         }
         let leaf = Leaf {
             name: call.call.span_name,

@@ -45,6 +45,10 @@ impl SystemCall {
         self.shape.opens != 0
     }
 
+    pub fn closes(&self) -> bool {
+        self.shape.effect == CLOSE
+    }
+
     /// Which arguments are a descriptor and a path. With a path, the descriptor is its folder's.
     pub fn operand(&self) -> [Option<usize>; 2] {
         let Operand { descriptor, path } = self.shape.operands[0];

@@ -17,7 +17,7 @@ use crate::{
         CaptureError, Coverage, Depth, DriveChoice, DriveTime, KernelTime, Moment, Probes, Reader,
         event::{Body, Pid},
     },
-    discover::{Found, Server, Stacks},
+    discover::{Found, Server, Stacks, UnreadScanner},
     hop::Hop,
     in_flight::InFlight,
     join::Reach,
@@ -84,6 +84,10 @@ pub struct Pipeline {
     has_peers: bool,
     drives: DriveChoice,
     stacks: Rc<RefCell<Stacks>>,
+    /// Runs only while its findings are wanted.
+    unread_scanner: Option<UnreadScanner>,
+    /// Whether [`Pipeline::in_flight`] is going to be called.
+    pub shows_in_flight: bool,
     reach: Reach,
     probes: Probes,
     reader: Reader,
@@ -121,6 +125,8 @@ impl Pipeline {
             has_peers,
             drives,
             stacks: Rc::default(),
+            unread_scanner: None,
+            shows_in_flight: false,
             reach: Reach::Nobody,
             probes,
             reader,
@@ -324,6 +330,7 @@ impl Pipeline {
         for load in self.reader.drive_users.take(tick.now.kernel) {
             self.assembler.drive_load(load);
         }
+        self.scan_unread_sockets();
         let stuck = self.assembler.stuck(&tick, &self.needs.stuck_after);
         let (due, mut last) = (self.assembler.tick(&tick), Vec::new());
         for pid in &departed {
@@ -334,6 +341,21 @@ impl Pipeline {
         let traces = stuck.into_iter().chain(due).chain(last);
         let traces = traces.map(move |trace| stacks.borrow_mut().describe(trace));
         Yield { traces: Some(Box::new(traces)), departed, started, events }
+    }
+
+    fn scan_unread_sockets(&mut self) {
+        let for_stuck = self.needs.stuck_after.first().map(|limit| *limit / 4);
+        let Some(period) = self.shows_in_flight.then_some(Duration::ZERO).or(for_stuck) else {
+            if self.unread_scanner.take().is_some() {
+                self.assembler.set_unread_sockets(&[]);
+            }
+            return;
+        };
+        let pids = self.assembler.servers().map(|server| server.pid).collect();
+        let scanner = self.unread_scanner.get_or_insert_with(UnreadScanner::start);
+        if let Some(sockets) = scanner.exchange(pids, period) {
+            self.assembler.set_unread_sockets(&sockets);
+        }
     }
 
     /// Takes in what has happened, and says what has not ended.

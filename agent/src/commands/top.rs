@@ -38,6 +38,7 @@ pub fn run(arguments: Top) -> Result<()> {
         (Lookout::start(), target.redaction.clone(), None, None);
     let mut look = |agent: &mut Agent| {
         let blocked = lookout.exchange(agent.servers.keys().copied().collect());
+        agent.pipeline.iter_mut().for_each(|pipeline| pipeline.shows_in_flight = true);
         if is_interactive && screen.is_none() {
             screen = Some(Screen::open()?);
         }

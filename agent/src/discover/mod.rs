@@ -8,6 +8,7 @@ mod procfs;
 mod selectors;
 mod server;
 mod stacks;
+mod unread;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -23,6 +24,7 @@ use procfs::{FileIdentity, Incarnation, Process};
 pub use selectors::{Selectors, cgroup_folder};
 pub use server::Server;
 pub use stacks::Stacks;
+pub use unread::{UnreadScanner, UnreadSocket};
 
 use crate::{
     binary::{BinaryError, GoProgram, Purpose, Sites, jvm_sites, openssl},

@@ -3,14 +3,26 @@
 use std::{
     collections::BTreeSet,
     fs,
+    io::{BufRead, BufReader},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
+};
+
+use procfs_core::{
+    ExplicitSystemInfo, FromBufReadSI,
+    net::{TcpNetEntries, TcpNetEntry, TcpState},
 };
 
 use crate::capture::event::Pid;
 
 const AT_ENTRY: u64 = 9;
-const TCP_LISTEN: &str = "0A";
+/// Only the byte order matters to the parser of socket tables.
+const SYSTEM: ExplicitSystemInfo = ExplicitSystemInfo {
+    boot_time_secs: 0,
+    ticks_per_second: 0,
+    page_size: 0,
+    is_little_endian: cfg!(target_endian = "little"),
+};
 
 /// Tells one build of a program from another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -153,24 +165,22 @@ impl Process {
 
     /// The port and socket inode of every TCP listener in the process's network namespace.
     pub fn listeners(self) -> Vec<(u16, u64)> {
-        use std::io::BufRead;
-        let parse = |line: String| {
-            let fields: Vec<_> = line.split_whitespace().collect();
-            let port = u16::from_str_radix(fields.get(1)?.rsplit_once(':')?.1, 16).ok()?;
-            (*fields.get(3)? == TCP_LISTEN).then_some((port, fields.get(9)?.parse().ok()?))
-        };
-        let tables = ["net/tcp", "net/tcp6"]
-            .into_iter()
-            .filter_map(|name| fs::File::open(self.path(name)).ok());
         // Listeners come first, so the thousands of connections behind them are never read.
-        tables
-            .flat_map(|table| {
-                std::io::BufReader::new(table)
-                    .lines()
-                    .skip(1)
-                    .map_while(move |line| parse(line.ok()?))
-            })
-            .collect()
+        let tables = self.tcp_tables().map(|it| it.take_while(|it| it.state == TcpState::Listen));
+        tables.flatten().map(|socket| (socket.local_address.port(), socket.inode)).collect()
+    }
+
+    /// The TCP sockets of its network namespace, for IPv4 and for IPv6. Each is read on demand.
+    pub fn tcp_tables(self) -> impl Iterator<Item = impl Iterator<Item = TcpNetEntry>> {
+        // The parser skips the first line of its input, as a heading.
+        let parse = |line| TcpNetEntries::from_buf_read(format!("\n{line}").as_bytes(), &SYSTEM);
+        let files = ["net/tcp", "net/tcp6"].map(|name| fs::File::open(self.path(name)));
+        files.into_iter().flatten().map(move |file| {
+            BufReader::new(file)
+                .lines()
+                .skip(1)
+                .map_while(move |line| parse(line.ok()?).ok()?.0.pop())
+        })
     }
 
     pub fn threads(self) -> impl Iterator<Item = u32> {

@@ -59,3 +59,20 @@ fn an_unsampled_request_lingers_only_if_a_late_call_could_stand_out() {
         }
     }
 }
+
+#[test]
+fn a_request_that_was_adopted_does_not_keep_its_sender_waiting() {
+    let mut scene = Scene::new();
+    scene.assembler.set_interest(Interest { threshold: THRESHOLD, ..Interest::default() });
+    let ftp = scene.worker();
+    scene.enter(ftp, &["PutFile"], "");
+    scene.pass(ftp, &["PutFile"], Passage::RequestSent { method: b"PUT", host: b"127.0.0.1:1" });
+    let peer = ([127, 0, 0, 1], 1).into();
+    scene.pass(ftp, &[], Passage::RequestConnected { connection: 0, local_port: 7, peer });
+    scene.draw = 1;
+    let unsampled = scene.request(7, "/b/own");
+    scene.pass(ftp, &[], Passage::RequestAnswered { status: Some(204) });
+    scene.answer(unsampled);
+    let trees = scene.trees() + &scene.trees();
+    assert!(trees.starts_with("ftp.Put") && !trees.contains("call_in_flight"), "{trees}");
+}

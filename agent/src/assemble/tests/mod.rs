@@ -2,6 +2,7 @@ mod calls;
 pub mod fuzz;
 mod grid;
 mod interest;
+mod unread;
 mod waits;
 
 use borehole_common::policy::DETAILED;
@@ -416,6 +417,22 @@ fn reads_of_a_stream_go_under_the_call_that_opened_it() {
           ├─ os.openat  /d1/.minio.sys/part
           └─ os.read  /d1/.minio.sys/part  10 B
     ");
+}
+
+#[test]
+fn a_stream_keeps_its_opener_while_thousands_of_other_files_come_and_go() {
+    let mut scene = Scene::new();
+    let handler = scene.request(1, "/b/k");
+    scene.call(handler, &["ReadFileStream"], libc::SYS_openat, "/part");
+    for index in 0..3000 {
+        for call in [libc::SYS_openat, libc::SYS_close] {
+            scene.call(handler, &["WriteAll"], call, &format!("/{index}"));
+        }
+    }
+    scene.call(handler, &[], libc::SYS_read, "/part");
+    scene.answer(handler);
+    assert!(scene.trees().contains("│  ├─ os.openat  /part\n│  └─ os.read  /part"));
+    assert_eq!(scene.losses.get(Loss::TableEvicted), 0);
 }
 
 #[test]

@@ -11,7 +11,7 @@ use crate::{
 };
 
 impl Scene {
-    fn with_waits(mut self) -> Self {
+    pub fn with_waits(mut self) -> Self {
         self.assembler.set_waits(1, true);
         self
     }
@@ -42,7 +42,7 @@ impl Scene {
 }
 
 /// In milliseconds.
-fn budget(trace: &Trace) -> String {
+pub fn budget(trace: &Trace) -> String {
     let part = |name: &str| {
         let time = trace.spans[0].attributes.number(name).filter(|time| *time > 0)?;
         Some(format!("{}={}", &name["borehole.time.".len()..name.len() - 3], time / MILLISECOND))

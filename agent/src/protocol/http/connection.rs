@@ -121,9 +121,7 @@ impl Connection {
             let missed = gap(&mut self.written_to, call.write_at);
             self.send(missed, false, self.last_event, out);
         }
-        out.extend(
-            self.note_wait(call, time).map(|since| Progress::WaitedForClient([since, time])),
-        );
+        self.note_wait(call, time, out);
         let mut bytes = Stretch::of(call);
         let mut advance = |to: &mut u32, at: u32| {
             let repeated = bytes.take(to.wrapping_sub(at).into());
@@ -157,7 +155,12 @@ impl Connection {
     }
 
     /// A server also reads while it works, to notice a client that leaves. That is no wait.
-    fn note_wait(&mut self, call: &SocketCall, time: KernelTime) -> Option<KernelTime> {
+    fn note_wait(
+        &mut self,
+        call: &SocketCall,
+        time: KernelTime,
+        out: &mut Vec<Progress>,
+    ) -> Option<()> {
         let since = call.waiting_since?.max(self.last_event);
         let (reads, writes) = (matches!(self.input, Input::Body(_)), self.response_body.is_some());
         let exchange = match call.action {
@@ -166,8 +169,11 @@ impl Connection {
             SocketAction::Sent => self.pending.front_mut(),
             _ => None,
         };
-        exchange?.client_wait += time.0.saturating_sub(since.0);
-        Some(since)
+        let until = call.arrived.map_or(time, |arrived| arrived.max(since).min(time));
+        exchange?.client_wait += until.0.saturating_sub(since.0);
+        out.push(Progress::WaitedForClient([since, until]));
+        out.extend((until < time).then_some(Progress::BodyLayUnread([until, time])));
+        Some(())
     }
 
     pub fn tick(&mut self, now: KernelTime, out: &mut Vec<Progress>) {
