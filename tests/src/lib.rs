@@ -9,6 +9,7 @@ pub mod cpu_limit;
 pub mod cycles;
 pub mod faults;
 pub mod fleet;
+pub mod go_server;
 pub mod hdfs;
 pub mod hop_cost;
 pub mod image;

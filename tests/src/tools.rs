@@ -19,6 +19,9 @@ const PYTHON_PACKAGES: &[&str] = &[
     "pyiceberg==0.12.0",
 ];
 const NEWEST_MINIO: &str = "github.com/minio/minio@v0.0.0-20260212201848-7aac2a2c5b7c";
+pub const MINIO_WITH_GO_1_20: &str = "2023.08.23";
+/// Its calls between nodes give their time as a date, to the second.
+pub const MINIO_WITH_DATED_CALLS: &str = "2024.02.06";
 const MC: &str = "github.com/minio/mc@latest";
 const JAEGER: &str = "github.com/jaegertracing/jaeger";
 const JAEGER_VERSION: &str = "v1.75.0";
@@ -103,6 +106,15 @@ pub fn newest_minio() -> Result<PathBuf> {
         run(Command::new(go).args(["install", "-ldflags=-s -w", NEWEST_MINIO]).env("GOBIN", folder))
     })?;
     Ok(folder.join("minio"))
+}
+
+/// conda-forge's build of the release of this date.
+pub fn minio_release(date: &str) -> Result<PathBuf> {
+    let folder = cached(&format!("minio-{date}"), |folder| {
+        let mut conda = conda_create(folder).context("install micromamba, for older MinIOs")?;
+        run(conda.arg(format!("minio-server={date}")))
+    })?;
+    Ok(folder.join("bin/minio"))
 }
 
 /// The newest MinIO and the mc that it depends on, for another architecture than this machine's.

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 use borehole_tests::{
-    hdfs,
+    go_server, hdfs,
     other_servers::Product,
     ozone::{self, Role},
     process::{self, output, wrapped},
@@ -95,6 +95,8 @@ pub fn run(filter: Option<String>, long: bool) -> Result<()> {
         tools::otel_collector,
         tools::prometheus,
         tools::actionlint,
+        || go_server::build(go_server::OLDEST_GO),
+        || go_server::build(go_server::NEWEST_GO),
         || vm::OLDEST.kernel(),
     ] {
         fetch()?;

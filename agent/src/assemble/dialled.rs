@@ -84,12 +84,15 @@ impl Process {
             }
         };
         if let Some(head) = wire.head.as_mut().filter(|_| direction == 0) {
-            match head.collect(&mut Stretch::of(call), REQUEST_STARTS) {
+            let mut bytes = Stretch::of(call);
+            match head.collect(&mut bytes, REQUEST_STARTS) {
                 Collected::NeedsMore => {}
                 // TLS is known by its first plain text, which is reported after its cipher text.
                 Collected::Foreign => return None,
                 Collected::Whole(head) | Collected::Cut(head) => {
-                    named = RequestHead::parse(&head).as_ref().and_then(RestCall::of);
+                    let past_head = call.write_at.wrapping_add(call.length - bytes.len() as u32);
+                    let sequence = (!call.encrypted).then_some(past_head);
+                    named = RequestHead::parse(&head).and_then(|it| RestCall::of(&it, sequence));
                     wire.head = None;
                 }
             }
@@ -98,7 +101,7 @@ impl Process {
         let sent = leaf.sent.as_mut()?;
         sent.sizes[direction] += u64::from(call.length);
         if let Some(RestCall { hop, method }) = named {
-            (sent.hop, sent.operation) = (Some(hop), method);
+            (sent.hop, sent.operation) = (hop, method);
         }
         if let (Holder::Answered(draft, node), 1) = (holder, direction) {
             let waited = [call.waiting_since.unwrap_or(time), time];

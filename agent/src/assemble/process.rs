@@ -92,7 +92,7 @@ impl Process {
             clues: Clues::default(),
             journals: Journals::default(),
             random,
-            shares_threads: server.profile.is_some_and(|profile| profile.shares_threads),
+            shares_threads: server.shares_threads(),
             reads_tls: false,
             reads_rpc: false,
             threads: HashMap::default(),

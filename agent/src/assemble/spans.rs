@@ -227,7 +227,7 @@ fn request_span(
         attributes,
         links: Vec::new(),
         drive_length: None,
-        hop: between_nodes.map(|call| call.hop),
+        hop: between_nodes.and_then(|call| call.hop),
     }
 }
 

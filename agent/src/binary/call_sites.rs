@@ -3,14 +3,8 @@
 
 use iced_x86::{Decoder, DecoderOptions};
 
-use super::{
-    Image,
-    functions::{Function, Named},
-    u32_at,
-};
+use super::{Image, functions::Function, u32_at};
 
-/// Where Go has made a goroutine, and is about to queue it.
-pub const SPAWN: [&str; 2] = ["runtime.newproc.func1", "runtime.runqput"];
 const LONGEST_FUNCTION: u64 = 16 << 10;
 const MOST_CALLS: usize = 16;
 
@@ -27,13 +21,6 @@ pub fn calls_of(image: &Image, caller: &Function, callee: &Function) -> Option<V
     let calls = calls.into_iter().filter(|(_, target)| *target == callee.addresses.start);
     let sites: Vec<_> = calls.map(|(at, _)| image.file_offset(at)).collect::<Option<_>>()?;
     Some(sites).filter(|sites| sites.len() <= MOST_CALLS)
-}
-
-pub fn spawn_site(image: &Image, named: &Named) -> Option<u64> {
-    let [only] = calls_of(image, named.get(SPAWN[0])?, named.get(SPAWN[1])?)?[..] else {
-        return None;
-    };
-    Some(only)
 }
 
 /// The address of each call, and of its target.

@@ -9,14 +9,11 @@ use std::{
 use super::{
     Image, Module,
     functions::{Functions, value_runs},
+    module::TableFormat,
     u32_at,
 };
 use crate::profile::Mark;
 
-/// The size of the runtime's `inlinedCall`, and its fields' offsets.
-const CALL_SIZE: usize = 16;
-const CALL_NAME: usize = 4;
-const CALL_SITE: usize = 8;
 const DEEPEST_INLINING: usize = 64;
 /// These bound the time and memory that a hostile binary can cost.
 const MOST_RUNS: usize = 20_000_000;
@@ -76,6 +73,7 @@ impl CodeMap {
         functions: &Functions,
         marks: &'static BTreeMap<String, Mark>,
     ) -> (Self, Vec<&'static str>) {
+        let format = module.format;
         let mut unmatched: BTreeSet<&str> = marks.keys().map(String::as_str).collect();
         let by_text: foldhash::HashMap<_, _> =
             marks.iter().map(|entry| (entry.0.as_bytes(), entry)).collect();
@@ -89,7 +87,7 @@ impl CodeMap {
         let tables = &module.value_tables;
         let tables = image.read(tables.start, tables.end - tables.start).unwrap_or_default();
         let mut starts: Vec<_> =
-            functions.iter().filter_map(|function| Some(function.inlining()?.1)).collect();
+            functions.iter().filter_map(|function| Some(function.inlining(format)?.1)).collect();
         starts.sort_unstable();
         let last_tree = starts.last().copied();
         let length = (last_tree.unwrap_or(0) + (1 << 20)).min(LARGEST_FUNCTION_DATA);
@@ -102,8 +100,9 @@ impl CodeMap {
                 let tree = trees
                     .get(**start as usize..(**end as usize).min(trees.len()))
                     .unwrap_or_default();
-                tree.chunks_exact(CALL_SIZE)
-                    .any(|call| u32_at(call, CALL_NAME).is_some_and(|name| names.contains(&name)))
+                tree.chunks_exact(format.call_size).any(|call| {
+                    u32_at(call, format.call_name).is_some_and(|name| names.contains(&name))
+                })
             });
         let candidates: foldhash::HashSet<_> = calls.map(|(start, _)| *start).collect();
 
@@ -114,17 +113,18 @@ impl CodeMap {
             let Range { mut start, end } = function.addresses;
             let (entry, own) = (start, by_name.get(&function.name).copied());
             let inlining =
-                function.inlining().filter(|(_, tree)| candidates.contains(tree)).and_then(
+                function.inlining(format).filter(|(_, tree)| candidates.contains(tree)).and_then(
                     |(table, tree)| Some((tables.get(table..)?, trees.get(tree as usize..)?)),
                 );
             if let Some((table, tree)) = inlining {
                 runs.clear();
                 runs.extend(value_runs(table, module.quantum).take(runs_left.min(1 << 16)));
                 runs_left -= runs.len();
-                let mark_of = |call: i32| by_name.get(&field(tree, call, CALL_NAME)?).copied();
+                let mark_of =
+                    |call: i32| by_name.get(&field(format, tree, call, format.call_name)?).copied();
                 if runs.iter().any(|(_, call)| mark_of(*call).is_some()) {
                     for (run_end, call) in &runs {
-                        let inlined = callers(&runs, tree, *call).filter_map(mark_of);
+                        let inlined = callers(format, &runs, tree, *call).filter_map(mark_of);
                         let mut marks: Vec<_> = inlined.chain(own).collect();
                         marks.reverse();
                         let run_end = entry.saturating_add((*run_end).into()).min(end);
@@ -151,14 +151,19 @@ impl CodeMap {
     }
 }
 
-fn field(tree: &[u8], call: i32, offset: usize) -> Option<u32> {
-    u32_at(tree, usize::try_from(call).ok()? * CALL_SIZE + offset)
+fn field(format: &TableFormat, tree: &[u8], call: i32, offset: usize) -> Option<u32> {
+    u32_at(tree, usize::try_from(call).ok()? * format.call_size + offset)
 }
 
 /// An inlined call, and then those that it was inlined into.
-fn callers(runs: &[(u32, i32)], tree: &[u8], call: i32) -> impl Iterator<Item = i32> {
-    let outer = |call: &i32| {
-        let site = field(tree, *call, CALL_SITE)?;
+fn callers(
+    format: &TableFormat,
+    runs: &[(u32, i32)],
+    tree: &[u8],
+    call: i32,
+) -> impl Iterator<Item = i32> {
+    let outer = move |call: &i32| {
+        let site = field(format, tree, *call, format.call_name + 4)?;
         Some(runs.get(runs.partition_point(|(end, _)| *end <= site))?.1)
     };
     std::iter::successors(Some(call), outer).take(DEEPEST_INLINING)

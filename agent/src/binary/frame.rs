@@ -13,9 +13,15 @@ const LONGEST_TABLE: u64 = 4096;
 const MOST_RETURNS: usize = 32;
 const IS_ARM: bool = cfg!(target_arch = "aarch64");
 
-/// `push %rbp; mov %rsp,%rbp`.
+/// `push %rbp; mov %rsp,%rbp`, with which a frame begins since Go 1.21.
 const X86_PROLOGUE: [u8; 4] = [0x55, 0x48, 0x89, 0xe5];
 const X86_RETURN: [u8; 1] = [0xc3];
+/// Opcodes: `mov` from a register, and `lea`.
+const X86_STORE: u8 = 0x89;
+const X86_LOAD_ADDRESS: u8 = 0x8d;
+const RAX: u8 = 0;
+const RBX: u8 = 3;
+const RBP: u8 = 5;
 /// `sub x29, sp, #8`.
 const ARM_SET_FRAME: [u8; 4] = 0xd100_23fd_u32.to_le_bytes();
 const ARM_RETURN: [u8; 4] = 0xd65f_03c0_u32.to_le_bytes();
@@ -51,14 +57,24 @@ impl Frame {
     /// Past the check for stack room, which can run twice, and with the frame pointer set.
     /// The arguments are still in their registers there.
     pub fn entry(&self) -> Option<u64> {
-        let (start, _) = *self.runs.iter().find(|(_, size)| *size > 0)?;
+        let (start, size) = *self.runs.iter().find(|(_, size)| *size > 0)?;
         let site = match IS_ARM {
             true => (start..start + 16).step_by(4).find(|at| self.has(*at, &ARM_SET_FRAME))? + 4,
-            false => {
-                start.checked_sub(1).filter(|at| self.has(*at, &X86_PROLOGUE))? + X86_PROLOGUE.len()
-            }
+            false => self.x86_prologue_end(start, size as u32)?,
         };
         (site < self.code.len()).then_some(self.file_offset + site as u64)
+    }
+
+    /// `start` is just after the instruction that first moves the stack pointer, by `size`.
+    fn x86_prologue_end(&self, start: usize, size: u32) -> Option<usize> {
+        if let Some(push) = start.checked_sub(1).filter(|at| self.has(*at, &X86_PROLOGUE)) {
+            return Some(push + X86_PROLOGUE.len());
+        }
+        // Before Go 1.21: `sub $size,%rsp; mov %rbp,size-8(%rsp); lea size-8(%rsp),%rbp`.
+        let slot = size.checked_sub(8)?;
+        let rest = [X86_STORE, X86_LOAD_ADDRESS].map(|opcode| x86_on_stack(opcode, RBP, slot));
+        let rest = rest.concat();
+        self.has(start, &rest).then_some(start + rest.len())
     }
 
     /// A return follows each taking down of the frame, perhaps after padding. Nothing if one does
@@ -91,18 +107,23 @@ impl Frame {
         let store = |index: u32| {
             let offset = size.saturating_add(8 + 8 * index);
             // `str xN, [sp, #offset]`, or `mov %rax` or `%rbx` to `offset(%rsp)`.
-            match (IS_ARM, [0x44, 0x5c][index as usize]) {
-                (true, _) => (0xf900_03e0 | (offset / 8) << 10 | index).to_le_bytes().to_vec(),
-                (false, operands) if offset < 0x80 => {
-                    vec![0x48, 0x89, operands, 0x24, offset as u8]
-                }
-                (false, operands) => {
-                    [[0x48, 0x89, operands + 0x40, 0x24], offset.to_le_bytes()].concat()
-                }
+            match IS_ARM {
+                true => (0xf900_03e0 | (offset / 8) << 10 | index).to_le_bytes().to_vec(),
+                false => x86_on_stack(X86_STORE, [RAX, RBX][index as usize], offset),
             }
         };
         [0, 1].into_iter().all(|index| memchr::memmem::find(&self.code, &store(index)).is_some())
     }
+}
+
+/// Encodes a 64-bit instruction whose operands are `register` and `offset(%rsp)`.
+fn x86_on_stack(opcode: u8, register: u8, offset: u32) -> Vec<u8> {
+    let (mode, width) = match offset {
+        0 => (0x04, 0),
+        1..0x80 => (0x44, 1),
+        _ => (0x84, 4),
+    };
+    [&[0x48, opcode, mode | register << 3, 0x24], &offset.to_le_bytes()[..width]].concat()
 }
 
 #[cfg(all(test, target_arch = "x86_64"))]
@@ -123,5 +144,22 @@ mod tests {
         assert_eq!(frame.returns(), None);
         frame.runs = vec![(0, 0), (4, 8), (8, 0)];
         assert_eq!((frame.entry(), frame.returns(), frame.keeps_arguments()), (None, None, false));
+    }
+
+    #[test]
+    fn before_go_1_21_the_entry_follows_a_sub_a_mov_and_a_lea() {
+        let entry = |code: &[u8], sub_length, size| {
+            Frame { file_offset: 0, code: code.into(), runs: vec![(0, 0), (sub_length, size)] }
+                .entry()
+        };
+        let tiny = b"\x48\x83\xec\x08\x48\x89\x2c\x24\x48\x8d\x2c\x24\x90";
+        let small = b"\x48\x83\xec\x18\x48\x89\x6c\x24\x10\x48\x8d\x6c\x24\x10\x90";
+        let large =
+            b"\x48\x81\xec\x88\0\0\0\x48\x89\xac\x24\x80\0\0\0\x48\x8d\xac\x24\x80\0\0\0\x90";
+        assert_eq!(
+            [entry(tiny, 4, 8), entry(small, 4, 0x18), entry(large, 7, 0x88)],
+            [12, 14, 23].map(Some)
+        );
+        assert_eq!([entry(small, 4, 0x20), entry(small, 3, 0x18)], [None, None]);
     }
 }

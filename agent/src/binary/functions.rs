@@ -2,14 +2,12 @@
 
 use std::{collections::HashMap, ops::Range};
 
-use super::{Image, Module, u32_at};
+use super::{Image, Module, module::TableFormat, u32_at};
 
 /// Field offsets in the runtime's `_func`.
 const NAME: usize = 4;
 const STACK_SIZES: usize = 16;
 const VALUE_TABLE_COUNT: usize = 28;
-const DATA_COUNT: usize = 43;
-const TABLES: usize = 44;
 /// `PCDATA_InlTreeIndex` and `FUNCDATA_InlTree`.
 const INLINE_INDEX_TABLE: usize = 2;
 const INLINE_TREE: usize = 3;
@@ -87,15 +85,16 @@ impl Function<'_> {
     }
 
     /// Where its table of inlined calls by address is, and where the calls are described.
-    pub fn inlining(&self) -> Option<(usize, u64)> {
+    pub fn inlining(&self, format: &TableFormat) -> Option<(usize, u64)> {
+        let tables = format.function_size;
         let value_tables = u32_at(self.record, VALUE_TABLE_COUNT)? as usize;
         if value_tables <= INLINE_INDEX_TABLE
-            || usize::from(*self.record.get(DATA_COUNT)?) <= INLINE_TREE
+            || usize::from(*self.record.get(tables - 1)?) <= INLINE_TREE
         {
             return None;
         }
-        let table = u32_at(self.record, TABLES + 4 * INLINE_INDEX_TABLE)?;
-        let tree = u32_at(self.record, TABLES + 4 * (value_tables + INLINE_TREE))?;
+        let table = u32_at(self.record, tables + 4 * INLINE_INDEX_TABLE)?;
+        let tree = u32_at(self.record, tables + 4 * (value_tables + INLINE_TREE))?;
         (table != 0 && tree != u32::MAX).then_some((table as usize, tree.into()))
     }
 }

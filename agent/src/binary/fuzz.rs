@@ -14,22 +14,23 @@ pub fn read(bytes: &[u8]) -> usize {
     let mut file = File::from(memfd_create("program", MemfdFlags::CLOEXEC).unwrap());
     file.write_all(bytes).unwrap();
     let sets = GoProgram::read(&file).map(|program| program.probes.sets).unwrap_or_default();
-    let sites = sets.into_iter().chain(openssl::sites(&file)).flat_map(|set| set.sites);
+    let sites = sets.into_iter().chain(openssl::probes(&file).sets).flat_map(|set| set.sites);
     sites.inspect(|site| assert!(site.file_offset <= bytes.len() as u64)).count()
 }
 
 pub fn seeds() -> Vec<Vec<u8>> {
     let go_program = cfg!(target_arch = "x86_64").then(go_program);
-    go_program.into_iter().chain([tls_library()]).collect()
+    go_program.into_iter().chain([tls_library("-O1")]).collect()
 }
 
-fn tls_library() -> Vec<u8> {
+pub fn tls_library(optimisation: &str) -> Vec<u8> {
     let folder = tempfile::tempdir().unwrap();
     let names = ["SSL_read", "SSL_write", "SSL_read_ex", "SSL_set_fd"];
     let source = names.map(|name| format!("int {name}(int *a) {{ return a ? *a : 1; }}\n"));
     std::fs::write(folder.path().join("a.c"), source.concat()).unwrap();
-    let flags = "-O1 -shared -nostdlib -Wl,-z,noseparate-code,-z,max-page-size=16,-z,norelro a.c";
-    let built = Command::new("cc").args(flags.split(' ')).current_dir(&folder).status();
+    let flags = "-shared -nostdlib -Wl,-z,noseparate-code,-z,max-page-size=16,-z,norelro a.c";
+    let built =
+        Command::new("cc").arg(optimisation).args(flags.split(' ')).current_dir(&folder).status();
     assert!(built.unwrap().success());
     std::fs::read(folder.path().join("a.out")).unwrap()
 }
@@ -72,7 +73,7 @@ impl Draft {
     }
 }
 
-fn go_program() -> Vec<u8> {
+pub fn go_program() -> Vec<u8> {
     let names = [
         "runtime.newproc.func1",
         "runtime.runqput",
@@ -86,6 +87,7 @@ fn go_program() -> Vec<u8> {
     let (size, count) = (code.len() as u32, names.len() as u32);
     let mut file = Draft(vec![0; 64 + 2 * 56]);
     let text = file.add(&code.repeat(names.len()));
+    file.add(module::BUILD_INFO_MAGIC);
     let header = file.add_words(&[0x0801_0000_ffff_fff1, count.into(), 0, 0, 0, 0, 0, 0, 0]);
     let joined = names.join("\0") + "\0";
     let name_table = file.add(joined.as_bytes());

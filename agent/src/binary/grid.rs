@@ -5,6 +5,8 @@ use borehole_common::{hooks, maps::GridLayout};
 use super::types::Types;
 use crate::protocol::minio::ENDLESS_HANDLERS;
 
+/// A program that has this function is expected to have a grid.
+pub const SERVER: &str = "github.com/minio/minio/cmd.serverMain";
 pub const TYPES: [&str; 3] = ["*grid.muxClient", "*grid.Connection", "*grid.message"];
 
 macro_rules! function {

@@ -14,7 +14,7 @@ use object::{
     read::elf::{FileHeader, ProgramHeader},
 };
 
-use super::{BinaryError, u32_at, u64_at};
+use super::{BinaryError, Site, u32_at, u64_at};
 
 /// All that is read of one binary. A sparse file can be of any size at no cost to its maker.
 const MOST_READ: u64 = 256 << 20;
@@ -101,6 +101,10 @@ impl<'a> Image<'a> {
             .file_offset
             .checked_add(address - segment.addresses.start)
             .filter(|at| *at < self.size)
+    }
+
+    pub fn site(&self, file_offset: u64, hook: u32, detail: u32) -> Option<Site> {
+        Site::read(self.file, file_offset, hook, detail)
     }
 
     pub fn writable(&self) -> impl Iterator<Item = Range<u64>> {

@@ -7,26 +7,31 @@ mod frame;
 mod functions;
 #[cfg(test)]
 pub mod fuzz;
+mod go_probes;
 mod grid;
+mod identity;
 mod image;
 mod module;
 mod names;
 pub mod openssl;
 mod scheduler;
+mod site;
 mod sites;
 mod types;
 
 use std::fs::File;
 
-use borehole_common::{hooks, maps::GoLayout};
+use borehole_common::maps::GoLayout;
 pub use code_map::CodeMap;
 use functions::Functions;
+use go_probes::SiteFinder;
+pub use identity::FileIdentity;
 use image::Image;
 use module::Module;
 pub use names::Names;
-pub use scheduler::jvm_sites;
-use sites::Site;
-pub use sites::{Probes, Purpose, Sites};
+pub use scheduler::jvm_probes;
+pub use site::Site;
+pub use sites::{Missing, Probes, Purpose, Sites};
 use types::Types;
 
 use crate::profile::{self, Profile};
@@ -37,8 +42,10 @@ pub enum BinaryError {
     Foreign,
     #[error("its executable cannot be read")]
     Unreadable,
-    #[error("it is not built with Go 1.20 or later")]
+    #[error("it is not built with Go")]
     NotGo,
+    #[error("it is built with a release of Go other than 1.18 to 1.27")]
+    UnsupportedGo,
     #[error("its Go metadata has an unknown layout ({0})")]
     Layout(&'static str),
 }
@@ -69,12 +76,11 @@ pub struct GoProgram {
 impl GoProgram {
     pub fn read(file: &File) -> Result<Self, BinaryError> {
         let image = Image::open(file)?;
-        let module = Module::find(&image).ok_or(BinaryError::NotGo)?;
+        let module = Module::find(&image)?;
         let functions = Functions::read(&image, &module).ok_or(BinaryError::Layout("functions"))?;
         let signs =
             profile::all().iter().filter_map(|profile| profile.recognise.go_function.as_deref());
-        let probed = sites::functions().chain(call_sites::SPAWN).chain(scheduler::functions());
-        let named = functions.find_all(signs.chain(probed));
+        let named = functions.find_all(signs.chain(go_probes::functions()));
         let profile = profile::all().iter().find(|profile| {
             profile.recognise.go_function.as_deref().is_some_and(|sign| named.contains_key(sign))
         });
@@ -83,7 +89,7 @@ impl GoProgram {
         let (types, names, mapped) = std::thread::scope(|scope| {
             let mapping = scope.spawn(map_code);
             (
-                Types::read(&image, &module, named.contains_key(grid::ENTRIES[0].0)),
+                Types::read(&image, &module, &named),
                 Names::read(&functions),
                 mapping.join().ok().flatten(),
             )
@@ -91,19 +97,13 @@ impl GoProgram {
         let (types, (code, unmatched)) =
             (types.ok_or(BinaryError::Layout("types"))?, mapped.unwrap_or_default());
         let library = types.library();
-        let mut probes = sites::find(&image, &module, &named, library, profile);
-        probes.unprobed.retain(|function| !unmatched.contains(function));
-        let spawn = call_sites::spawn_site(&image, &named).map(|file_offset| {
-            vec![Site { file_offset, hook: hooks::GOROUTINE_STARTED, detail: 0 }]
-        });
-        let runtime = match (types.runtime(), probes.add(Purpose::Goroutines, &[spawn])) {
+        let finder = SiteFinder { image: &image, module: &module, named: &named };
+        let probes = go_probes::find(&finder, library, profile);
+        let runtime = match (types.runtime(), probes.has(Purpose::Goroutines)) {
             (Some([g_goid, g_m, m_curg]), true) => Ok(GoRuntime { g_goid, g_m, m_curg }),
             (None, _) => Err(BinaryError::Layout("runtime.g")),
             (_, false) => Err(BinaryError::Layout("runtime.newproc")),
         };
-        if library.layout.g_address != 0 {
-            scheduler::add_go_probes(&image, &module, &named, &mut probes);
-        }
         Ok(Self {
             entry: image.entry,
             profile,
@@ -137,6 +137,25 @@ mod tests {
     fn a_program_in_another_language_is_not_taken_for_go() {
         let own = File::open("/proc/self/exe").unwrap();
         assert!(matches!(GoProgram::read(&own), Err(BinaryError::NotGo)));
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[test]
+    fn what_a_go_program_lacks_is_named_and_an_unknown_release_is_still_known_as_go() {
+        let read = |bytes: &[u8]| {
+            let mut file = tempfile::tempfile().unwrap();
+            file.write_all(bytes).unwrap();
+            GoProgram::read(&file)
+        };
+        let mut bytes = fuzz::go_program();
+        let probes = read(&bytes).unwrap().probes;
+        let pauses = probes.missing.iter().find(|it| it.purpose == Purpose::Pauses).unwrap();
+        assert_eq!(pauses.names, ["runtime.startTheWorldWithSema", "runtime.stopTheWorldWithSema"]);
+        assert!(probes.has(Purpose::Tls) && !probes.lacks(Purpose::Tls));
+
+        let magic = memchr::memmem::find(&bytes, b"\xf1\xff\xff\xff").unwrap();
+        bytes[magic] = 0xfa;
+        assert!(matches!(read(&bytes), Err(BinaryError::UnsupportedGo)));
     }
 
     proptest! {

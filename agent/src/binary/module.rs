@@ -2,15 +2,48 @@
 
 use std::ops::Range;
 
-use super::{Image, u32_at, u64_at};
+use super::{BinaryError, Image, u32_at, u64_at};
 
-/// Marks the function table's format since Go 1.20.
-const TABLE_MAGIC: u32 = 0xffff_fff1;
+/// Every Go program since 1.13 has this in its data.
+pub const BUILD_INFO_MAGIC: &[u8] = b"\xff Go buildinf:";
 const WORDS: usize = 48;
 const MOST_SEGMENTS: usize = 8;
 const MOST_CANDIDATES: usize = 1000;
 
+/// The sizes and offsets in the runtime's tables that differ between releases of Go.
+pub struct TableFormat {
+    magic: u32,
+    /// The size of `_func`. Its last byte is `nfuncdata`, and the offsets of its tables follow it.
+    pub function_size: usize,
+    /// The size of `inlinedCall`.
+    pub call_size: usize,
+    /// In `inlinedCall`: the callee's name, which the address of the call follows.
+    pub call_name: usize,
+    /// The index of the word `types` in `moduledata`.
+    types_word: usize,
+}
+
+const FORMATS: [TableFormat; 2] = [
+    // Go 1.18 and 1.19.
+    TableFormat {
+        magic: 0xffff_fff0,
+        function_size: 40,
+        call_size: 20,
+        call_name: 12,
+        types_word: 35,
+    },
+    // Go 1.20 and later.
+    TableFormat {
+        magic: 0xffff_fff1,
+        function_size: 44,
+        call_size: 16,
+        call_name: 4,
+        types_word: 37,
+    },
+];
+
 pub struct Module {
+    pub format: &'static TableFormat,
     pub names: Range<u64>,
     pub value_tables: Range<u64>,
     pub functions: Range<u64>,
@@ -25,31 +58,35 @@ pub struct Module {
 }
 
 impl Module {
-    pub fn find(image: &Image) -> Option<Self> {
-        image.writable().take(MOST_SEGMENTS).find_map(|segment| {
+    pub fn find(image: &Image) -> Result<Self, BinaryError> {
+        let mut is_go = false;
+        let module = image.writable().take(MOST_SEGMENTS).find_map(|segment| {
             let start = segment.start.checked_next_multiple_of(8)?;
             let data = image.read(start, segment.end.checked_sub(start)?)?;
+            is_go |= memchr::memmem::find(&data, BUILD_INFO_MAGIC).is_some();
             let candidates =
                 (0..data.len()).step_by(8).filter_map(|at| data.get(at..at + WORDS * 8));
             let mut candidates =
                 candidates.filter(|words| looks_right(words)).take(MOST_CANDIDATES);
             candidates.find_map(|words| Self::parse(image, words))
-        })
+        });
+        module.ok_or(if is_go { BinaryError::UnsupportedGo } else { BinaryError::NotGo })
     }
 
     fn parse(image: &Image, words: &[u8]) -> Option<Self> {
         let word = |index: usize| u64_at(words, index * 8);
         let slice = |index| Some(word(index)?..word(index)?.checked_add(word(index + 1)?)?);
         let header = image.read(word(0)?, 16)?;
-        if u32_at(&header, 0)? != TABLE_MAGIC || header[7] != 8 {
-            return None;
-        }
+        let magic = u32_at(&header, 0).filter(|_| header[7] == 8)?;
+        let format = FORMATS.iter().find(|format| format.magic == magic)?;
+        let at = format.types_word;
         // Go 1.27 puts a length between the two ends of the types, and two words after them.
-        let (types, function_data) = match word(38)? > word(37)? {
-            true => (word(37)?..word(38)?, word(40)?),
-            false => (word(37)?..word(39)?, word(43)?),
+        let (types, function_data) = match word(at + 1)? > word(at)? {
+            true => (word(at)?..word(at + 1)?, word(at + 3)?),
+            false => (word(at)?..word(at + 2)?, word(at + 6)?),
         };
         Some(Self {
+            format,
             names: slice(1)?,
             value_tables: slice(10)?,
             functions: slice(13)?,

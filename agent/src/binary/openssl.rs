@@ -6,11 +6,7 @@ use std::fs::File;
 use borehole_common::hooks;
 use iced_x86::{Decoder, DecoderOptions, FlowControl};
 
-use super::{
-    Image,
-    sites::{Purpose, Site, Sites},
-    u32_at,
-};
+use super::{Image, Probes, Purpose, sites::Part, u32_at};
 
 const LONGEST_FUNCTION: u64 = 4096;
 const SET_DESCRIPTOR: &str = "SSL_set_fd";
@@ -23,16 +19,14 @@ const TRANSFERS: [(&str, u32, u32); 5] = [
     ("SSL_read_ex", hooks::OPENSSL_READ, 3),
 ];
 
-/// Nothing unless both `SSL_read` and `SSL_write` can be probed.
-pub fn sites(file: &File) -> Option<Sites> {
-    let image = Image::open(file).ok()?;
-    let found =
-        image.functions(&[&TRANSFERS.map(|(name, ..)| name)[..], &[SET_DESCRIPTOR]].concat())?;
-    let site = |address, hook, detail| {
-        Some(Site { file_offset: image.file_offset(address)?, hook, detail })
-    };
-
-    let probes = TRANSFERS.map(|(name, hook, count)| {
+/// There are none unless both `SSL_read` and `SSL_write` can be probed.
+pub fn probes(file: &File) -> Probes {
+    let mut probes = Probes::default();
+    let Ok(image) = Image::open(file) else { return probes };
+    let names = [&TRANSFERS.map(|(name, ..)| name)[..], &[SET_DESCRIPTOR]].concat();
+    let found = image.functions(&names).unwrap_or_default();
+    let site = |address, hook, detail| image.site(image.file_offset(address)?, hook, detail);
+    let sites_in = |name, hook, count| {
         let (address, size) = *found.get(name).filter(|(_, size)| *size <= LONGEST_FUNCTION)?;
         let code = image.read(address, size)?;
         let returns =
@@ -41,16 +35,23 @@ pub fn sites(file: &File) -> Option<Sites> {
             .filter(|returns| !returns.is_empty())?
             .into_iter()
             .map(|at| site(address + at, hook, 0));
-        returns.chain([site(address, hooks::OPENSSL_ENTERED, count)]).collect::<Option<Vec<_>>>()
-    });
-    probes[..2].iter().all(Option::is_some).then_some(())?;
+        returns.chain([site(address, hooks::OPENSSL_ENTERED, count)]).collect()
+    };
+    let mut parts: Vec<Part> =
+        TRANSFERS.map(|(name, hook, count)| sites_in(name, hook, count).ok_or(name)).into();
+    if !parts[..2].iter().all(Result::is_ok) {
+        return probes;
+    }
     let given = found
         .get(SET_DESCRIPTOR)
         .and_then(|(address, _)| site(*address, hooks::OPENSSL_GIVEN_SOCKET, 0));
-    Some(Sites {
-        purpose: Purpose::Tls,
-        sites: given.into_iter().chain(probes.into_iter().flatten().flatten()).collect(),
-    })
+    parts.insert(0, given.map(|site| vec![site]).ok_or(SET_DESCRIPTOR));
+    // Older releases lack some of the functions, so no server can call those.
+    parts.retain(|part| part.as_ref().err().is_none_or(|name| found.contains_key(name)));
+    probes.note_missing(Purpose::Tls, &parts);
+    parts.retain(Result::is_ok);
+    probes.add(Purpose::Tls, &parts);
+    probes
 }
 
 /// Nothing if the function can also leave by a jump, or cannot be decoded to its end.

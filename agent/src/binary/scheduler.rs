@@ -5,11 +5,9 @@ use std::fs::File;
 use borehole_common::hooks;
 
 use super::{
-    Image, Module,
-    call_sites::calls_of,
-    frame::Frame,
-    functions::Named,
-    sites::{Probes, Purpose, Site, Sites},
+    Image, Probes, Purpose,
+    go_probes::{SiteFinder, require},
+    types::Library,
 };
 
 const CHANGE: &str = "runtime.casgstatus";
@@ -22,12 +20,13 @@ const CERTAIN: [&str; 5] = [
     "runtime.execute",
 ];
 /// Those that come and go, or are inlined.
-const LIKELY: [&str; 6] = [
+const LIKELY: [&str; 7] = [
     "runtime.goexit0",
     "runtime.gdestroy",
     "runtime.exitsyscall0",
     "runtime.exitsyscallNoP",
     "runtime.findRunnable",
+    "runtime.findrunnable",
     "runtime.goyield_m",
 ];
 const GO_PAUSE: [(&str, u32); 2] = [
@@ -45,27 +44,22 @@ pub fn functions() -> impl Iterator<Item = &'static str> {
     CERTAIN.into_iter().chain(LIKELY).chain(GO_PAUSE.map(|(name, _)| name)).chain([CHANGE])
 }
 
-pub fn add_go_probes(image: &Image, module: &Module, named: &Named, probes: &mut Probes) {
-    let changes_in = |caller| {
-        let calls = calls_of(image, named.get(caller)?, named.get(CHANGE)?)?.into_iter();
-        let site = |file_offset| Site { file_offset, hook: hooks::GOROUTINE_CHANGED, detail: 0 };
-        Some(calls.map(site).collect::<Vec<_>>()).filter(|sites| !sites.is_empty())
-    };
-    let likely = LIKELY.into_iter().map(changes_in).filter(Option::is_some);
-    probes.add(Purpose::Scheduler, &likely.chain(CERTAIN.map(changes_in)).collect::<Vec<_>>());
-    let pause = GO_PAUSE.map(|(name, hook)| {
-        let file_offset = Frame::read(image, module, named.get(name)?)?.entry()?;
-        Some(vec![Site { file_offset, hook, detail: 0 }])
-    });
-    probes.add(Purpose::Pauses, &pause);
+pub fn add_go_probes(finder: &SiteFinder, library: Library, probes: &mut Probes) {
+    let changes_in = |caller| finder.calls(caller, CHANGE, hooks::GOROUTINE_CHANGED);
+    let likely = LIKELY.into_iter().map(changes_in).filter(Result::is_ok);
+    let types = require(library.layout.g_address != 0, "runtime.gobuf");
+    let changes: Vec<_> = likely.chain(CERTAIN.map(changes_in)).chain([types]).collect();
+    probes.add(Purpose::Scheduler, &changes);
+    probes.add(Purpose::Pauses, &GO_PAUSE.map(|(name, hook)| finder.entry(name, hook, 0)));
 }
 
-/// Nothing for a JVM that has been stripped of its symbols.
-pub fn jvm_sites(library: &File) -> Option<Sites> {
-    let image = Image::open(library).ok()?;
-    let found = image.functions(&JVM_PAUSE.map(|(name, _)| name))?;
-    let sites = JVM_PAUSE.into_iter().map(|(name, hook)| {
-        Some(Site { file_offset: image.file_offset(found.get(name)?.0)?, hook, detail: 0 })
-    });
-    Some(Sites { purpose: Purpose::Pauses, sites: sites.collect::<Option<_>>()? })
+/// A JVM that has been stripped of its symbols takes none.
+pub fn jvm_probes(library: &File) -> Probes {
+    let mut probes = Probes::default();
+    let Ok(image) = Image::open(library) else { return probes };
+    let found = image.functions(&JVM_PAUSE.map(|(name, _)| name)).unwrap_or_default();
+    let entry = |name, hook| image.site(image.file_offset(found.get(name)?.0)?, hook, 0);
+    let parts = JVM_PAUSE.map(|(name, hook)| Ok(vec![entry(name, hook).ok_or(name)?]));
+    probes.add(Purpose::Pauses, &parts);
+    probes
 }

@@ -4,12 +4,13 @@ use std::collections::HashMap;
 
 use borehole_common::maps::GoLayout;
 
-use super::{Image, Module, grid, u32_at, u64_at};
+use super::{Image, Module, functions::Named, go_probes::Http2Server, grid, u32_at, u64_at};
 
 /// Offsets in `abi.Type` and the descriptors that extend it.
 const KIND: usize = 23;
 const NAME: usize = 40;
 const POINTEE: usize = 48;
+const PACKAGE: usize = 48;
 const FIELDS: usize = 56;
 const DESCRIPTOR_SIZE: usize = 80;
 const FIELD_SIZE: u64 = 24;
@@ -21,21 +22,22 @@ const MOST_FIELDS: u64 = 512;
 const MOST_NAMESAKES: usize = 16;
 
 /// A type shares its pointer's name.
-pub const WANTED: [&str; 8] = [
+pub const WANTED: [&str; 6] = [
     "*runtime.g",
     "*net.TCPConn",
     "*tls.Conn",
     "*http.Request",
     "*http.Response",
     "*http.persistConn",
-    "*http.http2serverConn",
-    "*http.http2responseWriter",
 ];
 
 pub struct Types<'a> {
     image: &'a Image<'a>,
     /// The addresses of the descriptors of each name and kind.
     found: HashMap<(&'static str, u8), Vec<u64>>,
+    http2: &'static Http2Server,
+    /// Go 1.18 keeps a flag in the lowest bit of a field's offset.
+    offset_shift: u32,
 }
 
 /// Which parts of a [`GoLayout`] are filled in.
@@ -48,22 +50,32 @@ pub struct Library {
 }
 
 impl<'a> Types<'a> {
-    pub fn read(image: &'a Image, module: &Module, has_grid: bool) -> Option<Self> {
-        let wanted = [&WANTED[..], if has_grid { &grid::TYPES } else { &[] }].concat();
+    pub fn read(image: &'a Image, module: &Module, named: &Named) -> Option<Self> {
+        let (http2, mut wanted) = (Http2Server::of(named), WANTED.to_vec());
+        let has_http2 = named.contains_key(http2.run_handler);
+        if has_http2 {
+            wanted.extend([http2.connection_type, http2.writer_type]);
+        }
+        if named.contains_key(grid::ENTRIES[0].0) {
+            wanted.extend(grid::TYPES);
+        }
         // The descriptors come first, and much else after them. A starting server does not wait.
         let whole = module.types.end.checked_sub(module.types.start)?;
-        let is_enough =
-            |types: &Self| types.found.len() == 2 * wanted.len() && types.runtime().is_some();
-        let first = (whole > USUAL_BYTES)
-            .then(|| Self::scan(image, module, &wanted, USUAL_BYTES))
-            .flatten();
-        first.filter(is_enough).or_else(|| Self::scan(image, module, &wanted, whole))
+        let is_enough = |types: &Self| {
+            types.found.len() == 2 * wanted.len()
+                && types.runtime().is_some()
+                && types.library().http2_server == has_http2
+        };
+        let scan = |length| Self::scan(image, module, &wanted, http2, length);
+        let first = (whole > USUAL_BYTES).then(|| scan(USUAL_BYTES)).flatten();
+        first.filter(is_enough).or_else(|| scan(whole))
     }
 
     fn scan(
         image: &'a Image,
         module: &Module,
         wanted: &[&'static str],
+        http2: &'static Http2Server,
         length: u64,
     ) -> Option<Self> {
         let types = image.read(module.types.start, length)?;
@@ -89,7 +101,10 @@ impl<'a> Types<'a> {
                 );
             }
         }
-        Some(Self { image, found })
+        let types = Self { image, found, http2, offset_shift: 0 };
+        // The upper bound of a goroutine's stack is 8 bytes in, in every release.
+        let is_shifted = types.of("*runtime.g", ["stack", "hi"]) == Some([0, 16]);
+        Some(Self { offset_shift: is_shifted.into(), ..types })
     }
 
     /// The offsets of `g.goid`, `g.m` and `m.curg`.
@@ -122,9 +137,9 @@ impl<'a> Types<'a> {
         };
         let http_client = http_client().is_some();
         let mut http2_server = || {
-            [layout.server_connection] = self.of("*http.http2serverConn", ["conn"])?;
+            [layout.server_connection] = self.of(self.http2.connection_type, ["conn"])?;
             [layout.writer_state, layout.state_stream, layout.stream_id] =
-                self.of("*http.http2responseWriter", ["rws", "stream", "id"])?;
+                self.of(self.http2.writer_type, ["rws", "stream", "id"])?;
             tcp
         };
         let http2_server = http2_server().is_some();
@@ -145,6 +160,10 @@ impl<'a> Types<'a> {
     pub fn of<const N: usize>(&self, name: &'static str, path: [&str; N]) -> Option<[u32; N]> {
         let is_standard = |address: &u64| {
             let witness = match name {
+                // golang.org/x/net/http2 has the same types, with their fields in other places.
+                _ if name.starts_with("*http2.") => {
+                    return self.is_in(*address, self.http2.package);
+                }
                 "*http.Request" => "GetBody",
                 "*http.Response" => "Uncompressed",
                 _ => path[0],
@@ -179,11 +198,19 @@ impl<'a> Types<'a> {
         let count = u64_at(descriptor, FIELDS + 8)?.min(MOST_FIELDS);
         let fields = self.image.read(u64_at(descriptor, FIELDS)?, count * FIELD_SIZE)?;
         fields.chunks_exact(FIELD_SIZE as usize).find_map(|field| {
-            let name = self.image.read(u64_at(field, 0)?, 2 + wanted.len() as u64)?;
-            if usize::from(name[1]) != wanted.len() || &name[2..] != wanted.as_bytes() {
-                return None;
-            }
-            Some((u64_at(field, 16)?.try_into().ok()?, u64_at(field, 8)?))
+            u64_at(field, 0).filter(|name| self.is_name(*name, wanted))?;
+            Some(((u64_at(field, 16)? >> self.offset_shift).try_into().ok()?, u64_at(field, 8)?))
         })
+    }
+
+    /// Whether the struct at `address` has private fields of this package.
+    fn is_in(&self, address: u64, package: &str) -> bool {
+        let descriptor = self.image.read(address, DESCRIPTOR_SIZE as u64).unwrap_or_default();
+        u64_at(&descriptor, PACKAGE).is_some_and(|name| self.is_name(name, package))
+    }
+
+    fn is_name(&self, address: u64, wanted: &str) -> bool {
+        let name = self.image.read(address, 2 + wanted.len() as u64);
+        name.is_some_and(|it| usize::from(it[1]) == wanted.len() && &it[2..] == wanted.as_bytes())
     }
 }

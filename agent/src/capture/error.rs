@@ -29,6 +29,8 @@ pub enum CaptureError {
     ForeignProc,
     #[error("at most {0} processes can be traced; narrow the selectors")]
     TooManyProcesses(u32),
+    #[error("its executable or a library has just been overwritten; try again")]
+    CodeChanged,
 }
 
 impl CaptureError {

@@ -6,6 +6,7 @@ use std::{
     fs::File,
     num::NonZeroU32,
     os::fd::{AsRawFd, OwnedFd},
+    sync::{Arc, Weak},
     thread::JoinHandle,
 };
 
@@ -19,7 +20,7 @@ use aya::{
 use borehole_common::hooks;
 
 use super::{CaptureError, event::Pid, multi, program_named};
-use crate::binary::Sites;
+use crate::binary::{FileIdentity, Sites};
 
 const PROGRAMS: [&str; 5] =
     ["goroutine_started", "go_function", "tls_returned", "tls_entered", "runtime_changed"];
@@ -27,7 +28,11 @@ const PROGRAMS: [&str; 5] =
 const MOST_REMOVERS: usize = 32;
 
 /// Dropping it removes its probes.
-type Link = Box<dyn Send>;
+struct Link {
+    _probes: Box<dyn Send>,
+    /// What the file held when they went in. Fields drop in order, so this outlives them.
+    build: Arc<FileIdentity>,
+}
 
 fn program_for(hook: u32) -> &'static str {
     PROGRAMS[match hook {
@@ -45,6 +50,8 @@ pub struct Uprobes {
     /// By process, and by the number that the caller gives the set.
     attached: BTreeMap<(Pid, usize), Vec<Link>>,
     removals: Vec<JoinHandle<()>>,
+    /// The build of each set that is attached, or still being removed.
+    builds: Vec<Weak<FileIdentity>>,
 }
 
 impl Uprobes {
@@ -60,10 +67,29 @@ impl Uprobes {
             loaded.map_err(|error| CaptureError::from_kernel(&format!("load {name}"), &error))?;
         }
         log::debug!("uprobes share links: {}", multi.is_some());
-        Ok(Self { multi, attached: BTreeMap::new(), removals: Vec::new() })
+        Ok(Self { multi, attached: BTreeMap::new(), removals: Vec::new(), builds: Vec::new() })
     }
 
-    /// Attaches all of a set or none of it, in the very file that was analysed.
+    /// Returns the build that `file` holds, if it is safe to put `set` there now.
+    fn check(&mut self, file: &File, set: &Sites) -> Result<Arc<FileIdentity>, CaptureError> {
+        let build = FileIdentity::of(file).ok().filter(|_| set.matches(file));
+        let build = Arc::new(build.ok_or(CaptureError::CodeChanged)?);
+        // The kernel keeps one copy of a probed instruction for each inode and offset. While an
+        // earlier build's probe is there, a new one at that offset would run the old instruction.
+        self.builds.retain(|earlier| earlier.strong_count() > 0);
+        if self.builds.iter().filter_map(Weak::upgrade).any(|earlier| build.overwrites(&earlier)) {
+            let is_outdated = |links: &[Link]| links.iter().any(|it| build.overwrites(&it.build));
+            let outdated = self.attached.iter().filter(|(_, links)| is_outdated(links));
+            let outdated: Vec<_> = outdated.map(|(key, _)| *key).collect();
+            self.detach(|pid, number| outdated.contains(&(pid, number)));
+            return Err(CaptureError::CodeChanged);
+        }
+        self.builds.push(Arc::downgrade(&build));
+        Ok(build)
+    }
+
+    /// Attaches all of a set or none of it. It refuses a file whose code has changed since the
+    /// set was found in it.
     pub fn attach(
         &mut self,
         object: &mut Ebpf,
@@ -76,6 +102,8 @@ impl Uprobes {
         else {
             return Ok(());
         };
+        let build = self.check(file, set)?;
+        let held = |probes: Box<dyn Send>| Link { _probes: probes, build: build.clone() };
         let refused = |error: &(dyn std::error::Error + 'static)| {
             CaptureError::from_kernel("attach a uprobe", error)
         };
@@ -92,7 +120,7 @@ impl Uprobes {
                     pid as i32,
                     &points,
                 );
-                links.push(Box::new(link.map_err(|error| refused(&error))?));
+                links.push(held(Box::new(link.map_err(|error| refused(&error))?)));
                 continue;
             }
             for (offset, cookie) in points {
@@ -103,7 +131,7 @@ impl Uprobes {
                 let link = probe
                     .attach(point, &path, UProbeScope::OneProcess(process))
                     .and_then(|link| probe.take_link(link));
-                links.push(Box::new(link.map_err(|error| refused(&error))?));
+                links.push(held(Box::new(link.map_err(|error| refused(&error))?)));
             }
         }
         self.attached.insert((pid, number), links);
@@ -134,5 +162,34 @@ impl Drop for Uprobes {
             .drain(..)
             .filter(|_| self.multi.is_some())
             .for_each(|removal| _ = removal.join());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::FileExt;
+
+    use super::*;
+    use crate::binary::{fuzz::tls_library, openssl};
+
+    #[test]
+    fn a_new_build_takes_neither_the_old_sites_nor_any_probe_until_the_old_probes_are_gone() {
+        let (attached, removals, builds) = Default::default();
+        let mut uprobes = Uprobes { multi: None, attached, removals, builds };
+        let file = tempfile::tempfile().unwrap();
+        let install = |optimisation| {
+            file.write_all_at(&tls_library(optimisation), 0).unwrap();
+            openssl::probes(&file).sets.remove(0)
+        };
+        let old = install("-O0");
+        let build = uprobes.check(&file, &old).unwrap();
+        uprobes.attached.insert((1, 0), vec![Link { _probes: Box::new(()), build }]);
+        assert!(uprobes.check(&file, &old).is_ok(), "a second process can run the same build");
+
+        let new = install("-O1");
+        assert!(matches!(uprobes.check(&file, &new), Err(CaptureError::CodeChanged)));
+        uprobes.removals.drain(..).for_each(|removal| removal.join().unwrap());
+        assert!(uprobes.check(&file, &new).is_ok());
+        assert!(matches!(uprobes.check(&file, &old), Err(CaptureError::CodeChanged)));
     }
 }

@@ -4,7 +4,7 @@ use std::{fmt::Display, io::Write, process::ExitCode};
 
 use super::notices::nothing_found;
 use crate::{
-    binary::BinaryError,
+    binary::{BinaryError, Missing, Purpose},
     capture::{Coverage, Depth, Probes, host},
     discover::{Discovery, Found, Selectors},
     export::{self, Link},
@@ -110,6 +110,9 @@ fn check_server(report: &mut Report, found: &Found, probes: Option<&mut Probes>)
                 "S3, with OS and Disk under a request that one thread serves alone, or whose key is in the path"
             }
         })),
+        (Err(error @ BinaryError::UnsupportedGo), _) => {
+            Err(unlinked(&format!("{error}; upgrade the server if it is older, or else borehole")))
+        }
         (Err(error @ BinaryError::Layout(_)), _) | (_, Some(Err(error))) => {
             Err(unlinked(&format!("{error}; upgrade borehole")))
         }
@@ -140,16 +143,37 @@ fn check_server(report: &mut Report, found: &Found, probes: Option<&mut Probes>)
             ),
         ),
     }
-    let Some(go) = server.go() else { return };
-    let remarks = [
-        (&go.unmatched, "lacks these functions of its profile, which costs only their own spans"),
-        (
-            &go.probes.unprobed,
-            "has these functions in a form that takes no probe, so they are seen only at system calls",
-        ),
-    ];
-    for (functions, remark) in remarks.into_iter().filter(|(functions, _)| !functions.is_empty()) {
-        let names: Vec<_> = functions.iter().filter_map(|name| name.rsplit('/').next()).collect();
-        report.line("note", "profile", format!("{title} {remark}: {}", names.join(", ")));
+    let unmatched = server.go().map_or(&[][..], |go| &go.unmatched);
+    if !unmatched.is_empty() {
+        let remark = "lacks these functions of its profile, which costs only their own spans";
+        report.line("note", "profile", format!("{title} {remark}: {}", short_names(unmatched)));
+    }
+    for Missing { purpose, names } in found.missing() {
+        if !names.iter().all(|name| unmatched.contains(name)) {
+            let (names, cost) = (short_names(names), cost_of_missing(*purpose));
+            report.line(
+                "note",
+                "probes",
+                format!("{title}: cannot find or probe {names}, so {cost}"),
+            );
+        }
+    }
+}
+
+/// Go's names, with only the last part of each package's path.
+fn short_names(names: &[&str]) -> String {
+    names.iter().filter_map(|name| name.rsplit('/').next()).collect::<Vec<_>>().join(", ")
+}
+
+fn cost_of_missing(purpose: Purpose) -> &'static str {
+    match purpose {
+        Purpose::Goroutines => "file calls will not be under their requests",
+        Purpose::Tls => "the TLS traffic that passes there cannot be read",
+        Purpose::Streams => "if it serves HTTP/2, file calls will not be under those requests",
+        Purpose::Requests => "any HTTP requests that it sends will have no spans",
+        Purpose::Grid => "calls on the grid between its nodes will have no spans",
+        Purpose::Scheduler => "the time that goroutines wait will not be explained",
+        Purpose::Pauses => "the pauses of its runtime will not be seen",
+        Purpose::Layer(_) => "that function is seen only when it makes a system call",
     }
 }

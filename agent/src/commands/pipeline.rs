@@ -254,6 +254,11 @@ impl Pipeline {
             }
             match self.probes.attach(pid, number, file, set) {
                 Ok(()) => reads_tls |= set.purpose == Purpose::Tls,
+                Err(CaptureError::CodeChanged) => {
+                    log::debug!("the code of {name} (pid {pid}) has changed; it is analysed again");
+                    found.mark_stale();
+                    break;
+                }
                 Err(error) => refusal = refusal.or(Some(error)),
             }
         }
@@ -264,7 +269,7 @@ impl Pipeline {
             self.probes.unwatch(pid);
             return false;
         }
-        match (&watched, server.go().and_then(|go| go.runtime.as_ref().err()), refusal) {
+        match (&watched, server.go_problem(), refusal) {
             (Err(error), ..) => log::warn!("cannot trace {name} (pid {pid}): {error}"),
             (_, Some(cause), _) => log::warn!(
                 "the goroutines of {name} cannot be followed, so its file calls will not be under their requests: {cause}"

@@ -2,6 +2,7 @@
 //! mount, so discovery has a thread of its own and capture never waits for it.
 
 mod blocked;
+mod cache;
 mod mounts;
 mod placement;
 mod procfs;
@@ -11,6 +12,7 @@ mod stacks;
 mod unread;
 
 use std::{
+    cell::Cell,
     collections::{BTreeMap, BTreeSet, HashMap},
     fs::File,
     sync::Arc,
@@ -18,16 +20,17 @@ use std::{
 };
 
 pub use blocked::{Blocked, Lookout};
+use cache::AnalysisCache;
 pub use mounts::mounts_of;
 use placement::Placement;
-use procfs::{FileIdentity, Incarnation, Process};
+use procfs::{Incarnation, Process};
 pub use selectors::{Selectors, cgroup_folder};
 pub use server::Server;
 pub use stacks::Stacks;
 pub use unread::{UnreadScanner, UnreadSocket};
 
 use crate::{
-    binary::{BinaryError, GoProgram, Purpose, Sites, jvm_sites, openssl},
+    binary::{BinaryError, GoProgram, Missing, Probes, Purpose, Sites, jvm_probes, openssl},
     capture::{event::Pid, host},
     profile,
     span::Attributes,
@@ -39,13 +42,12 @@ const YOUTH: Duration = Duration::from_secs(10);
 pub const SCAN_PERIOD: Duration = Duration::from_millis(200);
 const CALM_SCAN_PERIOD: Duration = Duration::from_secs(1);
 const FULL_SCAN_PERIOD: Duration = Duration::from_secs(5);
-const MOST_CACHED_PROGRAMS: usize = 64;
 const JVMS: [&str; 2] = ["java", "jsvc"];
 
 #[derive(Debug, thiserror::Error)]
 pub enum SelectorError {
     #[error(
-        "no such process: pid {0}; find the server's with `pgrep -a minio`, or select it by --exe or --port"
+        "no such process: pid {0}; find the server's with `pgrep -a 'minio|silo'`, or select it by --exe or --port"
     )]
     NoSuchPid(Pid),
     #[error("{thread} is a thread of process {process}; use --pid {process}")]
@@ -63,18 +65,28 @@ pub struct Found {
     /// The very file that was analysed.
     pub executable: File,
     /// The file that has OpenSSL, and where to probe it.
-    pub openssl: Option<(File, Arc<Sites>)>,
+    pub openssl: Option<(File, Arc<Probes>)>,
     /// The same for a JVM's pauses.
-    jvm: Option<(File, Arc<Sites>)>,
+    jvm: Option<(File, Arc<Probes>)>,
     incarnation: Incarnation,
+    is_stale: Cell<bool>,
 }
 
 impl Found {
+    fn analysed_files(&self) -> impl Iterator<Item = (&File, &Probes)> {
+        let own = self.server.go().map(|go| (&self.executable, &go.probes));
+        let libraries = self.jvm.iter().chain(&self.openssl);
+        own.into_iter().chain(libraries.map(|(file, probes)| (file, &**probes)))
+    }
+
     /// Each set of probes that it can take, with the file that they go in.
     pub fn probes(&self) -> impl Iterator<Item = (&File, &Sites)> {
-        let own = self.server.go().into_iter().flat_map(|go| &go.probes.sets);
-        own.map(|set| (&self.executable, set))
-            .chain(self.jvm.iter().chain(&self.openssl).map(|(file, set)| (file, &**set)))
+        self.analysed_files().flat_map(|(file, it)| it.sets.iter().map(move |set| (file, set)))
+    }
+
+    /// The probe sites that were looked for in its files, and not found.
+    pub fn missing(&self) -> impl Iterator<Item = &Missing> {
+        self.analysed_files().flat_map(|(_, probes)| &probes.missing)
     }
 
     /// The library through which its TLS is read, or why it cannot be.
@@ -82,16 +94,24 @@ impl Found {
         match (self.server.go(), self.probes().any(|(_, set)| set.purpose == Purpose::Tls)) {
             (Some(_), true) => Ok("Go's crypto/tls"),
             (None, true) => Ok("OpenSSL"),
-            (Some(go), _) if go.probes.has_odd_tls => {
+            (Some(go), _) if go.probes.lacks(Purpose::Tls) => {
                 Err("its crypto/tls has an unknown layout; upgrade borehole")
             }
-            _ => Err("it has neither Go's crypto/tls nor an OpenSSL with symbols"),
+            _ => Err(
+                "it has neither Go's crypto/tls nor an OpenSSL whose SSL_read and SSL_write can be probed",
+            ),
         }
+    }
+
+    /// Notes that one of its files is not as it was analysed, so that it has to be found again.
+    pub fn mark_stale(&self) {
+        self.is_stale.set(true);
     }
 
     /// Whether the pid still stands for the program that was found.
     pub fn is_current(&self) -> bool {
-        Process(self.server.pid).incarnation().as_ref() == Some(&self.incarnation)
+        !self.is_stale.get()
+            && Process(self.server.pid).incarnation().as_ref() == Some(&self.incarnation)
     }
 }
 
@@ -107,8 +127,9 @@ pub struct Discovery {
     /// Reported programs that may yet load OpenSSL, and since when.
     without_tls: BTreeMap<Pid, Instant>,
     last_library_scan: Instant,
-    libraries: HashMap<FileIdentity, Option<Arc<Sites>>>,
-    programs: HashMap<FileIdentity, Arc<Result<GoProgram, BinaryError>>>,
+    tls_libraries: AnalysisCache<Probes>,
+    jvm_libraries: AnalysisCache<Probes>,
+    programs: AnalysisCache<Result<GoProgram, BinaryError>>,
 }
 
 impl Discovery {
@@ -133,8 +154,9 @@ impl Discovery {
             reported: BTreeSet::new(),
             without_tls: BTreeMap::new(),
             last_library_scan: Instant::now(),
-            libraries: HashMap::new(),
-            programs: HashMap::new(),
+            tls_libraries: AnalysisCache::new(openssl::probes),
+            jvm_libraries: AnalysisCache::new(jvm_probes),
+            programs: AnalysisCache::new(GoProgram::read),
         })
     }
 
@@ -223,31 +245,19 @@ impl Discovery {
         pids
     }
 
-    fn openssl_in(&mut self, file: File) -> Option<(File, Arc<Sites>)> {
-        self.sites_in(file, openssl::sites)
+    fn openssl_in(&mut self, file: File) -> Option<(File, Arc<Probes>)> {
+        let probes = self.tls_libraries.get(&file).filter(|probes| probes.has(Purpose::Tls))?;
+        Some((file, probes))
     }
 
-    fn sites_in(
-        &mut self,
-        file: File,
-        find: fn(&File) -> Option<Sites>,
-    ) -> Option<(File, Arc<Sites>)> {
-        if self.libraries.len() >= MOST_CACHED_PROGRAMS {
-            self.libraries.clear();
-        }
-        let known = self.libraries.entry(file.metadata().ok()?.into());
-        let sites = known.or_insert_with(|| find(&file).map(Arc::new)).clone()?;
-        Some((file, sites))
+    fn jvm_in(&mut self, file: File) -> Option<(File, Arc<Probes>)> {
+        self.jvm_libraries.get(&file).map(|probes| (file, probes))
     }
 
     fn examine(&mut self, process: Process) -> Option<Found> {
         let incarnation = process.incarnation()?;
         let executable = File::open(process.path("exe")).ok()?;
-        if self.programs.len() >= MOST_CACHED_PROGRAMS {
-            self.programs.clear();
-        }
-        let program = self.programs.entry(executable.metadata().ok()?.into());
-        let program = program.or_insert_with(|| Arc::new(GoProgram::read(&executable))).clone();
+        let program = self.programs.get(&executable)?;
         let go = (*program).as_ref().ok();
         let file_name = process.executable()?.file_name()?.to_string_lossy().into_owned();
         let (arguments, is_jvm) = (process.arguments(), JVMS.contains(&&*file_name));
@@ -272,7 +282,7 @@ impl Discovery {
         resource.set_some("container.id", process.container_id());
         let files = go.is_none().then(|| [process.openssl_library(), executable.try_clone().ok()]);
         let openssl = files.into_iter().flatten().flatten().find_map(|file| self.openssl_in(file));
-        let jvm = is_jvm.then(|| self.sites_in(process.jvm_library()?, jvm_sites)).flatten();
+        let jvm = is_jvm.then(|| self.jvm_in(process.jvm_library()?)).flatten();
         let own_domains =
             profile.and_then(|profile| process.variable(profile.domain_variable.as_ref()?));
         let domains = own_domains.iter().chain(&self.domains).flat_map(|list| text::items(list));
@@ -288,6 +298,7 @@ impl Discovery {
             program,
         };
         server.resource.set(resource);
-        Some(Found { server: Arc::new(server), executable, openssl, jvm, incarnation })
+        let (server, is_stale) = (Arc::new(server), Cell::new(false));
+        Some(Found { server, executable, openssl, jvm, incarnation, is_stale })
     }
 }

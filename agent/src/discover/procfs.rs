@@ -24,20 +24,6 @@ const SYSTEM: ExplicitSystemInfo = ExplicitSystemInfo {
     is_little_endian: cfg!(target_endian = "little"),
 };
 
-/// Tells one build of a program from another.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct FileIdentity {
-    device: u64,
-    inode: u64,
-    changed: (i64, i64),
-}
-
-impl From<fs::Metadata> for FileIdentity {
-    fn from(file: fs::Metadata) -> Self {
-        Self { device: file.dev(), inode: file.ino(), changed: (file.mtime(), file.mtime_nsec()) }
-    }
-}
-
 /// Tells one run of a program from a later one under the same pid.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Incarnation {

@@ -48,6 +48,17 @@ impl Server {
         self.go()?.runtime.as_ref().ok()
     }
 
+    /// Why its goroutines cannot be followed, if it is a Go program.
+    pub fn go_problem(&self) -> Option<&BinaryError> {
+        let error = (*self.program).as_ref().and_then(|go| go.runtime.as_ref()).err();
+        error.filter(|error| matches!(error, BinaryError::UnsupportedGo | BinaryError::Layout(_)))
+    }
+
+    /// Whether a thread can go from one request's work to another's with no sign of it.
+    pub fn shares_threads(&self) -> bool {
+        self.profile.is_some_and(|profile| profile.shares_threads) || self.go_problem().is_some()
+    }
+
     pub fn has_grid(&self) -> bool {
         self.go().is_some_and(|go| go.layout.grid.is_known())
     }

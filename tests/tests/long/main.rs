@@ -1,7 +1,10 @@
 //! End-to-end tests that take most of a minute or more, for `cargo xtask test --long`. They take turns.
 
+#[path = "../end_to_end/go_checks.rs"]
+mod go_checks;
 #[path = "../cluster/nodes.rs"]
 mod nodes;
+mod old_releases;
 mod ozone_modes;
 mod ozone_nodes;
 mod peer_faults;

@@ -36,6 +36,8 @@ enum Input {
 
 pub struct Connection {
     domains: Arc<[String]>,
+    /// With TLS, the two positions count plain text and are not TCP's.
+    is_encrypted: bool,
     read_to: u32,
     written_to: u32,
     lost_before: u64,
@@ -57,6 +59,7 @@ impl Connection {
     pub fn new(first: &SocketCall, lost_before: u64, domains: Arc<[String]>) -> Self {
         Self {
             domains,
+            is_encrypted: first.encrypted,
             read_to: first.read_at,
             written_to: first.write_at,
             lost_before,
@@ -301,7 +304,8 @@ impl Connection {
         if let Some(head) = &parsed {
             (exchange.request, exchange.caller) =
                 (s3::Request::new(head, &self.domains), Caller::of(head));
-            exchange.between_nodes = RestCall::of(head);
+            let past_head = self.read_to.wrapping_sub(bytes.len() as u32);
+            exchange.between_nodes = RestCall::of(head, (!self.is_encrypted).then_some(past_head));
         }
         if self.pending.is_empty() {
             out.push(Progress::Began { number: exchange.number, reader, at: time });

@@ -2,7 +2,7 @@
 
 mod names;
 
-use std::sync::LazyLock;
+use std::{sync::LazyLock, time::UNIX_EPOCH};
 
 pub use names::ENDLESS_HANDLERS;
 
@@ -13,6 +13,11 @@ pub const GRID: &str = "minio_grid";
 pub const REST: &str = "minio_rest";
 /// How the paths of the calls that reach a drive start.
 pub const STORAGE_PATH: [u8; 8] = *b"/minio/s";
+
+/// The sender's time, which a proxy passes on.
+const TIME_HEADER: &str = "x-minio-time";
+/// The query parameter of a call on a temporary file, whose path has a random UUID.
+const TEMPORARY: &str = "volume=.minio.sys%2Ftmp";
 
 /// The name of a grid call's spans.
 pub fn span_name(handler: u8) -> &'static str {
@@ -46,19 +51,35 @@ pub fn host_of(url: &[u8]) -> String {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct RestCall {
-    pub hop: Hop,
+    /// Nothing if the call cannot be told from others.
+    pub hop: Option<Hop>,
     pub method: Option<&'static str>,
 }
 
 impl RestCall {
-    /// Each has the sender's time in nanoseconds, which a proxy passes on.
-    pub fn of(head: &RequestHead) -> Option<Self> {
-        let path = head.target.strip_prefix("/minio/")?.split('?').next()?;
+    /// `sequence` is the TCP sequence number just past the head, unless TLS hides it.
+    pub fn of(head: &RequestHead, sequence: Option<u32>) -> Option<Self> {
+        let target = head.target.strip_prefix("/minio/")?;
+        let (path, query) = target.split_once('?').unwrap_or((target, ""));
         ["storage/", "peer/"].iter().find(|start| path.starts_with(*start))?;
-        let (sent, last) = (head.headers.number("x-minio-time")?, path.rsplit('/').next()?);
-        let key = HopKey::of(head.target.as_bytes(), &[sent]);
+        let last = path.rsplit('/').next()?;
         let method = names::REST_METHODS.iter().find(|(own, _)| *own == last).map(|it| it.1);
-        Some(Self { hop: Hop { key, callee: Callee::named(head.headers.get("host")?) }, method })
+        let key_of = |numbers: &[u64]| HopKey::of(head.target.as_bytes(), numbers);
+        let key = match head.headers.number(TIME_HEADER) {
+            Some(nanoseconds) => Some(key_of(&[nanoseconds])),
+            // Releases before 2024-07-26 send a date, to the second, so equal calls can share it.
+            // A temporary file has a name of its own. Other calls need their place in the stream.
+            None => {
+                let date = humantime::parse_rfc3339(head.headers.text(TIME_HEADER)?).ok()?;
+                let second = date.duration_since(UNIX_EPOCH).ok()?.as_secs();
+                let is_unique =
+                    method == Some("CreateFile") && query.split('&').any(|it| it == TEMPORARY);
+                let place = if is_unique { Some(0) } else { sequence };
+                place.map(|place| key_of(&[second, place.into()]))
+            }
+        };
+        let callee = Callee::named(head.headers.get("host")?);
+        Some(Self { hop: key.map(|key| Hop { key, callee }), method })
     }
 }
 
@@ -69,8 +90,12 @@ mod tests {
     use super::*;
 
     fn read(target: &str, headers: &str) -> Option<RestCall> {
+        read_at(target, headers, None)
+    }
+
+    fn read_at(target: &str, headers: &str, sequence: Option<u32>) -> Option<RestCall> {
         let head = format!("POST {target} HTTP/1.1\r\nHost: n:9\r\n{headers}\r\n");
-        RestCall::of(&RequestHead::parse(head.as_bytes())?)
+        RestCall::of(&RequestHead::parse(head.as_bytes())?, sequence)
     }
 
     #[test]
@@ -87,6 +112,19 @@ mod tests {
     }
 
     #[test]
+    fn equal_calls_whose_time_is_a_date_never_share_a_key() {
+        let hop = |call: &str, sequence| {
+            let target = format!("/minio/storage/d1/v59/{call}");
+            read_at(&target, "X-Minio-Time: 2024-02-06T21:36:22Z\r\n", sequence).unwrap().hop
+        };
+        let read = "readfilestream?file-path=cat%2Fpart.1&volume=photos";
+        assert!(hop(read, Some(7)).is_some() && hop(read, Some(7)) != hop(read, Some(900)));
+        let write = "createfile?file-path=3f2a%2Fpart.1&volume=.minio.sys%2Ftmp";
+        assert!(hop(write, None).is_some() && hop(write, None) == hop(write, Some(7)));
+        assert_eq!([hop(read, None), hop("createfile?volume=.minio.sys", None)], [None; 2]);
+    }
+
+    #[test]
     fn handlers_and_errors_have_names_from_a_fixed_set() {
         let names =
             ["internal.Lock", "internal.RenameData", "internal.CheckParts", "internal.Call"];
@@ -99,7 +137,7 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn only_a_number_is_a_time(path in "[a-z/?%]{0,20}", time in "[0-9x-]{0,24}") {
+        fn what_is_neither_a_number_nor_a_date_is_no_time(path in "[a-z/?%]{0,20}", time in "[0-9x-]{0,24}") {
             let call = read(&format!("/minio/peer/{path}"), &format!("X-Minio-Time: {time}\r\n"));
             prop_assert_eq!(call.is_some(), time.parse::<u64>().is_ok());
         }

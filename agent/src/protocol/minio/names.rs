@@ -13,13 +13,13 @@ pub const HANDLERS: &str = "\
     GetBucketStats GetSRMetrics GetPeerMetrics GetMetacacheListing UpdateMetacacheListing \
     GetPeerBucketMetrics StorageInfo ConsoleLog ListDir GetLocks BackgroundHealStatus \
     GetLastDayTierStats SignalService GetBandwidth WriteAll ListBuckets RenameData RenameData \
-    CheckParts RenamePart ClearUploadID CheckParts";
+    CheckParts RenamePart ClearUploadID CheckParts RestoreCapability";
 
 /// NSScanner, Trace, Listen and ConsoleLog stream for as long as the caller likes.
 pub const ENDLESS_HANDLERS: u64 = 1 << 10 | 1 << 22 | 1 << 23 | 1 << 63;
 
-/// By the last part of the path.
-pub const REST_METHODS: [(&str, &str); 22] = [
+/// By the last part of the path. Older releases spell it out.
+pub const REST_METHODS: [(&str, &str); 36] = [
     ("afile", "AppendFile"),
     ("cfile", "CreateFile"),
     ("cln", "CleanAbandonedData"),
@@ -42,6 +42,20 @@ pub const REST_METHODS: [(&str, &str); 22] = [
     ("speedtest", "SpeedTest"),
     ("startprofiling", "StartProfiling"),
     ("vfile", "VerifyFile"),
+    ("appendfile", "AppendFile"),
+    ("cleanabandoned", "CleanAbandonedData"),
+    ("createfile", "CreateFile"),
+    ("deleteverions", "DeleteVersions"),
+    ("listdir", "ListDir"),
+    ("readall", "ReadAll"),
+    ("readfile", "ReadFile"),
+    ("readfilestream", "ReadFileStream"),
+    ("readmultiple", "ReadMultiple"),
+    ("readversion", "ReadVersion"),
+    ("readxl", "ReadXL"),
+    ("statfile", "StatInfoFile"),
+    ("verifyfile", "VerifyFile"),
+    ("writeall", "WriteAll"),
 ];
 
 /// What a healthy cluster answers, by its text.
