@@ -2,7 +2,11 @@
 
 use foldhash::HashMap;
 
-use super::{labels::Label, store::Span};
+use super::{
+    estimate::Estimate,
+    labels::{Label, Labels},
+    store::Span,
+};
 use crate::span::key;
 
 const NARROWEST_BIN: u64 = 250_000_000;
@@ -17,10 +21,30 @@ pub struct Work {
     pub background: f32,
 }
 
+/// The background work that made a call.
+#[derive(Clone, Copy)]
+pub struct Cause {
+    name: Label,
+    is_one_object: bool,
+}
+
+impl Cause {
+    pub fn of(outermost: &Span, labels: &mut Labels) -> Self {
+        Self { name: labels.of(outermost.name), is_one_object: outermost.text(key::KEY).is_some() }
+    }
+
+    /// How much like a call of this weight went on at the same time. Work on single objects is
+    /// sampled object by object. Other work is sampled for seconds at a time, so what it stands
+    /// for happened at other times.
+    pub fn concurrent_weight(self, weight: f32) -> f32 {
+        if self.is_one_object { weight } else { weight.min(1.0) }
+    }
+}
+
 #[derive(Default)]
 pub struct Effort {
-    pub calls: u64,
-    pub bytes: u64,
+    pub calls: Estimate,
+    pub bytes: f64,
     pub work: f64,
 }
 
@@ -48,8 +72,8 @@ impl Activity {
     }
 
     /// `cause` names the background work that made the call, if no request did.
-    pub fn add(&mut self, host: Label, call: &Span, cause: Option<Label>) {
-        if self.hosts.len() >= MOST_HOSTS && !self.hosts.contains_key(&host) {
+    pub fn add(&mut self, host: Label, call: &Span, weight: f32, cause: Option<Cause>) {
+        if weight == 0.0 || self.hosts.len() >= MOST_HOSTS && !self.hosts.contains_key(&host) {
             return;
         }
         let (range, bytes) =
@@ -57,16 +81,26 @@ impl Activity {
         let work = call.count() as f32 + bytes as f32 / BYTES_PER_CALL;
         let bins =
             &mut self.hosts.entry(host).or_insert_with(|| vec![Work::default(); self.bins])[range];
-        let each = work / bins.len() as f32;
+        let concurrent = cause.map_or(weight, |cause| cause.concurrent_weight(weight));
+        let each = work * concurrent / bins.len() as f32;
         for bin in bins {
             *if cause.is_some() { &mut bin.background } else { &mut bin.requests } += each;
         }
         if let Some(cause) = cause {
-            let effort = self.background.entry((host, cause)).or_default();
-            effort.calls += call.count();
-            effort.bytes = effort.bytes.saturating_add(bytes);
-            effort.work += f64::from(work);
+            let effort = self.background.entry((host, cause.name)).or_default();
+            effort.calls += Estimate::of(call.count(), weight);
+            effort.bytes += bytes as f64 * f64::from(weight);
+            effort.work += f64::from(work) * f64::from(weight);
         }
+    }
+
+    /// The share of a host's work that no request caused.
+    pub fn background_share(&self, host: Label) -> f64 {
+        let bins = self.hosts.get(&host).into_iter().flatten();
+        let of_requests: f64 = bins.map(|bin| f64::from(bin.requests)).sum();
+        let efforts = self.background.iter().filter(|((on, _), _)| *on == host);
+        let background: f64 = efforts.map(|(_, effort)| effort.work).sum();
+        background / (background + of_requests)
     }
 
     /// Work a second.

@@ -32,6 +32,7 @@ pub struct Delays {
     pub throttled: f32,
     pub pause: Delay,
     pub queue: Delay,
+    pub unread: Delay,
     pub lookup: Delay,
     pub window_full: f32,
     pub lost_packets: f32,
@@ -46,6 +47,7 @@ impl Delays {
         self.for_cpu.add(part(key::CPU_WAIT) + part(key::THROTTLED), host);
         self.pause.add(part(key::PAUSED), host);
         self.queue.add(part(key::QUEUED), host);
+        self.unread.add(served.unread(), host);
         self.window_full += part(key::WINDOW_FULL) as f32;
         let count = |name| served.number(name).unwrap_or(0) as f32;
         self.lost_packets += count(key::RETRANSMITS) + count(key::OUT_OF_ORDER);
@@ -53,7 +55,8 @@ impl Delays {
 
     /// All the time that it accounts for.
     pub fn total(&self) -> f32 {
-        self.on_cpu + self.for_cpu.time + self.pause.time + self.queue.time + self.lookup.time
+        let waits = [self.for_cpu, self.pause, self.queue, self.unread, self.lookup];
+        self.on_cpu + waits.iter().map(|wait| wait.time).sum::<f32>()
     }
 
     pub fn is_notable(&self) -> bool {

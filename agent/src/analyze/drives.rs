@@ -5,9 +5,13 @@ use std::{collections::BTreeMap, num::NonZeroU16};
 use foldhash::HashMap;
 
 use super::{
+    activity::Cause,
+    estimate::Estimate,
     labels::Label,
+    latencies::Latencies,
     store::{Span, TraceIndex},
     tree::Tree,
+    weights::Weight,
 };
 use crate::{
     profile,
@@ -18,57 +22,9 @@ use crate::{
 const MOST_DRIVES: usize = 4096;
 /// Kinds of call, and of error, for one drive.
 const MOST_KINDS: usize = 64;
-const STEPS_PER_DOUBLING: u32 = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct DriveId(NonZeroU16);
-
-/// Counts and total nanoseconds, in steps of length that grow by at most a quarter.
-#[derive(Clone, Default)]
-pub struct Latencies(Vec<(u64, f64)>);
-
-impl Latencies {
-    pub(super) fn add(&mut self, count: u64, each: u64) {
-        let doublings = (each | 1024).ilog2();
-        let step = (each >> (doublings - 2)) as u32 % STEPS_PER_DOUBLING;
-        let index =
-            ((doublings - 10) * STEPS_PER_DOUBLING + if each < 1024 { 0 } else { step }) as usize;
-        self.add_at(index, (count, count as f64 * each as f64));
-    }
-
-    fn add_at(&mut self, index: usize, (count, time): (u64, f64)) {
-        self.0.resize(self.0.len().max(index + 1), (0, 0.0));
-        self.0[index] = (self.0[index].0 + count, self.0[index].1 + time);
-    }
-
-    pub fn merge(mut self, other: &Self) -> Self {
-        other.0.iter().enumerate().for_each(|(index, step)| self.add_at(index, *step));
-        self
-    }
-
-    /// How many calls took at least this long, and their total time.
-    pub fn from(&self, nanoseconds: f64) -> (u64, f64) {
-        let steps = self.0.iter().filter(|(count, time)| *time >= nanoseconds * *count as f64);
-        steps.fold((0, 0.0), |sum, step| (sum.0 + step.0, sum.1 + step.1))
-    }
-
-    pub fn count(&self) -> u64 {
-        self.from(0.0).0
-    }
-
-    pub fn mean(&self) -> f64 {
-        self.from(0.0).1 / self.count().max(1) as f64
-    }
-
-    pub fn quantile(&self, share: f64) -> f64 {
-        let mut left = (share * self.count() as f64).ceil().max(1.0) as u64;
-        let step = self.0.iter().find(|(count, _)| {
-            left = left.saturating_sub(*count);
-            left == 0
-        });
-        step.map_or(0.0, |(count, time)| time / *count as f64)
-    }
-}
 
 /// A unit's trace, and its span's place there.
 pub type Example = (TraceIndex, u32);
@@ -84,7 +40,7 @@ pub struct Drive {
     pub written: f64,
     pub calls: BTreeMap<String, Latencies>,
     /// By call and error.
-    pub errors: BTreeMap<(String, String), (u64, Example)>,
+    pub errors: BTreeMap<(String, String), (Estimate, Example)>,
     /// Nanoseconds on the critical paths of requests.
     pub awaited: f64,
     /// Nanoseconds in calls that no request caused.
@@ -96,6 +52,35 @@ impl Drive {
     pub fn note_device(&mut self, device: &str) {
         if self.devices.len() < MOST_KINDS && !self.devices.iter().any(|known| known == device) {
             self.devices.push(device.into());
+        }
+    }
+
+    /// `cause` is the background work that made the call, if no request did.
+    pub fn add(&mut self, call: &Span, weight: Weight, example: Example, cause: Option<Cause>) {
+        let (count, busy) = (call.count(), call.busy());
+        let mean_weight = weight.of_call(busy / count, call.failed);
+        if call.name.contains("write") {
+            self.written += call.number(key::BYTES).unwrap_or(0) as f64 * f64::from(mean_weight);
+        }
+        let slowest = call.number(key::SLOWEST).unwrap_or(busy / count).min(busy);
+        if !self.calls.contains_key(call.name) && self.calls.len() < MOST_KINDS {
+            self.calls.insert(call.name.into(), Latencies::default());
+        }
+        if let Some(latencies) = self.calls.get_mut(call.name) {
+            let others = (busy - slowest) / (count - 1).max(1);
+            latencies.add(1, slowest, weight.of_call(slowest, call.failed));
+            latencies.add(count - 1, others, weight.of_call(others, call.failed));
+        }
+        if let Some(cause) = cause {
+            self.background += busy as f64 * f64::from(cause.concurrent_weight(mean_weight));
+        }
+        self.slowest = self.slowest.max(Some((slowest, example)));
+        if call.failed && self.errors.len() < MOST_KINDS {
+            let kind = (call.name.into(), call.text(key::ERROR).unwrap_or("an error").into());
+            let (seen, shown) = self.errors.entry(kind).or_insert((Estimate::default(), example));
+            *seen += Estimate::of(1, weight.of_call(slowest, true).max(1.0));
+            // A request shows the harm better than background work does.
+            *shown = if cause.is_some() { *shown } else { example };
         }
     }
 }
@@ -164,31 +149,6 @@ impl Drives {
             });
         }
         drives
-    }
-
-    pub fn add(&mut self, id: DriveId, call: &Span, example: Example, in_background: bool) {
-        let drive = &mut self[id];
-        if call.name.contains("write") {
-            drive.written += call.number(key::BYTES).unwrap_or(0) as f64;
-        }
-        let (count, busy) = (call.count(), call.busy());
-        let slowest = call.number(key::SLOWEST).unwrap_or(busy / count).min(busy);
-        if !drive.calls.contains_key(call.name) && drive.calls.len() < MOST_KINDS {
-            drive.calls.insert(call.name.into(), Latencies::default());
-        }
-        if let Some(latencies) = drive.calls.get_mut(call.name) {
-            latencies.add(1, slowest);
-            latencies.add(count - 1, (busy - slowest) / (count - 1).max(1));
-        }
-        drive.background += if in_background { busy as f64 } else { 0.0 };
-        drive.slowest = drive.slowest.max(Some((slowest, example)));
-        if call.failed && drive.errors.len() < MOST_KINDS {
-            let kind = (call.name.into(), call.text(key::ERROR).unwrap_or("an error").into());
-            let (seen, shown) = drive.errors.entry(kind).or_insert((0, example));
-            *seen += 1;
-            // A request shows the harm better than background work does.
-            *shown = if in_background { *shown } else { example };
-        }
     }
 }
 

@@ -35,6 +35,7 @@ pub enum Term {
     StartsIn(std::ops::Range<u64>),
     Failed,
     Background,
+    LongRunning,
     /// In a name, an attribute or the id of any span of the unit.
     Word(String),
 }
@@ -70,18 +71,22 @@ fn term(word: &str) -> Result<Term, String> {
         ("min", _) => Term::AtLeast(text::duration(value)?.as_nanos() as u64),
         ("is", "error" | "errors" | "failed") => Term::Failed,
         ("is", "background") => Term::Background,
-        ("is", _) => return Err("use is:error or is:background".into()),
+        ("is", "longrunning") => Term::LongRunning,
+        ("is", _) => return Err("use is:error, is:background or is:long-running".into()),
         _ => Term::Word(text::unquote(word).to_lowercase()),
     })
 }
 
 impl Analysis {
-    /// Requests, unless the filter asks for background work or there is nothing else.
+    /// Requests, unless the filter asks for other units. With no requests, background work.
     pub fn select(&self, Filter(terms): &Filter) -> Vec<&Unit> {
         let background =
             terms.contains(&Term::Background) || !self.units.iter().any(Unit::is_served);
-        let is_wanted = |unit: &&Unit| {
-            if background { unit.role == Role::Background } else { unit.is_served() }
+        let long_running = terms.contains(&Term::LongRunning);
+        let is_wanted = |unit: &&Unit| match (long_running, background) {
+            (true, _) => unit.role == Role::LongRunning,
+            (_, true) => unit.role == Role::Background,
+            _ => unit.is_served(),
         };
         let mut units: Vec<_> = self.units.iter().filter(is_wanted).collect();
         let mut words = Vec::new();
@@ -105,7 +110,7 @@ impl Analysis {
                 Term::AtLeast(length) => units.retain(|unit| unit.took >= *length),
                 Term::StartsIn(period) => units.retain(|unit| period.contains(&unit.start)),
                 Term::Failed => units.retain(|unit| unit.failed),
-                Term::Background => {}
+                Term::Background | Term::LongRunning => {}
                 Term::Word(word) => words.push(word.as_str()),
             }
         }

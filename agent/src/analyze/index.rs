@@ -3,10 +3,11 @@
 use std::hash::BuildHasher;
 
 use super::{
-    activity::Activity,
+    activity::{Activity, Cause},
     critical_path,
     delays::{Delays, Stalled},
     drives::{DriveId, Drives, Example},
+    estimate::Estimate,
     labels::{Label, Labels},
     links::{LinkId, Links},
     load::{Extent, FileFacts, Loaded},
@@ -14,9 +15,10 @@ use super::{
     stalls::Stalls,
     store::{Span, Store, TraceIndex},
     tree::Tree,
+    weights::{Sampling, Weight},
 };
 use crate::{
-    protocol::rpc::ENCRYPTED,
+    protocol::{http::CLIENT_CLOSED_REQUEST, minio, rpc::ENCRYPTED},
     span::key,
     trace_type::TraceType::{self, Disk, Object, Os, Rpc, S3},
 };
@@ -25,8 +27,10 @@ use crate::{
 pub enum Role {
     /// Work that a client of the store waited for.
     Request,
-    /// An administrator's or a monitor's request, which may rightly last for hours.
+    /// An administrator's or a monitor's request.
     Service,
+    /// A subscription, or another request that lasts for as long as its client likes.
+    LongRunning,
     Background,
     /// The report of a request that made no progress. The request has a unit of its own.
     Stuck,
@@ -55,7 +59,10 @@ pub struct Unit {
     pub io_time: f32,
     pub client_wait: f32,
     pub bytes: f32,
-    pub opens: u32,
+    /// How many like it there were, for this one that was kept.
+    pub weight: f32,
+    /// Files and folders that it opened, as far as this can count.
+    pub opens: u16,
     pub role: Role,
     pub failed: bool,
     pub writes: bool,
@@ -72,6 +79,19 @@ pub struct Remote {
     pub link_time: f32,
     pub service: Label,
     pub service_time: f32,
+}
+
+/// How many units these kept ones stand for.
+pub fn count_of<'a>(units: impl IntoIterator<Item = &'a Unit>) -> Estimate {
+    units.into_iter().map(|unit| Estimate::of(1, unit.weight)).sum()
+}
+
+/// What is known of each node of one trace, before its units are made.
+struct NodeFacts {
+    drives: Vec<Option<DriveId>>,
+    weights: Vec<Weight>,
+    /// The nodes that are calls to another host, in order, each with its link.
+    crossings: Vec<(usize, LinkId)>,
 }
 
 impl Unit {
@@ -92,6 +112,7 @@ impl Unit {
 pub struct Analysis {
     pub store: Store,
     pub files: Vec<FileFacts>,
+    pub(super) sampling: Sampling,
     pub extent: Extent,
     pub labels: Labels,
     /// In order of their starts.
@@ -110,6 +131,8 @@ pub struct Analysis {
     pub spans: u64,
     pub traces: u64,
     pub cut_traces: u64,
+    /// Requests that were kept because their callers had sampled them.
+    pub(super) followed: u64,
 }
 
 impl Analysis {
@@ -118,6 +141,7 @@ impl Analysis {
         let mut analysis = Self {
             hosts: host_names(&store.resources).iter().map(|name| labels.of(name)).collect(),
             store: Store::default(),
+            sampling: Sampling::new(&files),
             files,
             extent,
             labels,
@@ -132,6 +156,7 @@ impl Analysis {
             spans: 0,
             traces: traces.len() as u64,
             cut_traces: 0,
+            followed: 0,
         };
         analysis.cut_traces =
             store.visit(&traces, &mut |trace, tree: &Tree| analysis.add(trace, tree));
@@ -156,25 +181,32 @@ impl Analysis {
         self.loads.add(tree, &self.hosts, &mut self.labels);
         self.drives.learn(tree, &self.hosts);
         let drives = self.drives.of_spans(tree, &self.hosts);
-        let crossings = self.links.add(tree, &self.hosts);
+        let weights = self.sampling.weights(tree);
+        let crossings = self.links.add(tree, &self.hosts, &weights);
+        let facts = NodeFacts { drives, weights, crossings };
         let (mut role, mut root) = (Role::Request, 0);
         for (index, node) in tree.0.iter().enumerate() {
             // Below an application's spans or an FTP command's, a request is a unit too.
             if node.parent.is_none() || node.span.is(S3) {
                 (role, root) = (self.role_of(&node.span), index);
-                let unit = self.unit(trace, tree, index, role, &drives, &crossings);
+                let unit = self.unit(trace, tree, index, role, &facts);
+                self.followed += u64::from(self.sampling.followed(&node.span));
                 self.units.push(unit);
             }
             // A block request is part of the call that queued it.
             let is_call = node.span.is(Os)
                 || node.span.is(Disk) && node.parent.is_none_or(|parent| !tree[parent].is(Os));
             if is_call && role != Role::Stuck && !node.span.is_total() {
-                let cause = (role == Role::Background).then(|| self.labels.of(tree[root].name));
-                self.activity.add(self.hosts[node.span.resource as usize], &node.span, cause);
-                if let Some(drive) = drives[index] {
+                let (call, weight) = (&node.span, facts.weights[index]);
+                let host = self.hosts[call.resource as usize];
+                let cause =
+                    (role == Role::Background).then(|| Cause::of(&tree[root], &mut self.labels));
+                let mean_weight = weight.of_call(call.busy() / call.count(), call.failed);
+                self.activity.add(host, call, mean_weight, cause);
+                if let Some(drive) = facts.drives[index] {
                     let devices = tree.children(index).filter_map(|it| tree[it].text(key::DEVICE));
                     devices.for_each(|device| self.drives[drive].note_device(device));
-                    self.drives.add(drive, &node.span, (trace, root as u32), cause.is_some());
+                    self.drives[drive].add(call, weight, (trace, root as u32), cause);
                 }
             }
         }
@@ -183,6 +215,9 @@ impl Analysis {
     fn role_of(&self, span: &Span) -> Role {
         match span.trace_type() {
             _ if span.text(key::INCOMPLETE) == Some("stuck") => Role::Stuck,
+            _ if span.served && minio::stays_open(span.name, span.number(key::STATUS)) => {
+                Role::LongRunning
+            }
             None | Some(S3) => Role::Request,
             Some(Rpc) if span.text(key::INCOMPLETE) == Some(ENCRYPTED) => Role::Service,
             Some(Rpc) if !span.outgoing => Role::Request,
@@ -199,10 +234,9 @@ impl Analysis {
         tree: &Tree,
         top: usize,
         role: Role,
-        drives: &[Option<DriveId>],
-        crossings: &[(usize, LinkId)],
+        NodeFacts { drives, weights, crossings }: &NodeFacts,
     ) -> Unit {
-        let span = &tree[top];
+        let (span, weight) = (&tree[top], weights[top].of_span);
         let (mut by_drive, mut by_link, mut io_time) = (Vec::new(), Vec::new(), 0);
         let (mut by_service, mut delays) = (Vec::new(), Delays::default());
         for (index, mut own) in critical_path(tree, top) {
@@ -243,13 +277,11 @@ impl Analysis {
             });
         }
         if role == Role::Request {
-            by_drive.iter().for_each(|(drive, time)| self.drives[*drive].awaited += *time as f64);
+            for (drive, time) in &by_drive {
+                self.drives[*drive].awaited += *time as f64 * f64::from(weight);
+            }
         }
         let drive = by_drive.into_iter().max_by_key(|(_, time)| *time);
-        let opens = tree
-            .from(top)
-            .map(|index| &tree[index])
-            .filter(|span| span.name.starts_with("os.open"));
         let (bucket, number) =
             (span.text(key::BUCKET), |name| span.number(name).unwrap_or(0) as f32);
         // The work of a remote call is elsewhere, so its time would pass for waiting on a key.
@@ -282,9 +314,13 @@ impl Analysis {
             .map(number)
             .iter()
             .sum(),
-            opens: opens.map(Span::count).sum::<u64>().try_into().unwrap_or(u32::MAX),
+            weight,
+            opens: tree.opens(top).try_into().unwrap_or(u16::MAX),
             role,
-            failed: span.failed,
+            // Not every stored recording marks a 499 as failed.
+            failed: span.failed
+                || role == Role::Request
+                    && span.number(key::STATUS) == Some(CLIENT_CLOSED_REQUEST.into()),
             writes: matches!(span.text(key::METHOD), Some("PUT" | "POST" | "DELETE")),
             incomplete: span.text(key::INCOMPLETE).is_some(),
         }

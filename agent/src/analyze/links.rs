@@ -5,7 +5,7 @@ use std::num::NonZeroU16;
 
 use indexmap::IndexMap;
 
-use super::{drives::Latencies, labels::Label, tree::Tree};
+use super::{labels::Label, latencies::Latencies, tree::Tree, weights::Weight};
 use crate::span::key;
 
 const MOST_LINKS: usize = u16::MAX as usize;
@@ -26,7 +26,12 @@ pub struct Links(IndexMap<[Label; 2], Latencies, foldhash::fast::RandomState>);
 
 impl Links {
     /// Takes in a trace's calls, and gives the link of each node that is a caller's span.
-    pub fn add(&mut self, tree: &Tree, hosts: &[Label]) -> Vec<(usize, LinkId)> {
+    pub fn add(
+        &mut self,
+        tree: &Tree,
+        hosts: &[Label],
+        weights: &[Weight],
+    ) -> Vec<(usize, LinkId)> {
         let mut crossings = Vec::new();
         for node in tree.0.iter().filter(|node| node.span.served) {
             let Some(call) = node.parent.filter(|parent| tree[*parent].outgoing) else { continue };
@@ -42,7 +47,8 @@ impl Links {
             {
                 let entry = self.0.entry(ends);
                 crossings.push((call, LinkId::at(entry.index())));
-                entry.or_default().add(1, caller.took.saturating_sub(callee.took));
+                let transit = caller.took.saturating_sub(callee.took);
+                entry.or_default().add(1, transit, weights[call].of_span);
             }
         }
         crossings.sort_unstable_by_key(|(call, _)| *call);

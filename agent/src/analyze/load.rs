@@ -14,6 +14,7 @@ use super::{
 };
 use crate::{
     recording::{Line, Lines, ReadError, json, notes},
+    sample::{Rate, Selection},
     span::key,
     trace_type::{TraceType, TypeSet},
 };
@@ -128,7 +129,7 @@ pub fn load(files: Vec<Lines>) -> Result<Loaded, LoadError> {
 
 fn read(lines: &Mutex<Lines>, shared: &Mutex<Shared>) -> Result<(), LoadError> {
     let (mut packer, mut line, mut extent) = (Packer::new()?, Line::default(), Extent::EMPTY);
-    let mut stalls = Stalls::default();
+    let (mut stalls, file) = (Stalls::default(), lock(shared).loaded.files.len() as u32 - 1);
     while lock(shared).error.is_none() && lock(lines).read(&mut line)? {
         let document = match json::parse(&line.bytes) {
             Ok(document) => document,
@@ -138,7 +139,8 @@ fn read(lines: &Mutex<Lines>, shared: &Mutex<Shared>) -> Result<(), LoadError> {
             }
         };
         for group in &document.resource_spans {
-            let mut stored = Span { resource: lock(shared).resource_of(group)?, ..Span::default() };
+            let resource = lock(shared).resource_of(group)?;
+            let mut stored = Span { resource, file, ..Span::default() };
             for span in group.scope_spans.iter().flat_map(|scope| &scope.spans) {
                 convert(span, &mut stored);
                 packer.push(span.trace_id.0, &stored);
@@ -176,6 +178,7 @@ fn convert<'a>(span: &'a json::Span, into: &mut Span<'a>) {
         span.status.as_ref().is_some_and(|status| status.code.unsigned() == json::ERROR_STATUS);
     (into.name, into.type_index) = (&span.name, None);
     into.attributes.clear();
+    let mut threshold = span.trace_state.as_deref().and_then(Rate::threshold_in);
     for pair in &span.attributes {
         let value =
             pair.value.number().map_or_else(|| Value::Text(pair.value.text()), Value::Number);
@@ -184,9 +187,13 @@ fn convert<'a>(span: &'a json::Span, into: &mut Span<'a>) {
         {
             into.type_index = Some(index as u8);
         } else {
+            if pair.key == Selection::THRESHOLD {
+                threshold = Rate::parse_threshold(&value.text());
+            }
             into.attributes.push((Name(&pair.key), value));
         }
     }
+    into.rate_weight = threshold.map(Rate::weight);
 }
 
 impl Shared {

@@ -5,7 +5,9 @@ use serde::Serialize;
 use super::{
     Analysis, Unit,
     compare::Changes,
+    count_of,
     drives::Example,
+    estimate::Estimate,
     filter::{Filter, Term},
     findings::{self, Finding},
     groups::{self, Dimension, DriveFigures, Group, Period},
@@ -39,7 +41,10 @@ pub struct Overview {
     pub end_unix_ns: u64,
     pub spans: u64,
     pub traces: u64,
+    /// An estimate, in a sampled recording.
     pub requests: u64,
+    /// How many requests are in the recording.
+    pub kept: u64,
     pub operations: Vec<Group>,
     pub buckets: Vec<Group>,
     pub clients: Vec<Group>,
@@ -47,10 +52,15 @@ pub struct Overview {
     pub nodes: Vec<Group>,
     pub drives: Vec<DriveFigures>,
     pub background: Vec<Group>,
+    /// Subscriptions and the like, by operation. They are in no other figure.
+    pub long_running: Vec<Group>,
     pub timeline: Vec<Period>,
     pub slowest: Vec<Entry>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub changes: Option<Changes>,
+    /// How often an operation can have happened and yet be missing from the sample.
+    #[serde(skip)]
+    pub max_missed: f64,
 }
 
 /// A unit in a list.
@@ -79,28 +89,34 @@ impl Analysis {
             (findings, verdict, self.timeline(&units, PERIODS))
         });
         let [operations, buckets, clients, users, nodes] = groups;
+        let requests = count_of(units.iter().copied().filter(|unit| unit.is_served()));
+        let by_operation =
+            |term| self.groups(&self.select(&Filter(vec![term])), Dimension::Operation);
+        let max_weight = self.sampling.max_weight("").max(requests.max_weight);
         Overview {
             findings,
             verdict,
             time_spent,
-            warnings: self.warnings(),
+            warnings: self.warnings(requests),
             files: self.files.clone(),
             start_unix_ns: self.extent.start,
             end_unix_ns: self.extent.end,
             spans: self.spans,
             traces: self.traces,
-            requests: units.iter().filter(|unit| unit.is_served()).count() as u64,
+            requests: requests.rounded(),
+            kept: requests.kept,
             operations,
             buckets,
             clients,
             users,
             nodes,
             drives: self.drive_figures(),
-            background: self
-                .groups(&self.select(&Filter(vec![Term::Background])), Dimension::Operation),
+            background: by_operation(Term::Background),
+            long_running: by_operation(Term::LongRunning),
             timeline,
             slowest: self.slowest(&units, SLOWEST),
             changes: None,
+            max_missed: Estimate::default().interval(max_weight).high,
         }
     }
 
@@ -138,31 +154,31 @@ impl Analysis {
             unit.took >= (OUTLIER.0 * usual[&unit.class()].p50_ns).clamp(OUTLIER.1, SLOW_ANYWAY)
         };
         let slow: Vec<_> = self.requests().filter(is_slow).collect();
-        let failed = self.requests().filter(|unit| unit.failed).count() as u64;
+        let failed = count_of(self.requests().filter(|unit| unit.failed));
         let mut verdict = match groups::slowest(slow.iter().copied(), 1).first() {
             _ if usual.is_empty() => "No finding: the recording holds no requests.".into(),
             None => "No finding, and no request stands out as slow.".into(),
             Some(worst) => format!(
                 "No finding. {} took long, up to {} (trace {}), and the data does not show a cause.",
-                counted(slow.len() as u64, "request"),
+                count_of(slow.iter().copied()).counted("request"),
                 duration(worst.took),
                 self.store.id(worst.trace)
             ),
         };
-        if failed > 0 {
+        if failed.kept > 0 {
             verdict += &format!(
                 " {} failed, or lost the client; search for is:error.",
-                counted(failed, "request")
+                failed.counted("request")
             );
         }
         (verdict, self.time_spent(&slow))
     }
 
     /// What limits the trust that the findings deserve.
-    fn warnings(&self) -> Vec<String> {
+    fn warnings(&self, requests: Estimate) -> Vec<String> {
         let mut warnings = Vec::new();
-        for file in &self.files {
-            let (path, setting) = (&file.path, |name| file.settings.get(name).map(String::as_str));
+        for (index, file) in self.files.iter().enumerate() {
+            let path = &file.path;
             let losses: Vec<_> =
                 file.losses.iter().map(|(name, count)| format!("{name}={count}")).collect();
             let is_open = file.format.is_some() && file.end.is_none() && file.damage.is_none();
@@ -171,13 +187,20 @@ impl Analysis {
                 is_open.then(|| format!("{path:?} ends at a flush: its recorder was killed, ran out of room, or still runs")),
                 (file.format > Some(CURRENT_FORMAT)).then(|| format!("{path:?} is from a newer Borehole; upgrade to see all of it")),
                 (!losses.is_empty()).then(|| format!("the recorder of {path:?} lost: {}", losses.join(" "))),
-                (setting("sample_rate").filter(|rate| *rate != "1"))
-                    .map(|rate| format!("{path:?} was sampled at {rate}, so counts and percentiles are of what was kept")),
+                self.sampling.has_no_sample(index).then(|| {
+                    format!("{path:?} was sampled at 0, so its figures leave out the ordinary requests; record with a rate above 0 to estimate them")
+                }),
             ];
             warnings.extend(remarks.into_iter().flatten());
         }
         let incomplete = self.requests().filter(|unit| unit.incomplete).count() as u64;
         let remarks = [
+            (requests.rounded() > requests.kept).then(|| {
+                format!("the figures are estimates from a sample of {}", counted(requests.kept, "request"))
+            }),
+            (self.followed > 0).then(|| {
+                format!("callers chose to keep {}, and those that they did not sample are missing", counted(self.followed, "request"))
+            }),
             (incomplete > 0).then(|| format!("{} had an incomplete trace", counted(incomplete, "request"))),
             (self.cut_traces > 0).then(|| format!("{} too large to read whole", counted(self.cut_traces, "trace"))),
             (self.has(TraceType::S3) && !self.has(TraceType::Os) && !self.has(TraceType::Disk)).then(|| {

@@ -29,6 +29,10 @@ pub struct Span<'a> {
     pub took: u64,
     /// An index into [`Store::resources`].
     pub resource: u32,
+    /// An index into the files that were read.
+    pub file: u32,
+    /// The inverse of the sample rate that kept it, if it names one.
+    pub rate_weight: Option<f32>,
     /// An index into [`TraceType::ALL`]; other producers' spans have none.
     pub type_index: Option<u8>,
     pub served: bool,
@@ -110,6 +114,14 @@ impl Span<'_> {
         let own =
             [key::CPU_WAIT, key::THROTTLED, key::PAUSED].map(|name| self.number(name).unwrap_or(0));
         whole.min(own.into_iter().fold(self.took, u64::saturating_sub))
+    }
+
+    /// The time that it lay in its socket. A time budget leaves out what a pause or a lack of CPU
+    /// explains.
+    pub fn unread(&self) -> u64 {
+        let has_budget = self.number(key::UNEXPLAINED).is_some();
+        let part = self.number(if has_budget { key::IN_SOCKET } else { key::UNREAD });
+        part.unwrap_or(0).min(self.took)
     }
 
     /// Whether it is one of the waits that a time budget sums up.

@@ -2,10 +2,13 @@ use std::sync::Arc;
 
 use proptest::prelude::*;
 
+mod sampled;
+
 use super::{critical_path, load::load, *};
 use crate::{
     present::{html, report},
     recording::{span_lines, tests::lines_of},
+    sample::Selection,
     span::{Attributes, SpanKind, Trace, key, name},
     trace_type::TraceType::{self, Disk, Os, S3, Scanner, Storage, Wait},
 };
@@ -94,6 +97,25 @@ fn scanner(during: std::ops::Range<u64>) -> impl Iterator<Item = Trace> {
         });
         sketch.0
     })
+}
+
+#[test]
+fn requests_that_lay_unread_blame_the_server_once_whether_or_not_it_resumed() {
+    let report = || {
+        let mut sketch = Sketch::new(1, "s3.Unknown", S3, [100, 10_100]);
+        sketch.set(key::UNREAD, 10_000 * MS).set(key::INCOMPLETE, "stuck");
+        sketch.0
+    };
+    let mut resumed = Sketch::new(2, "s3.GetObject", S3, [0, 12_008]);
+    resumed.set(key::METHOD, "GET").set(key::UNREAD, 12_000 * MS);
+    for (traces, words) in [
+        (vec![report()], "1 request still lay unread"),
+        (vec![report(), resumed.0], "1 request waited 12.0 s in their sockets"),
+    ] {
+        let [finding] = &findings::find(&analysis(&[traces]))[..] else { panic!() };
+        assert_eq!(finding.cause.name(), "server-stall");
+        assert!(finding.sentence.contains(words), "{}", finding.sentence);
+    }
 }
 
 #[test]
@@ -315,6 +337,25 @@ fn figures_and_searches_count_what_is_there() {
     assert!(matches("min:5").is_err());
 }
 
+#[test]
+fn a_subscription_is_in_no_figure_of_the_requests_and_a_499_is_an_error() {
+    let request = |id, name, status: u64, end| {
+        let mut sketch = Sketch::new(id, name, S3, [0, end]);
+        sketch.set(key::BUCKET, "b").set(key::STATUS, status);
+        sketch.0
+    };
+    let mut traces = uploads(10, |_| [1; 4]);
+    traces.push(request(100, "s3.ListenBucketNotification", 200, 60_000));
+    traces.push(request(101, "s3.ListenBucketNotification", 403, 1));
+    traces.push(request(102, "s3.GetObject", 499, 3));
+    let overview = analysis(&[traces]).overview();
+    let figures = &overview.buckets[0].figures;
+    assert_eq!((figures.count, figures.errors, figures.p99_ns), (12, 1, 3 * MS));
+    assert_eq!(overview.slowest[0].name, "s3.GetObject");
+    assert_eq!(overview.long_running[0].figures.total_ns, 60_000 * MS);
+    assert!(overview.verdict.contains("no request stands out"), "{}", overview.verdict);
+}
+
 /// Made by the first release that could record. It must never be changed.
 #[test]
 fn a_recording_of_format_1_opens_whole() {
@@ -346,14 +387,16 @@ fn any_span() -> impl Strategy<Value = String> {
         key::INCOMPLETE,
         key::METHOD,
         key::TIMING,
+        Selection::THRESHOLD,
     ];
     let numeric = (prop::sample::select(names.to_vec()), number()).prop_map(|(name, value)| {
         format!(r#"{{"key":"{name}","value":{{"intValue":"{value}"}}}}"#)
     });
-    let textual = (prop::sample::select(texts.to_vec()), "stuck|PUT|/é|/é/\\.minio\\.sys/x|")
-        .prop_map(|(name, value)| {
-            format!(r#"{{"key":"{name}","value":{{"stringValue":"{value}"}}}}"#)
-        });
+    let textual =
+        (prop::sample::select(texts.to_vec()), "stuck|PUT|ffffffffffffff|/é|/é/\\.minio\\.sys/x|")
+            .prop_map(|(name, value)| {
+                format!(r#"{{"key":"{name}","value":{{"stringValue":"{value}"}}}}"#)
+            });
     let attributes = prop::collection::vec(prop_oneof![numeric, textual], 0..6);
     ([0..3u8, 0..6u8, 0..6u8, 0..3u8], [number(), number()], "S3|OS|Disk|Storage|Scanner|x", attributes).prop_map(
         |([trace, id, parent, code], [start, end], kind, mut attributes)| {

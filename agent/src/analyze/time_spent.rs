@@ -25,13 +25,21 @@ pub struct Place {
     pub typical_ns: Option<u64>,
 }
 
-fn sample<'a>(units: &[&'a Unit]) -> Vec<&'a Unit> {
-    units.iter().copied().step_by(units.len().div_ceil(SAMPLE).max(1)).collect()
+/// A request, and how much it counts in a mean.
+#[derive(Clone, Copy)]
+struct Weighted<'a> {
+    unit: &'a Unit,
+    weight: f64,
+}
+
+fn sample<'a>(units: &[&'a Unit]) -> Vec<Weighted<'a>> {
+    let chosen = units.iter().step_by(units.len().div_ceil(SAMPLE).max(1));
+    chosen.map(|unit| Weighted { unit, weight: unit.weight.into() }).collect()
 }
 
 /// What a request's time budget has for the gaps between its calls. When each part fell is not
 /// recorded, so they go to the longest gaps.
-fn gap_fillers(tree: &Tree, served: usize) -> [(String, u64); 7] {
+fn gap_fillers(tree: &Tree, served: usize) -> [(String, u64); 8] {
     let sleeps = tree.from(served).map(|at| &tree[at]).filter(|span| span.name == "wait.Blocked");
     let site = sleeps
         .max_by_key(|span| span.busy())
@@ -41,6 +49,7 @@ fn gap_fillers(tree: &Tree, served: usize) -> [(String, u64); 7] {
         ("waiting for the client".into(), tree[served].client_wait()),
         (PAUSED.into(), part(key::PAUSED)),
         ("throttled by the CPU limit".into(), part(key::THROTTLED)),
+        ("unread in its socket".into(), tree[served].unread()),
         ("in the server's queue".into(), part(key::QUEUED)),
         (site.map_or("blocked".into(), |site| format!("blocked in {site}")), part(key::BLOCKED)),
         ("waiting for a CPU".into(), part(key::CPU_WAIT)),
@@ -51,18 +60,19 @@ fn gap_fillers(tree: &Tree, served: usize) -> [(String, u64); 7] {
 impl Analysis {
     /// By the last word of each part's attribute.
     pub fn time_budget(&self, units: &[&Unit]) -> BTreeMap<&'static str, u64> {
-        let (mut reader, mut sums, mut count) = (self.store.reader(), BTreeMap::<_, u64>::new(), 0);
-        for unit in sample(units) {
+        let (mut reader, mut sums) = (self.store.reader(), BTreeMap::<_, f64>::new());
+        let mut count = 0.0;
+        for Weighted { unit, weight } in sample(units) {
             let span = &reader.tree(unit.trace)[unit.node as usize];
             if span.number(key::UNEXPLAINED).is_some() {
-                count += 1;
+                count += weight;
                 for name in key::TIME_BUDGET {
                     let sum = sums.entry(name.trim_start_matches("borehole.time.")).or_default();
-                    *sum += span.number(name).unwrap_or(0).min(span.took);
+                    *sum += span.number(name).unwrap_or(0).min(span.took) as f64 * weight;
                 }
             }
         }
-        sums.into_iter().map(|(name, sum)| (name, sum / count)).collect()
+        sums.into_iter().map(|(name, sum)| (name, (sum / count) as u64)).collect()
     }
 
     /// The places where `slow` requests lost the most, and last the whole request.
@@ -87,11 +97,11 @@ impl Analysis {
     }
 
     /// For each of `sampled`, a request of its class from around the median of those not `slow`.
-    fn typical_beside(&self, slow: &[&Unit], sampled: &[&Unit]) -> Vec<&Unit> {
+    fn typical_beside(&self, slow: &[&Unit], sampled: &[Weighted]) -> Vec<Weighted<'_>> {
         let mut excluded: Vec<_> =
             slow.iter().map(|unit| (unit.start, unit.trace, unit.node)).collect();
         excluded.sort_unstable();
-        let classes: BTreeSet<_> = sampled.iter().map(|unit| unit.class()).collect();
+        let classes: BTreeSet<_> = sampled.iter().map(|it| it.unit.class()).collect();
         let others = || {
             let alike = self.requests().filter(|unit| classes.contains(&unit.class()));
             alike.filter(|unit| {
@@ -107,15 +117,18 @@ impl Analysis {
                 found.push(unit);
             }
         }
-        let peer = |(index, unit): (usize, &&Unit)| {
-            near_median.get(&unit.class()).map(|found| found[index % found.len()])
+        let peer = |(index, slow): (usize, &Weighted)| {
+            let found = near_median.get(&slow.unit.class())?;
+            Some(Weighted { unit: found[index % found.len()], weight: slow.weight })
         };
         sampled.iter().enumerate().filter_map(peer).collect()
     }
 
-    fn means(&self, units: &[&Unit]) -> BTreeMap<String, u64> {
-        let (mut reader, mut sums) = (self.store.reader(), BTreeMap::<String, u64>::new());
-        for unit in units {
+    fn means(&self, units: &[Weighted]) -> BTreeMap<String, u64> {
+        let (mut reader, mut sums) = (self.store.reader(), BTreeMap::<String, f64>::new());
+        for Weighted { unit, weight } in units {
+            let mut add =
+                |place, time: u64| *sums.entry(place).or_default() += time as f64 * weight;
             let tree = reader.tree(unit.trace);
             let drives = self.drives.of_spans(&tree, &self.hosts);
             let mut path = critical_path(&tree, unit.node as usize);
@@ -129,7 +142,7 @@ impl Analysis {
                             format!("waiting for the name server {server}")
                         }
                     };
-                    *sums.entry(place).or_default() += time;
+                    add(place, time);
                     own -= time;
                 }
                 let call =
@@ -159,7 +172,7 @@ impl Analysis {
                         {
                             let taken = own.min(*left);
                             (own, *left) = (own - taken, *left - taken);
-                            *sums.entry(place.clone()).or_default() += taken;
+                            add(place.clone(), taken);
                         }
                         if self.has(Os) {
                             format!("in {name}, between calls")
@@ -168,9 +181,10 @@ impl Analysis {
                         }
                     }
                 };
-                *sums.entry(place).or_default() += own;
+                add(place, own);
             }
         }
-        sums.into_iter().map(|(place, sum)| (place, sum / units.len() as u64)).collect()
+        let count: f64 = units.iter().map(|it| it.weight).sum();
+        sums.into_iter().map(|(place, sum)| (place, (sum / count) as u64)).collect()
     }
 }

@@ -70,6 +70,12 @@ impl<'a> Tree<'a> {
         Some(call.number(key::SERVER_PORT).map_or(host.into(), |port| format!("{host}:{port}")))
     }
 
+    /// How many files and folders were opened below a node.
+    pub fn opens(&self, index: usize) -> u64 {
+        let spans = self.from(index).map(|below| &self[below]);
+        spans.filter(|span| span.name.starts_with("os.open")).map(Span::count).sum()
+    }
+
     pub fn children(&self, index: usize) -> impl Iterator<Item = usize> {
         let within = move |child: usize| Some(child).filter(|child| *child < self.0[index].until);
         std::iter::successors(within(index + 1), move |child| within(self.0[*child].until))

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::draft::Draft;
+use crate::protocol::http::CLIENT_CLOSED_REQUEST;
 
 /// The widest of the targets' wishes. By default it takes everything.
 #[derive(Clone, Copy, Default)]
@@ -23,7 +24,9 @@ impl Interest {
         let may_have_failed = || {
             let response = exchange.response.as_ref();
             exchange.broken.is_some()
-                || response.is_none_or(|it| it.status >= 500 || it.reply.error_code().is_some())
+                || response.is_none_or(|it| {
+                    it.status >= CLIENT_CLOSED_REQUEST || it.reply.error_code().is_some()
+                })
         };
         let is_bare = draft.tree.len() == 0
             && draft.adopted.is_empty()

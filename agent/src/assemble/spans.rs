@@ -12,7 +12,7 @@ use crate::{
     capture::{Moment, event::Draw},
     discover::Server,
     protocol::{
-        http::{Break, Exchange},
+        http::{Break, CLIENT_CLOSED_REQUEST, Exchange},
         iceberg, minio,
     },
     span::{Attributes, Origin, SUMMARY, Span, SpanId, SpanKind, Trace, TraceId, key},
@@ -203,7 +203,12 @@ fn request_span(
     let code = response.as_ref().and_then(|response| response.reply.error_code());
     // One key's refusal among a DeleteObjects' results is the client's business, like a 4xx.
     let failed_late = status < 300 && code.is_some() && request.operation != "s3.DeleteObjects";
-    let error = match exchange.broken {
+    // A node that has its quorum cancels its other calls, which is no failure.
+    let gave_up = status == CLIENT_CLOSED_REQUEST && between_nodes.is_none();
+    let mut broken = exchange.broken.or(gave_up.then_some(Break::Client));
+    // A subscription always ends with its client leaving.
+    broken.take_if(|side| matches!(side, Break::Client) && minio::is_long_running(name));
+    let error = match broken {
         Some(Break::Client) => Some("client_disconnected".to_owned()),
         Some(Break::Server) => Some("connection_closed".to_owned()),
         None => code.or_else(|| (status >= 500).then(|| status.to_string())),
@@ -223,7 +228,7 @@ fn request_span(
         kind: SpanKind::Server,
         start: clock.to_unix(exchange.start),
         end: clock.to_unix(exchange.end),
-        failed: status >= 500 || failed_late || exchange.broken.is_some(),
+        failed: status >= 500 || failed_late || broken.is_some(),
         attributes,
         links: Vec::new(),
         drive_length: None,

@@ -54,7 +54,7 @@ pub enum Command {
         #[arg(short, long, value_name = "FILE")]
         output: Option<PathBuf>,
         /// Replace that file if it exists
-        #[arg(long)]
+        #[arg(long, requires = "output")]
         force: bool,
     },
     /// Print traces as trees as they finish; needs no collector
@@ -313,6 +313,9 @@ pub struct Capture {
     /// Join the trace of a caller that sends traceparent or B3 headers [default: on]
     #[arg(long, value_name = "on|off")]
     application_aware: Option<String>,
+    /// Keep what such a caller sampled, and drop what it did not [default: on with an endpoint, else off]
+    #[arg(long, value_name = "on|off", num_args = 0..=1, default_missing_value = "on")]
+    follow_caller: Option<String>,
     /// Keep only requests for these buckets
     #[arg(long, value_name = "NAMES")]
     bucket: Vec<String>,
@@ -377,6 +380,7 @@ impl Capture {
             (Key::KeepErrors, self.keep_errors.as_slice()),
             (Key::StuckAfter, self.stuck_after.as_slice()),
             (Key::ApplicationAware, self.application_aware.as_slice()),
+            (Key::FollowCaller, self.follow_caller.as_slice()),
             (Key::Bucket, &self.bucket),
             (Key::Prefix, &self.prefix),
             (Key::User, &self.user),

@@ -44,21 +44,23 @@ fn now() -> u64 {
 
 impl Manager {
     pub fn new(
-        sources: Sources,
+        mut sources: Sources,
         state: Option<PathBuf>,
         flights: Arc<FlightRecorder>,
     ) -> anyhow::Result<Self> {
         let hangup = signals::flag(&[signals::SIGHUP])?;
         let files = sources.read_files()?;
         let live = state.as_deref().map(Live::load).transpose()?.unwrap_or_default().at(now());
-        let settings =
-            sources.resolve(&files, &live).map_err(|ConfigError(error)| match &state {
+        let placed = sources.place_flags(&files, &live);
+        let settings = placed.and_then(|()| sources.resolve(&files, &live)).map_err(
+            |ConfigError(error)| match &state {
                 Some(state) if error.contains("live change") => ConfigError(format!(
                     "{error}; move {} away to start without the live changes",
                     state.display()
                 )),
                 _ => ConfigError(error),
-            })?;
+            },
+        )?;
         if live != Live::default() {
             log::info!(
                 "live changes from an earlier run are in force; `borehole config get` shows them"

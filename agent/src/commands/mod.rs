@@ -26,17 +26,18 @@ mod throttle;
 mod top;
 mod trace;
 mod types;
+mod unused_flags;
 
 use std::{io::Write, path::PathBuf, process::ExitCode};
 
 use anyhow::Context;
 use arguments::{Capture, Command, CommandLine, Export};
-use clap::{CommandFactory, Parser, error::ErrorKind};
+use clap::{CommandFactory, error::ErrorKind};
 use manager::Manager;
 use trace::Plan;
 
 use crate::{
-    config::{self, ConfigError, Entry, Live, Scope, Settings, Shown, Sources, Target},
+    config::{self, ConfigError, Entry, Key, Live, Scope, Settings, Shown, Sources, Target},
     control::{self, Listener},
     profile::{self, Profile},
     text::{self, Inert},
@@ -48,7 +49,7 @@ const DEFAULT_STATE: &str = "/var/lib/borehole/live.json";
 /// Runs the command line of this process.
 pub fn main() -> ExitCode {
     start_logging();
-    let outcome = match CommandLine::try_parse() {
+    let outcome = match unused_flags::parse(std::env::args_os()) {
         Ok(line) => add_profiles(&line.profiles).and_then(|()| run(line.command)),
         Err(help)
             if !help.use_stderr()
@@ -95,7 +96,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Config { agent, action } => remote::config(&agent.control, action)?,
         Command::Status { agent, json } => remote::status(&agent.control, json)?,
         Command::Watch { capture, limit } => {
-            let (target, _) = local_target(capture.entries())?;
+            let (target, _) = own_target(capture.entries())?;
             trace::run_and_report(capture, vec![target], limit.plan())?;
         }
         Command::Record { capture, limit, recording, cluster } => {
@@ -159,10 +160,18 @@ fn local_target(flags: Vec<Entry>) -> Result<(Target, Vec<Shown>), ConfigError> 
     Ok((Target { enabled: true, ..settings.targets.remove(0) }, settings.shown))
 }
 
+/// The same, for `watch` and `record`. They show an operator what the server did, so they go by
+/// their own rate, whatever an application decided for its traces.
+fn own_target(mut flags: Vec<Entry>) -> Result<(Target, Vec<Shown>), ConfigError> {
+    flags.push(Entry::new(&Scope::default_target(), Key::FollowCaller, "off", "the command"));
+    local_target(flags)
+}
+
 /// The enabled targets of a command that runs once. With `--endpoint`, that one alone.
 fn exporting(flags: Vec<Entry>, export: &Export) -> Result<Settings, ConfigError> {
     let sources = sources(flags, export)?;
     let mut settings = sources.resolve(&sources.read_files()?, &Live::default())?;
+    sources.check_flags(&settings)?;
     settings.targets.truncate(if export.endpoint.is_some() { 1 } else { usize::MAX });
     settings.targets.retain(|target| target.link.is_some());
     Ok(settings)

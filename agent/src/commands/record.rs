@@ -34,7 +34,7 @@ pub fn run(
     whole: &WholeCluster,
 ) -> Result<()> {
     let stuck_after = Entry::new(&Scope::default_target(), Key::StuckAfter, STUCK_AFTER, "record");
-    let (target, shown) = super::local_target([capture.entries(), vec![stuck_after]].concat())?;
+    let (target, shown) = super::own_target([capture.entries(), vec![stuck_after]].concat())?;
     if !whole.cluster {
         host::check_privileges()?;
     }
@@ -124,9 +124,8 @@ pub fn settings(shown: Vec<Shown>, redacts: bool) -> impl Iterator<Item = (Strin
             Key::Bucket | Key::Prefix | Key::User | Key::Client if redacts => "redacted".into(),
             Key::Bucket | Key::Prefix | Key::User | Key::Client => shown.value,
             Key::Type | Key::SampleRate | Key::SpanSampling | Key::Redact => shown.value,
-            Key::KeepSlow | Key::KeepErrors | Key::StuckAfter | Key::ApplicationAware => {
-                shown.value
-            }
+            Key::KeepSlow | Key::KeepErrors | Key::StuckAfter => shown.value,
+            Key::ApplicationAware | Key::FollowCaller => shown.value,
             Key::Flight if shown.value != "off" => shown.value,
             _ => return None,
         };

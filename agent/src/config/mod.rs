@@ -4,6 +4,7 @@
 mod entry;
 mod environment;
 mod file;
+mod flags;
 mod live;
 mod ozone;
 mod resolve;
@@ -16,7 +17,7 @@ use entry::DEFAULT_TARGET;
 pub use entry::{ConfigError, Entry, Key, Scope, join_pairs};
 pub use file::read_text;
 pub use live::Live;
-pub use resolve::{Settings, Shown, Target};
+pub use resolve::{Settings, Shown, Target, switch};
 pub use sources::{Files, Sources};
 
 /// The default target that `key=value …` gives.

@@ -112,6 +112,7 @@ impl Values {
                 (Key::SampleRate, "0.1"),
                 (Key::KeepSlow, &slow),
                 (Key::KeepErrors, "on"),
+                (Key::FollowCaller, "off"),
             ];
             usual.into_iter().for_each(|(key, value)| values.imply(key, value, "it has flight"));
         }
@@ -197,13 +198,16 @@ impl Values {
             let fix = "give an endpoint with no path, or with one that ends in /v1/traces";
             return Err(self.invalid(Key::Metrics, fix));
         }
+        let mut selection = self.selection()?;
+        // A request that is to save the history must be in it, whatever `keep_slow` says.
+        selection.keep_slow = selection.keep_slow.into_iter().chain(flight).min();
         Ok(Target {
             name: name.into(),
             enabled,
             link,
             metrics,
             flight: flight.filter(|_| enabled).map(|after| (after, self.all_shown().collect())),
-            selection: self.selection()?,
+            selection,
             redaction,
             resource: self.resource()?,
         })

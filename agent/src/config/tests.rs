@@ -13,12 +13,27 @@ struct Given {
 
 impl Given {
     fn resolve(&self) -> Result<Settings, ConfigError> {
+        self.sources()?.resolve(&self.files(), &self.live)
+    }
+
+    /// As `run` starts.
+    fn start(&self) -> Result<Settings, ConfigError> {
+        let mut sources = self.sources()?;
+        sources.place_flags(&self.files(), &self.live)?;
+        sources.resolve(&self.files(), &self.live)
+    }
+
+    fn files(&self) -> Files {
+        Files { settings: self.toml.clone(), ozone_site: self.ozone.clone() }
+    }
+
+    fn sources(&self) -> Result<Sources, ConfigError> {
         let variables = self
             .environment
             .iter()
             .map(|pair| pair.split_once('=').unwrap())
             .map(|(name, value)| (name.into(), value.into()));
-        let sources = Sources {
+        Ok(Sources {
             flags: self
                 .flags
                 .iter()
@@ -27,11 +42,7 @@ impl Given {
             settings_file: Some("b.toml".into()),
             ozone_site: Some("site.xml".into()),
             environment: environment::read(variables)?,
-        };
-        sources.resolve(
-            &Files { settings: self.toml.clone(), ozone_site: self.ozone.clone() },
-            &self.live,
-        )
+        })
     }
 
     /// Every value that is not a plain default.
@@ -104,6 +115,39 @@ fn live_changes_beat_flags_which_beat_files_which_beat_the_environment() {
     target:debug redact=off (b.toml)
     target:debug redact_key=******** (BOREHOLE_REDACT_KEY)
     ");
+}
+
+#[test]
+fn flags_go_to_the_default_target_or_else_to_the_flight_recorder_or_are_refused() {
+    const FLIGHT: &str = "[target.f]\nflight = '500ms'";
+    let given = |flags, file| Given { flags, ..toml(file) };
+    let rates = |given: Given| {
+        let enabled = given.start().unwrap().targets.into_iter().filter(|it| it.enabled);
+        enabled.map(|it| it.selection.rate.share).collect::<Vec<_>>()
+    };
+    assert_eq!(rates(given(&["sample_rate=0.01"], FLIGHT)), [0.01]);
+    assert_eq!(rates(given(&["sample_rate=0.01", "endpoint=http://a"], FLIGHT)), [0.01, 0.1]);
+    assert_eq!(rates(given(&["sample_rate=0.01"], "[target]\nendpoint = 'http://a'")), [0.01]);
+    let mut turned_off = given(&["sample_rate=0.01"], FLIGHT);
+    let flight = Scope::Target("f".into());
+    turned_off.live.set(Entry::typed(&flight, "flight=off", "").unwrap(), None);
+    assert_eq!(rates(turned_off), [0.0; 0]);
+
+    let named = "[target.a]\nendpoint = 'http://a'";
+    for unused in [
+        given(&["keep_slow=1s"], ""),
+        given(&["type=s3"], named),
+        given(&["protocol=grpc"], FLIGHT),
+    ] {
+        assert!(unused.start().is_err_and(|error| error.0.contains("has no effect")));
+        assert!(unused.sources().unwrap().check_flags(&unused.resolve().unwrap()).is_err());
+    }
+}
+
+#[test]
+fn the_flight_recorder_keeps_what_saves_it_whatever_callers_and_keep_slow_say() {
+    let selection = target_for_test("flight=500ms keep_slow=2s").selection;
+    assert_eq!((selection.keep_slow.unwrap().as_millis(), selection.follows()), (500, false));
 }
 
 #[test]

@@ -18,6 +18,7 @@ use crate::{
     figures,
     loss::{Loss, Losses},
     recording::members,
+    sample::Selection,
     span::{SpanKind, Trace},
     trace_type::TraceType::{Rpc, S3, Tables},
 };
@@ -121,10 +122,9 @@ impl FlightRecorder {
         let brief = self.history().brief.clone().filter(|_| spans > 0)?;
         let is_slow = |trace: &Trace| {
             let root = &trace.spans[0];
-            let took = Duration::from_nanos(root.end.saturating_sub(root.start));
             root.kind == SpanKind::Server
                 && matches!(root.trace_type, S3 | Tables | Rpc)
-                && took >= brief.threshold
+                && Selection::is_slow(root, brief.threshold)
         };
         let has_slow_request = traces.iter().any(is_slow);
         let members = members(traces, &brief.added).ok()?;

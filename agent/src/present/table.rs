@@ -21,6 +21,17 @@ impl Table {
         Self { headings: headings.into(), rows: rows.map(inert).collect() }
     }
 
+    /// Leaves out the column `kept` where it would only repeat the count before it.
+    pub fn with_kept_if_sampled(mut self) -> Self {
+        let column = self.headings.iter().position(|heading| *heading == ">kept");
+        let repeats = |column: &usize| self.rows.iter().all(|row| row[*column] == row[column - 1]);
+        if let Some(column) = column.filter(repeats) {
+            self.headings.remove(column);
+            self.rows.iter_mut().for_each(|row| _ = row.remove(column));
+        }
+        self
+    }
+
     pub fn is_figure(&self, column: usize) -> bool {
         self.headings[column].starts_with('>')
     }

@@ -13,9 +13,12 @@ use crate::{
 
 /// What was read, in a line.
 pub fn extent(overview: &Overview) -> String {
+    let requests = match counted(overview.requests, "request") {
+        exact if overview.requests == overview.kept => exact,
+        estimate => format!("~{estimate} ({} kept)", count(overview.kept)),
+    };
     format!(
-        "{}, {}, {} from {}",
-        counted(overview.requests, "request"),
+        "{requests}, {}, {} from {}",
         counted(overview.spans, "span"),
         duration(overview.end_unix_ns - overview.start_unix_ns),
         moment(overview.start_unix_ns)
@@ -33,6 +36,7 @@ pub fn breakdowns(overview: &Overview, most: usize) -> Vec<(&'static str, Table)
         ("Users", some(&overview.users, "user")),
         ("Nodes", some(&overview.nodes, "node")),
         ("Background work", some(&overview.background, "work")),
+        ("Long-running requests", some(&overview.long_running, "operation")),
     ];
     tables.into_iter().filter(|(_, table)| !table.rows.is_empty()).collect()
 }
@@ -41,21 +45,24 @@ pub fn groups(heading: &'static str, groups: &[Group]) -> Table {
     let row = |Group { name, figures }: &Group| {
         let name = if name.is_empty() { "(none)".into() } else { name.clone() };
         let [p50, p99, total] = [figures.p50_ns, figures.p99_ns, figures.total_ns].map(duration);
-        [name, count(figures.count), count(figures.errors), p50, p99, total]
+        [name, count(figures.count), count(figures.kept), count(figures.errors), p50, p99, total]
     };
-    Table::new([heading, ">count", ">errors", ">p50", ">p99", ">total"], groups.iter().map(row))
+    let headings = [heading, ">count", ">kept", ">errors", ">p50", ">p99", ">total"];
+    Table::new(headings, groups.iter().map(row)).with_kept_if_sampled()
 }
 
 pub fn drives(drives: &[DriveFigures]) -> Table {
     let row = |drive: &DriveFigures| {
         let [p50, p99, awaited] = [drive.p50_ns, drive.p99_ns, drive.awaited_ns].map(duration);
         let device = drive.device.clone().unwrap_or_default();
-        [drive.name.clone(), device, count(drive.calls), count(drive.errors), p50, p99, awaited]
+        let [calls, kept, errors] = [drive.calls, drive.kept, drive.errors].map(count);
+        [drive.name.clone(), device, calls, kept, errors, p50, p99, awaited]
     };
     Table::new(
-        ["drive", "device", ">calls", ">errors", ">p50", ">p99", ">waited for"],
+        ["drive", "device", ">calls", ">kept", ">errors", ">p50", ">p99", ">waited for"],
         drives.iter().map(row),
     )
+    .with_kept_if_sampled()
 }
 
 pub fn time_spent(places: &[Place]) -> Table {
@@ -89,9 +96,11 @@ pub fn timeline(periods: &[Period], bar_columns: usize) -> Table {
         let [p50, p99] = [figures.p50_ns, figures.p99_ns]
             .map(|it| if figures.count == 0 { "-".into() } else { duration(it) });
         let bar = bar(figures.p99_ns as f64 / worst, bar_columns);
-        [time_of_day(*start_unix_ns), count(figures.count), count(figures.errors), p50, p99, bar]
+        let [all, kept, errors] = [figures.count, figures.kept, figures.errors].map(count);
+        [time_of_day(*start_unix_ns), all, kept, errors, p50, p99, bar]
     };
-    Table::new([">from (UTC)", ">count", ">errors", ">p50", ">p99", ""], periods.iter().map(row))
+    let headings = [">from (UTC)", ">count", ">kept", ">errors", ">p50", ">p99", ""];
+    Table::new(headings, periods.iter().map(row)).with_kept_if_sampled()
 }
 
 pub fn slowest(entries: &[Entry]) -> Table {
@@ -129,10 +138,12 @@ fn changes(heading: &'static str, changes: &[Change]) -> Table {
         [
             change.name.clone(),
             both(&|side| count(side.count)),
+            both(&|side| count(side.kept)),
             both(&|side| count(side.errors)),
             both(&|side| duration(side.p50_ns)),
             both(&|side| duration(side.p99_ns)),
         ]
     };
-    Table::new([heading, ">count", ">errors", ">p50", ">p99"], changes.iter().map(row))
+    let headings = [heading, ">count", ">kept", ">errors", ">p50", ">p99"];
+    Table::new(headings, changes.iter().map(row)).with_kept_if_sampled()
 }

@@ -10,9 +10,6 @@ use crate::{
     trace_type::{TraceType, TypeSet},
 };
 
-/// A call that takes this fraction of the slow threshold is reported singly.
-const SLOW_CALL_DIVISOR: u32 = 20;
-
 pub fn depth_for(types: TypeSet) -> Depth {
     let depth_of = |wanted| match wanted {
         TraceType::Disk => Depth::Drives,
@@ -48,7 +45,7 @@ pub fn kernel_policy(current: &[&Selection], earlier: &[&Selection], salt: u64) 
         salt,
         hop_path: 0,
         times_drives: 0,
-        slow_call: slow.map_or(0, |slow| ((slow / SLOW_CALL_DIVISOR).as_nanos() as u64).max(1)),
+        slow_call: slow.map_or(0, |slow| (Selection::slow_call(slow).as_nanos() as u64).max(1)),
         routine_errors: if all().any(|selection| selection.keep_errors) {
             routine_errors()
         } else {

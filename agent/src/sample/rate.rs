@@ -27,10 +27,31 @@ impl Rate {
         random >= self.threshold
     }
 
+    /// How many traces one that was kept at this threshold stands for.
+    pub fn weight(threshold: u64) -> f32 {
+        (RANGE as f64 / (RANGE - threshold) as f64) as f32
+    }
+
+    /// Up to 14 hex digits, without the zeroes at the end.
+    pub fn format_threshold(threshold: u64) -> String {
+        format!("{:0<1}", format!("{threshold:014x}").trim_end_matches('0'))
+    }
+
+    pub fn parse_threshold(digits: &str) -> Option<u64> {
+        let missing = 14_usize.checked_sub(digits.len())?;
+        let number = u64::from_str_radix(digits, 16).ok().filter(|_| !digits.starts_with('+'))?;
+        Some(number << (4 * missing))
+    }
+
     /// The member of `tracestate` that tells a back end how many traces this one stands for.
     pub fn trace_state(threshold: u64) -> String {
-        let digits = format!("{threshold:014x}");
-        format!("ot=th:{:0<1}", digits.trim_end_matches('0'))
+        format!("ot=th:{}", Self::format_threshold(threshold))
+    }
+
+    /// The threshold in a `tracestate`, such as `a=b,ot=rv:1a2b3c4d5e6f70;th:e666`.
+    pub fn threshold_in(state: &str) -> Option<u64> {
+        let own = state.split(',').find_map(|member| member.trim().strip_prefix("ot="))?;
+        Self::parse_threshold(own.split(';').find_map(|part| part.strip_prefix("th:"))?)
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::{borrow::Cow, time::Duration};
 
+use borehole_common::policy::RANDOM;
 use foldhash::{HashMap, HashSet};
 
 use super::{Filter, Network, Rate, Rule, depth_for, proxies, prune::prune};
@@ -9,7 +10,7 @@ use crate::{
     capture::{Depth, KernelTime},
     join::{Adoption, Ruling},
     loss::{Loss, Losses},
-    protocol::caller::Caller,
+    protocol::{caller::Caller, minio},
     span::{SUMMARY, Span, SpanKind, Trace, key, name},
     trace_type::{TraceType, TypeSet},
 };
@@ -59,6 +60,10 @@ impl Allowance {
 }
 
 impl Selection {
+    /// The attributes by which a root says why it was kept.
+    pub const KEPT_FOR: &str = "borehole.sampling.kept_for";
+    pub const THRESHOLD: &str = "borehole.sampling.threshold";
+
     /// A request that takes this long is kept. One that was reported stuck always follows.
     pub fn slow_threshold(&self) -> Option<Duration> {
         self.keep_slow.into_iter().chain(self.stuck_after).min()
@@ -85,25 +90,32 @@ impl Selection {
         self.rules.iter().find(|rule| rule.matches(&span.name)).map(|rule| rule.rate)
     }
 
-    fn stands_out(&self, trace: &Trace) -> bool {
-        // Background work lasts as long as it likes; only a single call of it can be slow.
-        let is_timed = |span: &&Span| {
-            span.kind != SpanKind::Internal
-                || span.trace_type == TraceType::Os
-                || [name::PAUSE, name::DRIVE_LOAD].contains(&&*span.name)
-        };
-        let took = |span: &Span| {
-            span.attributes.number(key::SLOWEST).unwrap_or(span.end.saturating_sub(span.start))
-        };
-        let is_slow = |limit: Duration| {
-            trace
-                .spans
-                .iter()
-                .filter(is_timed)
-                .any(|span| u128::from(took(span)) >= limit.as_nanos())
-        };
-        self.slow_threshold().is_some_and(is_slow)
-            || (self.keep_errors && trace.spans.iter().any(|span| span.failed))
+    /// While requests from `slow` on are kept, the kernel reports each call from this length on.
+    pub fn slow_call(slow: Duration) -> Duration {
+        slow / 20
+    }
+
+    /// Whether a span can be slow. Background work lasts as long as it likes, so only a single
+    /// call of it can be. `is_request` is true for a request that is served or sent.
+    pub fn is_timed(name: &str, trace_type: Option<TraceType>, is_request: bool) -> bool {
+        is_request && !minio::is_long_running(name)
+            || trace_type == Some(TraceType::Os)
+            || [name::PAUSE, name::DRIVE_LOAD].contains(&name)
+    }
+
+    /// A span that stands for many calls goes by the slowest of them.
+    pub fn is_slow(span: &Span, threshold: Duration) -> bool {
+        let length = span.end.saturating_sub(span.start);
+        Duration::from_nanos(span.attributes.number(key::SLOWEST).unwrap_or(length)) >= threshold
+            && Self::is_timed(&span.name, Some(span.trace_type), span.kind != SpanKind::Internal)
+    }
+
+    /// Why a trace is kept at any rate, as [`Selection::KEPT_FOR`] says it.
+    fn kept_for(&self, trace: &Trace) -> Option<&'static str> {
+        let is_slow = |threshold| trace.spans.iter().any(|span| Self::is_slow(span, threshold));
+        let has_failed = || self.keep_errors && trace.spans.iter().any(|span| span.failed);
+        let slow = self.slow_threshold().is_some_and(is_slow).then_some("slow");
+        slow.or_else(|| has_failed().then_some("error"))
     }
 
     /// How a trace fares by its own root. It has no parent, unless its caller is to be joined.
@@ -114,8 +126,15 @@ impl Selection {
         allowance: &mut Allowance,
         losses: &Losses,
     ) -> Adoption {
-        let (origin, random) = (&trace.origin, trace.origin.draw.random());
+        let origin = &trace.origin;
         let caller = origin.caller.as_ref().filter(|_| self.application_aware);
+        // Each process on the way of a remote call judges its own part, so they go by the id that
+        // they share. Other requests must go by the kernel's draw, which decided their detail.
+        let has_rpc = || trace.spans.iter().any(|span| span.trace_type == TraceType::Rpc);
+        let random = match caller.filter(|_| has_rpc()) {
+            Some(caller) => u128::from_be_bytes(caller.trace.to_bytes()) as u64 & RANDOM,
+            None => origin.draw.random(),
+        };
         let asked = caller.and_then(|caller| caller.sampled).filter(|_| self.follow_caller);
         let is_unwanted = asked == Some(false) || origin.is_routine;
         let usual = if is_unwanted { Rate::NEVER } else { self.rate };
@@ -128,7 +147,7 @@ impl Selection {
             losses.add(Loss::CallerCapped, (!is_sampled).into());
         }
         // A trace that was kept for another reason, or twice, stands for no known number of others.
-        let is_by_rate = rate.keeps(random) && caller.is_none() && origin.stuck_for.is_none();
+        let is_by_rate = rate.keeps(random) && asked != Some(true) && origin.stuck_for.is_none();
         Adoption {
             trace: caller.map_or(trace.id, |caller| caller.trace),
             parent: caller.filter(|_| origin.traced_calls.is_empty()).map(|caller| caller.span),
@@ -144,14 +163,17 @@ impl Selection {
         &self,
         trace: &Trace,
         ruling: &Ruling,
+        stands_out: bool,
         allowance: &mut Allowance,
         losses: &Losses,
     ) -> Option<Adoption> {
         let (origin, root) = (&trace.origin, trace.spans.first()?);
-        if origin.stuck_for.is_some() && origin.stuck_for != self.stuck_after {
+        if origin.stuck_for.is_some()
+            && (origin.stuck_for != self.stuck_after || minio::is_long_running(&root.name))
+        {
             return None;
         }
-        let stands_out = origin.stuck_for.is_some() || self.stands_out(trace);
+        let stands_out = origin.stuck_for.is_some() || stands_out;
         let alone = Adoption {
             trace: trace.id,
             parent: None,
@@ -192,7 +214,8 @@ impl Selection {
         let trace = proxies::see_through(&self.trusted_proxies, trace);
         let caller = trace.origin.caller.clone().filter(|_| self.application_aware);
         let ruling = if caller.is_some() { Ruling::Open } else { ruling };
-        let root = self.take(&trace, &ruling, allowance, losses)?;
+        let kept_for = self.kept_for(&trace);
+        let root = self.take(&trace, &ruling, kept_for.is_some(), allowance, losses)?;
         let wanted_by_rule = |span: &Span| self.rule_for(span).map(|rate| rate.keeps(root.random));
         // What lies below a call is known to its callee alone.
         let may_want_callees = || {
@@ -229,6 +252,16 @@ impl Selection {
             }
             is_sampled && self.types.contains(span.trace_type)
         });
+        // In a caller's trace, `tracestate` is the caller's, and cannot hold this threshold.
+        let own_threshold = root.threshold.filter(|_| caller.is_some());
+        if root.threshold != Some(0) {
+            for top in copy.spans.iter_mut().filter(|span| span.parent.is_none()) {
+                top.attributes.set_some(Selection::KEPT_FOR, kept_for);
+                top.attributes
+                    .set_some(Selection::THRESHOLD, own_threshold.map(Rate::format_threshold));
+            }
+        }
+        let root = Adoption { threshold: root.threshold.filter(|_| caller.is_none()), ..root };
         self.attach(&mut copy, &root, caller.as_ref());
         let for_callee = |call| {
             let parent = stand_ins.get(&call).map_or(Some(call), |above| above.or(root.parent));

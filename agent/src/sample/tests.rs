@@ -107,6 +107,61 @@ fn a_caller_is_joined_and_followed_unless_that_is_switched_off() {
     assert_eq!(kept("type=s3 application_aware=off", &called(1.0, Some(false))), "1<0 ot=th:0");
 }
 
+/// What the root says of why it was kept.
+fn marks(settings: &str, trace: &Trace) -> [Option<String>; 2] {
+    let (mut allowance, losses) = Default::default();
+    let choice =
+        selection(settings).select(Cow::Borrowed(trace), Ruling::Open, &mut allowance, &losses);
+    let copy = choice.unwrap().copy.unwrap();
+    [Selection::KEPT_FOR, Selection::THRESHOLD]
+        .map(|name| copy.spans[0].attributes.text(name).map(Into::into))
+}
+
+#[test]
+fn a_root_says_what_its_trace_state_cannot() {
+    let mut failed = upload(0.1);
+    failed.spans[3].failed = true;
+    assert_eq!(
+        marks("type=s3 sample_rate=0.1 keep_errors=on", &failed),
+        [Some("error".into()), None]
+    );
+    assert_eq!(marks("keep_errors=on", &failed), [None, None]);
+    let declined = called(0.1, Some(false));
+    assert_eq!(marks("sample_rate=0.1 follow_caller=off", &declined), [None, Some("e666".into())]);
+    assert_eq!(marks("sample_rate=0.1", &called(0.1, Some(true))), [None, None]);
+}
+
+#[test]
+fn a_threshold_is_read_back_from_a_trace_state() {
+    let weight = |state| Rate::threshold_in(state).map(|it| Rate::weight(it).round());
+    let states = ["ot=th:0", "a=b, ot=rv:1a2b3c4d5e6f70;th:e666", "ot=th:fd70a"];
+    assert_eq!(states.map(weight), [1.0, 10.0, 100.0].map(Some));
+    let wrong = ["", "not=th:8", "ot=th:", "ot=th:+8", "ot=th:é", "ot=th:fffffffffffffff"];
+    assert_eq!(wrong.map(weight), [None; 6]);
+}
+
+#[test]
+fn the_parts_of_a_remote_call_in_a_callers_trace_are_kept_or_dropped_together() {
+    for (id, is_kept) in [(7_u128, false), (RANDOM.into(), true)] {
+        for mut part in [called(0.01, Some(false)), called(1.0, Some(false))] {
+            part.spans[0].trace_type = Rpc;
+            part.origin.caller.as_mut().unwrap().trace = id.into();
+            assert_eq!(!kept("sample_rate=0.1 follow_caller=off", &part).is_empty(), is_kept);
+        }
+    }
+}
+
+#[test]
+fn a_subscription_is_neither_slow_nor_stuck() {
+    let mut watch = Trace::chain(&[S3]);
+    (watch.spans[0].name, watch.spans[0].end) =
+        ("s3.ListenBucketNotification".into(), 60_000_000_000);
+    assert_eq!(kept("sample_rate=0 keep_slow=1s", &watch), "");
+    assert_eq!(kept("keep_slow=1s", &watch), "1<0 ot=th:0");
+    watch.origin.stuck_for = Some(std::time::Duration::from_secs(10));
+    assert_eq!(kept("keep_slow=1s", &watch), "");
+}
+
 #[test]
 fn callers_cannot_force_more_than_the_limit() {
     let (selection, mut allowance, losses) =

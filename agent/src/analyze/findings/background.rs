@@ -2,10 +2,12 @@
 
 use serde_json::json;
 
-use super::{Cause, MILLISECOND, Suspicion, grouped, requests, total};
+use super::{
+    Cause, MILLISECOND, Suspicion, counted_requests, grouped, kept_total, requests, total,
+};
 use crate::{
     analyze::{Analysis, Unit, groups::figures_by, index::Role},
-    figures::{count, counted, duration, percent, size, times},
+    figures::{duration, percent, size, times},
 };
 
 /// Background work is heavy from this many calls a second, and this share of the requests' own.
@@ -32,26 +34,26 @@ fn on_host<'a>(analysis: &'a Analysis, units: Vec<&'a Unit>) -> Option<Suspicion
     });
     let usual = figures_by(quiet.into_iter(), Unit::class);
     let usual = |unit: &Unit| {
-        usual.get(&unit.class()).filter(|figures| figures.count >= ENOUGH_REQUESTS as u64)
+        usual.get(&unit.class()).filter(|figures| figures.kept >= ENOUGH_REQUESTS as u64)
     };
-    let comparable: Vec<_> =
-        victims.iter().filter_map(|unit| Some((*unit, usual(unit)?))).collect();
+    let comparable: Vec<_> = victims.iter().copied().filter(|unit| usual(unit).is_some()).collect();
     let (time_lost, effect) = if comparable.len() >= ENOUGH_REQUESTS {
-        let took: f64 = comparable.iter().map(|(unit, _)| unit.took as f64).sum();
-        let expected: f64 =
-            comparable.iter().map(|(_, usual)| usual.total_ns as f64 / usual.count as f64).sum();
+        let usual_mean =
+            |unit: &Unit| usual(unit).map_or(0.0, |it| it.total_ns as f32 / it.count as f32);
+        let (took, expected) =
+            (total(&comparable, |unit| unit.took as f32), total(&comparable, usual_mean));
         // Most must be slower, or one stall of another kind would pass for this.
-        let slower = comparable.iter().filter(|(unit, usual)| unit.took > usual.p50_ns).count();
-        if took < SLOWDOWN * expected
-            || took - expected < ENOUGH_TIME
-            || slower * 3 < comparable.len() * 2
-        {
+        let is_slower = |unit: &&&Unit| usual(unit).is_some_and(|usual| unit.took > usual.p50_ns);
+        let (slower, count) =
+            (total(comparable.iter().filter(is_slower), |_| 1.0), total(&comparable, |_| 1.0));
+        let kept_loss = kept_total(&comparable, |unit| unit.took as f32 - usual_mean(unit));
+        if took < SLOWDOWN * expected || kept_loss < ENOUGH_TIME || slower * 3.0 < count * 2.0 {
             return None;
         }
-        let mean = |sum: f64| duration((sum / comparable.len() as f64) as u64);
+        let mean = |sum: f64| duration((sum / count) as u64);
         let effect = format!(
             "While it ran, {} took {} on average, {} times the {} of their kind at other times.",
-            counted(comparable.len() as u64, "request"),
+            counted_requests(&comparable),
             mean(took),
             times(took, expected),
             mean(expected)
@@ -63,8 +65,7 @@ fn on_host<'a>(analysis: &'a Analysis, units: Vec<&'a Unit>) -> Option<Suspicion
 
     let efforts = analysis.activity.background.iter().filter(|((on, _), _)| *on == host);
     let ((_, name), effort) = efforts.max_by(|(_, a), (_, b)| a.work.total_cmp(&b.work))?;
-    let all = analysis.activity.during(host, 0, u64::MAX);
-    let share = percent(all.background.into(), (all.background + all.requests).into());
+    let share = percent(analysis.activity.background_share(host), 1.0);
     let its_units = analysis
         .units
         .iter()
@@ -76,13 +77,13 @@ fn on_host<'a>(analysis: &'a Analysis, units: Vec<&'a Unit>) -> Option<Suspicion
         subject: name.into(),
         sentence: format!(
             "Background work competes for the drives of {host}: it is {share} of their work, most of it {name} ({} calls, {}). {effect}",
-            count(effort.calls),
-            size(effort.bytes)
+            effort.calls,
+            size(effort.bytes as u64)
         ),
         figures: json!({
             "node": host,
-            "calls": effort.calls,
-            "bytes": effort.bytes,
+            "calls": effort.calls.rounded(),
+            "bytes": effort.bytes as u64,
             "background_trace_id": analysis.store.id(longest.trace).to_string(),
         }),
         victims,
@@ -102,11 +103,11 @@ fn without_comparison(analysis: &Analysis, victims: &[&Unit]) -> Option<(f64, St
         "It had a call in progress on {} for {} of the recording, while {} spent {} of their time in file calls. There is no quiet stretch to compare with.",
         analysis.drive_name(id),
         percent(drive.background.min(length), length),
-        counted(victims.len() as u64, "request"),
+        counted_requests(victims),
         percent(in_calls, total(victims, |unit| unit.took as f32)),
     );
     (victims.len() >= ENOUGH_REQUESTS
         && drive.background >= length / 2.0
-        && in_calls >= ENOUGH_TIME)
+        && kept_total(victims, |unit| unit.io_time) >= ENOUGH_TIME)
         .then_some((in_calls, effect))
 }

@@ -4,14 +4,16 @@ use std::collections::BTreeMap;
 
 use serde_json::json;
 
-use super::{Cause, MILLISECOND, SECOND, Suspicion, drives::described, total};
+use super::{
+    Cause, MILLISECOND, SECOND, Suspicion, counted_requests, drives::described, kept_total, total,
+};
 use crate::{
     analyze::{
         Analysis, Unit,
         drives::{Drive, DriveId},
         loads::{Load, Usage},
     },
-    figures::{counted, duration, percent, size},
+    figures::{duration, percent, size},
 };
 
 /// Others compete from this many bytes, or requests, a second, if that is most of the device's.
@@ -75,12 +77,12 @@ fn on_device<'a>(
     let on_drives =
         analysis.requests().filter(|unit| drives.iter().any(|(id, _)| unit.drive == Some(*id)));
     let (met, quiet): (Vec<_>, Vec<_>) = on_drives.partition(met_them);
-    let mean = |units: &[&Unit]| total(units, |unit| unit.drive_time) / units.len() as f64;
+    let mean = |units: &[&Unit]| total(units, |unit| unit.drive_time) / total(units, |_| 1.0);
     let is_no_worse = quiet.len() >= SLOWDOWN.0 && mean(&met) < SLOWDOWN.1 * mean(&quiet);
     let mut victims = met.clone();
     victims.retain(|unit| f64::from(unit.drive_time) >= WAIT.0.max(WAIT.1 * unit.took as f64));
     let waited = total(&victims, |unit| unit.drive_time);
-    if is_no_worse || waited < SECOND {
+    if is_no_worse || kept_total(&victims, |unit| unit.drive_time) < SECOND {
         return None;
     }
 
@@ -110,7 +112,7 @@ fn on_device<'a>(
             size(usage.bytes as u64),
             percent(usage.bytes, all.bytes),
             percent(usage.requests, all.requests),
-            counted(victims.len() as u64, "request"),
+            counted_requests(&victims),
             duration(waited as u64),
             percent(waited, total(&victims, |unit| unit.took as f32))
         ),

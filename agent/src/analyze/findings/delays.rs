@@ -1,14 +1,14 @@
-//! Causes that time budgets and stalls show: a lack of CPU, pauses, queues and name servers.
+//! Causes that time budgets and stalls show: a lack of CPU, pauses, queues, unread sockets and name servers.
 
 use serde_json::json;
 
-use super::{Cause, MILLISECOND, SECOND, Suspicion, grouped, total};
+use super::{Cause, MILLISECOND, SECOND, Suspicion, counted_requests, grouped, kept_total, total};
 use crate::{
     analyze::{
         Analysis, Unit,
         delays::{Delay, Delays},
     },
-    figures::{counted, duration, percent},
+    figures::{duration, percent},
 };
 
 /// A request was held up if it lost this share of its time, and its cause's least.
@@ -24,10 +24,11 @@ struct Rule {
     least: f64,
 }
 
-const RULES: [Rule; 4] = [
+const RULES: [Rule; 5] = [
     Rule { cause: Cause::Cpu, delay: |it| it.for_cpu, least: 50.0 * MILLISECOND },
     Rule { cause: Cause::RuntimePause, delay: |it| it.pause, least: 50.0 * MILLISECOND },
     Rule { cause: Cause::Queue, delay: |it| it.queue, least: 100.0 * MILLISECOND },
+    Rule { cause: Cause::ServerStall, delay: |it| it.unread, least: 100.0 * MILLISECOND },
     Rule { cause: Cause::Dns, delay: |it| it.lookup, least: 100.0 * MILLISECOND },
 ];
 
@@ -52,10 +53,11 @@ impl Rule {
         let throttled = total(&victims, |unit| analysis.delays_of(unit).throttled);
         let is_common = || {
             let on_host = analysis.requests().filter(|unit| unit.host == victims[0].host);
-            waited >= CPU_SHARES.1 * on_host.map(|unit| unit.took as f64).sum::<f64>()
+            let all: f64 = on_host.map(|unit| unit.took as f64 * f64::from(unit.weight)).sum();
+            waited >= CPU_SHARES.1 * all
         };
         let (claim, what) = match self.cause {
-            _ if waited < ENOUGH_TIME => return None,
+            _ if kept_total(&victims, lost) < ENOUGH_TIME => return None,
             Cause::Cpu if throttled >= CPU_SHARES.0 * waited => (
                 format!("The server on {subject} is throttled by its cgroup's CPU limit"),
                 "for a CPU",
@@ -72,6 +74,12 @@ impl Rule {
             Cause::Queue => {
                 (format!("The RPC server on {subject} has no handler free"), "in its queue")
             }
+            Cause::ServerStall => (
+                format!(
+                    "The server on {subject} left requests unread, as when it is stopped or has no thread free"
+                ),
+                "in their sockets",
+            ),
             Cause::Dns => {
                 (format!("The name server {subject}, or the way to it, is slow"), "for its answers")
             }
@@ -87,7 +95,7 @@ impl Rule {
             subject: subject.into(),
             sentence: format!(
                 "{claim}: {} waited {} {what}, {} of their time, and up to {} each.",
-                counted(victims.len() as u64, "request"),
+                counted_requests(&victims),
                 duration(waited as u64),
                 percent(waited, total(&victims, |unit| unit.took as f32)),
                 duration(longest)

@@ -4,13 +4,15 @@ use std::collections::BTreeMap;
 
 use serde_json::json;
 
-use super::{Cause, MILLISECOND, SECOND, Suspicion, total};
+use super::{Cause, MILLISECOND, SECOND, Suspicion, counted_requests, total};
 use crate::{
     analyze::{
         Analysis, Unit,
-        drives::{Drive, DriveId, Latencies},
+        drives::{Drive, DriveId},
+        estimate::Estimate,
+        latencies::{Calls, Latencies},
     },
-    figures::{count, counted, duration, percent, times},
+    figures::{duration, percent, times},
 };
 
 /// Faults of the process or of its peer, which a file call reports all the same.
@@ -47,9 +49,10 @@ pub fn errors(analysis: &Analysis) -> Vec<Suspicion<'_>> {
     let of_drive = |(id, drive): (DriveId, &Drive)| {
         let faults =
             drive.errors.iter().filter(|((_, error), _)| !NOT_THE_DRIVES.contains(&error.as_str()));
-        let failed: u64 = faults.clone().map(|(_, (count, _))| count).sum();
-        let ((call, error), (most, example)) = faults.max_by_key(|(_, (count, _))| *count)?;
-        let calls: u64 = drive.calls.values().map(Latencies::count).sum();
+        let failed: Estimate = faults.clone().map(|(_, (count, _))| *count).sum();
+        let ((call, error), (most, example)) =
+            faults.max_by_key(|(_, (count, _))| count.rounded())?;
+        let calls: Estimate = drive.calls.values().map(Latencies::count).sum();
         let meaning = match error.as_str() {
             "ENOSPC" | "EDQUOT" => "it is full",
             "EROFS" => "its file system is read-only",
@@ -60,13 +63,12 @@ pub fn errors(analysis: &Analysis) -> Vec<Suspicion<'_>> {
             cause: Cause::DriveErrors,
             subject: analysis.drive_name(id),
             sentence: format!(
-                "Drive {} failed {} of {}, most often {call} with {error} ({}): {meaning}.",
+                "Drive {} failed {failed} of {}, most often {call} with {error} ({}): {meaning}.",
                 described(analysis, id),
-                count(failed),
-                counted(calls, "call"),
-                counted(*most, "time"),
+                calls.counted("call"),
+                most.counted("time"),
             ),
-            figures: json!({ "failed_calls": failed, "calls": calls, "call": call, "error": error }),
+            figures: json!({ "failed_calls": failed.rounded(), "calls": calls.rounded(), "call": call, "error": error }),
             victims: Vec::new(),
             time_lost: 0.0,
             example: Some(*example),
@@ -79,8 +81,7 @@ pub fn errors(analysis: &Analysis) -> Vec<Suspicion<'_>> {
 struct Lag<'a> {
     call: &'a str,
     own: &'a Latencies,
-    /// The count and total time of its slow calls.
-    slow: (u64, f64),
+    slow: Calls,
     /// The median of the other drives' means; absent if they are slow too, or there are none.
     peers_mean: Option<f64>,
 }
@@ -95,17 +96,18 @@ fn lag<'a>(call: &'a str, own: &'a Latencies, peers: &[&Latencies]) -> Option<La
         median(peers.iter().map(|peer| figure(peer)).collect())
     };
     let beside_peers = || {
-        let threshold = SLOW_CALL.0.max(SLOW_CALL.1 * of_peers(&|peer| peer.quantile(0.5))?);
-        let cost = |calls: &Latencies| calls.from(threshold).1 / calls.count().max(1) as f64;
+        let threshold = SLOW_CALL.0.max(SLOW_CALL.1 * of_peers(&Latencies::median)?);
+        let cost = |calls: &Latencies| calls.from(threshold).time / calls.count().sum.max(1.0);
         let slow = own.from(threshold);
         // A few calls are enough if they are very slow.
-        let is_enough = slow.1 >= ENOUGH.1 && (slow.0 >= ENOUGH.0 || slow.1 >= SECOND);
+        let is_enough =
+            slow.kept_time >= ENOUGH.1 && (slow.count.kept >= ENOUGH.0 || slow.kept_time >= SECOND);
         let peers_mean = of_peers(&Latencies::mean)?;
         (is_enough && cost(own) >= TIMES_PEERS * of_peers(&cost)? && own.mean() >= 2.0 * peers_mean)
             .then_some(Lag { call, own, slow, peers_mean: Some(peers_mean) })
     };
     let slow = own.from(SLOW_FOR_ANY / 2.0);
-    beside_peers().or((own.mean() >= SLOW_FOR_ANY && slow.0 >= ENOUGH.0).then_some(Lag {
+    beside_peers().or((own.mean() >= SLOW_FOR_ANY && slow.count.kept >= ENOUGH.0).then_some(Lag {
         call,
         own,
         slow,
@@ -123,7 +125,8 @@ pub fn slow<'a>(analysis: &'a Analysis, mut contested: Vec<&Unit>) -> Vec<Suspic
         drive.calls.iter().for_each(|(call, own)| by_call.entry(call).or_default().push((id, own)));
     }
     let of_drive = |(id, drive): (DriveId, &'a Drive)| {
-        let suspects = drive.calls.iter().filter(|(_, own)| own.from(SLOW_CALL.0).1 >= ENOUGH.1);
+        let suspects =
+            drive.calls.iter().filter(|(_, own)| own.from(SLOW_CALL.0).kept_time >= ENOUGH.1);
         let lags = suspects.filter_map(|(call, own)| {
             // A drive that is known only by its device holds logs rather than data.
             let is_folder = |id: DriveId| analysis.drives[id].path.starts_with('/');
@@ -131,7 +134,7 @@ pub fn slow<'a>(analysis: &'a Analysis, mut contested: Vec<&Unit>) -> Vec<Suspic
             let peers = by_call[call.as_str()].iter().filter(|(other, _)| is_peer(*other));
             lag(call, own, &peers.map(|(_, peer)| *peer).collect::<Vec<_>>())
         });
-        let lag = lags.max_by(|a, b| a.slow.1.total_cmp(&b.slow.1))?;
+        let lag = lags.max_by(|a, b| a.slow.time.total_cmp(&b.slow.time))?;
         let was_held = |unit: &&Unit| {
             unit.drive == Some(id)
                 && f64::from(unit.drive_time) >= SLOW_CALL.0.max(unit.took as f64 / 3.0)
@@ -145,9 +148,9 @@ pub fn slow<'a>(analysis: &'a Analysis, mut contested: Vec<&Unit>) -> Vec<Suspic
         }
         let effect = match victims.len() {
             0 => "No request was seen to wait for it.".into(),
-            held => format!(
+            _ => format!(
                 "{} waited {} for it, {} of their time.",
-                counted(held as u64, "request"),
+                counted_requests(&victims),
                 duration(waited as u64),
                 percent(waited, total(&victims, |unit| unit.took as f32))
             ),
@@ -162,8 +165,8 @@ pub fn slow<'a>(analysis: &'a Analysis, mut contested: Vec<&Unit>) -> Vec<Suspic
             ),
             figures: json!({
                 "call": lag.call,
-                "calls": lag.own.count(),
-                "slow_calls": lag.slow.0,
+                "calls": lag.own.count().rounded(),
+                "slow_calls": lag.slow.count.rounded(),
                 "mean_ns": lag.own.mean() as u64,
                 "peers_mean_ns": lag.peers_mean.map(|mean| mean as u64),
             }),
@@ -179,11 +182,10 @@ impl Lag<'_> {
     fn in_words(&self) -> String {
         let mean = self.own.mean();
         let own = format!("its {} takes {} on average", self.call, duration(mean as u64));
-        let (slow, each) =
-            (count(self.slow.0), duration((self.slow.1 / self.slow.0 as f64) as u64));
+        let (slow, each) = (self.slow.count, duration(self.slow.mean() as u64));
         let own = match self.own.count() {
-            calls if calls > 2 * self.slow.0 => {
-                format!("{own} ({slow} of {} took about {each})", counted(calls, "call"))
+            calls if calls.sum > 2.0 * slow.sum => {
+                format!("{own} ({slow} of {} took about {each})", calls.counted("call"))
             }
             _ => own,
         };

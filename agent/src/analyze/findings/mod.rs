@@ -1,4 +1,7 @@
 //! Names the causes that the data shows. docs/analysis.md gives each rule and its thresholds.
+//!
+//! The figures and shares in a finding are weighted for sampling. Whether there is enough evidence
+//! is judged without weights, so that one request with a large weight cannot make a finding.
 
 mod background;
 mod contention;
@@ -14,7 +17,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::{Analysis, Unit, drives::Example, groups, time_spent::Place};
+use super::{Analysis, Unit, count_of, drives::Example, groups, time_spent::Place};
 
 const MILLISECOND: f64 = 1e6;
 const SECOND: f64 = 1e9;
@@ -38,6 +41,7 @@ pub enum Cause {
     RuntimePause,
     Queue,
     Dns,
+    ServerStall,
 }
 
 impl Cause {
@@ -57,6 +61,7 @@ impl Cause {
             "runtime-pause",
             "queue",
             "dns",
+            "server-stall",
         ];
         names[self as usize]
     }
@@ -81,7 +86,9 @@ pub struct Finding {
 
 #[derive(Clone, Serialize)]
 pub struct Evidence {
-    pub requests: usize,
+    pub requests: u64,
+    /// How many of the requests are in the recording.
+    pub kept: usize,
     pub time_lost_ns: u64,
     pub example_trace_id: String,
     pub time_spent: Vec<Place>,
@@ -106,8 +113,19 @@ struct Suspicion<'a> {
     example: Option<Example>,
 }
 
+/// The estimated sum over all the units that these kept ones stand for.
 fn total<'a>(units: impl IntoIterator<Item = &'a &'a Unit>, part: impl Fn(&Unit) -> f32) -> f64 {
-    units.into_iter().map(|unit| f64::from(part(unit))).sum()
+    units.into_iter().map(|unit| f64::from(part(unit)) * f64::from(unit.weight)).sum()
+}
+
+/// The sum over these units alone, which is the evidence.
+fn kept_total(units: &[&Unit], part: impl Fn(&Unit) -> f32) -> f64 {
+    units.iter().map(|unit| f64::from(part(unit))).sum()
+}
+
+/// Such as `12 requests`, or `~120 requests` for an estimate.
+fn counted_requests(units: &[&Unit]) -> String {
+    count_of(units.iter().copied()).counted("request")
 }
 
 /// Sorts units into groups, in the order of their keys.
@@ -150,7 +168,8 @@ impl Suspicion<'_> {
         let worst = groups::slowest(self.victims.iter().copied(), 1);
         let example = self.example.or(worst.first().map(|unit| (unit.trace, unit.node)))?;
         let evidence = Evidence {
-            requests: self.victims.len(),
+            requests: count_of(self.victims.iter().copied()).rounded(),
+            kept: self.victims.len(),
             time_lost_ns: self.time_lost as u64,
             example_trace_id: analysis.store.id(example.0).to_string(),
             time_spent: analysis.time_spent(&self.victims),

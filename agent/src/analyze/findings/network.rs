@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use serde_json::json;
 
-use super::{Cause, MILLISECOND, Suspicion, total};
+use super::{Cause, MILLISECOND, Suspicion, counted_requests, total};
 use crate::{
-    analyze::{Analysis, Unit, labels::Label, links::LinkId},
-    figures::{counted, duration, percent, times},
+    analyze::{Analysis, Unit, estimate::Estimate, labels::Label, links::LinkId},
+    figures::{duration, percent, times},
 };
 
 const ENOUGH_CALLS: u64 = 10;
@@ -20,17 +20,17 @@ struct Link {
     id: LinkId,
     ends: [Label; 2],
     median: f64,
-    calls: u64,
+    calls: Estimate,
 }
 
 pub fn slow_links(analysis: &Analysis) -> Vec<Suspicion<'_>> {
     let links = analysis.links.iter().map(|(id, ends, it)| Link {
         id,
         ends,
-        median: it.quantile(0.5),
+        median: it.median(),
         calls: it.count(),
     });
-    let mut links: Vec<_> = links.filter(|link| link.calls >= ENOUGH_CALLS).collect();
+    let mut links: Vec<_> = links.filter(|link| link.calls.kept >= ENOUGH_CALLS).collect();
     links.sort_by(|a, b| a.median.total_cmp(&b.median));
     // One slow node of three has two of the three links.
     let usual = links.get(links.len() / 4).map(|link| link.median).filter(|_| links.len() > 1);
@@ -75,7 +75,7 @@ fn suspect<'a>(
     let beside = usual.map(|usual| {
         format!(", {} times the {} of faster links", times(median, usual), duration(usual as u64))
     });
-    let calls: u64 = slow.iter().map(|link| link.calls).sum();
+    let calls: Estimate = slow.iter().map(|link| link.calls).sum();
     Some(Suspicion {
         cause: Cause::Network,
         subject,
@@ -83,11 +83,11 @@ fn suspect<'a>(
             "The network {place} is slow, or short of CPU at its ends: a call spends {} on the way there and back{}. No drive has a part in that. {} waited {} for it, {} of their time.",
             duration(median as u64),
             beside.unwrap_or_default(),
-            counted(victims.len() as u64, "request"),
+            counted_requests(&victims),
             duration(waited as u64),
             percent(waited, total(&victims, |unit| unit.took as f32))
         ),
-        figures: json!({ "calls": calls, "median_ns": median as u64, "faster_links_ns": usual.map(|it| it as u64) }),
+        figures: json!({ "calls": calls.rounded(), "median_ns": median as u64, "faster_links_ns": usual.map(|it| it as u64) }),
         victims,
         time_lost: waited,
         example: None,

@@ -2,10 +2,10 @@
 
 use serde_json::json;
 
-use super::{Cause, MILLISECOND, SECOND, Suspicion, grouped, total};
+use super::{Cause, MILLISECOND, SECOND, Suspicion, counted_requests, grouped, kept_total, total};
 use crate::{
     analyze::{Analysis, Unit},
-    figures::{count, counted, duration, percent},
+    figures::{count, duration, percent},
 };
 
 /// A request waited for the link if that took this long, and this share of it.
@@ -27,7 +27,10 @@ pub fn on_links(analysis: &Analysis) -> Vec<Suspicion<'_>> {
 }
 
 fn suspect<'a>(analysis: &'a Analysis, victims: Vec<&'a Unit>) -> Option<Suspicion<'a>> {
-    let lost = total(&victims, |unit| analysis.delays_of(unit).lost_packets);
+    let lost_packets = |unit: &Unit| analysis.delays_of(unit).lost_packets;
+    let is_enough = kept_total(&victims, lost_packets) >= LOSS.0
+        && kept_total(&victims, |unit| unit.client_wait) >= SECOND;
+    let lost = total(&victims, lost_packets);
     let (packets, waited) = (
         total(&victims, |unit| unit.bytes) / PACKET_BYTES,
         total(&victims, |unit| unit.client_wait),
@@ -35,7 +38,7 @@ fn suspect<'a>(analysis: &'a Analysis, victims: Vec<&'a Unit>) -> Option<Suspici
     let client = Some(&analysis.labels[victims[0].client])
         .filter(|name| !name.is_empty())
         .unwrap_or("(redacted)");
-    (lost >= LOSS.0.max(LOSS.1 * packets) && waited >= SECOND).then(|| Suspicion {
+    (is_enough && lost >= LOSS.1 * packets).then(|| Suspicion {
         cause: Cause::Network,
         subject: client.into(),
         sentence: format!(
@@ -43,7 +46,7 @@ fn suspect<'a>(analysis: &'a Analysis, victims: Vec<&'a Unit>) -> Option<Suspici
             count(lost as u64),
             count(packets.max(lost) as u64),
             duration(waited as u64),
-            counted(victims.len() as u64, "request"),
+            counted_requests(&victims),
             percent(waited, total(&victims, |unit| unit.took as f32))
         ),
         figures: json!({ "lost_packets": lost as u64 }),

@@ -3,10 +3,13 @@
 
 use serde_json::json;
 
-use super::{Cause, MILLISECOND, MOST_FINDINGS, SECOND, Suspicion, grouped, total};
+use super::{
+    Cause, MILLISECOND, MOST_FINDINGS, SECOND, Suspicion, counted_requests, grouped, kept_total,
+    total,
+};
 use crate::{
     analyze::{Analysis, Unit, groups::figures_by},
-    figures::{counted, duration, percent},
+    figures::{duration, percent},
     span::key,
     trace_type::TraceType,
 };
@@ -31,7 +34,8 @@ pub fn on_keys<'a>(analysis: &'a Analysis, others: &mut [Suspicion<'a>]) -> Vec<
     let on_objects = analysis.requests().filter(|unit| objects.contains(&unit.object)).collect();
     let queues =
         grouped(on_objects, |unit| unit.object).into_iter().map(|units| behind_others(&units));
-    let mut queues: Vec<_> = queues.filter(|queue| total(queue, idle) >= ENOUGH_TIME).collect();
+    let mut queues: Vec<_> =
+        queues.filter(|queue| kept_total(queue, idle) >= ENOUGH_TIME).collect();
     if queues.is_empty() {
         return Vec::new();
     }
@@ -46,7 +50,7 @@ pub fn on_keys<'a>(analysis: &'a Analysis, others: &mut [Suspicion<'a>]) -> Vec<
         None => analysis.has(TraceType::Os),
     };
     queues.iter_mut().for_each(|queue| queue.retain(|unit| is_held(unit) && is_unusual(unit)));
-    queues.retain(|queue| total(queue, idle) >= ENOUGH_TIME);
+    queues.retain(|queue| kept_total(queue, idle) >= ENOUGH_TIME);
     queues.sort_by_cached_key(|queue| -total(queue, idle) as i64);
     queues.truncate(MOST_FINDINGS);
 
@@ -76,7 +80,7 @@ pub fn on_keys<'a>(analysis: &'a Analysis, others: &mut [Suspicion<'a>]) -> Vec<
             cause: Cause::Lock,
             sentence: format!(
                 "Requests queue on the key {subject}: {} sat idle for {}, {} of their time, while others on that key were at work.{}",
-                counted(victims.len() as u64, "request"),
+                counted_requests(&victims),
                 duration(waited as u64),
                 percent(waited, total(&victims, |unit| unit.took as f32)),
                 head.unwrap_or_default()

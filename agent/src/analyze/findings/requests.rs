@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 
 use serde_json::json;
 
-use super::{Cause, MILLISECOND, SECOND, Suspicion, grouped, total};
+use super::{Cause, MILLISECOND, SECOND, Suspicion, counted_requests, grouped, total};
 use crate::{
-    analyze::{Analysis, Unit, groups::slowest, index::Role},
-    figures::{count, counted, duration, percent, size},
+    analyze::{Analysis, Unit, count_of, groups::slowest, index::Role},
+    figures::{count, duration, percent, size},
+    protocol::minio,
     span::key,
     trace_type::TraceType::Os,
 };
@@ -17,7 +18,7 @@ const CLIENT_WAIT: (f64, f64) = (500.0 * MILLISECOND, 0.6);
 /// A client that moves this many bytes a second is not slow, however long it goes on.
 const FAST_CLIENT: f64 = 50e6;
 /// A listing is large from this many files and folders opened, and this length.
-const LARGE_LISTING: (u32, f64) = (3000, 50.0 * MILLISECOND);
+const LARGE_LISTING: (u16, f64) = (3000, 50.0 * MILLISECOND);
 /// Reading the traces of more units than this would add nothing.
 const MOST_READ: usize = 2000;
 
@@ -56,7 +57,7 @@ pub fn slow_clients<'a>(analysis: &'a Analysis, lossy: &[Suspicion]) -> Vec<Susp
                 if sending > waited / 2.0 { "sends" } else { "reads" },
                 size(rate),
                 duration(waited as u64),
-                counted(victims.len() as u64, "request"),
+                counted_requests(&victims),
                 percent(waited, total(&victims, |unit| unit.took as f32))
             ),
             figures: json!({ "bytes": bytes as u64, "bytes_per_second": rate }),
@@ -73,28 +74,26 @@ pub fn slow_clients<'a>(analysis: &'a Analysis, lossy: &[Suspicion]) -> Vec<Susp
 }
 
 pub fn large_listings<'a>(analysis: &'a Analysis) -> Vec<Suspicion<'a>> {
-    let (mut reader, mut by_prefix) = (analysis.store.reader(), BTreeMap::<_, Vec<_>>::new());
+    let (mut reader, mut by_prefix) =
+        (analysis.store.reader(), BTreeMap::<_, (Vec<_>, f64)>::new());
     for unit in
         slowest(analysis.requests().filter(|unit| is_large_listing(analysis, unit)), MOST_READ)
     {
         let tree = reader.tree(unit.trace);
         let prefix = tree[unit.node as usize].text(key::PREFIX).unwrap_or_default();
-        by_prefix
-            .entry(format!("{}/{prefix}", &analysis.labels[unit.bucket]))
-            .or_default()
-            .push(unit);
+        let (victims, opens) =
+            by_prefix.entry(format!("{}/{prefix}", &analysis.labels[unit.bucket])).or_default();
+        victims.push(unit);
+        *opens += tree.opens(unit.node as usize) as f64 * f64::from(unit.weight);
     }
-    let of_prefix = |(subject, victims): (String, Vec<&'a Unit>)| {
-        let (took, opens) =
-            (total(&victims, |unit| unit.took as f32), total(&victims, |unit| unit.opens as f32));
+    let of_prefix = |(subject, (victims, opens)): (String, (Vec<&'a Unit>, f64))| {
+        let took = total(&victims, |unit| unit.took as f32);
         Suspicion {
             cause: Cause::LargeListing,
             sentence: format!(
                 "Listing {subject} walks too many keys: {} opened {} files and folders and took {}. A longer prefix, or a delimiter, would walk fewer.",
-                counted(
-                    victims.len() as u64,
-                    &format!("{} request", &analysis.labels[victims[0].name])
-                ),
+                count_of(victims.iter().copied())
+                    .counted(&format!("{} request", &analysis.labels[victims[0].name])),
                 count(opens as u64),
                 duration(took as u64)
             ),
@@ -110,9 +109,16 @@ pub fn large_listings<'a>(analysis: &'a Analysis) -> Vec<Suspicion<'a>> {
 
 /// Requests that were reported stuck in a file call, or with none in flight and no end in sight.
 pub fn hangs<'a>(analysis: &'a Analysis) -> Vec<Suspicion<'a>> {
-    let reports = analysis.units.iter().filter(|unit| unit.role == Role::Stuck);
+    let reports = analysis.units.iter().filter(|unit| {
+        unit.role == Role::Stuck && !minio::is_long_running(&analysis.labels[unit.name])
+    });
     let (mut reader, mut by_place) = (analysis.store.reader(), BTreeMap::<_, Vec<_>>::new());
-    let mut file_systems = BTreeMap::new();
+    let (mut file_systems, mut unread) = (BTreeMap::new(), Vec::new());
+    let mut last_reads = BTreeMap::new();
+    for unit in analysis.units.iter().filter(|unit| unit.is_served()) {
+        let read = last_reads.entry(unit.host).or_default();
+        *read = (unit.start + analysis.delays_of(unit).unread.time as u64).max(*read);
+    }
     for report in slowest(reports, MOST_READ) {
         let tree = reader.tree(report.trace);
         let is_answered = |node: &crate::analyze::tree::Node| {
@@ -121,8 +127,16 @@ pub fn hangs<'a>(analysis: &'a Analysis) -> Vec<Suspicion<'a>> {
         let below = || tree.from(report.node as usize).skip(1).map(|index| &tree[index]);
         let call =
             below().find(|span| span.is(Os)).or(below().next()).map(|call| call.name.to_owned());
+        // A request that was never read has no trace to follow. If its server has read any since,
+        // it is explained by that one's.
+        if tree[report.node as usize].text(key::METHOD).is_none()
+            && tree[report.node as usize].unread() >= report.took
+        {
+            if last_reads.get(&report.host).is_none_or(|read| *read < report.end()) {
+                unread.push(report);
+            }
         // One that got its answer later is explained by its whole trace.
-        if !tree.0.iter().any(is_answered) {
+        } else if !tree.0.iter().any(is_answered) {
             let mount =
                 below().find_map(|it| it.text(key::MOUNT_POINT).zip(it.text(key::FILE_SYSTEM)));
             let drive = report.drive.map(|drive| analysis.drive_name(drive));
@@ -143,7 +157,7 @@ pub fn hangs<'a>(analysis: &'a Analysis) -> Vec<Suspicion<'a>> {
             cause: Cause::Hang,
             sentence: format!(
                 "{} hung {place}, with no answer when the recording ended. The longest had run for {} when it was reported.",
-                counted(victims.len() as u64, "request"),
+                counted_requests(&victims),
                 duration(victims[0].took)
             ),
             figures: json!({ "call": call, "drive": drive, "file_system": file_system }),
@@ -153,5 +167,24 @@ pub fn hangs<'a>(analysis: &'a Analysis) -> Vec<Suspicion<'a>> {
             example: None,
         }
     };
-    by_place.into_iter().map(of_place).collect()
+    let stalls = grouped(unread, |unit| unit.host).into_iter();
+    by_place.into_iter().map(of_place).chain(stalls.map(|it| never_read(analysis, it))).collect()
+}
+
+fn never_read<'a>(analysis: &Analysis, victims: Vec<&'a Unit>) -> Suspicion<'a> {
+    let host = &analysis.labels[victims[0].host];
+    let longest = victims.iter().map(|unit| unit.took).max().unwrap_or(0);
+    Suspicion {
+        cause: Cause::ServerStall,
+        subject: host.into(),
+        sentence: format!(
+            "The server on {host} has stopped reading requests: {} still lay unread when the recording ended. The oldest had waited {} when it was reported.",
+            counted_requests(&victims),
+            duration(longest)
+        ),
+        figures: json!({ "longest_wait_ns": longest }),
+        time_lost: total(&victims, |unit| unit.took as f32),
+        victims,
+        example: None,
+    }
 }

@@ -2,10 +2,10 @@
 
 use serde_json::json;
 
-use super::{Cause, MILLISECOND, SECOND, Suspicion, grouped, total};
+use super::{Cause, MILLISECOND, SECOND, Suspicion, counted_requests, grouped, kept_total, total};
 use crate::{
     analyze::{Analysis, Unit},
-    figures::{counted, duration, percent},
+    figures::{duration, percent},
 };
 
 /// A request was held up if it waited for one service this long, and this share of its time.
@@ -22,13 +22,14 @@ pub fn slow<'a>(analysis: &'a Analysis) -> Vec<Suspicion<'a>> {
             &analysis.labels[analysis.remote(victims[0]).service],
             total(&victims, |unit| analysis.remote(unit).service_time),
         );
-        let mean = (waited / victims.len() as f64) as u64;
-        (waited >= ENOUGH_TIME).then(|| Suspicion {
+        let mean = (waited / total(&victims, |_| 1.0)) as u64;
+        let evidence = kept_total(&victims, |unit| analysis.remote(unit).service_time);
+        (evidence >= ENOUGH_TIME).then(|| Suspicion {
             cause: Cause::Dependency,
             subject: service.into(),
             sentence: format!(
                 "The service at {service}, or the way to it, is slow: {} waited {} each for its answers, {} of their time.",
-                counted(victims.len() as u64, "request"),
+                counted_requests(&victims),
                 duration(mean),
                 percent(waited, total(&victims, |unit| unit.took as f32))
             ),

@@ -14,6 +14,7 @@ fn kept(interest: Interest) -> Vec<String> {
         ("sampled", THRESHOLD, "", 200, 0),
         ("asked", 1, context, 200, 0),
         ("failed", 2, "", 503, 0),
+        ("gave-up", 4, "", 499, 0),
         ("slow", 3, "", 200, 100),
     ] {
         scene.draw = draw;
@@ -32,7 +33,7 @@ fn kept(interest: Interest) -> Vec<String> {
 fn a_request_that_no_target_can_want_makes_no_trace() {
     let none = Interest::default();
     assert_eq!(kept(none), ["sampled", "asked"]);
-    assert_eq!(kept(Interest { errors: true, ..none }), ["sampled", "asked", "failed"]);
+    assert_eq!(kept(Interest { errors: true, ..none }), ["sampled", "asked", "failed", "gave-up"]);
     let slow = Some(Duration::from_millis(100));
     assert_eq!(kept(Interest { slow, ..none }), ["sampled", "asked", "slow"]);
 }

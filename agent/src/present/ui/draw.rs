@@ -13,7 +13,6 @@ use super::{
 };
 use crate::{
     analyze::filter,
-    figures::count,
     present::table::pad,
     text::{Inert, fit},
 };
@@ -103,7 +102,7 @@ fn status(state: &State) -> String {
         (Some(typed), _) => format!("/{typed}▏"),
         _ if state.is_stale && !filters.is_empty() => "searching…".into(),
         _ if !filters.is_empty() => {
-            format!("{} match {}", count(state.view.matches as u64), filters.join(" "))
+            format!("{} match {}", state.view.matches, filters.join(" "))
         }
         (None, 0) => crate::present::tables::extent(state.overview),
         _ => format!("warning: {}", state.overview.warnings[0]),

@@ -52,7 +52,9 @@ pub fn page(state: &State, columns: usize) -> Page {
     if let Some(trace) = &state.trace {
         return waterfall(trace, columns);
     }
-    let (view, bar_columns) = (&state.view, columns.saturating_sub(56).min(60));
+    let is_sampled = state.overview.requests != state.overview.kept;
+    let (view, bar_columns) =
+        (&state.view, columns.saturating_sub(if is_sampled { 66 } else { 56 }).min(60));
     let of_groups = |heading, groups: &[Group]| {
         let histogram =
             |group: &Group| tables::histogram(&group.figures, columns / 2).lines(columns);

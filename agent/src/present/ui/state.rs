@@ -4,8 +4,9 @@ use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 
 use crate::{
     analyze::{
-        Analysis,
+        Analysis, count_of,
         drives::Example,
+        estimate::Estimate,
         filter::{Filter, Pattern, Term},
         groups::{Dimension, DriveFigures, Group, Period},
         overview::{Entry, Overview},
@@ -47,7 +48,7 @@ pub const BREAKDOWNS: [Breakdown; 6] = [
 /// The figures for the units that pass the filter.
 #[derive(Default)]
 pub struct View {
-    pub matches: usize,
+    pub matches: Estimate,
     /// For each of [`Dimension::ALL`].
     pub groups: [Vec<Group>; 5],
     pub timeline: Vec<Period>,
@@ -138,7 +139,7 @@ impl<'a> State<'a> {
             let terms = self.filters.iter().flat_map(|(_, terms, _)| terms.clone());
             let units = self.analysis.select(&Filter(terms.collect()));
             self.view = View {
-                matches: units.len(),
+                matches: count_of(units.iter().copied()),
                 groups: Dimension::ALL.map(|by| self.analysis.groups(&units, by)),
                 timeline: self.analysis.timeline(&units, PERIODS),
                 slowest: self.analysis.slowest(&units, SLOWEST),

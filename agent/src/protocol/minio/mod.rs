@@ -6,7 +6,7 @@ use std::{sync::LazyLock, time::UNIX_EPOCH};
 
 pub use names::ENDLESS_HANDLERS;
 
-use super::http::RequestHead;
+use super::http::{CLIENT_CLOSED_REQUEST, RequestHead};
 use crate::hop::{Callee, Hop, HopKey};
 
 pub const GRID: &str = "minio_grid";
@@ -81,6 +81,17 @@ impl RestCall {
         let callee = Callee::named(head.headers.get("host")?);
         Some(Self { hop: key.map(|key| Hop { key, callee }), method })
     }
+}
+
+/// Whether the length of a request with this span name says nothing about the server.
+pub fn is_long_running(name: &str) -> bool {
+    names::LONG_RUNNING.contains(&name)
+}
+
+/// The same, for one request. A subscription that is refused is an ordinary request.
+pub fn stays_open(name: &str, status: Option<u64>) -> bool {
+    is_long_running(name)
+        && status.is_none_or(|status| status < 400 || status == u64::from(CLIENT_CLOSED_REQUEST))
 }
 
 #[cfg(test)]

@@ -18,6 +18,22 @@ pub const HANDLERS: &str = "\
 /// NSScanner, Trace, Listen and ConsoleLog stream for as long as the caller likes.
 pub const ENDLESS_HANDLERS: u64 = 1 << 10 | 1 << 22 | 1 << 23 | 1 << 63;
 
+/// Requests that last for as long as their client likes, or asks: subscriptions such as
+/// `mc watch` and `mc admin trace`, profiles and speed tests.
+pub const LONG_RUNNING: [&str; 11] = [
+    "s3.ListenNotification",
+    "s3.ListenBucketNotification",
+    "admin.Trace",
+    "admin.ConsoleLog",
+    "admin.Metrics",
+    "admin.Profile",
+    "admin.HealthInfo",
+    "admin.ObjectSpeedTest",
+    "admin.DriveSpeedtest",
+    "admin.Netperf",
+    "admin.SitePerf",
+];
+
 /// By the last part of the path. Older releases spell it out.
 pub const REST_METHODS: [(&str, &str); 36] = [
     ("afile", "AppendFile"),

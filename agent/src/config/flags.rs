@@ -1,0 +1,56 @@
+//! Makes sure that the flags which describe a target reach one that is in use.
+
+use super::{ConfigError, Entry, Files, Key, Live, Scope, Settings, Sources};
+
+impl Settings {
+    fn default_has(&self, key: Key) -> bool {
+        let mut own = self.shown.iter().filter(|it| it.scope == Scope::default_target());
+        own.any(|it| it.key == key && it.value != key.default_value())
+    }
+}
+
+impl Sources {
+    fn default_target_flags(&self) -> impl Iterator<Item = &Entry> {
+        self.flags.iter().filter(|flag| flag.scope == Scope::default_target())
+    }
+
+    /// For a command that exports once. Flags describe the default target, so that must be on.
+    pub fn check_flags(&self, settings: &Settings) -> Result<(), ConfigError> {
+        match self.default_target_flags().next() {
+            Some(Entry { source, .. }) if settings.targets[0].link.is_none() => {
+                Err(ConfigError(format!(
+                    "{source} has no effect, because it describes the default target, which has no endpoint or is off; add --endpoint URL"
+                )))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// For `run`. Where the default target has no endpoint, the flags that choose traces go to the
+    /// flight recorder. A flag that still has no target is refused.
+    pub fn place_flags(&mut self, files: &Files, live: &Live) -> Result<(), ConfigError> {
+        let settings = self.resolve(files, live)?;
+        // A live change that has turned a target off must not stop the agent from restarting.
+        let lasting = self.resolve(files, &Live::default()).ok();
+        let both = || [&settings].into_iter().chain(&lasting);
+        if both().any(|it| it.default_has(Key::Endpoint)) {
+            return Ok(());
+        }
+        let flight = both().flat_map(|it| &it.targets).find(|target| target.flight.is_some());
+        let place = |flag: &Entry| match flight {
+            Some(target) if flag.key.shapes_spans() => {
+                Ok(Entry { scope: Scope::Target(target.name.clone()), ..flag.clone() })
+            }
+            _ => {
+                let (source, key) = (&flag.source, flag.key.name());
+                let flight = if flag.key.shapes_spans() { " or --flight" } else { "" };
+                Err(ConfigError(format!(
+                    "{source} has no effect, because the default target has no endpoint; add --endpoint URL{flight}, or put {key} in the --config file for an endpoint that is set later"
+                )))
+            }
+        };
+        let placed = self.default_target_flags().map(place).collect::<Result<Vec<_>, _>>()?;
+        self.flags.extend(placed);
+        Ok(())
+    }
+}
