@@ -6,6 +6,36 @@ metadata:
   labels:
     pod-security.kubernetes.io/enforce: privileged
 ---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: borehole
+  namespace: "borehole"
+  labels:
+    app.kubernetes.io/name: borehole
+    app.kubernetes.io/instance: "borehole"
+spec:
+  podSelector:
+    matchLabels:
+      app.kubernetes.io/name: borehole
+      app.kubernetes.io/instance: "borehole"
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels:
+              app.kubernetes.io/name: borehole
+              app.kubernetes.io/instance: "borehole"
+      ports:
+        - port: 4319
+# Name here the namespaces that may read the metrics.
+    - from:
+        - namespaceSelector:
+            matchLabels:
+              kubernetes.io/metadata.name: "monitoring"
+      ports:
+        - port: 9464
+---
 apiVersion: v1
 kind: ServiceAccount
 metadata:

@@ -1,8 +1,16 @@
+use rustix::process::{DumpableBehavior, set_dumpable_behavior};
+
 // Spans are made on one thread and freed on another, which the C library's allocator does slowly.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> std::process::ExitCode {
+    // The agent's memory holds credentials and object data. A core size limit of 0 would not keep
+    // them in, because the kernel ignores it when it pipes cores to a program.
+    if let Err(error) = set_dumpable_behavior(DumpableBehavior::NotDumpable) {
+        eprintln!("borehole: error: cannot turn core dumps off: {error}; allow the prctl call");
+        return std::process::ExitCode::FAILURE;
+    }
     #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
     use_built_in_name_services();
     borehole::main()

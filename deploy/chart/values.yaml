@@ -28,6 +28,11 @@ peers:
 metrics:
   enabled: true
   port: 9464
+  allowFrom: [monitoring]  # the namespaces whose pods may read the metrics, which name buckets
+
+# Admits only the agents to the peers' port, and only metrics.allowFrom to the metrics.
+networkPolicy:
+  enabled: true
 
 # With false, the agent gets only these capabilities.
 privileged: true

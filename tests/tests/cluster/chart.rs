@@ -226,6 +226,31 @@ fn the_plain_manifest_is_the_chart_with_its_defaults() -> Result<()> {
     Ok(())
 }
 
+/// The rig's network cannot enforce a policy, so this reads the rendered object.
+#[test]
+fn the_network_policy_admits_only_the_agents_and_the_named_namespaces() -> Result<()> {
+    let rules = |values: &str| {
+        let policy = render(&format!("--show-only templates/network-policy.yaml {values}"))?;
+        let words = policy.split_whitespace().collect::<Vec<_>>().join(" ");
+        anyhow::Ok(words.split_once("spec: ").unwrap().1.to_owned())
+    };
+    let agents = r#"podSelector: matchLabels: app.kubernetes.io/name: borehole app.kubernetes.io/instance: "borehole""#;
+    let start = format!("{agents} policyTypes: [Ingress] ingress:");
+    let peers = format!("- from: - {agents} ports: - port: 4319");
+    let namespace =
+        |name| format!("- namespaceSelector: matchLabels: kubernetes.io/metadata.name: {name:?}");
+    let [monitoring, first, second] = ["monitoring", "first", "second"].map(namespace);
+    assert_eq!(rules("")?, format!("{start} {peers} - from: {monitoring} ports: - port: 9464"));
+    assert_eq!(
+        rules("--set metrics.allowFrom={first,second},metrics.port=1,peers.enabled=false")?,
+        format!("{start} - from: {first} {second} ports: - port: 1")
+    );
+    assert_eq!(rules("--set-json metrics.allowFrom=[]")?, format!("{start} {peers}"));
+    assert_eq!(rules("--set metrics.enabled=false,peers.enabled=false")?, format!("{start} []"));
+    assert!(!render("--set networkPolicy.enabled=false")?.contains("NetworkPolicy"));
+    Ok(())
+}
+
 #[test]
 fn a_misspelt_value_is_refused_by_name() {
     assert!(render("--set privilegd=false").unwrap_err().to_string().contains("privilegd"));

@@ -1,10 +1,13 @@
 //! Planted secrets and names are looked for in every byte that leaves the agent.
 
+use std::os::unix::process::ExitStatusExt;
+
 use anyhow::Result;
 use borehole_tests::{
+    agent::{self, Agent},
     collector::Collector,
     minio::{Minio, Options, PASSWORD, USER},
-    process::wait_for,
+    process::{Running, Signal, bystander, wait_for},
     service::Service,
 };
 use sha2::{Digest, Sha256};
@@ -95,5 +98,18 @@ fn secrets_never_leave_and_names_do_not_under_redaction() -> Result<()> {
                 "client.address"
             ]) == span.name)
     );
+    Ok(())
+}
+
+#[test]
+fn an_agent_that_crashes_leaves_no_core_dump_whatever_its_limit() -> Result<()> {
+    let (server, folder) = (bystander()?, tempfile::tempdir()?);
+    let wrapper = ["prlimit".into(), "--core=unlimited".into()];
+    let mut command = agent::command(&wrapper, &format!("watch --type s3 --pid {}", server.pid()))?;
+    let mut agent = Agent(Running::start(command.current_dir(&folder))?);
+    agent.await_tracing(1)?;
+    agent.0.signal(Signal::ABORT)?;
+    let status = agent.0.wait()?;
+    assert_eq!((status.signal(), status.core_dumped()), (Some(Signal::ABORT.as_raw()), false));
     Ok(())
 }
