@@ -13,6 +13,7 @@ use crate::{
     discover::Blocked,
     figures,
     metrics::Pace,
+    protocol::credentials,
     sample::Redaction,
     span::key,
 };
@@ -142,8 +143,9 @@ impl InFlight {
         redaction: &Redaction,
     ) -> Frame {
         let mut calls = self.calls(blocked);
-        if redaction.hides_any() {
-            calls.iter_mut().for_each(|call| call.path = None);
+        for call in &mut calls {
+            let path = call.path.take().filter(|_| !redaction.hides_any());
+            call.path = path.map(|path| credentials::scrub(&path).into());
         }
         let summaries: Vec<_> = self.requests.iter().map(|it| Summary::of(it, redaction)).collect();
         let request = |(index, it): (usize, &Unanswered)| {

@@ -20,6 +20,7 @@ mod export;
 mod figures;
 #[cfg(test)]
 mod fuzz;
+mod hadoop_xml;
 mod hop;
 mod in_flight;
 mod join;

@@ -8,7 +8,7 @@ use crate::{
     capture::{KernelTime, event::Draw},
     hop::Hop,
     profile::Profile,
-    protocol::caller::Caller,
+    protocol::{caller::Caller, s3::Ambiguity},
     trace_type::TraceType,
 };
 
@@ -307,6 +307,8 @@ pub struct Origin {
     pub traced_calls: Vec<(SpanId, SpanId)>,
     /// The addresses that its request claims to have come through, the nearest first.
     pub forwarded_for: Vec<std::net::IpAddr>,
+    /// What the buckets and keys of its requests could really be.
+    pub ambiguity: Ambiguity,
     /// A heartbeat, or the like, that brought no news.
     pub is_routine: bool,
     /// Set on the report of a request that has made no progress for this long.

@@ -62,14 +62,14 @@ impl Process {
                 encrypted: call.encrypted,
             };
             entry.insert(Served::new(
-                Session::new(call, lost_before, self.domains.clone()),
+                Session::new(call, lost_before, self.server.domains.clone()),
                 endpoints,
             ));
         }
         self.note_life(call, time);
         let was_encrypted = self.connections[&call.connection].endpoints.encrypted;
         if call.encrypted && !was_encrypted {
-            let session = Session::new(call, lost_before, self.domains.clone());
+            let session = Session::new(call, lost_before, self.server.domains.clone());
             self.drive(call.connection, budget, |served, out| {
                 served.http.abandon("response_unseen", time, out);
                 (served.http, served.endpoints.encrypted, served.unread_calls) =

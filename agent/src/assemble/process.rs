@@ -65,7 +65,6 @@ pub struct Process {
     pub reads_rpc: bool,
     /// How many unanswered requests each plain thread has read.
     pub threads: HashMap<u64, u32>,
-    pub domains: Arc<[String]>,
     drafts_made: DraftId,
     last_sweep: KernelTime,
 }
@@ -96,7 +95,6 @@ impl Process {
             reads_tls: false,
             reads_rpc: false,
             threads: HashMap::default(),
-            domains: server.domains.clone().into(),
             drafts_made: 0,
             last_sweep: KernelTime::default(),
             server,

@@ -11,9 +11,11 @@ use super::{
 use crate::{
     capture::{Moment, event::Draw},
     discover::Server,
+    profile::Served,
     protocol::{
         http::{Break, CLIENT_CLOSED_REQUEST, Exchange},
         iceberg, minio,
+        s3::Ambiguity,
     },
     span::{Attributes, Origin, SUMMARY, Span, SpanId, SpanKind, Trace, TraceId, key},
     trace_type::TraceType,
@@ -46,6 +48,8 @@ pub fn traces(
             .as_mut()
             .map(|(it, _)| std::mem::take(&mut it.request.forwarded_for))
             .unwrap_or_default(),
+        ambiguity: (draft.exchange.as_ref())
+            .map_or(Ambiguity::None, |(it, endpoints)| ambiguity_of(it, *endpoints, server)),
         profile: server.profile,
         ..Origin::default()
     };
@@ -108,6 +112,7 @@ pub fn traces(
 /// of the request that it sent, and a request about the trace that its calls were part of.
 fn graft(trace: &mut Trace, parent: SpanId, link: &'static str, inner: Trace) {
     let (origin, mut spans) = (&mut trace.origin, inner.spans);
+    origin.ambiguity = origin.ambiguity.max(inner.origin.ambiguity);
     spans[0].parent = Some(parent);
     spans[0].attributes.set(key::LINK, link);
     if let Some(caller) = inner.origin.caller.filter(|_| spans[0].kind == SpanKind::Client)
@@ -139,6 +144,15 @@ pub struct Endpoints {
     pub encrypted: bool,
 }
 
+/// Some products have other APIs that only the response tells from S3. Their paths can hold any name.
+fn ambiguity_of(exchange: &Exchange, endpoints: Endpoints, server: &Server) -> Ambiguity {
+    let mut routes = server.profile.into_iter().flat_map(|profile| &profile.routes);
+    let may_not_be_s3 = exchange.response.is_none()
+        && server.s3_port != Some(endpoints.server_port)
+        && routes.any(|route| route.server.is_some());
+    if may_not_be_s3 { Ambiguity::Any } else { exchange.request.ambiguity }
+}
+
 fn request_span(
     exchange: Exchange,
     endpoints: Endpoints,
@@ -149,9 +163,14 @@ fn request_span(
     let Exchange { request, response, .. } = exchange;
     let announced = response.as_ref().and_then(|response| response.reply.server.as_deref());
     let mut routes = server.profile.into_iter().flat_map(|profile| &profile.routes);
-    let route = routes.find(|route| {
-        route.matches(request.method, &request.route, endpoints.server_port, announced)
-    });
+    let served = Served {
+        method: request.method,
+        path: &request.route,
+        port: endpoints.server_port,
+        s3_port: server.s3_port,
+        server: announced,
+    };
+    let route = routes.find(|route| route.matches(served));
     let serves_s3 = server.role.is_none_or(|role| role.serves_s3);
     let table = iceberg::request(request.method, &request.route).filter(|_| serves_s3);
     let (name, trace_type) = match (&table, route) {

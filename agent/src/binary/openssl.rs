@@ -35,7 +35,7 @@ pub fn probes(file: &File) -> Probes {
             .filter(|returns| !returns.is_empty())?
             .into_iter()
             .map(|at| site(address + at, hook, 0));
-        returns.chain([site(address, hooks::OPENSSL_ENTERED, count)]).collect()
+        returns.chain([site(address, hooks::OPENSSL_ENTERED, count)]).collect::<Option<_>>()
     };
     let mut parts: Vec<Part> =
         TRANSFERS.map(|(name, hook, count)| sites_in(name, hook, count).ok_or(name)).into();

@@ -113,6 +113,7 @@ pub enum SocketAction {
     Closed,
 }
 
+#[derive(Clone, Copy)]
 pub struct SocketCall<'a> {
     pub task: Task,
     pub draw: Draw,

@@ -68,7 +68,7 @@ fn take_frame(
 ) -> Option<Frame> {
     let in_flight = agent.pipeline.as_mut()?.in_flight();
     agent.count_file_calls();
-    let paces = metrics::paces(&agent.targets.meters.watch(true)?, period);
+    let paces = metrics::paces(&agent.targets.meters.watch(true)?, period, redaction);
     Some(Frame {
         losses: agent.losses.iter().collect(),
         ..in_flight.frame(blocked, paces, redaction)

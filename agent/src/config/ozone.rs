@@ -1,27 +1,7 @@
 //! The `ozone.tracing.*` keys of an `ozone-site.xml`, read as Ozone reads them.
 
-use serde::Deserialize;
-
 use super::{ConfigError, Entry, Key, Scope, resolve::switch};
-use crate::text;
-
-#[derive(Deserialize)]
-struct Configuration {
-    #[serde(default, rename = "$value")]
-    children: Vec<Child>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Child {
-    Property {
-        name: String,
-        #[serde(default)]
-        value: String,
-    },
-    #[serde(other)]
-    Other,
-}
+use crate::{hadoop_xml, text};
 
 /// What the file says, and the defaults that hold where the environment is silent too.
 pub fn parse(text: &str, source: &str) -> Result<[Vec<Entry>; 2], ConfigError> {
@@ -33,20 +13,10 @@ pub fn parse(text: &str, source: &str) -> Result<[Vec<Entry>; 2], ConfigError> {
     if !text.contains("<configuration") {
         return Err(malformed(&"it has no <configuration>"));
     }
-    let Configuration { children } =
-        quick_xml::de::from_str(text.trim_start()).map_err(|error| malformed(&error))?;
-    // As in Hadoop, the last definition wins.
+    let properties = hadoop_xml::properties(text).map_err(|error| malformed(&error))?;
     let get = |wanted: &str| {
-        children
-            .iter()
-            .rev()
-            .find_map(|child| match child {
-                Child::Property { name, value } if text::fold(name) == text::fold(wanted) => {
-                    Some(text::unquote(value))
-                }
-                _ => None,
-            })
-            .filter(|value| !value.is_empty())
+        let last = properties.iter().rfind(|it| text::fold(&it.name) == text::fold(wanted));
+        last.map(|it| text::unquote(&it.value)).filter(|value| !value.is_empty())
     };
     let flag = |name: &str| {
         get(name)

@@ -1,8 +1,10 @@
 //! Finds the processes to trace, now and as they start. Reading an executable can block on its
 //! mount, so discovery has a thread of its own and capture never waits for it.
 
+mod addressing;
 mod blocked;
 mod cache;
+mod config_file;
 mod mounts;
 mod placement;
 mod procfs;
@@ -19,6 +21,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use addressing::ServerSettings;
 pub use blocked::{Blocked, Lookout};
 use cache::AnalysisCache;
 pub use mounts::mounts_of;
@@ -34,7 +37,6 @@ use crate::{
     capture::{event::Pid, host},
     profile,
     span::Attributes,
-    text,
 };
 
 /// A new process may still exec or start listening, so it is looked at on every scan for this long.
@@ -283,9 +285,7 @@ impl Discovery {
         let files = go.is_none().then(|| [process.openssl_library(), executable.try_clone().ok()]);
         let openssl = files.into_iter().flatten().flatten().find_map(|file| self.openssl_in(file));
         let jvm = is_jvm.then(|| self.jvm_in(process.jvm_library()?)).flatten();
-        let own_domains =
-            profile.and_then(|profile| process.variable(profile.domain_variable.as_ref()?));
-        let domains = own_domains.iter().chain(&self.domains).flat_map(|list| text::items(list));
+        let settings = ServerSettings::of(process, profile);
         let server = Server {
             pid: process.0,
             name,
@@ -294,7 +294,8 @@ impl Discovery {
             role,
             speaks_rpc: is_jvm,
             load_bias: incarnation.entry()?.wrapping_sub(go.map_or(0, |go| go.entry)),
-            domains: domains.map(|domain| domain.trim_matches('.').to_ascii_lowercase()).collect(),
+            domains: settings.domains(&self.domains).into(),
+            s3_port: settings.s3_port(),
             program,
         };
         server.resource.set(resource);

@@ -6,6 +6,7 @@ use crate::{
     binary::{BinaryError, GoProgram, GoRuntime, Purpose},
     capture::event::Pid,
     profile::{Layer, Mark, Profile, Role},
+    protocol::s3::Domains,
     span::Attributes,
 };
 
@@ -21,8 +22,8 @@ pub struct Server {
     pub program: Arc<Result<GoProgram, BinaryError>>,
     /// How far from its linked addresses the program was loaded.
     pub load_bias: u64,
-    /// A request whose Host ends in one of these names its bucket there.
-    pub domains: Vec<String>,
+    pub domains: Arc<Domains>,
+    pub s3_port: Option<u16>,
 }
 
 /// The attributes of a server's spans. Those of its pod can come after it was found.

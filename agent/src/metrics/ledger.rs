@@ -12,6 +12,7 @@ use super::{
 };
 use crate::{
     loss::{Loss, Losses},
+    protocol::{minio, s3::Ambiguity},
     sample::Redaction,
     span::{Span, SpanKind, Trace, TraceId, key},
 };
@@ -25,6 +26,7 @@ pub struct Request<'a> {
     pub root: &'a Span,
     service: &'a str,
     trace: TraceId,
+    ambiguity: Ambiguity,
 }
 
 impl<'a> Request<'a> {
@@ -36,7 +38,7 @@ impl<'a> Request<'a> {
             && root.attributes.text(key::RPC_SYSTEM).is_none()
             && trace.origin.stuck_for.is_none();
         let service = trace.resource.text("service.name").unwrap_or_default();
-        is_one.then_some(Self { root, service, trace: trace.id })
+        is_one.then_some(Self { root, service, trace: trace.id, ambiguity: trace.origin.ambiguity })
     }
 
     fn bucket(&self) -> &'a str {
@@ -71,6 +73,8 @@ struct Tally {
     durations: Histogram,
     refused: u64,
     failed: u64,
+    /// The least of any of its requests: one that is certain shows that the name is a bucket's.
+    ambiguity: Ambiguity,
 }
 
 type ByName<T> = HashMap<String, T>;
@@ -106,7 +110,7 @@ impl Ledger {
             let (operations, place) =
                 (buckets.entry(bucket.into()).or_default(), self.tallies.len());
             operations.insert(request.root.name.to_string(), place);
-            self.tallies.push(Tally::default());
+            self.tallies.push(Tally { ambiguity: request.ambiguity, ..Tally::default() });
             Some(place)
         })
     }
@@ -119,7 +123,11 @@ impl Ledger {
         let own = if is_named { self.place_or_new(request, bucket) } else { None };
         let Some(place) = own.or_else(|| self.place_or_new(request, "")) else { return };
         let tally = &mut self.tallies[place];
-        tally.durations.add_one(request.nanoseconds());
+        tally.ambiguity = tally.ambiguity.min(request.ambiguity);
+        // The length of a subscription is its client's choice, and no latency.
+        if !minio::stays_open(&request.root.name, request.root.attributes.number(key::STATUS)) {
+            tally.durations.add_one(request.nanoseconds());
+        }
         tally.failed += u64::from(request.root.failed);
         tally.refused += u64::from(!request.root.failed && request.status() >= 400);
     }
@@ -145,13 +153,14 @@ impl Ledger {
         let (mut durations, mut errors) = (BTreeMap::<_, Histogram>::new(), BTreeMap::new());
         for (service, buckets) in &self.places {
             for (bucket, operations) in buckets {
-                let shown = redaction.bucket(bucket).filter(|_| !bucket.is_empty());
                 for (operation, place) in operations {
                     let tally = &self.tallies[*place];
+                    let shown =
+                        redaction.bucket(bucket, tally.ambiguity).filter(|_| !bucket.is_empty());
                     let labels: Labels = vec![
                         ("service", service.clone()),
                         ("operation", operation.clone()),
-                        ("bucket", shown.clone().unwrap_or_default()),
+                        ("bucket", shown.unwrap_or_default()),
                     ];
                     for (kind, count) in [("refused", tally.refused), ("failed", tally.failed)] {
                         let labels = [&labels[..], &[("kind", kind.into())]].concat();
@@ -165,7 +174,7 @@ impl Ledger {
             let Drive { device, mount_point, operation } = drive.clone();
             let labels = vec![
                 ("device", device),
-                ("mountpoint", mount_point),
+                ("mountpoint", redaction.mount_point(&mount_point).unwrap_or_default()),
                 ("operation", operation.into()),
             ];
             (labels, histogram.clone())

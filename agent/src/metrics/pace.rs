@@ -24,11 +24,11 @@ pub struct Pace {
 }
 
 /// Of requests, and of drives; in each, those that took the most time first.
-pub fn paces(ledger: &Ledger, period: Duration) -> [Vec<Pace>; 2] {
+pub fn paces(ledger: &Ledger, period: Duration, redaction: &Redaction) -> [Vec<Pace>; 2] {
     let mut tables = [BTreeMap::<_, Histogram>::new(), BTreeMap::new()];
-    for family in ledger.families(&Redaction::default()) {
+    for family in ledger.families(redaction) {
         let Series::Histograms(series) = family.series else { continue };
-        for (labels, histogram) in series {
+        for (labels, histogram) in series.into_iter().filter(|(_, it)| it.count() > 0) {
             let label = |name| labels.iter().find(|it| it.0 == name).map(|it| it.1.clone());
             let drive = label("mountpoint")
                 .zip(label("device"))

@@ -1,6 +1,7 @@
 //! What the agent knows of a product, read from the TOML files in `agent/profiles` and from the
 //! user's. No other module knows a product's function names or routes.
 
+mod addressing;
 mod marks;
 mod paths;
 mod recognise;
@@ -8,10 +9,11 @@ mod routes;
 
 use std::sync::OnceLock;
 
+pub use addressing::{Addressing, ConfigFormat, Setting};
 pub use marks::{Kind, Layer, Mark, Marks};
 pub use paths::{FileRole, Paths};
 pub use recognise::{Recognise, Role};
-pub use routes::Route;
+pub use routes::{Route, Served};
 use serde::Deserialize;
 
 use crate::trace_type::TypeSet;
@@ -50,7 +52,7 @@ pub struct Profile {
     pub roles: Vec<Role>,
     /// Its threads go from one request's work to another's with no system call between.
     pub shares_threads: bool,
-    pub domain_variable: Option<String>,
+    pub addressing: Addressing,
     pub paths: Paths,
     pub routes: Vec<Route>,
     pub marks: Marks,
@@ -69,6 +71,8 @@ struct Written {
     shares_threads: bool,
     domain_variable: Option<String>,
     #[serde(default)]
+    addressing: Addressing,
+    #[serde(default)]
     paths: Paths,
     #[serde(default)]
     routes: Vec<Route>,
@@ -84,7 +88,7 @@ struct Written {
 
 impl Profile {
     pub fn parse(text: &str) -> Result<Self, String> {
-        let written: Written = toml::from_str(text).map_err(|error| {
+        let mut written: Written = toml::from_str(text).map_err(|error| {
             let line = error.span().map_or(1, |span| text[..span.start].matches('\n').count() + 1);
             format!("line {line}: {}", error.message())
         })?;
@@ -93,13 +97,14 @@ impl Profile {
                 "line 1: give [recognise] a go_function or an executable, or add roles".into()
             );
         }
+        written.addressing.domains.variables.extend(written.domain_variable);
         let of_apis = written.apis.into_iter().flat_map(routes::Api::routes);
         Ok(Self {
             service_name: written.service_name,
             recognise: written.recognise,
             roles: written.roles,
             shares_threads: written.shares_threads,
-            domain_variable: written.domain_variable,
+            addressing: written.addressing,
             paths: written.paths,
             routes: of_apis.chain(written.routes).collect(),
             marks: Marks::new(written.layers, written.clients, written.detach)?,

@@ -19,10 +19,25 @@ pub struct Route {
     pub port: Option<u16>,
     /// The response's `Server` header, or its start and a `*`.
     pub server: Option<String>,
+    /// The request came to another port than that of S3, and no `Server` header says what it is.
+    #[serde(default)]
+    pub other_port: bool,
+}
+
+/// What a route is matched against.
+#[derive(Clone, Copy)]
+pub struct Served<'a> {
+    pub method: &'a str,
+    pub path: &'a str,
+    pub port: u16,
+    /// The server's port for S3, if that is known.
+    pub s3_port: Option<u16>,
+    /// The response's `Server` header.
+    pub server: Option<&'a str>,
 }
 
 impl Route {
-    pub fn matches(&self, method: &str, path: &str, port: u16, server: Option<&str>) -> bool {
+    pub fn matches(&self, Served { method, path, port, s3_port, server }: Served) -> bool {
         let is_server = |wanted: &str| match wanted.strip_suffix('*') {
             Some(start) => server.is_some_and(|server| server.starts_with(start)),
             None => server == Some(wanted),
@@ -32,6 +47,7 @@ impl Route {
             && self.prefix.as_deref().is_none_or(|wanted| path.starts_with(wanted))
             && self.port.is_none_or(|wanted| wanted == port)
             && self.server.as_deref().is_none_or(is_server)
+            && (!self.other_port || server.is_none() && s3_port.is_some_and(|own| own != port))
     }
 }
 
@@ -64,6 +80,7 @@ impl Api {
                 prefix,
                 port: None,
                 server: None,
+                other_port: false,
             }
         };
         self.operations.into_iter().rev().map(route)

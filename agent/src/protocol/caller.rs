@@ -95,7 +95,8 @@ impl Caller {
         let state = members.collect::<Vec<_>>().join(",");
         let is_valid = state.len() <= LONGEST_STATE
             && state.bytes().all(|byte| (b' '..=b'~').contains(&byte))
-            && state.parse::<TraceState>().is_ok();
+            && state.parse::<TraceState>().is_ok()
+            && !super::credentials::is_in_list(&state);
         Some(Self {
             state: if is_valid { state } else { String::new() },
             ..Self::new(trace, span, Some(flags & 1 == 1))?
@@ -139,6 +140,7 @@ mod tests {
             ),
             (format!("traceparent: 01-{IDS}-00-more\r\ntracestate: NOT VALID"), Some(false), ""),
             (format!("b3: {IDS}-d-{span}"), Some(true), ""),
+            (format!("traceparent: 00-{IDS}-01\r\ntracestate: a=1,token=SECRET"), Some(true), ""),
             (format!("b3: {IDS}"), None, ""),
             (
                 format!("X-B3-TraceId: {trace}\r\nX-B3-SpanId: {span}\r\nX-B3-Sampled: 0"),

@@ -3,6 +3,7 @@
 
 pub mod caller;
 mod clue;
+pub mod credentials;
 pub mod dns;
 mod forwarded;
 pub mod http;
@@ -11,6 +12,7 @@ pub mod iceberg;
 pub mod minio;
 pub mod ozone;
 mod protobuf;
+mod proxy_header;
 pub mod rpc;
 pub mod s3;
 mod session;

@@ -3,13 +3,20 @@
 use std::sync::Arc;
 
 use super::{
-    http::{self, Exchange, Progress},
+    http::{self, Exchange, Progress, Stretch},
     http2,
+    proxy_header::{Header, HeaderReader},
+    s3,
 };
-use crate::capture::{KernelTime, event::SocketCall};
+use crate::capture::{
+    KernelTime,
+    event::{SocketAction, SocketCall},
+};
 
 pub struct Session {
-    domains: Arc<[String]>,
+    domains: Arc<s3::Domains>,
+    /// Until it is known whether the connection starts with a PROXY-protocol header.
+    proxy_header: Option<HeaderReader>,
     one: http::Connection,
     /// Until it is certain, `one` keeps looking for a request too.
     two: Option<Box<http2::Connection>>,
@@ -18,9 +25,10 @@ pub struct Session {
 
 impl Session {
     /// Starts at `first`, wherever in the stream that is.
-    pub fn new(first: &SocketCall, lost_before: u64, domains: Arc<[String]>) -> Self {
+    pub fn new(first: &SocketCall, lost_before: u64, domains: Arc<s3::Domains>) -> Self {
         let one = http::Connection::new(first, lost_before, domains.clone());
-        Self { domains, one, two: None, last_event: KernelTime::default() }
+        let proxy_header = (!first.encrypted).then(HeaderReader::default);
+        Self { domains, proxy_header, one, two: None, last_event: KernelTime::default() }
     }
 
     /// Whether its requests are streams, which are served side by side.
@@ -64,6 +72,7 @@ impl Session {
         out: &mut Vec<Progress>,
     ) {
         self.last_event = time;
+        let Some(call) = &self.past_proxy_header(call, lost_before) else { return };
         if self.two.is_none() && !self.one.has_had_request() {
             self.two = http2::Connection::starting_at(call, &self.domains).map(Box::new);
         }
@@ -78,6 +87,34 @@ impl Session {
             out.extend(later);
         }
         self.two.iter_mut().for_each(|two| two.feed(call, time, out));
+    }
+
+    /// Returns what is left of a call for HTTP.
+    fn past_proxy_header<'a>(
+        &mut self,
+        call: &SocketCall<'a>,
+        lost_before: u64,
+    ) -> Option<SocketCall<'a>> {
+        let reader = self.proxy_header.take().filter(|_| call.action == SocketAction::Received);
+        let Some(mut reader) = reader else { return Some(*call) };
+        match reader.feed(Stretch::of(call)) {
+            Header::Absent => Some(*call),
+            Header::Ends(length) => {
+                let rest = SocketCall {
+                    starts_call: true,
+                    read_at: call.read_at.wrapping_add(length),
+                    length: call.length - length,
+                    data: call.data.get(length as usize..).unwrap_or_default(),
+                    ..*call
+                };
+                self.one = http::Connection::new(&rest, lost_before, self.domains.clone());
+                (rest.length > 0).then_some(rest)
+            }
+            open => {
+                self.proxy_header = Some(reader);
+                (open == Header::Undecided).then_some(*call)
+            }
+        }
     }
 
     pub fn tick(&mut self, now: KernelTime, out: &mut Vec<Progress>) {

@@ -1,12 +1,16 @@
 //! Drops or hashes the names of buckets, keys, users and clients, wherever a span has them.
 //! Of a path, only the parts that are known not to be such names survive.
+//! Credentials that a client has put in a name are removed under any setting.
+
+use std::borrow::Cow;
 
 use hmac::{Hmac, Mac};
 use sha2::Sha256;
 
 use crate::{
     profile::Profile,
-    span::{Trace, key},
+    protocol::{credentials, s3::Ambiguity},
+    span::{Trace, Value, key},
     text,
 };
 
@@ -89,8 +93,23 @@ impl Redaction {
         }
     }
 
-    pub fn bucket(&self, name: &str) -> Option<String> {
-        self.hide(self.bucket, name)
+    /// A bucket's name as a label of metrics.
+    pub fn bucket(&self, name: &str, ambiguity: Ambiguity) -> Option<String> {
+        self.hide(self.modes_of_names(ambiguity).0, &credentials::scrub(name))
+    }
+
+    /// An operator may well name a mount after the bucket or the tenant that it holds.
+    pub fn mount_point(&self, path: &str) -> Option<String> {
+        self.hide(self.strictest(), path)
+    }
+
+    /// The modes for what was read as a bucket, and as a key.
+    fn modes_of_names(&self, ambiguity: Ambiguity) -> (Mode, Mode) {
+        match ambiguity {
+            Ambiguity::None => (self.bucket, self.key),
+            Ambiguity::BucketMayBeKey => (self.bucket.max(self.key), self.key),
+            Ambiguity::Any => (self.strictest(), self.strictest()),
+        }
     }
 
     fn hide_part(&self, mode: Mode, name: &str) -> String {
@@ -107,10 +126,21 @@ impl Redaction {
     }
 
     pub fn apply(&self, trace: &mut Trace) {
-        if !self.hides_any() {
-            return;
+        if self.hides_any() {
+            self.hide_names(trace);
         }
+        for (_, value) in trace.spans.iter_mut().flat_map(|span| &mut span.attributes.0) {
+            if let Value::Text(Cow::Owned(text)) = value
+                && let Cow::Owned(scrubbed) = credentials::scrub(text)
+            {
+                *text = scrubbed;
+            }
+        }
+    }
+
+    fn hide_names(&self, trace: &mut Trace) {
         let profile = trace.origin.profile;
+        let (bucket_mode, key_mode) = self.modes_of_names(trace.origin.ambiguity);
         for span in &mut trace.spans {
             let attributes = &mut span.attributes;
             // The key of one of the product's own objects can name a bucket or a user.
@@ -119,9 +149,10 @@ impl Redaction {
                 .zip(profile)
                 .is_some_and(|(bucket, it)| it.paths.is_own_bucket(bucket));
             let named = [
-                (key::BUCKET, self.bucket),
+                (key::BUCKET, bucket_mode),
                 (key::VOLUME, self.bucket),
-                (key::KEY, if is_own { self.strictest() } else { self.key }),
+                (key::KEY, if is_own { self.strictest() } else { key_mode }),
+                (key::MOUNT_POINT, self.strictest()),
                 // A host's name can start with a bucket's.
                 (key::SERVER_ADDRESS, self.bucket),
                 (key::QUESTION, self.bucket),
@@ -138,6 +169,9 @@ impl Redaction {
             attributes.rewrite(key::COPY_SOURCE, |source| {
                 Some(self.hide_object(source.trim_start_matches('/'), &[]))
             });
+            if self.strictest() != Mode::Keep {
+                attributes.rewrite(key::DEVICE_STACK, |stack| Some(without_labels(stack)));
+            }
             if self.client != Mode::Keep {
                 attributes.remove(key::CLIENT_PORT);
                 attributes.remove(key::PEER_ADDRESS);
@@ -189,6 +223,13 @@ impl Redaction {
         };
         format!("{}/{}{file}", self.hide_part(self.bucket, bucket), self.hide_part(self.key, key))
     }
+}
+
+/// Makes `dm-0 on sda` of `dm-0 (vg-photos) on sda`: a volume can be named after a bucket too.
+fn without_labels(stack: &str) -> String {
+    let mut parts = stack.split(" (");
+    let first = parts.next().unwrap_or_default();
+    [first].into_iter().chain(parts.filter_map(|part| Some(part.rsplit_once(')')?.1))).collect()
 }
 
 fn is_own(name: &str, own_names: &[String]) -> bool {

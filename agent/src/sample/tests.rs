@@ -228,3 +228,28 @@ fn paths_keep_only_the_drive_and_the_products_own_names() {
     );
     assert!(Redaction::parse("keys", b"").is_err());
 }
+
+#[test]
+fn a_name_is_hidden_as_the_strictest_thing_that_it_could_be() {
+    use crate::protocol::s3::Ambiguity;
+    let left = |fields: &str, ambiguity| {
+        let mut trace = Trace::chain(&[S3]);
+        trace.origin.ambiguity = ambiguity;
+        let attributes = &mut trace.spans[0].attributes;
+        attributes.set(key::BUCKET, "first");
+        attributes.set(key::KEY, String::from("rest?X-Amz-Signature=SECRET"));
+        attributes.set(key::MOUNT_POINT, "/srv/photos");
+        attributes.set(key::DEVICE_STACK, "dm-0 (vg-photos) on md0 (raid1) on [sda, sdb]");
+        Redaction::parse(fields, b"key").unwrap().apply(&mut trace);
+        let names = [key::BUCKET, key::KEY, key::MOUNT_POINT, key::DEVICE_STACK];
+        names.map(|name| trace.spans[0].attributes.text(name).unwrap_or("-")).join(" ")
+    };
+    assert_eq!(
+        left("off", Ambiguity::Any),
+        "first rest?REDACTED /srv/photos dm-0 (vg-photos) on md0 (raid1) on [sda, sdb]"
+    );
+    let stack = "- dm-0 on md0 on [sda, sdb]";
+    assert_eq!(left("key=drop", Ambiguity::None), format!("first - {stack}"));
+    assert_eq!(left("key=drop", Ambiguity::BucketMayBeKey), format!("- - {stack}"));
+    assert_eq!(left("user=drop", Ambiguity::Any), format!("- - {stack}"));
+}

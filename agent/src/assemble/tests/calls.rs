@@ -24,7 +24,8 @@ impl Scene {
             speaks_rpc: true,
             program: Arc::new(Err(crate::binary::BinaryError::NotGo)),
             load_bias: 0,
-            domains: vec![],
+            domains: Default::default(),
+            s3_port: None,
         }));
         scene.assembler.set_reads(1, false, true);
         scene

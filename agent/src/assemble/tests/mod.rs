@@ -98,7 +98,8 @@ impl Scene {
             speaks_rpc: false,
             program,
             load_bias: 0,
-            domains: vec![],
+            domains: Default::default(),
+            s3_port: None,
         };
         assembler.add_server(Arc::new(server));
         Self {

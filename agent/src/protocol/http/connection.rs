@@ -35,7 +35,7 @@ enum Input {
 }
 
 pub struct Connection {
-    domains: Arc<[String]>,
+    domains: Arc<s3::Domains>,
     /// With TLS, the two positions count plain text and are not TCP's.
     is_encrypted: bool,
     read_to: u32,
@@ -56,7 +56,7 @@ pub struct Connection {
 
 impl Connection {
     /// Starts at `first`, wherever in the stream that is.
-    pub fn new(first: &SocketCall, lost_before: u64, domains: Arc<[String]>) -> Self {
+    pub fn new(first: &SocketCall, lost_before: u64, domains: Arc<s3::Domains>) -> Self {
         Self {
             domains,
             is_encrypted: first.encrypted,

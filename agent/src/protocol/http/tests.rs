@@ -51,7 +51,7 @@ impl Wire {
         };
         self.time += 1;
         let connection =
-            self.connection.get_or_insert_with(|| Connection::new(&call, 0, [].into()));
+            self.connection.get_or_insert_with(|| Connection::new(&call, 0, Default::default()));
         connection.feed(&call, KernelTime(self.time), self.lost, &mut self.out);
         self.pass(action, length)
     }

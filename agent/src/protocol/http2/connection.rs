@@ -42,7 +42,7 @@ struct Stream {
 }
 
 pub struct Connection {
-    domains: Arc<[String]>,
+    domains: Arc<s3::Domains>,
     input: Direction,
     output: Direction,
     streams: BTreeMap<u32, Stream>,
@@ -54,7 +54,7 @@ pub struct Connection {
 
 impl Connection {
     /// A connection that starts at `first`, if that looks like HTTP/2.
-    pub fn starting_at(first: &SocketCall, domains: &Arc<[String]>) -> Option<Self> {
+    pub fn starting_at(first: &SocketCall, domains: &Arc<s3::Domains>) -> Option<Self> {
         let is_certain = first.data.starts_with(&PREFACE[..14]);
         let is_start = first.action == SocketAction::Received && first.starts_call;
         (is_start && (is_certain || frames::starts_frame(Stretch::of(first)))).then_some(())?;
@@ -234,8 +234,9 @@ impl Connection {
             self.end(oldest, time, out);
         }
         // Under a domain, the host says whether the path starts with the bucket.
-        let has_host =
-            self.domains.is_empty() || !fields.has_unknown || fields.text(":authority").is_some();
+        let has_host = self.domains.known.is_empty()
+            || !fields.has_unknown
+            || fields.text(":authority").is_some();
         let head = fields.text(":path").filter(|_| has_host).map(|target| RequestHead {
             method: fields.text(":method").unwrap_or_default(),
             target,

@@ -68,7 +68,8 @@ impl Wire {
             data,
         };
         if self.is_watched {
-            let session = self.session.get_or_insert_with(|| Session::new(&call, 0, [].into()));
+            let session =
+                self.session.get_or_insert_with(|| Session::new(&call, 0, Default::default()));
             session.feed(&call, KernelTime(1), 0, &mut self.out);
         }
     }

@@ -1,10 +1,12 @@
 //! What an HTTP exchange means in S3. Only fields named here leave this module, so signatures,
 //! tokens and object data cannot reach a span.
 
+mod domains;
 mod operations;
 mod reply;
 mod request;
 
+pub use domains::{Ambiguity, Domain, Domains};
 pub use operations::{UNKNOWN, method_of};
 pub use reply::Reply;
 pub use request::Request;

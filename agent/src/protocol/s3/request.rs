@@ -2,7 +2,11 @@
 
 use percent_encoding::percent_decode;
 
-use super::operations::{self, Scope};
+use super::{
+    Ambiguity, Domains,
+    domains::Style,
+    operations::{self, Scope},
+};
 use crate::{
     protocol::{Clue, forwarded, http::RequestHead},
     text::bounded,
@@ -22,6 +26,7 @@ pub struct Request {
     pub route: String,
     pub bucket: Option<String>,
     pub key: Option<String>,
+    pub ambiguity: Ambiguity,
     /// The bucket that a request to another API names in its query.
     pub queried_bucket: Option<String>,
     pub prefix: Option<String>,
@@ -64,7 +69,7 @@ impl Request {
         Self { method: "_OTHER", operation: operations::UNKNOWN, ..Self::default() }
     }
 
-    pub fn new(head: &RequestHead, domains: &[String]) -> Self {
+    pub fn new(head: &RequestHead, domains: &Domains) -> Self {
         let headers = &head.headers;
         let (path, query) = head.target.split_once('?').unwrap_or((head.target, ""));
         let query = Query::new(query);
@@ -76,7 +81,8 @@ impl Request {
                 None => (headers.text("host"), path),
             };
         let decoded = decode(path.strip_prefix('/').unwrap_or(path), LONGEST_NAME);
-        let hosted = host.and_then(|host| hosted_bucket(host, domains));
+        let Style { bucket: hosted, ambiguity } = domains.style_of(host, path);
+        let hosted = hosted.map(|bucket| bounded(bucket.as_bytes(), LONGEST_FIELD));
         let (bucket, key) = match &hosted {
             Some(bucket) => (bucket.as_str(), decoded.as_str()),
             None => decoded.split_once('/').unwrap_or((&decoded, "")),
@@ -108,6 +114,7 @@ impl Request {
             },
             bucket: present(bucket),
             key: present(key),
+            ambiguity,
             queried_bucket: query.get("bucket").filter(|bucket| !bucket.is_empty()),
             prefix: query.get("prefix").filter(|_| scope == Scope::Bucket),
             copy_source: copy_source
@@ -129,14 +136,6 @@ impl Request {
         let fields = [&self.queried_bucket, &self.range, &self.access_key, &self.user_agent];
         self.route.len() + names.into_iter().chain(fields).flatten().map(String::len).sum::<usize>()
     }
-}
-
-/// The host alone cannot tell the two styles apart: bucket names may hold dots.
-fn hosted_bucket(host: &str, domains: &[String]) -> Option<String> {
-    let host = host.split(':').next().filter(|_| !domains.is_empty())?.to_ascii_lowercase();
-    let buckets = domains.iter().filter_map(|domain| host.strip_suffix(domain.as_str()));
-    let bucket = buckets.min_by_key(|bucket| bucket.len())?.strip_suffix('.')?;
-    Some(bounded(bucket.as_bytes(), LONGEST_FIELD)).filter(|bucket| !bucket.is_empty())
 }
 
 /// The access key id of a version 4 or 2 signature, in the header or presigned.
@@ -182,13 +181,17 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::protocol::s3::Domain;
 
     fn read(line: &str, headers: &str) -> Request {
         let head = format!("{line} HTTP/1.1\r\n{headers}\r\n\r\n");
-        Request::new(
-            &RequestHead::parse(head.as_bytes()).unwrap(),
-            &["example.test".into(), "s3.example.test".into()],
-        )
+        let domain = |name: &str| Domain { name: name.into(), is_stale: false };
+        let domains = Domains {
+            known: ["example.test", "s3.example.test"].map(domain).into(),
+            reserved_paths: &crate::profile::all()[0].addressing.reserved_paths,
+            ..Domains::default()
+        };
+        Request::new(&RequestHead::parse(head.as_bytes()).unwrap(), &domains)
     }
 
     fn place(line: &str, host: &str) -> String {
@@ -215,6 +218,16 @@ mod tests {
         for host in ["s3.example.test", "pics.elsewhere.test", "picsexample.test", "[::1]:9000"] {
             assert_eq!(place("GET /a/b", host), r#"s3.GetObject "a" "b""#, "{host}");
         }
+    }
+
+    #[test]
+    fn a_reserved_path_comes_before_the_host_and_an_unknown_host_leaves_the_style_in_doubt() {
+        let health = read("GET /minio/health/live", "Host: node1.example.test");
+        assert_eq!(health.route, "/minio/health/live");
+        let ambiguity = |host| read("DELETE /photo.jpg", &format!("Host: {host}")).ambiguity;
+        assert_eq!(ambiguity("pics.elsewhere.test"), Ambiguity::BucketMayBeKey);
+        let certain = ["pics.example.test", "example.test", "10.0.0.1:9000", "[::1]", "localhost"];
+        assert_eq!(certain.map(ambiguity), [Ambiguity::None; 5]);
     }
 
     #[test]
