@@ -53,7 +53,7 @@ impl Sketch {
     fn sync(&mut self, drive: usize, times: [u64; 2]) -> &mut Self {
         let storage = self.add(Some(1), "storage.CreateFile", Storage, times);
         self.set(key::DRIVE, format!("/d{drive}")).add(Some(storage), "os.fdatasync", Os, times);
-        self
+        self.set(key::FILE_PATH, format!("/d{drive}/.minio.sys/tmp/part.1"))
     }
 }
 

@@ -12,7 +12,7 @@ use super::btf::KernelTypes;
 /// When the rest run out, the kernel evicts live entries although the map is not full.
 const LRU_ENTRIES_PER_CPU: u32 = 128;
 /// A map that has to be preallocated gets no more entries than fit in this many bytes.
-const MAX_PREALLOCATED_BYTES: u32 = 32 << 20;
+const MAX_PREALLOCATED_BYTES: u32 = 64 << 20;
 
 /// `struct bpf_map_def`, as aya-ebpf writes it into the section `maps`.
 #[repr(C)]

@@ -6,8 +6,9 @@ use super::notices::nothing_found;
 use crate::{
     binary::{BinaryError, Missing, Purpose},
     capture::{Coverage, Depth, Probes, host},
+    config::Target,
     discover::{Discovery, Found, Selectors},
-    export::{self, Link},
+    export::{self, Signal},
     text::Inert,
 };
 
@@ -38,7 +39,7 @@ impl Report {
     }
 }
 
-pub fn run(selectors: Selectors, links: &[Link]) -> ExitCode {
+pub fn run(selectors: Selectors, targets: &[Target]) -> ExitCode {
     let mut report = Report::default();
     let privileged = report.check("capabilities", host::check_privileges(), |()| {
         "CAP_BPF, CAP_PERFMON and CAP_SYS_PTRACE, or better".into()
@@ -81,10 +82,15 @@ pub fn run(selectors: Selectors, links: &[Link]) -> ExitCode {
         Err(problem) => _ = report.check("server", Err::<(), _>(problem), |()| String::new()),
     }
 
-    for link @ Link { destination, .. } in links {
-        report.check("endpoint", export::check(link), |()| {
-            format!("{} accepts OTLP over {}", destination.endpoint, destination.protocol)
-        });
+    for Target { link, metrics, .. } in targets {
+        let of_metrics = metrics.iter().map(|(link, _)| (Signal::Metrics, " metrics", link));
+        for (signal, what, link) in link.iter().map(|it| (Signal::Traces, "", it)).chain(of_metrics)
+        {
+            let (endpoint, protocol) = (&link.destination.endpoint, link.destination.protocol);
+            report.check("endpoint", export::check(signal, link), |()| {
+                format!("{endpoint} accepts OTLP{what} over {protocol}")
+            });
+        }
     }
     ExitCode::from(u8::from(report.failed))
 }

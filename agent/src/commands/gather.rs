@@ -8,8 +8,6 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest;
-use prost::Message;
 use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::WatchStream;
 
@@ -22,8 +20,7 @@ use super::{
 };
 use crate::{
     config::{ConfigError, Key, Shown, Target},
-    export::{Courier, Receipt},
-    loss::{Loss, Losses},
+    export::{self, Encoded},
     peer::{Chunk, Connection, Opening},
 };
 
@@ -48,33 +45,6 @@ async fn listen(
     }
 }
 
-/// Returns how many spans arrived.
-fn deliver(
-    courier: &mut Courier,
-    chunk: &Chunk,
-    losses: &Losses,
-    goes_on: impl Fn() -> bool,
-) -> u64 {
-    let receipt = match ExportTraceServiceRequest::decode(&chunk.data[..]) {
-        Ok(request) => courier.deliver(&request, chunk.spans as usize, |_| goes_on()),
-        Err(error) => {
-            Receipt::Undelivered(format!("an agent sent spans that cannot be read ({error})"))
-        }
-    };
-    let (loss, lost, cause) = match receipt {
-        Receipt::Accepted => return chunk.spans,
-        Receipt::Refused { spans, cause } => {
-            (Loss::ExportRefused, spans as u64, format!("the collector refused spans: {cause}"))
-        }
-        Receipt::Undelivered(advice) => (Loss::ExportFailed, chunk.spans, advice),
-    };
-    if losses.get(loss) == 0 {
-        log::warn!("{cause}");
-    }
-    losses.add(loss, lost);
-    chunk.spans - lost
-}
-
 /// `shown` are the settings of `target`. Returns how many spans were delivered.
 pub fn run(
     whole: &WholeCluster,
@@ -95,9 +65,9 @@ pub fn run(
         log::warn!("--cluster brings no metrics; set metrics on a target of each agent");
     }
     let Plan { duration, mut recorder, mut observe, losses, .. } = plan;
-    let stop = signals::flag(&[signals::SIGINT, signals::SIGTERM])?;
+    let stop = signals::stop_or_hangup()?;
     let Cluster { runtime, agents, .. } = Cluster::find(&capture.peers, &whole.control())?;
-    let mut courier = target.link.map(Courier::new).transpose()?;
+    let exporter = target.link.map(|link| export::forward(link, losses.clone())).transpose()?;
     let is_given = |it: &&Shown| {
         it.key.shapes_spans() && it.key != Key::RedactSecret && it.source != "default"
     };
@@ -150,17 +120,22 @@ pub fn run(
             }
         }
         chunk.losses.iter().for_each(|(name, count)| losses.add_named(name, *count));
-        delivered += match (&mut recorder, &mut courier) {
-            _ if chunk.spans == 0 => 0,
-            (Some(recorder), _) => recorder.add(&chunk.data, chunk.traces, chunk.spans),
-            (None, Some(courier)) => deliver(courier, &chunk, &losses, || {
-                !stop.load(Relaxed) && left != Some(Duration::ZERO)
-            }),
-            (None, None) => 0,
-        };
+        match (&mut recorder, &exporter) {
+            _ if chunk.spans == 0 => {}
+            (Some(recorder), _) => {
+                delivered += recorder.add(&chunk.data, chunk.traces, chunk.spans)
+            }
+            (None, Some((outlet, _))) => {
+                outlet.send(vec![Encoded { body: chunk.data.into(), spans: chunk.spans as usize }])
+            }
+            (None, None) => {}
+        }
         recorder.iter_mut().for_each(|recorder| recorder.note_losses());
     }
     recorder.iter_mut().for_each(|recorder| recorder.close());
+    if let Some((outlet, _redirect)) = exporter {
+        delivered += outlet.finish(Instant::now() + super::targets::LONGEST_FLUSH);
+    }
     if !chunks.is_closed() {
         log::warn!("an agent did not send its last spans in time, so they are missing");
     }

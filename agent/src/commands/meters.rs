@@ -44,7 +44,7 @@ pub struct Meters {
 }
 
 fn schedule(target: &Target) -> Option<(&Link, Duration)> {
-    target.link.as_ref().zip(target.metrics)
+    target.metrics.as_ref().map(|(link, period)| (link, *period))
 }
 
 impl Meters {

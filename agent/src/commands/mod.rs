@@ -77,11 +77,7 @@ fn add_profiles(paths: &[PathBuf]) -> anyhow::Result<()> {
 fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Doctor { selectors, export } => {
-            let targets = exporting(Vec::new(), &export)?.targets;
-            return Ok(doctor::run(
-                selectors,
-                &targets.into_iter().filter_map(|target| target.link).collect::<Vec<_>>(),
-            ));
+            return Ok(doctor::run(selectors, &exporting(Vec::new(), &export)?.targets));
         }
         Command::Types => types::run(),
         Command::Completions { shell } => {
@@ -173,7 +169,7 @@ fn exporting(flags: Vec<Entry>, export: &Export) -> Result<Settings, ConfigError
     let mut settings = sources.resolve(&sources.read_files()?, &Live::default())?;
     sources.check_flags(&settings)?;
     settings.targets.truncate(if export.endpoint.is_some() { 1 } else { usize::MAX });
-    settings.targets.retain(|target| target.link.is_some());
+    settings.targets.retain(|target| target.link.is_some() || target.metrics.is_some());
     Ok(settings)
 }
 

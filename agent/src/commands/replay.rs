@@ -10,7 +10,6 @@ use std::{
 };
 
 use anyhow::{Result, bail, ensure};
-use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest;
 
 use super::{progress::Progress, reading::Inputs, signals};
 use crate::{
@@ -31,7 +30,7 @@ pub fn run(files: &[PathBuf], link: Link, types: TypeSet, shift_to_now: bool) ->
         courier: Courier::new(link)?,
         progress: Progress::new(),
         share: inputs.share_read(),
-        stop: signals::flag(&[signals::SIGINT, signals::SIGTERM])?,
+        stop: signals::stop_or_hangup()?,
         accepted: 0,
         refused: 0,
         first_refusal: None,
@@ -86,9 +85,9 @@ fn send_all(inputs: &mut Inputs, rewrite: &Rewrite, sender: &mut Sender) -> Resu
                 Ok(true) => {}
                 ended => break ended.and_then(|_| lines.verdict()),
             }
-            match serde_json::from_slice::<ExportTraceServiceRequest>(&line.bytes) {
+            match json::parse_request(&line.bytes) {
                 Ok(request) => batcher.add(request, |span| rewrite.apply(span)),
-                Err(error) => lines.reject(line.number, &json::explain(&error)),
+                Err(cause) => lines.reject(line.number, &cause),
             }
             batcher.take_full().into_iter().try_for_each(|batch| sender.send(&batch))?;
         };

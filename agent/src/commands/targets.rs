@@ -22,7 +22,7 @@ use crate::{
     trace_type::TypeSet,
 };
 
-const LONGEST_FLUSH: Duration = Duration::from_secs(10);
+pub const LONGEST_FLUSH: Duration = Duration::from_secs(10);
 /// Earlier settings are forgotten after this long or this many changes, even if a trace is open.
 const LONGEST_MEMORY: Duration = Duration::from_secs(300);
 const MOST_ERAS: usize = 1024;

@@ -52,7 +52,11 @@ pub fn run_and_report(capture: Capture, targets: Vec<Target>, plan: Plan) -> Res
 pub fn run(capture: Capture, targets: Vec<Target>, plan: Plan) -> Result<u64> {
     let Plan { duration, orders, answerer, recorder, flights, mut look, mut observe, losses } =
         plan;
-    let stop = signals::flag(&[signals::SIGINT, signals::SIGTERM])?;
+    let stop = match orders {
+        // `run` takes a hangup as the order to reload its settings.
+        Some(_) => signals::flag(&[signals::SIGINT, signals::SIGTERM])?,
+        None => signals::stop_or_hangup()?,
+    };
     let mesh = Mesh::start(&capture.peers, answerer, losses.clone())?;
     host::check_privileges()?;
     host::pid_namespace()?;

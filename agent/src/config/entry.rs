@@ -44,7 +44,16 @@ keys! {
     TlsSecret "tls_key" = "",
     Compression "compression" = "gzip",
     Timeout "timeout" = "10s",
+    Traces "traces" = "on",
     Metrics "metrics" = "off",
+    MetricsEndpoint "metrics_endpoint" = "",
+    MetricsProtocol "metrics_protocol" = "",
+    MetricsHeaders "metrics_headers" = "",
+    MetricsTlsCa "metrics_tls_ca" = "",
+    MetricsTlsCert "metrics_tls_cert" = "",
+    MetricsTlsSecret "metrics_tls_key" = "",
+    MetricsCompression "metrics_compression" = "",
+    MetricsTimeout "metrics_timeout" = "",
     Flight "flight" = "off",
     Type "type" = "all",
     SampleRate "sample_rate" = "1",
@@ -67,6 +76,18 @@ keys! {
 }
 
 impl Key {
+    /// The keys that say where and how to send, each with the one that replaces it for metrics.
+    const OF_DESTINATION: [[Self; 2]; 8] = [
+        [Self::Endpoint, Self::MetricsEndpoint],
+        [Self::Protocol, Self::MetricsProtocol],
+        [Self::Headers, Self::MetricsHeaders],
+        [Self::TlsCa, Self::MetricsTlsCa],
+        [Self::TlsCert, Self::MetricsTlsCert],
+        [Self::TlsSecret, Self::MetricsTlsSecret],
+        [Self::Compression, Self::MetricsCompression],
+        [Self::Timeout, Self::MetricsTimeout],
+    ];
+
     /// Whether it can be set for all targets at once.
     pub fn is_shared(self) -> bool {
         matches!(
@@ -81,21 +102,13 @@ impl Key {
 
     /// Whether it bears on which spans there are and what is in them, rather than on where they go.
     pub fn shapes_spans(self) -> bool {
-        use Key::*;
-        !matches!(
-            self,
-            Enable
-                | Endpoint
-                | Protocol
-                | Headers
-                | TlsCa
-                | TlsCert
-                | TlsSecret
-                | Compression
-                | Timeout
-                | Metrics
-                | Flight
-        )
+        !matches!(self, Self::Enable | Self::Traces | Self::Metrics | Self::Flight)
+            && !Self::OF_DESTINATION.as_flattened().contains(&self)
+    }
+
+    /// The key that replaces this one for metrics, if it is set.
+    pub fn for_metrics(self) -> Option<Self> {
+        Self::OF_DESTINATION.into_iter().find(|[own, _]| *own == self).map(|[_, other]| other)
     }
 
     /// The value as it may be shown.
@@ -104,15 +117,15 @@ impl Key {
         match self {
             _ if value.is_empty() => String::new(),
             Self::RedactSecret => MASK.into(),
-            Self::Headers => {
+            Self::Headers | Self::MetricsHeaders => {
                 let name = |pair: &str| {
                     pair.split_once(['=', ':'])
                         .map_or(MASK.into(), |(name, _)| format!("{name}={MASK}"))
                 };
                 text::items(value).map(name).collect::<Vec<_>>().join(",")
             }
-            Self::Endpoint if value.contains('@') => MASK.into(),
-            Self::Endpoint => match value.split_once('?') {
+            Self::Endpoint | Self::MetricsEndpoint if value.contains('@') => MASK.into(),
+            Self::Endpoint | Self::MetricsEndpoint => match value.split_once('?') {
                 Some((url, query)) => format!(
                     "{url}{}",
                     if query.is_empty() { String::new() } else { format!("?{MASK}") }

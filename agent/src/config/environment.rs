@@ -10,6 +10,20 @@ const OWN_PREFIX: &str = "BOREHOLE_TARGET_";
 pub const MINIO_PREFIX: &str = "MINIO_TELEMETRY_TARGET_";
 const MINIO_KEYS: &[Key] = &[Key::Enable, Key::Endpoint, Key::Type, Key::SampleRate];
 
+const TRACES: &str = "TRACES_";
+const METRICS: &str = "METRICS_";
+/// The ends of the names of `OTEL_EXPORTER_OTLP_*`.
+const EXPORTER_VARIABLES: [(&str, Key); 8] = [
+    ("ENDPOINT", Key::Endpoint),
+    ("PROTOCOL", Key::Protocol),
+    ("HEADERS", Key::Headers),
+    ("CERTIFICATE", Key::TlsCa),
+    ("CLIENT_CERTIFICATE", Key::TlsCert),
+    ("CLIENT_KEY", Key::TlsSecret),
+    ("COMPRESSION", Key::Compression),
+    ("TIMEOUT", Key::Timeout),
+];
+
 /// Values by name in upper case. An empty variable counts as unset.
 struct Variables(BTreeMap<String, String>);
 
@@ -66,54 +80,81 @@ impl Variables {
         self.0.get_key_value(name).map(|(name, value)| (name.as_str(), value.as_str()))
     }
 
-    fn exporter(&self, suffix: &str) -> Option<(&str, &str)> {
-        self.get(&format!("OTEL_EXPORTER_OTLP_TRACES_{suffix}"))
-            .or_else(|| self.get(&format!("OTEL_EXPORTER_OTLP_{suffix}")))
+    /// The exporter's variable for `signal`, such as `TRACES_`; with `""`, that for all signals.
+    fn exporter(&self, signal: &str, suffix: &str) -> Option<(&str, &str)> {
+        self.get(&format!("OTEL_EXPORTER_OTLP_{signal}{suffix}"))
+    }
+
+    fn is_true(&self, found: Option<(&str, &str)>) -> bool {
+        found.is_some_and(|(_, value)| value.eq_ignore_ascii_case("true"))
+    }
+
+    /// The name of the variable that sets `key` for one signal, and its value as the key takes it.
+    fn destination(&self, signal: &str, suffix: &str, key: Key) -> Option<(&str, String)> {
+        let either = |suffix| self.exporter(signal, suffix).or(self.exporter("", suffix));
+        let (name, value) = either(suffix)?;
+        let value = match key {
+            Key::Endpoint => {
+                let path = if signal == METRICS { "/v1/metrics" } else { "/v1/traces" };
+                let path = (!name.contains(signal)).then_some(path);
+                endpoint(value, path, self.is_true(either("INSECURE")))
+            }
+            Key::Timeout => milliseconds(value),
+            _ => value.into(),
+        };
+        Some((name, value))
     }
 
     /// These describe one exporter, so they reach the default target only: its token must not go
     /// to another collector.
     fn opentelemetry(&self, entries: &mut Vec<Entry>) -> Result<(), ConfigError> {
-        let is_true = |found: Option<(&str, &str)>| {
-            found.is_some_and(|(_, value)| value.eq_ignore_ascii_case("true"))
-        };
         let mut give = |key: Key, source: &str, value: &str| {
             let scope = if key.is_shared() { Scope::Agent } else { Scope::default_target() };
             entries.push(Entry::new(&scope, key, value, source));
         };
-        if is_true(self.get("OTEL_SDK_DISABLED")) {
+        if self.is_true(self.get("OTEL_SDK_DISABLED")) {
             give(Key::Enable, "OTEL_SDK_DISABLED", "off");
         }
-        if let Some((name, url)) = self.exporter("ENDPOINT") {
-            give(
-                Key::Endpoint,
-                name,
-                &endpoint(url, name.contains("_TRACES_"), is_true(self.exporter("INSECURE"))),
-            );
+        let has_second_endpoint = self.exporter(METRICS, "ENDPOINT").is_some()
+            || [TRACES, ""].iter().all(|signal| self.exporter(signal, "ENDPOINT").is_some());
+        for (suffix, key) in EXPORTER_VARIABLES {
+            let of_traces = self.destination(TRACES, suffix, key);
+            of_traces.inspect(|(name, value)| give(key, name, value));
+            let (own, of_metrics) =
+                (self.exporter(TRACES, suffix), key.for_metrics().unwrap_or(key));
+            match (self.destination(METRICS, suffix, key), own) {
+                (Some((name, value)), _) if own.is_some() || name.contains(METRICS) => {
+                    give(of_metrics, name, &value)
+                }
+                // What is set for traces alone, such as a token, must not go to another collector.
+                (None, Some((name, _))) if has_second_endpoint => {
+                    give(of_metrics, name, key.default_value())
+                }
+                _ => {}
+            }
         }
-        if let Some((name, milliseconds)) = self.exporter("TIMEOUT") {
-            give(
-                Key::Timeout,
-                name,
-                &milliseconds
-                    .parse::<u32>()
-                    .map_or(milliseconds.into(), |number| format!("{number}ms")),
-            );
+        let lists = |name, wanted| {
+            self.get(name)
+                .is_some_and(|(_, list)| text::items(list).any(|it| text::fold(it) == wanted))
+        };
+        if lists("OTEL_TRACES_EXPORTER", "none") {
+            give(Key::Traces, "OTEL_TRACES_EXPORTER", "off");
         }
-        let as_they_are = [
-            (Key::Protocol, self.exporter("PROTOCOL")),
-            (Key::Headers, self.exporter("HEADERS")),
-            (Key::Compression, self.exporter("COMPRESSION")),
-            (Key::TlsCa, self.exporter("CERTIFICATE")),
-            (Key::TlsCert, self.exporter("CLIENT_CERTIFICATE")),
-            (Key::TlsSecret, self.exporter("CLIENT_KEY")),
-            (Key::ServiceName, self.get("OTEL_SERVICE_NAME")),
-            (Key::ResourceAttributes, self.get("OTEL_RESOURCE_ATTRIBUTES")),
-        ];
-        for (key, (name, value)) in
-            as_they_are.into_iter().filter_map(|(key, found)| Some((key, found?)))
-        {
-            give(key, name, value);
+        if lists("OTEL_METRICS_EXPORTER", "none") {
+            give(Key::Metrics, "OTEL_METRICS_EXPORTER", "off");
+        }
+        let asks_for_metrics = (self.exporter(METRICS, "ENDPOINT"))
+            .or(self.get("OTEL_METRICS_EXPORTER").filter(|(name, _)| lists(name, "otlp")));
+        match (asks_for_metrics, self.get("OTEL_METRIC_EXPORT_INTERVAL")) {
+            (Some(_), Some((name, period))) => give(Key::Metrics, name, &milliseconds(period)),
+            (Some((name, _)), None) => give(Key::Metrics, name, "on"),
+            (None, _) => {}
+        }
+        for (key, name) in [
+            (Key::ServiceName, "OTEL_SERVICE_NAME"),
+            (Key::ResourceAttributes, "OTEL_RESOURCE_ATTRIBUTES"),
+        ] {
+            self.get(name).inspect(|(name, value)| give(key, name, value));
         }
         if let Some((name, rules)) = self.get("OTEL_SPAN_SAMPLING_ARG") {
             give(Key::SpanSampling, name, &super::ozone::span_rules(rules));
@@ -140,8 +181,12 @@ impl Variables {
     }
 }
 
-/// The general variable is a base for `/v1/traces`, and the one for traces is used as it is.
-fn endpoint(url: &str, is_exact: bool, is_insecure: bool) -> String {
+fn milliseconds(typed: &str) -> String {
+    typed.parse::<u32>().map_or(typed.into(), |number| format!("{number}ms"))
+}
+
+/// The general variable is a base for the signal's `path`. A signal's own is used as it is.
+fn endpoint(url: &str, path: Option<&str>, is_insecure: bool) -> String {
     let scheme = if url.contains("://") {
         ""
     } else if is_insecure {
@@ -151,10 +196,10 @@ fn endpoint(url: &str, is_exact: bool, is_insecure: bool) -> String {
     };
     let has_path =
         url.split_once("://").map_or(url, |(_, rest)| rest).trim_end_matches('/').contains('/');
-    match (is_exact, has_path) {
+    match (path, has_path) {
         _ if url.contains('?') => format!("{scheme}{url}"),
-        (true, false) => format!("{scheme}{}/?", url.trim_end_matches('/')),
-        (false, true) => format!("{scheme}{}/v1/traces", url.trim_end_matches('/')),
+        (None, false) => format!("{scheme}{}/?", url.trim_end_matches('/')),
+        (Some(path), true) => format!("{scheme}{}{path}", url.trim_end_matches('/')),
         _ => format!("{scheme}{url}"),
     }
 }

@@ -1,6 +1,6 @@
 //! Makes sure that the flags which describe a target reach one that is in use.
 
-use super::{ConfigError, Entry, Files, Key, Live, Scope, Settings, Sources};
+use super::{ConfigError, Entry, Files, Key, Live, Scope, Settings, Shown, Sources, switch};
 
 impl Settings {
     fn default_has(&self, key: Key) -> bool {
@@ -16,14 +16,25 @@ impl Sources {
 
     /// For a command that exports once. Flags describe the default target, so that must be on.
     pub fn check_flags(&self, settings: &Settings) -> Result<(), ConfigError> {
-        match self.default_target_flags().next() {
-            Some(Entry { source, .. }) if settings.targets[0].link.is_none() => {
-                Err(ConfigError(format!(
-                    "{source} has no effect, because it describes the default target, which has no endpoint or is off; add --endpoint URL"
-                )))
-            }
-            _ => Ok(()),
-        }
+        let target = &settings.targets[0];
+        let is_unused = target.link.is_none() && target.metrics.is_none();
+        let Some(Entry { source, .. }) = self.default_target_flags().next().filter(|_| is_unused)
+        else {
+            return Ok(());
+        };
+        let turns_it_off = |it: &&Shown| {
+            it.scope == Scope::default_target()
+                && matches!(it.key, Key::Enable | Key::Traces)
+                && it.source != "default"
+                && switch(&it.value) == Ok(false)
+        };
+        let cause = match settings.shown.iter().find(turns_it_off) {
+            Some(Shown { source, .. }) => format!("is turned off by {source}; remove that"),
+            None => "has no endpoint; add --endpoint URL".into(),
+        };
+        Err(ConfigError(format!(
+            "{source} has no effect, because it describes the default target, which {cause}"
+        )))
     }
 
     /// For `run`. Where the default target has no endpoint, the flags that choose traces go to the

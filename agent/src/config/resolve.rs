@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{ConfigError, DEFAULT_TARGET, Entry, Key, Scope, environment::MINIO_PREFIX};
 use crate::{
-    export::{Destination, Link, Tls},
+    export::{Destination, Link, Protocol, Signal, Tls},
     sample::{Filter, Redaction, Selection},
     text,
 };
@@ -38,11 +38,12 @@ pub struct Settings {
 #[derive(Clone)]
 pub struct Target {
     pub name: String,
+    /// Whether it takes spans.
     pub enabled: bool,
     /// Present in an enabled target, unless its spans go to the terminal or a file.
     pub link: Option<Link>,
-    /// How often its link also gets metrics.
-    pub metrics: Option<Duration>,
+    /// Where its metrics go, and how often.
+    pub metrics: Option<(Link, Duration)>,
     /// Its spans go to the flight recorder, which saves them when a request takes this long.
     pub flight: Option<(Duration, Vec<Shown>)>,
     pub selection: Selection,
@@ -102,7 +103,7 @@ impl Values {
         if source.starts_with(MINIO_PREFIX) {
             values.imply(Key::Enable, "off", "MinIO's default");
             values.imply(Key::Type, "s3", "MinIO's default");
-        } else if !endpoint.is_empty() {
+        } else if !endpoint.is_empty() || !values.get(Key::MetricsEndpoint).0.is_empty() {
             values.imply(Key::Enable, "on", "it has an endpoint");
         }
         if let Ok(Some(threshold)) = flight_threshold(values.get(Key::Flight).0) {
@@ -170,34 +171,25 @@ impl Values {
     }
 
     fn target(&self, name: &str) -> Result<Target, ConfigError> {
-        let enabled = self.read(Key::Enable, switch)?;
+        let is_on = self.read(Key::Enable, switch)?;
         let flight = self.read(Key::Flight, flight_threshold)?;
-        let link = match (enabled, self.destination()?) {
-            (_, Some(_)) if flight.is_some() => {
-                let fix = "it also has an endpoint; give flight to a target of its own, such as target:flight";
-                return Err(self.invalid(Key::Flight, fix));
-            }
-            (false, _) => None,
-            (true, None) if flight.is_some() => None,
-            (true, None) => {
-                return Err(self.invalid(
-                    Key::Enable,
-                    "it has no endpoint; give endpoint too, such as http://localhost:4318",
-                ));
-            }
-            (true, Some(destination)) => Some(Link::new(destination).map_err(|error| {
-                ConfigError(format!("invalid TLS settings for {}: {error}", self.scope))
-            })?),
-        };
+        let destination = self.destination(Signal::Traces)?;
+        if flight.is_some() && destination.is_some() {
+            let fix = "it also has an endpoint; give flight to a target of its own, such as target:flight";
+            return Err(self.invalid(Key::Flight, fix));
+        }
+        let takes_spans = flight.is_some() || destination.is_some();
+        if is_on && !takes_spans && !self.is_set(Key::MetricsEndpoint) {
+            let fix = "it has no endpoint; give endpoint too, such as http://localhost:4318";
+            return Err(self.invalid(Key::Enable, fix));
+        }
+        let enabled = self.read(Key::Traces, switch)? && is_on && takes_spans;
+        let link = destination.filter(|_| enabled).map(|it| self.link(it)).transpose()?;
         let secret = Some(self.get(Key::RedactSecret).0.as_bytes())
             .filter(|key| !key.is_empty())
             .unwrap_or(&*RUN_SECRET);
         let redaction = self.read(Key::Redact, |fields| Redaction::parse(fields, secret))?;
-        let metrics = self.read(Key::Metrics, metrics_period)?;
-        if metrics.and(link.as_ref()).is_some_and(|it| !it.destination.has_place_for_metrics()) {
-            let fix = "give an endpoint with no path, or with one that ends in /v1/traces";
-            return Err(self.invalid(Key::Metrics, fix));
-        }
+        let metrics = self.metrics(is_on)?;
         let mut selection = self.selection()?;
         // A request that is to save the history must be in it, whatever `keep_slow` says.
         selection.keep_slow = selection.keep_slow.into_iter().chain(flight).min();
@@ -211,6 +203,30 @@ impl Values {
             redaction,
             resource: self.resource()?,
         })
+    }
+
+    fn is_set(&self, key: Key) -> bool {
+        self.entries.iter().any(|entry| entry.key == key)
+    }
+
+    fn link(&self, destination: Destination) -> Result<Link, ConfigError> {
+        Link::new(destination).map_err(|error| {
+            ConfigError(format!("invalid TLS settings for {}: {error}", self.scope))
+        })
+    }
+
+    fn metrics(&self, is_on: bool) -> Result<Option<(Link, Duration)>, ConfigError> {
+        let period = self.read(Key::Metrics, metrics_period)?.filter(|_| is_on);
+        let Some((mut destination, period)) = self.destination(Signal::Metrics)?.zip(period) else {
+            return Ok(None);
+        };
+        if destination.protocol == Protocol::Http && !self.is_set(Key::MetricsEndpoint) {
+            let fix =
+                "give metrics_endpoint, or an endpoint with no path or one that ends in /v1/traces";
+            let beside = destination.endpoint.for_metrics();
+            destination.endpoint = beside.ok_or_else(|| self.invalid(Key::Metrics, fix))?;
+        }
+        Ok(Some((self.link(destination)?, period)))
     }
 
     fn selection(&self) -> Result<Selection, ConfigError> {
@@ -255,24 +271,32 @@ impl Values {
     }
 
     /// Checked even when the target is off, so that a mistake is found when it is made.
-    fn destination(&self) -> Result<Option<Destination>, ConfigError> {
-        let resource = self.resource()?;
-        let headers =
-            decoded(self.get(Key::Headers).0).map(|pair| pair.parse()).collect::<Result<_, _>>();
-        let headers = headers.map_err(|reason| self.invalid(Key::Headers, reason))?;
-        let tls = Tls {
-            authority: self.optional(Key::TlsCa)?,
-            certificate: self.optional(Key::TlsCert)?,
-            key: self.optional(Key::TlsSecret)?,
+    fn destination(&self, signal: Signal) -> Result<Option<Destination>, ConfigError> {
+        let key = |key: Key| {
+            key.for_metrics()
+                .filter(|it| signal == Signal::Metrics && self.is_set(*it))
+                .unwrap_or(key)
         };
-        let gzip = self.read(Key::Compression, |name| match text::fold(name).as_str() {
+        let resource = self.resource()?;
+        let headers = decoded(self.get(key(Key::Headers)).0)
+            .map(|pair| pair.parse())
+            .collect::<Result<_, _>>();
+        let headers = headers.map_err(|reason| self.invalid(key(Key::Headers), reason))?;
+        let tls = Tls {
+            authority: self.optional(key(Key::TlsCa))?,
+            certificate: self.optional(key(Key::TlsCert))?,
+            key: self.optional(key(Key::TlsSecret))?,
+        };
+        let gzip = self.read(key(Key::Compression), |name| match text::fold(name).as_str() {
             "gzip" => Ok(true),
             "none" | "off" => Ok(false),
             _ => Err("use gzip or none"),
         })?;
-        let (protocol, timeout) =
-            (self.read(Key::Protocol, str::parse)?, self.read(Key::Timeout, text::duration)?);
-        Ok(self.optional(Key::Endpoint)?.map(|endpoint| Destination {
+        let (protocol, timeout) = (
+            self.read(key(Key::Protocol), str::parse)?,
+            self.read(key(Key::Timeout), text::duration)?,
+        );
+        Ok(self.optional(key(Key::Endpoint))?.map(|endpoint| Destination {
             endpoint,
             protocol,
             headers,

@@ -167,6 +167,51 @@ fn minios_variables_keep_minios_defaults() {
 }
 
 #[test]
+fn each_signal_goes_by_its_own_variables_and_then_by_the_general_ones() {
+    let sent = |given: &'static [&'static str]| {
+        let target = variables(given).resolve().unwrap().targets.remove(0);
+        let describe = |link: &crate::export::Link, path| {
+            let headers = link.destination.headers.iter().map(|header| format!(" {}", header.0));
+            let uri = link.destination.endpoint.uri_with_default(path);
+            format!("{uri}{}", headers.collect::<String>())
+        };
+        let metrics = target
+            .metrics
+            .map(|(link, period)| format!("{} {period:?}", describe(&link, "/v1/metrics")));
+        [target.link.map(|link| describe(&link, "/v1/traces")), metrics]
+            .map(Option::unwrap_or_default)
+    };
+    assert_eq!(
+        sent(&[
+            "OTEL_EXPORTER_OTLP_ENDPOINT=http://a",
+            "OTEL_EXPORTER_OTLP_TRACES_HEADERS=of-traces=1",
+            "OTEL_EXPORTER_OTLP_METRICS_ENDPOINT=http://b/push",
+            "OTEL_METRIC_EXPORT_INTERVAL=5000",
+        ]),
+        ["http://a/v1/traces of-traces", "http://b/push 5s"]
+    );
+    assert_eq!(
+        sent(&[
+            "OTEL_EXPORTER_OTLP_ENDPOINT=http://a/otlp",
+            "OTEL_EXPORTER_OTLP_HEADERS=general=1",
+            "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT=http://b",
+            "OTEL_EXPORTER_OTLP_METRICS_HEADERS=of-metrics=1",
+            "OTEL_METRICS_EXPORTER=otlp",
+        ]),
+        ["http://b/ general", "http://a/otlp/v1/metrics of-metrics 60s"]
+    );
+    const GENERAL: &str = "OTEL_EXPORTER_OTLP_ENDPOINT=http://a";
+    assert_eq!(sent(&[GENERAL, "OTEL_TRACES_EXPORTER=none"]), ["", ""]);
+    assert_eq!(
+        sent(&[GENERAL, "OTEL_TRACES_EXPORTER=None", "OTEL_METRICS_EXPORTER=otlp"]),
+        ["", "http://a/v1/metrics 60s"]
+    );
+    const OF_METRICS: &str = "OTEL_EXPORTER_OTLP_METRICS_ENDPOINT=http://b";
+    assert_eq!(sent(&[OF_METRICS]), ["", "http://b/ 60s"]);
+    assert_eq!(sent(&[OF_METRICS, "OTEL_METRICS_EXPORTER=none"]), ["", ""]);
+}
+
+#[test]
 fn opentelemetrys_variables_reach_the_default_target_only() {
     let given = variables(&[
         "OTEL_EXPORTER_OTLP_ENDPOINT=http://a/otlp/",
@@ -180,7 +225,10 @@ fn opentelemetrys_variables_reach_the_default_target_only() {
     let targets = given.resolve().unwrap().targets;
     let [first, other] = [0, 1].map(|index| &targets[index].link.as_ref().unwrap().destination);
     assert_eq!(
-        (first.endpoint.traces_uri().to_string().as_str(), first.timeout.as_millis()),
+        (
+            first.endpoint.uri_with_default("/v1/traces").to_string().as_str(),
+            first.timeout.as_millis()
+        ),
         ("http://a/otlp/v1/traces", 500)
     );
     assert_eq!((first.headers[0].1.as_bytes(), other.headers.len()), (&b"a b,"[..], 0));
@@ -200,7 +248,16 @@ fn opentelemetrys_variables_reach_the_default_target_only() {
         "OTEL_EXPORTER_OTLP_INSECURE=TRUE",
     ]);
     assert_eq!(
-        exact.resolve().unwrap().targets.remove(0).link.unwrap().destination.endpoint.traces_uri(),
+        exact
+            .resolve()
+            .unwrap()
+            .targets
+            .remove(0)
+            .link
+            .unwrap()
+            .destination
+            .endpoint
+            .uri_with_default("/v1/traces"),
         "http://b:1/"
     );
     assert!(

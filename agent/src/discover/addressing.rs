@@ -173,7 +173,7 @@ mod tests {
     fn settings_of(product: &str, directory: &Path, line: &str) -> String {
         let (variables, arguments) = line.split_once('|').unwrap();
         let mut process = Command::new("/bin/sh")
-            .args(["-c", "echo; read line", "server"])
+            .args(["-ec", "echo; read line", "server"])
             .args(arguments.split_whitespace())
             .env_clear()
             .envs(variables.split_whitespace().map(|pair| pair.split_once('=').unwrap()))

@@ -84,7 +84,7 @@ impl Courier {
             },
             Ok(_) => Receipt::Accepted,
             Err(SendError { retryable: false, cause, .. }) => Receipt::Refused { spans, cause },
-            Err(error) => Receipt::Undelivered(advice(&self.transport.destination, &error.cause)),
+            Err(error) => Receipt::Undelivered(advice(self.transport.destination(), &error.cause)),
         }
     }
 }

@@ -19,12 +19,6 @@ pub struct Destination {
     pub resource: Vec<(String, String)>,
 }
 
-impl Destination {
-    pub fn has_place_for_metrics(&self) -> bool {
-        self.protocol == Protocol::Grpc || self.endpoint.metrics_uri().is_some()
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protocol {
     Http,
@@ -65,7 +59,7 @@ impl Endpoint {
     }
 
     /// Where OTLP/HTTP posts: a URL without a path gets the standard one, unless it ends in `/?`.
-    pub fn traces_uri(&self) -> Uri {
+    pub fn uri_with_default(&self, path: &str) -> Uri {
         if self.0.query() == Some("") {
             return self
                 .0
@@ -78,16 +72,16 @@ impl Endpoint {
             return self.0.clone();
         }
         let query = self.0.query().map_or(String::new(), |query| format!("?{query}"));
-        format!("{self}/v1/traces{query}").parse().unwrap_or_else(|_| self.0.clone())
+        format!("{self}{path}{query}").parse().unwrap_or_else(|_| self.0.clone())
     }
 
     /// Beside the standard path for traces. With any other, it is not known.
-    pub fn metrics_uri(&self) -> Option<Uri> {
-        let traces = self.traces_uri();
+    pub fn for_metrics(&self) -> Option<Self> {
+        let traces = self.uri_with_default("/v1/traces");
         let (scheme, authority) = (traces.scheme()?, traces.authority()?);
         let base = traces.path().strip_suffix("/v1/traces")?;
         let query = traces.query().map_or(String::new(), |query| format!("?{query}"));
-        format!("{scheme}://{authority}{base}/v1/metrics{query}").parse().ok()
+        format!("{scheme}://{authority}{base}/v1/metrics{query}").parse().ok().map(Self)
     }
 }
 
@@ -152,7 +146,9 @@ mod tests {
 
     #[test]
     fn only_a_url_without_a_path_gets_the_standard_one() {
-        let posted = |typed: &str| typed.parse::<Endpoint>().unwrap().traces_uri().to_string();
+        let posted = |typed: &str| {
+            typed.parse::<Endpoint>().unwrap().uri_with_default("/v1/traces").to_string()
+        };
         assert_eq!(posted(" \"HTTP://host:4318/\"\r\n"), "http://host:4318/v1/traces");
         assert_eq!(posted("https://[::1]?token=1"), "https://[::1]/v1/traces?token=1");
         assert_eq!(posted("http://host/otlp/v1/traces"), "http://host/otlp/v1/traces");
@@ -160,7 +156,7 @@ mod tests {
 
     #[test]
     fn metrics_go_beside_the_standard_path() {
-        let posted = |it: &str| Some(it.parse::<Endpoint>().unwrap().metrics_uri()?.to_string());
+        let posted = |it: &str| Some(it.parse::<Endpoint>().unwrap().for_metrics()?.0.to_string());
         assert_eq!(posted("http://host:4318").unwrap(), "http://host:4318/v1/metrics");
         assert_eq!(posted("http://h/a/v1/traces?b=1").unwrap(), "http://h/a/v1/metrics?b=1");
         assert_eq!(posted("http://host/spans"), None);

@@ -20,6 +20,12 @@ pub struct Encoded {
     pub spans: usize,
 }
 
+impl Parcel for Encoded {
+    fn spans(&self) -> usize {
+        self.spans
+    }
+}
+
 /// Each method takes the number of a field.
 #[derive(Default)]
 struct Writer(Vec<u8>);

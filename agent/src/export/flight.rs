@@ -177,7 +177,7 @@ impl FlightRecorder {
                 size -= oldest.members.len() as u64;
             }
             let left_out = wanted - spans(&chunks);
-            let written = shelf.add(size, |file| self.write(file, &brief, &chunks, left_out));
+            let written = shelf.add(|file| self.write(file, &brief, &chunks, left_out));
             let folder = &shelf.folder;
             written.map_err(|error| {
                 format!("{} cannot be written to {folder:?}: {error}; free some space, or give another --flight-dir", figures::size(size))

@@ -21,22 +21,26 @@ pub struct Shelf {
 }
 
 impl Shelf {
-    /// Removes its oldest files until there is room for one of `size`, which `fill` writes.
-    pub fn add(&self, size: u64, fill: impl FnOnce(File) -> io::Result<()>) -> io::Result<PathBuf> {
+    /// Adds the file that `fill` writes. Old files make way only once the new one is whole.
+    pub fn add(&self, fill: impl FnOnce(File) -> io::Result<()>) -> io::Result<PathBuf> {
         DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
-        let mut files = self.newest_first()?;
-        let used = |files: &[(_, _, u64)]| files.iter().map(|(.., size)| size).sum::<u64>();
-        while (files.len() >= self.most_files || used(&files) + size > self.most_bytes)
-            && let Some((_, oldest, _)) = files.pop()
-        {
-            fs::remove_file(oldest)?;
-        }
+        let mut older = self.newest_first()?;
         let name = file_name(KIND, humantime::format_rfc3339_millis(SystemTime::now()));
         let (draft, path) = (self.folder.join(DRAFT), self.folder.join(name));
         let _ = fs::remove_file(&draft);
         let file = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
         let saved = fill(file).and_then(|()| fs::rename(&draft, &path));
-        saved.inspect_err(|_| _ = fs::remove_file(&draft)).map(|()| path)
+        saved.inspect_err(|_| _ = fs::remove_file(&draft))?;
+        let size = fs::metadata(&path)?.len();
+        let used = |files: &[(_, _, u64)]| files.iter().map(|(.., size)| size).sum::<u64>();
+        while (older.len() >= self.most_files || used(&older) + size > self.most_bytes)
+            && let Some((_, oldest, _)) = older.pop()
+        {
+            if let Err(error) = fs::remove_file(&oldest) {
+                log::warn!("cannot remove the old flight file {oldest:?}: {error}");
+            }
+        }
+        Ok(path)
     }
 
     fn newest_first(&self) -> io::Result<Vec<(SystemTime, PathBuf, u64)>> {
@@ -59,17 +63,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_its_own_oldest_files_make_room_and_a_failed_one_leaves_nothing() {
+    fn only_its_own_oldest_files_make_room_and_a_failed_one_changes_nothing() {
         let folder = tempfile::tempdir().unwrap();
         fs::write(folder.path().join("flight-kept.jsonl.gz"), [0; 500]).unwrap();
         let shelf = Shelf { folder: folder.path().into(), most_files: 3, most_bytes: 100 };
         let add = |size: u64| {
             std::thread::sleep(std::time::Duration::from_millis(2));
-            shelf.add(size, |mut file| file.write_all(&vec![0; size as usize])).unwrap();
+            shelf.add(|mut file| file.write_all(&vec![0; size as usize])).unwrap();
             shelf.newest_first().unwrap().into_iter().map(|(.., size)| size).collect::<Vec<_>>()
         };
         assert_eq!([10, 20, 30, 11, 80].map(add)[3..], [vec![11, 30, 20], vec![80, 11]]);
-        assert!(shelf.add(1, |_| Err(io::ErrorKind::StorageFull.into())).is_err());
-        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 3);
+        assert_eq!(add(1), [1, 80, 11]);
+        assert!(shelf.add(|_| Err(io::ErrorKind::StorageFull.into())).is_err());
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 4);
     }
 }

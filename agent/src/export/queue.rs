@@ -35,6 +35,8 @@ impl Parcel for Trace {
 
 struct State<T> {
     traces: VecDeque<T>,
+    /// The spans in `traces`.
+    waiting: usize,
     progress: Progress,
     closed: bool,
     reader_left: bool,
@@ -49,6 +51,7 @@ impl<T: Parcel> State<T> {
             fits
         });
         let count = fitting.count();
+        self.waiting -= self.traces.iter().take(count).map(T::spans).sum::<usize>();
         (count > 0 || !self.closed).then(|| self.traces.drain(..count).collect())
     }
 }
@@ -84,7 +87,7 @@ impl<T: Parcel> Queue<T> {
     pub fn gather(&self, most_spans: usize, deadline: Instant) -> Option<Vec<T>> {
         let patience = deadline.saturating_duration_since(Instant::now());
         let waited = self.changed.wait_timeout_while(self.lock(), patience, |state| {
-            state.progress.held < most_spans && !state.closed
+            state.waiting < most_spans && !state.closed
         });
         waited.unwrap_or_else(PoisonError::into_inner).0.take(most_spans)
     }
@@ -112,10 +115,11 @@ impl<T: Parcel> Outlet<T> {
     /// Runs `reader` on a new thread.
     pub(super) fn spawn(
         losses: Arc<Losses>,
-        reader: impl FnOnce(&Queue<T>) + Send + 'static,
+        reader: impl FnOnce(&Arc<Queue<T>>) + Send + 'static,
     ) -> Self {
         let state = State {
             traces: VecDeque::new(),
+            waiting: 0,
             progress: Progress::default(),
             closed: false,
             reader_left: false,
@@ -141,6 +145,7 @@ impl<T: Parcel> Outlet<T> {
                 self.0.losses.add(Loss::QueueFull, trace.spans() as u64);
             } else {
                 state.progress.held += trace.spans();
+                state.waiting += trace.spans();
                 state.traces.push_back(trace);
             }
         }
@@ -166,6 +171,7 @@ impl<T: Parcel> Outlet<T> {
         let waited = self.0.changed.wait_timeout_while(state, patience, |state| !state.reader_left);
         let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
         state.traces.clear();
+        state.waiting = 0;
         self.0.losses.add(Loss::ExportFailed, std::mem::take(&mut state.progress.held) as u64);
         state.progress.delivered
     }

@@ -9,7 +9,7 @@ use super::transport::Outcome;
 
 const FIRST_WAIT: Duration = Duration::from_millis(250);
 const LONGEST_WAIT: Duration = Duration::from_secs(5);
-const PATIENCE: Duration = Duration::from_secs(300);
+pub const PATIENCE: Duration = Duration::from_secs(300);
 
 /// Never ends.
 pub fn backoffs() -> impl Iterator<Item = Duration> {
@@ -19,9 +19,9 @@ pub fn backoffs() -> impl Iterator<Item = Duration> {
 }
 
 /// `pause` waits between attempts. It may return early, and returns false to give up.
-pub async fn persist(
-    mut attempt: impl AsyncFnMut() -> Outcome,
-    mut pause: impl AsyncFnMut(Duration) -> bool,
+pub async fn persist<A: Future<Output = Outcome>, P: Future<Output = bool>>(
+    mut attempt: impl FnMut() -> A,
+    mut pause: impl FnMut(Duration) -> P,
 ) -> Outcome {
     let (start, mut backoffs) = (Instant::now(), backoffs());
     loop {
@@ -44,16 +44,16 @@ mod tests {
     async fn attempts(retryable: bool, wait: Option<u64>) -> Vec<Duration> {
         let (start, mut times) = (Instant::now(), Vec::new());
         let outcome = persist(
-            async || {
+            || {
                 times.push(start.elapsed());
-                Err(SendError {
+                std::future::ready(Err(SendError {
                     cause: String::new(),
                     retryable,
                     answered: true,
                     wait: wait.map(Duration::from_secs),
-                })
+                }))
             },
-            async |wait| {
+            |wait| async move {
                 tokio::time::sleep(wait).await;
                 true
             },

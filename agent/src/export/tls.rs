@@ -6,15 +6,18 @@ use std::{
 };
 
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
-use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::client::proxy::matcher::Matcher;
 use rustls::{
     ClientConfig, RootCertStore,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
 };
 
-use super::{Destination, Protocol};
+use super::{
+    Destination, Protocol,
+    proxy::{Dialler, dialler},
+};
 
-pub type Connector = HttpsConnector<HttpConnector>;
+pub type Connector = HttpsConnector<Dialler>;
 
 static SYSTEM_AUTHORITIES: LazyLock<Vec<CertificateDer>> =
     LazyLock::new(|| rustls_native_certs::load_native_certs().certs);
@@ -38,6 +41,10 @@ pub enum TlsError {
     Identity(rustls::Error),
     #[error("TLS files are given, but the endpoint is not encrypted; start its URL with https://")]
     Unused,
+    #[error(
+        "the proxy in HTTPS_PROXY or ALL_PROXY must be an http:// one; change it, or add the endpoint's host to NO_PROXY"
+    )]
+    Proxy,
 }
 
 fn read<T: PemObject>(path: &Path, wanted: &'static str) -> Result<Vec<T>, TlsError> {
@@ -89,9 +96,7 @@ fn connector(destination: &Destination) -> Result<Connector, TlsError> {
         }
         _ => return Err(TlsError::HalfIdentity),
     };
-    let mut tcp = HttpConnector::new();
-    tcp.enforce_http(false);
-    tcp.set_nodelay(true);
+    let tcp = dialler(&destination.endpoint, &Matcher::from_env())?;
     let builder = HttpsConnectorBuilder::new().with_tls_config(config).https_or_http();
     Ok(match destination.protocol {
         Protocol::Http => builder.enable_http1().wrap_connector(tcp),

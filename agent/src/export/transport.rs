@@ -2,6 +2,7 @@
 
 use std::{
     io::{self, Write},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
 
@@ -26,12 +27,12 @@ pub struct SendError {
 
 impl SendError {
     pub fn connection(error: &dyn std::error::Error) -> Self {
-        Self {
-            cause: crate::text::with_causes(error),
-            retryable: true,
-            answered: false,
-            wait: None,
-        }
+        Self::unanswered(crate::text::with_causes(error))
+    }
+
+    /// No collector has said anything of the request.
+    pub fn unanswered(cause: String) -> Self {
+        Self { cause, retryable: true, answered: false, wait: None }
     }
 }
 
@@ -44,13 +45,31 @@ pub enum Signal {
 }
 
 pub struct Transport {
-    pub destination: Destination,
-    client: Client,
+    link: Link,
+    signal: Signal,
+    client: Mutex<Arc<Client>>,
 }
 
 enum Client {
     Http(Box<http::Client>),
     Grpc(Box<grpc::Client>),
+}
+
+impl Client {
+    fn new(Link { destination, connector }: &Link, signal: Signal) -> Arc<Self> {
+        let connector = connector.clone();
+        Arc::new(match destination.protocol {
+            Protocol::Http => Self::Http(http::Client::new(destination, connector, signal).into()),
+            Protocol::Grpc => Self::Grpc(grpc::Client::new(destination, connector, signal).into()),
+        })
+    }
+
+    async fn send(&self, request: Bytes) -> Outcome {
+        match self {
+            Self::Http(client) => client.send(request).await,
+            Self::Grpc(client) => client.send(request).await,
+        }
+    }
 }
 
 impl Transport {
@@ -59,37 +78,32 @@ impl Transport {
         Self::of(Signal::Traces, link)
     }
 
-    pub fn of(signal: Signal, Link { destination, connector }: Link) -> Self {
-        let client = match destination.protocol {
-            Protocol::Http => {
-                Client::Http(http::Client::new(&destination, connector, signal).into())
-            }
-            Protocol::Grpc => {
-                Client::Grpc(grpc::Client::new(&destination, connector, signal).into())
-            }
-        };
-        Self { destination, client }
+    pub fn of(signal: Signal, link: Link) -> Self {
+        Self { client: Client::new(&link, signal).into(), link, signal }
+    }
+
+    pub fn destination(&self) -> &Destination {
+        &self.link.destination
+    }
+
+    fn client(&self) -> MutexGuard<'_, Arc<Client>> {
+        self.client.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Takes an encoded request of its signal.
     pub async fn send(&self, mut request: Bytes) -> Outcome {
-        if self.destination.gzip {
+        if self.destination().gzip {
             request = gzip(&request).map_err(|error| SendError::connection(&error))?;
         }
-        let attempt = async {
-            match &self.client {
-                Client::Http(client) => client.send(request).await,
-                Client::Grpc(client) => client.send(request).await,
+        let (client, timeout) = (self.client().clone(), self.destination().timeout);
+        tokio::time::timeout(timeout, client.send(request)).await.unwrap_or_else(|_| {
+            // A connection whose peer has vanished never fails by itself, so the next attempt dials anew.
+            let mut current = self.client();
+            if Arc::ptr_eq(&current, &client) {
+                *current = Client::new(&self.link, self.signal);
             }
-        };
-        let timeout = self.destination.timeout;
-        let silent = || SendError {
-            cause: format!("no answer in {timeout:?}"),
-            retryable: true,
-            answered: false,
-            wait: None,
-        };
-        tokio::time::timeout(timeout, attempt).await.unwrap_or_else(|_| Err(silent()))
+            Err(SendError::unanswered(format!("no answer in {timeout:?}")))
+        })
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::{borrow::Cow, fmt};
 
+use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest;
 use serde::{
     Deserialize, Deserializer, Serialize,
     de::{Error, Visitor},
@@ -13,13 +14,42 @@ pub const ERROR_STATUS: u64 = 2;
 
 pub fn parse(line: &[u8]) -> Result<Document<'_>, String> {
     let text = str::from_utf8(line).map_err(|error| error.to_string())?;
-    super::compact::parse(text)
-        .map_or_else(|| serde_json::from_str(text), Ok)
-        .map_err(|error| explain(&error))
+    let strict = super::compact::parse(text).or_else(|| serde_json::from_str(text).ok());
+    let is_whole = |it: &Document| it.resource_spans.iter().all(|it| !it.scope_spans.is_empty());
+    strict.filter(is_whole).map_or_else(|| in_any_dialect(text), Ok)
+}
+
+/// The same, with every field, for sending on.
+pub fn parse_request(line: &[u8]) -> Result<ExportTraceServiceRequest, String> {
+    let text = str::from_utf8(line).map_err(|error| error.to_string())?;
+    let has_size = |id: &[u8], size| id.is_empty() || id.len() == size;
+    let check = |request: ExportTraceServiceRequest| {
+        let scopes = request.resource_spans.iter().flat_map(|group| &group.scope_spans);
+        let is_valid = scopes.flat_map(|scope| &scope.spans).all(|span| {
+            has_size(&span.trace_id, 16)
+                && has_size(&span.span_id, 8)
+                && has_size(&span.parent_span_id, 8)
+        });
+        is_valid.then_some(request).ok_or("an id is not 32 or 16 hex digits".to_owned())
+    };
+    let is_whole = |it: &ExportTraceServiceRequest| {
+        !it.resource_spans.is_empty()
+            && it.resource_spans.iter().all(|it| !it.scope_spans.is_empty())
+    };
+    check(
+        serde_json::from_str(text)
+            .ok()
+            .filter(is_whole)
+            .map_or_else(|| in_any_dialect(text), Ok)?,
+    )
+}
+
+fn in_any_dialect<'a, T: Deserialize<'a>>(text: &str) -> Result<T, String> {
+    T::deserialize(super::dialects::normalise(text)?).map_err(|error| error.message().to_owned())
 }
 
 /// Without serde's line number, which counts within the one line.
-pub fn explain(error: &serde_json::Error) -> String {
+pub(super) fn explain(error: &serde_json::Error) -> String {
     error.to_string().replace(" at line 1 column", " at column")
 }
 
@@ -94,7 +124,7 @@ pub enum Value<'a> {
 
 #[derive(Deserialize)]
 struct WrittenPair<'a> {
-    #[serde(borrow)]
+    #[serde(borrow, default)]
     key: Cow<'a, str>,
     #[serde(borrow)]
     value: Option<AnyValue<'a>>,
@@ -107,8 +137,9 @@ struct AnyValue<'a> {
     string_value: Option<Text<'a>>,
     int_value: Option<Integer>,
     bool_value: Option<bool>,
-    double_value: Option<Box<serde_json::Value>>,
-    bytes_value: Option<Box<serde_json::Value>>,
+    double_value: Option<f64>,
+    #[serde(borrow)]
+    bytes_value: Option<Text<'a>>,
     array_value: Option<Box<List<AnyValue<'a>>>>,
     kvlist_value: Option<Box<List<KeyValue<'a>>>>,
 }
@@ -168,14 +199,13 @@ impl<'a> From<WrittenPair<'a>> for KeyValue<'a> {
 
 impl<'a> AnyValue<'a> {
     fn text(&self) -> Cow<'a, str> {
-        if let Some(Text(text)) = &self.string_value {
+        if let Some(Text(text)) = self.string_value.as_ref().or(self.bytes_value.as_ref()) {
             return text.clone();
         }
         let scalars = [
             self.int_value.map(|Integer(number)| number.to_string()),
             self.bool_value.map(|truth| truth.to_string()),
-            (self.double_value.as_ref().or(self.bytes_value.as_ref()))
-                .map(|value| value.as_str().map_or_else(|| value.to_string(), str::to_owned)),
+            self.double_value.map(|number| number.to_string()),
         ];
         let items = self.array_value.iter().flat_map(|list| &list.values);
         let pairs = self.kvlist_value.iter().flat_map(|list| &list.values);

@@ -10,13 +10,16 @@ use std::{
     },
 };
 
+use encoding_rs_io::DecodeReaderBytesBuilder;
+
 use super::decompress::{self, BUFFER_BYTES};
 
 pub const LONGEST_LINE: usize = 32 << 20;
 /// A file is of another kind if this much of it shows no sign of OTLP/JSON.
 const LONGEST_PREAMBLE: usize = 2 << 20;
-const SPANS: &[u8] = b"\"resourceSpans\"";
-const OTHER_SIGNALS: [&[u8]; 2] = [b"\"resourceLogs\"", b"\"resourceMetrics\""];
+const SPANS: [&[u8]; 3] = [b"\"resourceSpans\"", b"\"resource_spans\"", b"\"batches\""];
+const OTHER_SIGNALS: [&[u8]; 4] =
+    [b"\"resourceLogs\"", b"\"resourceMetrics\"", b"\"resource_logs\"", b"\"resource_metrics\""];
 
 #[derive(Debug, thiserror::Error)]
 pub enum ReadError {
@@ -29,7 +32,7 @@ pub enum ReadError {
     )]
     OtherKind(PathBuf),
     #[error(
-        "nothing in {0:?} can be read, as it is cut or damaged at line {1} ({2}); get a new copy"
+        "nothing in {0:?} can be read, as it is cut or damaged at line {1} ({2}); get a new copy, or check what wrote it"
     )]
     Ruined(PathBuf, u64, String),
     #[error(
@@ -79,6 +82,7 @@ impl Lines {
         let consumed = Arc::<AtomicU64>::default();
         let input = decompress::open(Counted(file, consumed.clone()))
             .map_err(|error| ReadError::Unreadable(path.into(), error))?;
+        let input = Box::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).build(input));
         Ok(Self {
             path: path.into(),
             consumed,
@@ -100,7 +104,7 @@ impl Lines {
             line.number = self.number + 1;
             let outcome = self.read_document(&mut line.bytes);
             let has = |text: &[u8]| memchr::memmem::find(&line.bytes, text).is_some();
-            let has_spans = has(SPANS);
+            let has_spans = SPANS.into_iter().any(has);
             let is_ours = has_spans || OTHER_SIGNALS.into_iter().any(has);
             self.preamble =
                 self.preamble.filter(|_| !is_ours).map(|before| before + line.bytes.len());
@@ -132,10 +136,17 @@ impl Lines {
         if into.starts_with("\u{feff}".as_bytes()) {
             into.drain(..3);
         }
-        if into.trim_ascii() == b"{" {
-            let mut start = 0;
-            while into.get(start).is_some_and(|first| *first != b'}') {
-                start = into.len();
+        let [b'{' | b'[', ..] = into.trim_ascii() else { return Ok(()) };
+        if into.trim_ascii().ends_with(b"}") {
+            return Ok(());
+        }
+        // A line that was merely cut is followed by a whole document, in its first column.
+        let may_be_cut = into.trim_ascii().starts_with(b"{\"");
+        let (mut start, mut depth) = (0, 0);
+        while start < into.len() {
+            depth += nesting(&into[start..]);
+            start = into.len();
+            if depth > 0 && !(may_be_cut && self.input.fill_buf()?.starts_with(b"{")) {
                 self.read_line(into)?;
             }
         }
@@ -200,4 +211,19 @@ impl Lines {
             ))),
         }
     }
+}
+
+/// How many more brackets a line opens than it closes. No string of JSON spans two lines.
+fn nesting(line: &[u8]) -> i64 {
+    let (mut depth, mut is_quoted, mut bytes) = (0, false, line.iter());
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'\\' => _ = bytes.next(),
+            b'"' => is_quoted = !is_quoted,
+            b'{' | b'[' if !is_quoted => depth += 1,
+            b'}' | b']' if !is_quoted => depth -= 1,
+            _ => {}
+        }
+    }
+    depth
 }

@@ -3,6 +3,7 @@
 
 mod compact;
 mod decompress;
+mod dialects;
 #[cfg(test)]
 pub mod fuzz;
 pub mod json;

@@ -67,10 +67,73 @@ fn every_container_and_way_of_saving_reads_the_same() {
         lines.iter().flat_map(prefixed).collect(),
         lines.iter().flat_map(indented).collect(),
         format!("\u{feff}{}", text.replace('\n', "\r\n\r\n")).into(),
+        format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        text.replace('\n', "").into(),
+        format!("[\n{}\n]\n", text.trim_end().replace('\n', ",\n")).into(),
+        text.replace("[{", "[\n  {").into(),
         format!("{{\"resourceLogs\":[]}}\n{}", text.trim_end()).into(),
     ];
     for (index, file) in files.into_iter().enumerate() {
         assert_eq!(read(file), ("012".into(), Ok(None)), "file {index}");
+    }
+}
+
+const CANONICAL: &str = r#"{"resourceSpans":[{"resource":{},"scopeSpans":[{"scope":{"name":"s"},"spans":[{"traceId":"000102030405060708090a0b0c0d0e0f","spanId":"fbfffffffffffff0","name":"a","kind":2,"flags":1,"startTimeUnixNano":"1700000000000000000","attributes":[{"key":"list","value":{"arrayValue":{"values":[]}}},{"key":"n","value":{"doubleValue":1.5}}],"status":{"code":2}}]}]}]}"#;
+
+#[test]
+fn every_spelling_of_otlp_json_gives_analyze_and_replay_the_same_spans() {
+    let read = |text: &str| {
+        let request = json::parse_request(text.as_bytes()).unwrap();
+        (format!("{:?}", json::parse(text.as_bytes()).unwrap()), request)
+    };
+    let edits: [&[(&str, &str)]; 11] = [
+        &[(r#"{"values":[]}"#, "{}")],
+        &[(r#""name":"a""#, r#""name":"a","parentSpanId":null,"events":null,"links":null"#)],
+        &[(r#""resource":{}"#, r#""resource":{"attributes":null},"unknown":[1.5]"#)],
+        &[("1.5", r#""1.5""#), (r#""flags":1"#, r#""flags":"1""#)],
+        &[(r#""1700000000000000000""#, "1.7e18")],
+        &[
+            (r#""kind":2"#, r#""kind":"SPAN_KIND_SERVER""#),
+            (r#""code":2"#, r#""code":"STATUS_CODE_ERROR""#),
+        ],
+        &[
+            ("000102030405060708090a0b0c0d0e0f", "AAECAwQFBgcICQoLDA0ODw=="),
+            ("fbfffffffffffff0", "-_________A"),
+        ],
+        &[
+            ("resourceSpans", "resource_spans"),
+            ("scopeSpans", "scope_spans"),
+            ("TimeUnixNano", "_time_unix_nano"),
+        ],
+        &[
+            ("scopeSpans", "instrumentationLibrarySpans"),
+            (r#""scope""#, r#""instrumentationLibrary""#),
+        ],
+        &[("resourceSpans", "batches")],
+        &[(r#"{"resourceSpans""#, r#"{"result":{"resourceSpans""#), ("]}]}]}", "]}]}]}}")],
+    ];
+    for edits in edits {
+        let text =
+            edits.iter().fold(CANONICAL.to_owned(), |text, (old, new)| text.replace(old, new));
+        assert_ne!(text, CANONICAL);
+        assert_eq!(read(&text), read(CANONICAL), "{text}");
+    }
+    let (analysed, request) = read(&CANONICAL.replace("1.5", r#""NaN""#));
+    assert!(
+        analysed.contains(r#"Text("NaN")"#) && format!("{request:?}").contains("DoubleValue(NaN)")
+    );
+}
+
+#[test]
+fn spans_that_cannot_be_read_are_refused_with_the_cause() {
+    for (old, new, cause) in [
+        ("scopeSpans", "librarySpans", "under librarySpans"),
+        ("fbfffffffffffff0", "fbff", "16 hex digits"),
+        (r#"{"resourceSpans""#, r#"{"about":"resourceSpans","list""#, "no list of resourceSpans"),
+    ] {
+        let text = CANONICAL.replace(old, new);
+        assert!(json::parse_request(text.as_bytes()).unwrap_err().contains(cause), "{text}");
+        assert!(read(text.into()).1.unwrap_err().contains(cause), "{cause}");
     }
 }
 
@@ -177,8 +240,18 @@ proptest! {
         trace.spans[1].attributes.set(key::BYTES, 10);
         let mut line = String::from_utf8(span_lines(&[trace], &[]).unwrap().concat())?;
         line.replace_range(at.min(line.len())..(at + cut).min(line.len()), &edit);
-        if let Ok(document) = serde_json::from_str(&line) {
-            prop_assert_eq!(json::parse(line.as_bytes()), Ok(document));
+        if let (Ok(document), Some(fast)) = (serde_json::from_str(&line), super::compact::parse(&line)) {
+            prop_assert_eq!(fast, document);
+        }
+    }
+
+    #[test]
+    fn no_edit_makes_a_span_vanish_without_an_error(at in 0..CANONICAL.len(), cut in 0..6usize, edit in r#"null|_|[\[\]{}:,"1]{0,2}"#) {
+        let mut text = CANONICAL.to_owned();
+        text.replace_range(at..(at + cut).min(text.len()), &edit);
+        if let Ok(request) = json::parse_request(text.as_bytes()) {
+            let scopes = request.resource_spans.iter().flat_map(|group| &group.scope_spans);
+            prop_assert!(scopes.flat_map(|it| &it.spans).count() == 1 || !text.contains(r#""spans":[{"#), "{text}");
         }
     }
 

@@ -33,6 +33,8 @@ fn inspect(descriptor: u32) -> Loaded {
     let result = unsafe { libc::syscall(libc::SYS_bpf, command, &mut request, 16) };
     assert_eq!(result, 0, "{}", io::Error::last_os_error());
     assert!(info.jited_prog_insns != 0, "kernel.kptr_restrict=2 hides the programs");
+    std::fs::write(format!("/tmp/jit-{descriptor}"), &jitted[..info.jited_prog_len as usize])
+        .unwrap();
     Loaded {
         name: info.name.iter().map(|it| *it as u8 as char).take_while(|it| *it != '\0').collect(),
         is_uprobe: info.type_ == BPF_PROG_TYPE_KPROBE as u32,
@@ -41,12 +43,13 @@ fn inspect(descriptor: u32) -> Loaded {
     }
 }
 
-fn programs_of_this_process() -> Vec<Loaded> {
+fn uprobes_of_this_process() -> Vec<Loaded> {
     let program = |entry: fs::DirEntry| {
         (fs::read_link(entry.path()).ok()?.to_str()? == "anon_inode:bpf-prog").then_some(())?;
         Some(inspect(entry.file_name().to_str()?.parse().ok()?))
     };
-    fs::read_dir("/proc/self/fd").unwrap().flatten().filter_map(program).collect()
+    let programs = fs::read_dir("/proc/self/fd").unwrap().flatten().filter_map(program);
+    programs.filter(|it| it.is_uprobe).collect()
 }
 
 #[test]
@@ -67,8 +70,7 @@ fn no_uprobe_program_has_a_private_stack_on_any_load_path() {
     ] {
         let _loaded =
             Probes::load_object(EbpfLoader::new(), features, settings, &types, &btf).unwrap();
-        let (uprobes, others): (Vec<_>, Vec<_>) =
-            programs_of_this_process().into_iter().partition(|it| it.is_uprobe);
+        let uprobes = uprobes_of_this_process();
         let in_object = aya_obj::Object::parse(OBJECT).unwrap().programs.into_values();
         let is_uprobe =
             |it: &aya_obj::Program| matches!(it.section, aya_obj::ProgramSection::UProbe { .. });
@@ -77,7 +79,10 @@ fn no_uprobe_program_has_a_private_stack_on_any_load_path() {
             assert!(!has_private_stack, "{name} has a private stack");
             assert!(has_tail_call || settings.has_tail_calls == 0, "{name} has no guard");
         }
-        // Tracepoint programs may have one, which shows that this test can tell.
-        assert_eq!(others.iter().any(|it| it.has_private_stack), gives_private_stacks);
     }
+    // Without the guard they get one, which shows that this test can tell.
+    let unguarded = Settings { has_tail_calls: 0, ..settings };
+    let _loaded = Probes::load_object(EbpfLoader::new(), own, unguarded, &types, &btf).unwrap();
+    let is_exposed = uprobes_of_this_process().iter().any(|it| it.has_private_stack);
+    assert_eq!(is_exposed, gives_private_stacks);
 }
