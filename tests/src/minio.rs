@@ -59,6 +59,16 @@ impl Default for Options {
     }
 }
 
+impl Options {
+    pub fn with_console(address: &str) -> Self {
+        Self {
+            environment: vec![("MINIO_BROWSER", "on".into())],
+            arguments: vec![format!("--console-address={address}")],
+            ..Self::default()
+        }
+    }
+}
+
 pub struct Minio {
     pub process: Running,
     pub address: String,

@@ -135,6 +135,19 @@ impl Running {
         Ok(kill_process(Pid::from_raw(self.pid() as i32).context("no pid")?, signal)?)
     }
 
+    /// Sends SIGSTOP, and returns once every thread has stopped.
+    pub fn pause(&self) -> Result<()> {
+        self.signal(Signal::STOP)?;
+        let is_stopped = |thread: fs::DirEntry| {
+            fs::read_to_string(thread.path().join("status"))
+                .is_ok_and(|it| it.contains("(stopped)"))
+        };
+        wait_for("it to stop", || {
+            let mut threads = fs::read_dir(format!("/proc/{}/task", self.pid()))?.flatten();
+            Ok(threads.all(is_stopped).then_some(()))
+        })
+    }
+
     pub fn stdout(&self) -> String {
         String::from_utf8_lossy(&fs::read(&self.stdout).unwrap_or_default()).into()
     }

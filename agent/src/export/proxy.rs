@@ -33,3 +33,23 @@ pub fn dialler(endpoint: &Endpoint, proxies: &Matcher) -> Result<Dialler, TlsErr
     let tunnel = proxy.basic_auth().cloned().into_iter().fold(tunnel, Tunnel::with_auth);
     Ok(Dialler::new(tunnel.map_err(BoxError::from)))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_https_endpoint_that_is_neither_exempt_nor_loopback_is_proxied() {
+        // A proxy of this kind is refused, which shows that it was chosen.
+        let proxies = Matcher::builder().all("socks5://proxy.test").no(".inside.test").build();
+        let is_proxied = |url: &str| dialler(&url.parse().unwrap(), &proxies).is_err();
+        assert!(is_proxied("https://outside.test"));
+        let direct = [
+            "http://outside.test",
+            "https://a.inside.test",
+            "https://localhost",
+            "https://[::1]:1",
+        ];
+        assert_eq!(direct.map(is_proxied), [false; 4]);
+    }
+}

@@ -7,7 +7,7 @@ use borehole_tests::{
     fleet::Fleet,
     minio_cluster::{MinioCluster, NODES, Options},
     network::{ALL_NODES, SWITCH},
-    process::{Running, Signal, bystander, turn, wait_for},
+    process::{Running, Signal, bystander, free_port, turn, wait_for},
     recording::Recording,
 };
 
@@ -64,6 +64,17 @@ fn record_proxy_and_config_reach_every_node() -> Result<()> {
     assert!(
         spans.all.iter().all(|it| it.is("S3") || it.is("Storage"))
             && !collector.has_seen("borehole-user")
+    );
+
+    // A dead collector must not keep it past its duration and its flush.
+    let dead = format!("--endpoint http://{SWITCH}:{}", free_port()?);
+    let mut proxy = start(&format!("proxy --cluster {peers} --type s3 --duration 5s {dead}"))?;
+    cluster.put(0, "undeliverable", 1)?;
+    assert!(proxy.0.wait()?.success());
+    assert!(
+        proxy.0.stderr().contains("0 spans delivered; lost: export_failed="),
+        "{}",
+        proxy.0.stderr()
     );
 
     assert_eq!(

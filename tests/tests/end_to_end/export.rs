@@ -1,14 +1,21 @@
 //! Delivery to collectors.
 
-use std::{process::Command, time::Duration};
+use std::{
+    io::{BufRead, BufReader, Read, Write},
+    net::{TcpListener, TcpStream},
+    process::Command,
+    sync::mpsc,
+    time::Duration,
+};
 
 use anyhow::Result;
 use borehole_tests::{
     agent::{self, Agent},
     collector::{Answer, Collector, decode},
     jaeger::Jaeger,
-    minio::{Minio, USER},
+    minio::{Minio, Options, USER},
     process::{free_port, output, wait_for},
+    recording::Recording,
 };
 
 fn read_back_through_jaeger(protocol: &str, url: fn(&Jaeger) -> &str) -> Result<()> {
@@ -84,10 +91,27 @@ fn jaeger_shows_the_tree_of_three_clients_over_grpc() -> Result<()> {
     read_back_through_jaeger("grpc", |jaeger| &jaeger.grpc_url)
 }
 
+/// An HTTP proxy that tunnels one connection to `target`. Returns its URL, and the request it got.
+fn start_tunnel(target: &str) -> Result<(String, mpsc::Receiver<String>)> {
+    let (listener, target) = (TcpListener::bind("127.0.0.1:0")?, target.to_owned());
+    let (url, (tell, asked)) = (format!("http://{}", listener.local_addr()?), mpsc::channel());
+    std::thread::spawn(move || {
+        let (mut near, mut far) = (listener.accept()?.0, TcpStream::connect(target)?);
+        let (mut from_near, mut request) = (BufReader::new(near.try_clone()?), String::new());
+        while from_near.read_line(&mut request)? > 2 {}
+        tell.send(request)?;
+        near.write_all(b"HTTP/1.1 200 OK\r\n\r\n")?;
+        let mut to_far = far.try_clone()?;
+        std::thread::spawn(move || std::io::copy(&mut from_near, &mut to_far));
+        anyhow::Ok(std::io::copy(&mut far, &mut near)?)
+    });
+    Ok((url, asked))
+}
+
 #[test]
 fn both_transports_speak_mutual_tls_and_trust_no_stranger() -> Result<()> {
     let folder = tempfile::tempdir()?;
-    let signed = "-CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1";
+    let signed = "-CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1,DNS:collector.test";
     for (name, options) in [("ca", ""), ("server", signed), ("client", signed)] {
         let arguments = format!(
             "req -x509 -newkey rsa:2048 -nodes -subj /CN={name} -keyout {name}.key -out {name}.pem {options}"
@@ -112,6 +136,14 @@ fn both_transports_speak_mutual_tls_and_trust_no_stranger() -> Result<()> {
         let _agent = Agent::start(&format!("proxy {target}"))?;
         minio.put(protocol, 1)?;
         jaeger.await_request("s3.PutObject", protocol)?;
+
+        // Only the proxy knows this name.
+        let (proxy, asked) = start_tunnel(url.trim_start_matches("https://"))?;
+        let named = target.replace("https://127.0.0.1", "https://collector.test");
+        let mut doctor = agent::command(&[], &format!("doctor {named}"))?;
+        doctor.env("HTTPS_PROXY", &proxy).env("NO_PROXY", "other.test");
+        assert!(output(&mut doctor)?.contains("accepts OTLP"));
+        assert!(asked.recv()?.starts_with("CONNECT collector.test:"));
     }
     Ok(())
 }
@@ -151,8 +183,7 @@ fn only_what_the_specification_allows_is_retried_and_the_rest_is_counted() -> Re
 
 #[test]
 fn grpc_carries_headers_and_compression() -> Result<()> {
-    use std::io::Read;
-    let (minio, listener) = (Minio::start()?, std::net::TcpListener::bind("127.0.0.1:0")?);
+    let (minio, listener) = (Minio::start()?, TcpListener::bind("127.0.0.1:0")?);
     let target = format!(
         "--protocol grpc --endpoint http://{} --header X-Token=abc",
         listener.local_addr()?
@@ -191,5 +222,24 @@ fn spans_wait_for_a_collector_that_is_down() -> Result<()> {
     collector.await_request("s3.PutObject", "patient")?;
     let log = agent.stop()?;
     assert!(log.contains("accepts spans again") && log.ends_with("lost: nothing\n"), "{log}");
+    Ok(())
+}
+
+#[test]
+fn a_web_interface_is_not_taken_for_a_collector() -> Result<()> {
+    let console = format!("127.0.0.1:{}", free_port()?);
+    let (minio, _website) = (Minio::start()?, Minio::start_with(&Options::with_console(&console))?);
+    let (pid, endpoint) = (minio.pid(), format!("--endpoint http://{console}"));
+    assert_eq!(ureq::post(format!("http://{console}/v1/traces")).send("")?.status(), 200);
+    let recording = Recording::of(pid, "--type s3", || minio.put("recorded", 1))?;
+    for command in
+        [format!("doctor --pid {pid} {endpoint}"), format!("replay {recording} {endpoint}")]
+    {
+        let (code, output, log) = crate::errors::outcome(&[], &command)?;
+        assert!(code == 1 && (output + &log).contains("a web page"), "{command}: {log}");
+    }
+    let mut agent = Agent::start(&format!("proxy --pid {pid} --type s3 {endpoint}"))?;
+    let said = agent.stop_after(|| minio.put("lost", 1))?;
+    assert!(said.ends_with("0 spans delivered; lost: export_failed=1\n"), "{said}");
     Ok(())
 }

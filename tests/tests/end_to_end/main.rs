@@ -1,11 +1,13 @@
 //! Borehole against real servers, clients and collectors. These tests need root, and trace only
 //! processes that they start. Run them with `cargo xtask test`.
 
+mod block_io;
 mod connections;
 mod dependencies;
 mod discovery;
 mod errors;
 mod export;
+mod figures;
 mod findings;
 mod flight;
 mod go_checks;
@@ -23,6 +25,7 @@ mod record;
 mod replaced_files;
 mod replay;
 mod sampling;
+mod stalls;
 mod tls;
 mod top;
 mod traces;

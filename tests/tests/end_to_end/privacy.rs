@@ -1,18 +1,21 @@
 //! Planted secrets and names are looked for in every byte that leaves the agent.
 
-use std::os::unix::process::ExitStatusExt;
+use std::{fs, os::unix::process::ExitStatusExt};
 
 use anyhow::Result;
 use borehole_tests::{
-    agent::{self, Agent},
+    agent::{self, Agent, capture},
     collector::Collector,
     minio::{Minio, Options, PASSWORD, USER},
-    process::{Running, Signal, bystander, wait_for},
+    process::{Running, Signal, bystander, free_port, output, wait_for},
     service::Service,
 };
 use sha2::{Digest, Sha256};
 
-use crate::raw_client::RawClient;
+use crate::{
+    findings::Rigged,
+    raw_client::{RawClient, head},
+};
 
 #[test]
 fn secrets_never_leave_and_names_do_not_under_redaction() -> Result<()> {
@@ -111,5 +114,82 @@ fn an_agent_that_crashes_leaves_no_core_dump_whatever_its_limit() -> Result<()> 
     agent.0.signal(Signal::ABORT)?;
     let status = agent.0.wait()?;
     assert_eq!((status.signal(), status.core_dumped()), (Some(Signal::ABORT.as_raw()), false));
+    Ok(())
+}
+
+#[test]
+fn a_share_link_that_gets_no_answer_gives_no_signature_away() -> Result<()> {
+    let console = format!("127.0.0.1:{}", free_port()?);
+    let minio = Minio::start_with(&Options::with_console(&console))?;
+    minio.put("shared", 10)?;
+    let url = minio.mc("share download local/photos/shared")?;
+    let url = url.split_whitespace().find(|word| word.contains("X-Amz-Signature=")).unwrap();
+    fs::write(minio.folder.path().join("url"), url)?;
+    let mut encode = std::process::Command::new("basenc");
+    let encoded =
+        output(encode.args(["--base64url", "--wrap=0", "url"]).current_dir(&minio.folder))?;
+    let encoded = encoded.trim_end_matches('=');
+
+    let (mut agent, collector) = Agent::proxy(minio.pid(), "")?;
+    // Go answers only once it has the body, which never comes.
+    let link =
+        head(&format!("GET /api/v1/download-shared-object/{encoded}"), "Content-Length: 1\r\n");
+    let mut to_console = RawClient::connect(&console)?;
+    to_console.send(&link)?;
+    let mut to_s3 = RawClient::connect(&minio.address)?;
+    to_s3.ask(&format!("GET /photos/{}", url.replace('?', "%3F").replace("//", "/")), "")?;
+    to_s3.ask(&format!("GET /photos/links/{encoded}"), &format!("User-Agent: {url}\r\n"))?;
+    let spans = collector.through("s3.GetObject", "links/REDACTED", &mut agent)?;
+    assert!(
+        spans.named("console.Request").any(|it| it.get("http.response.status_code").is_empty())
+    );
+    for secret in [url.rsplit('=').next().unwrap(), &encoded[encoded.len() - 40..]] {
+        assert!(!collector.has_seen(secret), "{secret}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_mount_point_is_redacted_in_spans_and_in_metrics() -> Result<()> {
+    let Rigged { minio, drive, .. } = &Rigged::start("d3")?;
+    let (collector, address) = (Collector::start()?, format!("127.0.0.1:{}", free_port()?));
+    let flags = format!("--endpoint {} --metrics-listen {address} --redact all", collector.url);
+    let mut service =
+        Service::start(tempfile::tempdir()?, &format!("--pid {} {flags}", minio.pid()), &[])?;
+    service.agent.await_tracing(1)?;
+    drive.set_delay(20);
+    minio.put("slow", 600_000)?;
+    let shown = wait_for("a slow call", || {
+        let slow =
+            collector.spans().all.into_iter().find(|it| it.get("system.filesystem.type") == "xfs");
+        Ok(slow.map(|span| span.get("system.filesystem.mountpoint").to_owned()))
+    })?;
+    let metrics =
+        ureq::get(format!("http://{address}/metrics")).call()?.body_mut().read_to_string()?;
+    assert!(shown.len() == 16 && metrics.contains(&format!("mountpoint=\"{shown}\"")), "{metrics}");
+    assert!(!metrics.contains("mountpoint=\"/"), "{metrics}");
+    Ok(())
+}
+
+#[test]
+fn a_domain_in_minios_environment_file_is_known_and_health_checks_stay_its_own() -> Result<()> {
+    let file = tempfile::NamedTempFile::new()?;
+    fs::write(&file, "export MINIO_DOMAIN=\"from-file.test\"\n")?;
+    let environment = vec![("MINIO_CONFIG_ENV_FILE", file.path().display().to_string())];
+    let minio = Minio::start_with(&Options { environment, ..Options::default() })?;
+    minio.put("photo.jpg", 1)?;
+    let mut client = RawClient::connect(&minio.address)?;
+    let spans = capture(minio.pid(), "--type s3,internal --redact key=drop", || {
+        for (line, host, status) in
+            [("DELETE /photo.jpg", "photos", 204), ("GET /minio/health/live", "node1", 200)]
+        {
+            let request = format!("{line} HTTP/1.1\r\nHost: {host}.from-file.test\r\n\r\n");
+            assert_eq!(client.send(&request)?.read()?.status, status);
+        }
+        Ok(())
+    })?;
+    let served = spans.all.iter().filter(|span| span.served);
+    let served: Vec<_> = served.map(|span| span.line(&["aws.s3.bucket", "aws.s3.key"])).collect();
+    assert_eq!(served, ["s3.DeleteObject photos", "health.LivenessCheck"]);
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! The client behind a real nginx.
 
-use std::{fs, process::Command};
+use std::{fs, path::Path, process::Command};
 
 use anyhow::Result;
 use borehole_tests::{
@@ -9,20 +9,47 @@ use borehole_tests::{
     process::{Running, free_port, output},
 };
 
-#[test]
-fn only_a_trusted_proxy_names_the_client_and_a_client_cannot_choose_its_name() -> Result<()> {
-    let (minio, folder, port) = (Minio::start()?, tempfile::tempdir()?, free_port()?);
+/// Starts nginx with one server. `rest` says how it answers.
+fn start_nginx(folder: &Path, listen: &str, rest: &str) -> Result<Running> {
     let settings = format!(
         "daemon off; master_process off; pid nginx.pid; events {{}}
         http {{ access_log off; client_body_temp_path a; proxy_temp_path b; fastcgi_temp_path c; uwsgi_temp_path d; scgi_temp_path e;
-        server {{ listen 127.0.0.1:{port}; location / {{
-            proxy_pass {}; proxy_bind 127.0.0.2; proxy_set_header X-Forwarded-For $proxy_add_x_forwarded_for; }} }} }}",
+        server {{ listen {listen}; location / {{ {rest} }} }} }}"
+    );
+    fs::write(folder.join("nginx.conf"), settings)?;
+    Running::start(
+        Command::new("nginx").args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(folder),
+    )
+}
+
+#[test]
+fn a_proxy_protocol_header_does_not_cost_the_first_request() -> Result<()> {
+    let (folder, address) = (tempfile::tempdir()?, format!("127.0.0.1:{}", free_port()?));
+    let mut nginx =
+        start_nginx(folder.path(), &format!("{address} proxy_protocol"), "return 204;")?;
+    let mut curl = Command::new("curl");
+    curl.args([
+        "--fail",
+        "--noproxy",
+        "*",
+        "--haproxy-protocol",
+        &format!("http://{address}/b/[1-2]"),
+    ]);
+    nginx.wait_until("nginx was ready", |_| output(&mut curl).is_ok())?;
+    let spans = capture(nginx.pid(), "--type s3", || output(&mut curl).map(drop))?;
+    let seen = spans.all.iter().map(|span| span.line(&["aws.s3.key", "http.response.status_code"]));
+    assert_eq!(seen.collect::<Vec<_>>(), ["s3.GetObject 1 204", "s3.GetObject 2 204"]);
+    Ok(())
+}
+
+#[test]
+fn only_a_trusted_proxy_names_the_client_and_a_client_cannot_choose_its_name() -> Result<()> {
+    let (minio, folder, port) = (Minio::start()?, tempfile::tempdir()?, free_port()?);
+    let forward = format!(
+        "proxy_pass {}; proxy_bind 127.0.0.2; proxy_set_header X-Forwarded-For $proxy_add_x_forwarded_for;",
         minio.url()
     );
-    fs::write(folder.path().join("nginx.conf"), settings)?;
-    let mut nginx = Running::start(
-        Command::new("nginx").args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(folder.path()),
-    )?;
+    let mut nginx = start_nginx(folder.path(), &format!("127.0.0.1:{port}"), &forward)?;
     let proxy = format!("http://127.0.0.1:{port}");
     nginx.wait_until("nginx was ready", |_| output(&mut minio.curl("", &proxy)).is_ok())?;
     let seen = |flags: &str| {

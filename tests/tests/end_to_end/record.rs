@@ -123,3 +123,22 @@ fn a_size_limit_and_a_full_disk_each_leave_a_whole_file() -> Result<()> {
     assert!(spans.of_type("S3").count() > 0);
     Ok(())
 }
+
+#[test]
+fn a_hangup_ends_a_recording_whole_unless_nohup_has_it_ignored() -> Result<()> {
+    let (minio, [plain, protected]) =
+        (Minio::start()?, [Recording::reserve()?, Recording::reserve()?]);
+    let record = format!("record --pid {} --type s3 -o {protected}", minio.pid());
+    let mut survivor = Agent(Running::start(&mut agent::command(&["nohup".into()], &record)?)?);
+    let mut agent = plain.start(minio.pid(), "--type s3")?;
+    survivor.await_tracing(1)?;
+    minio.put("before", 1)?;
+    [&agent, &survivor].iter().try_for_each(|it| it.0.signal(Signal::HUP))?;
+    assert!(agent.0.wait()?.success());
+    survivor.stop_after(|| minio.put("after", 1))?;
+    for (recording, requests) in [(plain, 1), (protected, 2)] {
+        let analysis = recording.analyze("")?;
+        assert!(analysis["files"][0]["end"] == "stopped" && analysis["requests"] == requests);
+    }
+    Ok(())
+}

@@ -21,7 +21,7 @@ fn frames(top: &Agent) -> Vec<Value> {
 }
 
 /// Waits for a row of this table that `holds`.
-fn row(top: &Agent, table: &str, holds: impl Fn(&Value) -> bool) -> Result<Value> {
+pub fn row(top: &Agent, table: &str, holds: impl Fn(&Value) -> bool) -> Result<Value> {
     let find = |frame: Value| frame[table].as_array()?.iter().find(|row| holds(row)).cloned();
     let found = wait_for(table, || Ok(frames(top).into_iter().find_map(find)));
     found.map_err(|error| error.context(format!("{:#}", frames(top).pop().unwrap_or_default())))
