@@ -62,16 +62,14 @@ pub fn note_socket(pid: u32, descriptor: u32, inode: u32) {
     }
 }
 
-// At the entry of crypto/tls.(*Conn).Write, SSL_read(ssl, buffer, size), its kin, or SSL_set_fd(ssl, descriptor)
+// At the entry of SSL_read(ssl, buffer, size), its kin, or SSL_set_fd(ssl, descriptor)
 #[uprobe]
 fn tls_entered(probe: ProbeContext) -> u32 {
     forbid_private_stack(&probe);
     let Some((pid, process)) = selected() else { return 0 };
     let (registers, cookie) = (probe.as_ptr() as u64, cookie(&probe));
     let argument = |index: usize| kernel::<u64>(registers + setting!(registers.c_arguments[index]));
-    let is_go = cookie as u32 == hooks::GO_TLS_WRITING;
-    let [session, second] =
-        if is_go { go_values::words(registers) } else { [argument(0), argument(1)] };
+    let [session, second] = [argument(0), argument(1)];
     if cookie as u32 == hooks::OPENSSL_GIVEN_SOCKET {
         let inode = match classify(second) {
             Descriptor::Connection { inode, dialled: false, .. } => inode,
@@ -93,9 +91,10 @@ fn tls_entered(probe: ProbeContext) -> u32 {
     0
 }
 
-// At a return of crypto/tls.(*Conn).Read or Write, or of SSL_read, SSL_write or their kin
+// At a return of crypto/tls.(*Conn).Read or Write, or of SSL_read, SSL_write or their kin; and at
+// the entry of that Write
 #[uprobe]
-fn tls_returned(probe: ProbeContext) -> u32 {
+fn tls_transferred(probe: ProbeContext) -> u32 {
     forbid_private_stack(&probe);
     let _ = report(&probe);
     0
@@ -108,8 +107,10 @@ fn report(probe: &ProbeContext) -> Option<()> {
     let (call, workspace) = calls::scratch()?;
     call.pid = pid;
     (call.task, call.context) = tasks::current_with_context(pid, &process, registers);
-    call.sends = (hook == hooks::GO_TLS_WROTE || hook == hooks::OPENSSL_WROTE).into();
+    call.sends =
+        matches!(hook, hooks::GO_TLS_WRITING | hooks::GO_TLS_WROTE | hooks::OPENSSL_WROTE).into();
     let length = match hook {
+        hooks::GO_TLS_WRITING => go_write_began(call, registers),
         hooks::GO_TLS_READ | hooks::GO_TLS_WROTE => go_transfer(call, registers),
         _ => openssl_transfer(call, registers),
     };
@@ -124,6 +125,23 @@ fn report(probe: &ProbeContext) -> Option<()> {
     sockets::finish(call, workspace);
     sockets::flush(&mut workspace.socket);
     Some(())
+}
+
+/// With HTTP/2, a write is reported as it begins. Once the client has its answer and leaves, another
+/// goroutine can close the socket before the write has returned. Any other write waits for its result.
+#[inline(never)]
+fn go_write_began(call: &mut Call, registers: u64) -> u32 {
+    let ([session, buffer], length) =
+        (go_values::words(registers), go_values::argument(registers, 2));
+    let Some(layout) = go_values::layout_of(call.pid) else { return 0 };
+    let descriptor = go_values::descriptor_under(layout, session);
+    let length = aim(call, descriptor as u64, buffer, length as u32);
+    if length != 0 && turns::is_http2(call.connection) {
+        return length;
+    }
+    let write = LibraryCall { session, buffer, count: 0 };
+    let _ = LIBRARY_CALLS.insert(key(call.pid, call.task.slot), write, 0);
+    0
 }
 
 /// Points `call` at the socket and the buffer, and returns how many bytes are to be reported.

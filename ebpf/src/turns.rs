@@ -104,6 +104,11 @@ pub fn is_followed(connection: u32) -> bool {
 }
 
 #[inline(always)]
+pub fn is_http2(connection: u32) -> bool {
+    known(connection).is_some_and(|turn| turn.framed != 0)
+}
+
+#[inline(always)]
 pub fn is_spared(connection: u32) -> bool {
     SPARED.get_ptr(connection).is_some()
 }

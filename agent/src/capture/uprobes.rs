@@ -23,7 +23,7 @@ use super::{CaptureError, event::Pid, multi, program_named};
 use crate::binary::{FileIdentity, Sites};
 
 const PROGRAMS: [&str; 5] =
-    ["goroutine_started", "go_function", "tls_returned", "tls_entered", "runtime_changed"];
+    ["goroutine_started", "go_function", "tls_transferred", "tls_entered", "runtime_changed"];
 /// Each removal waits for a grace period. Side by side, they can share one.
 const MOST_REMOVERS: usize = 32;
 
@@ -37,8 +37,8 @@ struct Link {
 fn program_for(hook: u32) -> &'static str {
     PROGRAMS[match hook {
         hooks::GOROUTINE_STARTED => 0,
-        hooks::GO_TLS_READ..=hooks::OPENSSL_WROTE => 2,
-        hooks::GO_TLS_WRITING | hooks::OPENSSL_ENTERED | hooks::OPENSSL_GIVEN_SOCKET => 3,
+        hooks::GO_TLS_READ..=hooks::OPENSSL_WROTE | hooks::GO_TLS_WRITING => 2,
+        hooks::OPENSSL_ENTERED | hooks::OPENSSL_GIVEN_SOCKET => 3,
         hooks::GOROUTINE_CHANGED..=hooks::PAUSE_ENDED => 4,
         _ => 1,
     }]

@@ -6,7 +6,9 @@ use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Method, Request, Uri, header};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper_util::{client::legacy, rt::TokioExecutor};
-use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceResponse;
+use opentelemetry_proto::tonic::collector::trace::v1::{
+    ExportTracePartialSuccess, ExportTraceServiceResponse,
+};
 use prost::Message;
 
 use super::{
@@ -85,7 +87,16 @@ fn receipt(content_type: &str, body: &[u8]) -> Option<ExportTraceServiceResponse
     }
     let as_json = || {
         let json: serde_json::Value = serde_json::from_slice(text).ok()?;
-        Some(serde_json::from_value(json).unwrap_or_default())
+        let partial = &json["partialSuccess"];
+        let partial_success = Some(ExportTracePartialSuccess {
+            rejected_spans: partial["rejectedSpans"]
+                .to_string()
+                .trim_matches('"')
+                .parse()
+                .unwrap_or(0),
+            error_message: partial["errorMessage"].as_str().unwrap_or_default().into(),
+        });
+        Some(ExportTraceServiceResponse { partial_success })
     };
     let is_plain = text.len() <= MAX_PLAIN_ANSWER || content_type.contains("protobuf");
     Message::decode(body).ok().or_else(as_json).or(is_plain.then(Default::default))

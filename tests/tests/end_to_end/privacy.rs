@@ -131,11 +131,12 @@ fn a_share_link_that_gets_no_answer_gives_no_signature_away() -> Result<()> {
     let encoded = encoded.trim_end_matches('=');
 
     let (mut agent, collector) = Agent::proxy(minio.pid(), "")?;
-    // Go answers only once it has the body, which never comes.
-    let link =
-        head(&format!("GET /api/v1/download-shared-object/{encoded}"), "Content-Length: 1\r\n");
+    // The console waits for the body, which never comes.
     let mut to_console = RawClient::connect(&console)?;
-    to_console.send(&link)?;
+    to_console.send(&head(
+        &format!("GET /api/v1/download-shared-object/{encoded}"),
+        "Content-Type: application/json\r\nTransfer-Encoding: chunked\r\n",
+    ))?;
     let mut to_s3 = RawClient::connect(&minio.address)?;
     to_s3.ask(&format!("GET /photos/{}", url.replace('?', "%3F").replace("//", "/")), "")?;
     to_s3.ask(&format!("GET /photos/links/{encoded}"), &format!("User-Agent: {url}\r\n"))?;

@@ -1,9 +1,15 @@
 //! Loads the kernel program in each way that the agent can, and inspects what the kernel made of it.
 //! Nothing is attached.
 
-use std::{fs, io};
+use std::{
+    fs, io,
+    os::fd::{AsRawFd, FromRawFd, OwnedFd},
+};
 
-use aya_obj::generated::{bpf_cmd, bpf_prog_info, bpf_prog_type::BPF_PROG_TYPE_KPROBE};
+use aya_obj::generated::{
+    bpf_cmd, bpf_prog_info,
+    bpf_prog_type::{BPF_PROG_TYPE_KPROBE, BPF_PROG_TYPE_PERF_EVENT},
+};
 
 use super::*;
 use crate::capture::map_sizes::tests::LINUX_5_15;
@@ -33,8 +39,6 @@ fn inspect(descriptor: u32) -> Loaded {
     let result = unsafe { libc::syscall(libc::SYS_bpf, command, &mut request, 16) };
     assert_eq!(result, 0, "{}", io::Error::last_os_error());
     assert!(info.jited_prog_insns != 0, "kernel.kptr_restrict=2 hides the programs");
-    std::fs::write(format!("/tmp/jit-{descriptor}"), &jitted[..info.jited_prog_len as usize])
-        .unwrap();
     Loaded {
         name: info.name.iter().map(|it| *it as u8 as char).take_while(|it| *it != '\0').collect(),
         is_uprobe: info.type_ == BPF_PROG_TYPE_KPROBE as u32,
@@ -80,9 +84,27 @@ fn no_uprobe_program_has_a_private_stack_on_any_load_path() {
             assert!(has_tail_call || settings.has_tail_calls == 0, "{name} has no guard");
         }
     }
-    // Without the guard they get one, which shows that this test can tell.
-    let unguarded = Settings { has_tail_calls: 0, ..settings };
-    let _loaded = Probes::load_object(EbpfLoader::new(), own, unguarded, &types, &btf).unwrap();
-    let is_exposed = uprobes_of_this_process().iter().any(|it| it.has_private_stack);
-    assert_eq!(is_exposed, gives_private_stacks);
+    // Newer kernels give uprobes none anyway, so another kind of program shows that this test can tell.
+    assert_eq!(
+        inspect(program_with_large_frame().as_raw_fd() as u32).has_private_stack,
+        gives_private_stacks
+    );
+}
+
+/// A program for perf events, with a frame of 128 bytes.
+fn program_with_large_frame() -> OwnedFd {
+    // `*(u64 *)(r10 - 128) = 0; r0 = 0; exit`
+    let instructions: [u64; 3] = [0xff80_0a7a, 0xb7, 0x95];
+    let request = [
+        BPF_PROG_TYPE_PERF_EVENT as u64 | (instructions.len() as u64) << 32,
+        instructions.as_ptr() as u64,
+        c"GPL".as_ptr() as u64,
+    ];
+    // SAFETY: the kernel only reads the request, and what that points to.
+    let descriptor = unsafe {
+        libc::syscall(libc::SYS_bpf, bpf_cmd::BPF_PROG_LOAD as u32, &request, size_of_val(&request))
+    };
+    assert!(descriptor >= 0, "{}", io::Error::last_os_error());
+    // SAFETY: it is a new descriptor that nothing else owns.
+    unsafe { OwnedFd::from_raw_fd(descriptor as i32) }
 }
