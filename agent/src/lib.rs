@@ -14,6 +14,8 @@ mod bounded_map;
 mod capture;
 mod commands;
 mod config;
+#[cfg(test)]
+mod contract;
 mod control;
 mod discover;
 mod export;

@@ -2,7 +2,7 @@
 
 mod agent;
 mod analyze;
-mod arguments;
+pub mod arguments;
 mod cluster;
 mod doctor;
 mod flight;

@@ -3,7 +3,13 @@
 
 mod heap;
 
-use crate::{assemble::tests::fuzz as wire, binary, peer, recording};
+use crate::{
+    assemble::tests::fuzz as wire,
+    binary,
+    export::{requests_of, terminal},
+    peer, recording,
+    span::Trace,
+};
 
 pub struct Parser {
     name: &'static str,
@@ -24,15 +30,23 @@ const fn parser(
 }
 
 static PARSERS: [Parser; 8] = [
-    parser("http", wire::http_seeds, wire::to_minio, 32),
-    parser("http2", wire::http2_seeds, wire::to_minio, 32),
-    parser("hadoop-rpc", wire::hadoop_seeds, wire::to_ozone, 32),
-    parser("grpc", wire::grpc_seeds, wire::to_ozone, 32),
-    parser("grid", wire::grid_seeds, wire::to_minio, 32),
+    parser("http", wire::http_seeds, |bytes| encode(&wire::to_minio(bytes)), 32),
+    parser("http2", wire::http2_seeds, |bytes| encode(&wire::to_minio(bytes)), 32),
+    parser("hadoop-rpc", wire::hadoop_seeds, |bytes| encode(&wire::to_ozone(bytes)), 32),
+    parser("grpc", wire::grpc_seeds, |bytes| encode(&wire::to_ozone(bytes)), 32),
+    parser("grid", wire::grid_seeds, |bytes| encode(&wire::to_minio(bytes)), 32),
     parser("binaries", binary::fuzz::seeds, binary::fuzz::read, 32),
     parser("recordings", recording::fuzz::seeds, recording::fuzz::read, 256),
     parser("peer", peer::fuzz::seeds, peer::fuzz::read, 32),
 ];
+
+/// Encodes traces for a collector and for a terminal, and returns how many spans they have.
+fn encode(traces: &[Trace]) -> usize {
+    requests_of(traces, &[]);
+    let lines: Vec<_> = traces.iter().flat_map(terminal::outline).collect();
+    assert!(lines.iter().all(|(line, _)| !line.contains(char::is_control)));
+    lines.len()
+}
 
 /// The parser that the environment names, with its seeds written to the corpus.
 fn chosen() -> &'static Parser {

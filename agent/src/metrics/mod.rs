@@ -10,7 +10,7 @@ mod pace;
 mod port;
 #[cfg(test)]
 mod tests;
-mod text;
+pub mod text;
 
 pub use family::Family;
 pub use ledger::{Drive, Ledger, Request};

@@ -4,10 +4,7 @@
 use borehole_common::{events as raw, hooks};
 
 use super::*;
-use crate::{
-    export::requests_of,
-    protocol::rpc::tests::{frames as grpc, *},
-};
+use crate::protocol::rpc::tests::{frames as grpc, *};
 
 const BETWEEN_STEPS: &[u8] = b"\xf5\xf5";
 
@@ -26,16 +23,16 @@ const PAUSE: u8 = 0x50;
 const JOURNAL: u8 = 0x60;
 const PROBE: u8 = 0x70;
 
-pub fn to_minio(script: &[u8]) -> usize {
+pub fn to_minio(script: &[u8]) -> Vec<Trace> {
     Scene::new().play(script)
 }
 
-pub fn to_ozone(script: &[u8]) -> usize {
+pub fn to_ozone(script: &[u8]) -> Vec<Trace> {
     Scene::of_ozone().play(script)
 }
 
 impl Scene {
-    fn play(mut self, script: &[u8]) -> usize {
+    fn play(mut self, script: &[u8]) -> Vec<Trace> {
         let (mut traces, mut start) = (Vec::new(), 0);
         for end in memchr::memmem::find_iter(script, BETWEEN_STEPS).chain([script.len()]) {
             let step = &script[std::mem::replace(&mut start, end + BETWEEN_STEPS.len())..end];
@@ -52,10 +49,7 @@ impl Scene {
         traces.extend(self.assembler.remove_server(1, "server_exited", now));
         let budget = &self.assembler.budget;
         assert_eq!([budget.drafts, budget.connections, budget.connection_memory], [0; 3]);
-        requests_of(&traces, &[]);
-        let lines: Vec<_> = traces.iter().flat_map(terminal::outline).collect();
-        assert!(lines.iter().all(|(line, _)| !line.contains(char::is_control)));
-        lines.len()
+        traces
     }
 
     fn move_bytes(&mut self, action: u8, data: &[u8]) {
