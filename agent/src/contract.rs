@@ -3,11 +3,13 @@
 
 use std::sync::Arc;
 
+use borehole_engine::{assemble::testing::fuzz as wire, sample::Redaction};
+use borehole_model::span::Trace;
+use borehole_otlp::recording::span_lines;
 use clap::CommandFactory;
 
 use crate::{
-    assemble::tests::fuzz as wire,
-    commands::arguments::CommandLine,
+    cli::arguments::CommandLine,
     config::Sources,
     control::Status,
     metrics::{
@@ -15,9 +17,6 @@ use crate::{
         text::{Format, Page},
     },
     peer,
-    recording::span_lines,
-    sample::Redaction,
-    span::Trace,
 };
 
 /// The traces that the fuzzer's seeds give, for each kind of traffic.

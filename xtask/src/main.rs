@@ -15,6 +15,7 @@ mod fuzz;
 mod packages;
 mod root;
 mod test;
+mod tidy;
 mod toolchain;
 mod vm;
 
@@ -38,6 +39,8 @@ enum Task {
         #[arg(long)]
         long: bool,
     },
+    /// Check the crates' dependencies and imports against the architecture
+    Tidy,
     /// Rebuild the committed kernel program
     Ebpf {
         /// Only check that a fresh build equals the committed one
@@ -128,6 +131,7 @@ fn main() -> anyhow::Result<()> {
         Task::Demo { server: Server::Cluster, jaeger: false } => demo_cluster::run(),
         Task::Demo { .. } => anyhow::bail!("--jaeger is for MinIO's demo; leave it out"),
         Task::Test { filter, long } => test::run(filter, long),
+        Task::Tidy => tidy::run(),
         Task::Ebpf { check: false } => ebpf::rebuild(),
         Task::Ebpf { check: true } => ebpf::check_build(),
         Task::Dist { architectures } => dist::run_for(&architectures),

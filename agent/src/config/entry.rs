@@ -2,10 +2,9 @@
 
 use std::{fmt, str::FromStr};
 
+use borehole_model::text;
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
-
-use crate::text;
 
 pub const DEFAULT_TARGET: &str = "default";
 const LONGEST_NAME: usize = 64;

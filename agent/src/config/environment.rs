@@ -3,8 +3,9 @@
 
 use std::collections::BTreeMap;
 
+use borehole_model::text;
+
 use super::{ConfigError, Entry, Key, Scope};
-use crate::text;
 
 const OWN_PREFIX: &str = "BOREHOLE_TARGET_";
 pub const MINIO_PREFIX: &str = "MINIO_TELEMETRY_TARGET_";

@@ -7,6 +7,7 @@ mod file;
 mod flags;
 mod live;
 mod ozone;
+mod recorded;
 mod resolve;
 mod sources;
 #[cfg(test)]
@@ -17,12 +18,6 @@ use entry::DEFAULT_TARGET;
 pub use entry::{ConfigError, Entry, Key, Scope, join_pairs};
 pub use file::read_text;
 pub use live::Live;
-pub use resolve::{Settings, Shown, Target, switch};
-pub use sources::{Files, Sources};
-
-/// The default target that `key=value …` gives.
-#[cfg(test)]
-pub fn target_for_test(settings: &str) -> Target {
-    let entry = |pair| Entry::typed(&Scope::default_target(), pair, "test").unwrap();
-    resolve::resolve(&settings.split(' ').map(entry).collect::<Vec<_>>()).unwrap().targets.remove(0)
-}
+pub use recorded::recorded_settings;
+pub use resolve::{Settings, Shown, Target};
+pub use sources::{Files, Sources, local_target};

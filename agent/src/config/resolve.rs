@@ -4,15 +4,13 @@ use std::{
     borrow::Cow, collections::BTreeSet, fmt::Display, str::FromStr, sync::LazyLock, time::Duration,
 };
 
+use borehole_engine::sample::{Filter, Redaction, Selection};
+use borehole_model::text::{self, switch};
+use borehole_otlp::export::{Destination, Link, Protocol, Signal, Tls};
 use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 
 use super::{ConfigError, DEFAULT_TARGET, Entry, Key, Scope, environment::MINIO_PREFIX};
-use crate::{
-    export::{Destination, Link, Protocol, Signal, Tls},
-    sample::{Filter, Redaction, Selection},
-    text,
-};
 
 /// Each enabled one has two threads and a queue.
 const MOST_TARGETS: usize = 256;
@@ -310,14 +308,6 @@ impl Values {
 
 fn decoded(list: &str) -> impl Iterator<Item = Cow<'_, str>> {
     text::items(list).map(|pair| percent_decode_str(pair).decode_utf8_lossy())
-}
-
-pub fn switch(typed: &str) -> Result<bool, &'static str> {
-    match text::fold(typed).as_str() {
-        "on" | "true" | "yes" | "1" | "enable" | "enabled" => Ok(true),
-        "off" | "false" | "no" | "0" | "disable" | "disabled" => Ok(false),
-        _ => Err("use on or off"),
-    }
 }
 
 fn optional_duration(typed: &str) -> Result<Option<Duration>, &'static str> {

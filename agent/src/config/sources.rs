@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::{
-    ConfigError, Entry, Live, Scope, Settings, environment, file::read_text, ozone,
+    ConfigError, Entry, Live, Scope, Settings, Shown, Target, environment, file::read_text, ozone,
     resolve::resolve, toml_file,
 };
 
@@ -68,4 +68,12 @@ impl Sources {
             .for_each(|entries| entries.sort_by_key(|entry| entry.scope == Scope::Agent));
         resolve(&sources.concat())
     }
+}
+
+/// The one target of a command that exports nothing, and its settings.
+pub fn local_target(flags: Vec<Entry>) -> Result<(Target, Vec<Shown>), ConfigError> {
+    let sources =
+        Sources { flags, environment: Sources::shared_environment()?, ..Sources::default() };
+    let mut settings = sources.resolve(&Default::default(), &Live::default())?;
+    Ok((Target { enabled: true, ..settings.targets.remove(0) }, settings.shown))
 }

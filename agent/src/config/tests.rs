@@ -146,7 +146,9 @@ fn flags_go_to_the_default_target_or_else_to_the_flight_recorder_or_are_refused(
 
 #[test]
 fn the_flight_recorder_keeps_what_saves_it_whatever_callers_and_keep_slow_say() {
-    let selection = target_for_test("flight=500ms keep_slow=2s").selection;
+    let entry = |pair| Entry::typed(&Scope::default_target(), pair, "test").unwrap();
+    let settings = resolve::resolve(&["flight=500ms", "keep_slow=2s"].map(entry)).unwrap();
+    let selection = &settings.targets[0].selection;
     assert_eq!((selection.keep_slow.unwrap().as_millis(), selection.follows()), (500, false));
 }
 
@@ -170,7 +172,7 @@ fn minios_variables_keep_minios_defaults() {
 fn each_signal_goes_by_its_own_variables_and_then_by_the_general_ones() {
     let sent = |given: &'static [&'static str]| {
         let target = variables(given).resolve().unwrap().targets.remove(0);
-        let describe = |link: &crate::export::Link, path| {
+        let describe = |link: &borehole_otlp::export::Link, path| {
             let headers = link.destination.headers.iter().map(|header| format!(" {}", header.0));
             let uri = link.destination.endpoint.uri_with_default(path);
             format!("{uri}{}", headers.collect::<String>())
@@ -374,7 +376,7 @@ fn live_changes_of_format_1_open() {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded())]
+    #![proptest_config(borehole_model::testing::seeded())]
     #[test]
     fn any_value_is_taken_or_refused_by_its_key(key in prop::sample::select(Key::ALL), value in "[a-z0-9 .,:=%/'\"é-]{0,12}") {
         let outcome = resolve::resolve(&[Entry::new(&Scope::default_target(), key, &value, "test")]);

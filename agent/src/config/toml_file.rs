@@ -1,9 +1,9 @@
 //! Borehole's own settings file: shared keys at the top, then `[target]` and `[target.NAME]`.
 
+use borehole_model::text;
 use toml::{Table, Value};
 
 use super::{ConfigError, Entry, Key, Scope, file::line_at, join_pairs};
-use crate::text;
 
 pub fn parse(text: &str, source: &str) -> Result<Vec<Entry>, ConfigError> {
     let table: Table = text.parse().map_err(|error: toml::de::Error| {

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     config::{Key, Scope, Shown},
-    peer::Secret,
+    peer_secret::Secret,
 };
 
 #[derive(Serialize, Deserialize)]

@@ -2,14 +2,14 @@
 //! seeds meaningful, and are the quick form of the same search.
 
 mod heap;
+mod recordings;
 
-use crate::{
-    assemble::tests::fuzz as wire,
-    binary,
-    export::{requests_of, terminal},
-    peer, recording,
-    span::Trace,
-};
+use borehole_engine::assemble::testing::fuzz as wire;
+use borehole_model::{outline::outline, span::Trace};
+use borehole_otlp::encode::requests_of;
+use borehole_probe::binary;
+
+use crate::peer;
 
 pub struct Parser {
     name: &'static str,
@@ -36,14 +36,14 @@ static PARSERS: [Parser; 8] = [
     parser("grpc", wire::grpc_seeds, |bytes| encode(&wire::to_ozone(bytes)), 32),
     parser("grid", wire::grid_seeds, |bytes| encode(&wire::to_minio(bytes)), 32),
     parser("binaries", binary::fuzz::seeds, binary::fuzz::read, 32),
-    parser("recordings", recording::fuzz::seeds, recording::fuzz::read, 256),
+    parser("recordings", recordings::seeds, recordings::read, 256),
     parser("peer", peer::fuzz::seeds, peer::fuzz::read, 32),
 ];
 
 /// Encodes traces for a collector and for a terminal, and returns how many spans they have.
 fn encode(traces: &[Trace]) -> usize {
     requests_of(traces, &[]);
-    let lines: Vec<_> = traces.iter().flat_map(terminal::outline).collect();
+    let lines: Vec<_> = traces.iter().flat_map(outline).collect();
     assert!(lines.iter().all(|(line, _)| !line.contains(char::is_control)));
     lines.len()
 }

@@ -2,6 +2,7 @@
 
 use std::{path::Path, time::Duration};
 
+use borehole_model::text::with_causes;
 use bytes::Bytes;
 use http_body_util::{BodyExt, Empty, Limited};
 use hyper::body::Incoming;
@@ -13,8 +14,6 @@ use rustls::{
 };
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;
-
-use crate::text::with_causes;
 
 const ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 pub const LARGEST_ANSWER: usize = 16 << 20;

@@ -1,29 +1,20 @@
-//! The flags that name this node, and choose among its pods.
+//! The name of this node, and the choice among its pods.
 
 use std::collections::BTreeMap;
 
-use crate::text;
+use borehole_model::text;
 
-#[derive(Clone, Debug, Default, clap::Args)]
-#[command(next_help_heading = "Kubernetes (a pod must match each kind of flag that is given)")]
+#[derive(Clone, Debug, Default)]
 pub struct Choice {
-    /// Watch the pods of this node, and give spans their k8s.* attributes
-    #[arg(long = "k8s-node", value_name = "NAME", value_parser = name)]
     pub node: Option<String>,
-    /// Trace only pods of these namespaces (repeatable)
-    #[arg(long = "pod-namespace", value_name = "NAMES", value_delimiter = ',', value_parser = name, requires = "node")]
-    namespaces: Vec<String>,
-    /// Trace only pods with one of these labels (repeatable)
-    #[arg(long = "pod-label", value_name = "KEY[=VALUE]", value_parser = mark, requires = "node")]
-    labels: Vec<Mark>,
-    /// Trace only pods with one of these annotations (repeatable)
-    #[arg(long = "pod-annotation", value_name = "KEY[=VALUE]", value_parser = mark, requires = "node")]
-    annotations: Vec<Mark>,
+    pub namespaces: Vec<String>,
+    pub labels: Vec<Mark>,
+    pub annotations: Vec<Mark>,
 }
 
 /// A key, and the value that it must have, if any.
 #[derive(Clone, Debug, PartialEq)]
-struct Mark(String, Option<String>);
+pub struct Mark(String, Option<String>);
 
 pub type Marks = BTreeMap<String, String>;
 
@@ -31,12 +22,12 @@ fn is_made_of(text: &str, others: &str) -> bool {
     !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || others.contains(c))
 }
 
-fn name(typed: &str) -> Result<String, &'static str> {
+pub fn name(typed: &str) -> Result<String, &'static str> {
     let name = Some(text::unquote(typed).to_ascii_lowercase());
     name.filter(|it| is_made_of(it, "-.")).ok_or("give a name of letters, digits, hyphens and dots")
 }
 
-fn mark(typed: &str) -> Result<Mark, &'static str> {
+pub fn mark(typed: &str) -> Result<Mark, &'static str> {
     let typed = text::unquote(typed);
     let (key, value) = typed.split_once('=').map_or((typed, None), |(key, it)| (key, Some(it)));
     let (key, value) = (text::unquote(key), value.map(text::unquote));

@@ -4,9 +4,11 @@
 mod api;
 mod choice;
 mod endpoints;
+mod placement;
 mod pod;
 mod watch;
 
-pub use choice::Choice;
+pub use choice::{Choice, Mark, mark, name};
 pub use endpoints::endpoints;
-pub use watch::Pods;
+pub use placement::Placement;
+use watch::Pods;

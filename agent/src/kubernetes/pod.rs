@@ -1,9 +1,9 @@
 //! What the agent keeps of a pod, and how it knows the pod's processes.
 
+use borehole_model::span::Attributes;
 use serde::Deserialize;
 
 use super::choice::{Choice, Marks};
-use crate::span::Attributes;
 
 const OWNERS: [(&str, &str); 4] = [
     ("StatefulSet", "k8s.statefulset.name"),

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, sync::mpsc, time::Duration};
 
+use borehole_model::text::with_causes;
 use http_body_util::BodyExt;
 use serde::Deserialize;
 use tokio::{
@@ -14,7 +15,6 @@ use super::{
     api::{Account, LARGEST_ANSWER, SILENT},
     pod::{Metadata, Object, Pod},
 };
-use crate::text::with_causes;
 
 const MOST_PODS: usize = 4096;
 const NEEDED: &str = "a ClusterRole that may list and watch pods";

@@ -2,11 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use borehole_probe::clock::own_cpu_time;
+
 use super::family::{Family, Labels, Series, Unit};
-use crate::{
-    capture::own_cpu_time,
-    control::{Status, TargetStatus},
-};
+use crate::control::{Status, TargetStatus};
 
 type Readings = BTreeMap<Labels, f64>;
 

@@ -1,8 +1,7 @@
 //! Durations, counted in fixed buckets.
 
 use borehole_common::latency::{BOUNDS_IN_MICROSECONDS, BUCKETS, Latencies, bucket_of};
-
-use crate::span::{SpanId, TraceId};
+use borehole_model::span::{SpanId, TraceId};
 
 /// A request whose trace was kept.
 #[derive(Clone, Copy)]

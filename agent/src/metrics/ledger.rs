@@ -4,17 +4,18 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use borehole_common::latency::Latencies;
+use borehole_engine::sample::Redaction;
+use borehole_model::{
+    domains::Ambiguity,
+    loss::{Loss, Losses},
+    profile,
+    span::{Span, SpanKind, Trace, TraceId, key},
+};
 use foldhash::HashMap;
 
 use super::{
     family::{Family, Labels, Series, Unit},
     histogram::{Exemplar, Histogram},
-};
-use crate::{
-    loss::{Loss, Losses},
-    protocol::{minio, s3::Ambiguity},
-    sample::Redaction,
-    span::{Span, SpanKind, Trace, TraceId, key},
 };
 
 /// Of requests that name their bucket; of those that do not; and of drives.
@@ -125,7 +126,7 @@ impl Ledger {
         let tally = &mut self.tallies[place];
         tally.ambiguity = tally.ambiguity.min(request.ambiguity);
         // The length of a subscription is its client's choice, and no latency.
-        if !minio::stays_open(&request.root.name, request.root.attributes.number(key::STATUS)) {
+        if !profile::stays_open(&request.root.name, request.root.attributes.number(key::STATUS)) {
             tally.durations.add_one(request.nanoseconds());
         }
         tally.failed += u64::from(request.root.failed);

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use borehole_probe::host;
 use bytes::Bytes;
 use opentelemetry_proto::tonic::{
     collector::metrics::v1::ExportMetricsServiceRequest,
@@ -17,7 +18,6 @@ use super::{
     family::{Family, Labels, Series, Unit},
     histogram::{Exemplar, Histogram, bounds, seconds},
 };
-use crate::capture::host;
 
 /// When the counts began and when they were read, in nanoseconds since the Unix epoch.
 pub type Period = [u64; 2];

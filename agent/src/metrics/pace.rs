@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use borehole_engine::sample::Redaction;
 use serde::Serialize;
 
 use super::{
@@ -9,7 +10,6 @@ use super::{
     family::Series,
     histogram::{Histogram, bounds},
 };
-use crate::sample::Redaction;
 
 #[derive(Serialize)]
 pub struct Pace {

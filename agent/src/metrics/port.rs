@@ -10,6 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use borehole_probe::capture::bell;
 use bytes::Bytes;
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use http_body_util::Full;
@@ -26,7 +27,6 @@ use super::{
     Family,
     text::{Format, Page},
 };
-use crate::capture::bell;
 
 /// One more ends the oldest, so that idle ones cannot keep a probe out.
 const MOST_CONNECTIONS: usize = 16;

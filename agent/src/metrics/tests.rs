@@ -1,17 +1,17 @@
 use std::sync::Arc;
 
+use borehole_engine::sample::Redaction;
+use borehole_model::{
+    loss::{Loss, Losses},
+    span::{Trace, key},
+    trace_type::TraceType,
+};
 use proptest::prelude::*;
 
 use super::{
     Ledger, Request,
     ledger::MOST_SERIES,
     text::{Format, Page},
-};
-use crate::{
-    loss::{Loss, Losses},
-    sample::Redaction,
-    span::{Trace, key},
-    trace_type::TraceType,
 };
 
 fn request(bucket: &str, status: u64, milliseconds: u64) -> Trace {
@@ -105,7 +105,7 @@ fn only_open_metrics_has_exemplars() {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded())]
+    #![proptest_config(borehole_model::testing::seeded())]
 
     #[test]
     fn a_name_from_the_wire_stays_inside_its_quotes(bucket in r#"[a"\\\n\r\x1b{}\u{202e}]{1,9}"#) {

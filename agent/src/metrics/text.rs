@@ -2,11 +2,12 @@
 
 use std::fmt::{self, Display, Formatter};
 
+use borehole_model::text::Inert;
+
 use super::{
     family::{Family, Labels, Series, Unit},
     histogram::{Exemplar, Histogram, bounds, seconds},
 };
-use crate::text::Inert;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Format {

@@ -3,7 +3,7 @@
 
 use std::collections::VecDeque;
 
-use crate::join::Skew;
+use borehole_engine::join::Skew;
 
 const SAMPLES: usize = 8;
 

@@ -2,6 +2,7 @@
 
 use std::{io, net::SocketAddr, time::Duration};
 
+use borehole_model::text::{bounded, with_causes};
 use hyper::client::conn::http2::{Builder, SendRequest};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use prost::Message;
@@ -11,14 +12,10 @@ use tokio_stream::Stream;
 use tonic::{Code, Request, Status, Streaming, body::Body, client::Grpc};
 use tonic_prost::ProstCodec;
 
-use super::{
-    Secret,
-    secret::Tls,
-    wire::{self, Chunk, Json, Letter, Opening, Receipt},
-};
+use super::wire::{self, Chunk, Json, Letter, Opening, Receipt};
 use crate::{
     control::{Answer, Request as Control},
-    text::{bounded, with_causes},
+    peer_secret::{Secret, Tls},
 };
 
 pub const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(5);

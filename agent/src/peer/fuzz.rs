@@ -1,5 +1,7 @@
 //! Takes any bytes for each message between agents, and acts on it as an agent would.
 
+use borehole_engine::join::{Notice, Skew, testing::*};
+use borehole_otlp::encode::requests_of;
 use prost::Message;
 
 use super::{
@@ -9,8 +11,6 @@ use super::{
 use crate::{
     config::{Entry, Key, Scope, Sources},
     control::Request,
-    export::requests_of,
-    join::{Notice, Skew, tests::*},
 };
 
 pub fn read(bytes: &[u8]) -> usize {

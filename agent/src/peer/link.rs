@@ -6,6 +6,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use borehole_engine::join::MOST_CALLEES;
+use borehole_model::hop::Callee;
 use prost::Message;
 use tokio::{
     sync::{OwnedSemaphorePermit, mpsc},
@@ -20,7 +22,7 @@ use super::{
     mesh::Shared,
     wire::{Letter, Receipt},
 };
-use crate::{control::PeerStatus, hop::Callee, join::MOST_CALLEES};
+use crate::control::PeerStatus;
 
 /// Peers are asked for a receipt this often, or less so when they are many.
 const PING_PERIOD: Duration = Duration::from_secs(2);

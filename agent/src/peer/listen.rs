@@ -10,6 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use borehole_model::loss::Loss;
 use hyper::{body::Incoming, server::conn::http2::Builder};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use prost::Message;
@@ -27,10 +28,7 @@ use super::{
     mesh::{MOST_PEERS, Shared},
     wire::{self, Chunk, Json, Letter, Opening, Receipt},
 };
-use crate::{
-    control::{Answer, Request as Control},
-    loss::Loss,
-};
+use crate::control::{Answer, Request as Control};
 
 /// Strangers can use up these, and no more.
 const MOST_HANDSHAKES: usize = 256;

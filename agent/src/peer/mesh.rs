@@ -9,23 +9,25 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use borehole_engine::join::{Notice, Skew};
+use borehole_model::{
+    hop::Callee,
+    loss::{Loss, Losses},
+};
+use borehole_probe::clock::wall_clock;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{runtime::Runtime, sync::Semaphore};
 
 use super::{
-    Answerer, Options, Secret, Source, Tap,
+    Answerer, Options, Source, Tap,
     clocks::WallClock,
     link::{self, Link},
     listen,
-    secret::Tls,
     wire::Letter,
 };
 use crate::{
-    capture::wall_clock,
     control::PeerStatus,
-    hop::Callee,
-    join::{Notice, Skew},
-    loss::{Loss, Losses},
+    peer_secret::{Secret, Tls},
 };
 
 pub const MOST_PEERS: usize = 4096;

@@ -9,7 +9,6 @@ mod link;
 mod listen;
 mod mesh;
 mod options;
-mod secret;
 mod sources;
 #[cfg(test)]
 mod tests;
@@ -18,7 +17,6 @@ mod wire;
 pub use dial::Connection;
 pub use listen::{Answerer, Tap};
 pub use mesh::{Mesh, Route, allow_many_connections};
-pub use options::{Options, listening};
-pub use secret::Secret;
+pub use options::{DEFAULT_PORT, Options, listening};
 pub use sources::Source;
 pub use wire::{Chunk, Opening};

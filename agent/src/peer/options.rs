@@ -1,27 +1,21 @@
-//! The flags by which agents find each other.
+//! The options by which agents find each other.
 
 use std::{
     net::{Ipv4Addr, SocketAddr, ToSocketAddrs},
     path::PathBuf,
 };
 
-use super::{Secret, Source, sources::split_port};
-use crate::{config::ConfigError, text};
+use borehole_model::text;
 
-const DEFAULT_PORT: u16 = 4319;
+use super::{Source, sources::split_port};
+use crate::{config::ConfigError, peer_secret::Secret};
 
-#[derive(Clone, Default, clap::Args)]
-#[command(next_help_heading = "Peers (for one trace across nodes)")]
-#[group(id = "peers")]
+pub const DEFAULT_PORT: u16 = 4319;
+
+#[derive(Clone, Debug, Default)]
 pub struct Options {
-    /// Listen for other agents here, such as :4319 or 10.0.0.7:4319 [default: no port is open]
-    #[arg(long = "peer-listen", value_name = "ADDR", value_parser = |typed: &str| listening(typed, DEFAULT_PORT))]
     pub listen: Option<SocketAddr>,
-    /// Another agent, a DNS name of many, or k8s:NAMESPACE/SERVICE (repeatable; its own address is harmless)
-    #[arg(long = "peer", value_name = "ADDR")]
     pub named: Vec<String>,
-    /// A file with the secret that all the agents share
-    #[arg(long = "peer-secret", value_name = "FILE")]
     pub secret: Option<PathBuf>,
 }
 

@@ -84,7 +84,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded())]
+        #![proptest_config(borehole_model::testing::seeded())]
 
         #[test]
         fn a_service_can_add_nothing_to_a_url(rest in "[a-c/:?&#.%é 1]{0,12}") {

@@ -7,6 +7,12 @@ use std::{
     time::{Duration, Instant},
 };
 
+use borehole_engine::join::{Adoption, Notice, Skew, TargetId, Verdict};
+use borehole_model::{
+    hop::{Callee, HopKey},
+    loss::{Loss, Losses},
+};
+use borehole_probe::clock::wall_clock;
 use proptest::prelude::*;
 use prost::Message;
 
@@ -15,12 +21,7 @@ use super::{
     wire::{LARGEST_REQUEST, Letter},
     *,
 };
-use crate::{
-    capture::wall_clock,
-    hop::{Callee, HopKey},
-    join::{Adoption, Notice, Skew, TargetId, Verdict},
-    loss::{Loss, Losses},
-};
+use crate::peer_secret::Secret;
 
 const SECRET: &str = "the secret of this test";
 const HOUR: u64 = 3_600_000_000_000;
@@ -173,7 +174,7 @@ fn another_version_is_told_so_and_a_flood_is_bounded() {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded())]
+    #![proptest_config(borehole_model::testing::seeded())]
 
     #[test]
     fn letters_carry_every_notice_and_stay_small(shapes in prop::collection::vec((0..3u64, 0..3u64), 0..300), many in 1..260u64) {

@@ -3,12 +3,9 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use borehole_engine::join::{Adoption, Notice, Skew, TargetId, Verdict};
+use borehole_model::hop::HopKey;
 use prost::Message;
-
-use crate::{
-    hop::HopKey,
-    join::{Adoption, Notice, Skew, TargetId, Verdict},
-};
 
 /// A stream of [`Letter`]s, and one of [`Receipt`]s.
 pub const EXCHANGE: &str = "/borehole.peer.v1.Peer/Exchange";

@@ -1,0 +1,252 @@
+//! Reads files into a store. Threads take turns at decompressing, and parse side by side.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Mutex, MutexGuard, PoisonError},
+};
+
+use borehole_model::{
+    sampling::Rate,
+    span::key,
+    trace_type::{TraceType, TypeSet},
+};
+use borehole_otlp::recording::{Line, Lines, ReadError, json, notes};
+use indexmap::IndexSet;
+use serde::Serialize;
+
+use super::{
+    stalls::Stalls,
+    store::{Name, Packer, Span, Store, Value},
+};
+
+const MOST_THREADS: usize = 4;
+const MOST_SPANS: u64 = 100_000_000;
+const MOST_STORE_BYTES: usize = 8 << 30;
+const MOST_RESOURCES: usize = 100_000;
+/// Longer spans are taken to be this long, which keeps every sum in range. It is about 19 hours.
+const LONGEST_SPAN: u64 = 1 << 46;
+
+#[derive(Debug, thiserror::Error)]
+pub enum LoadError {
+    #[error(transparent)]
+    Read(#[from] ReadError),
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+    #[error(
+        "the files hold more than can be analysed at once (100 million spans, 100,000 resources, 8 GiB packed); give fewer"
+    )]
+    TooLarge,
+}
+
+/// What is known of one file.
+#[derive(Clone, Default, Serialize)]
+pub struct FileFacts {
+    pub path: String,
+    pub spans: u64,
+    /// These five are absent from other producers' files.
+    pub format: Option<u64>,
+    pub host: Option<String>,
+    pub settings: BTreeMap<String, String>,
+    pub losses: BTreeMap<String, u64>,
+    pub end: Option<String>,
+    pub damage: Option<String>,
+}
+
+/// What has to be known of all the spans before any trace is looked at.
+#[derive(Clone, Copy)]
+pub struct Extent {
+    pub start: u64,
+    pub end: u64,
+    pub types: TypeSet,
+    pub has_served: bool,
+}
+
+impl Extent {
+    const EMPTY: Self = Self { start: u64::MAX, end: 0, types: TypeSet::NONE, has_served: false };
+
+    fn join(&mut self, other: Self) {
+        (self.start, self.end) = (self.start.min(other.start), self.end.max(other.end));
+        self.types = self.types.union(other.types);
+        self.has_served |= other.has_served;
+    }
+}
+
+pub struct Loaded {
+    pub store: Store,
+    pub files: Vec<FileFacts>,
+    pub extent: Extent,
+    pub stalls: Stalls,
+}
+
+struct Shared {
+    loaded: Loaded,
+    resources: IndexSet<Vec<(String, String)>>,
+    spans: u64,
+    next_check: u64,
+    error: Option<LoadError>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub fn load(files: Vec<Lines>) -> Result<Loaded, LoadError> {
+    let loaded = Loaded {
+        store: Store::default(),
+        files: Vec::new(),
+        extent: Extent::EMPTY,
+        stalls: Stalls::default(),
+    };
+    let shared = Mutex::new(Shared {
+        loaded,
+        resources: IndexSet::new(),
+        spans: 0,
+        next_check: 0,
+        error: None,
+    });
+    let threads =
+        std::thread::available_parallelism().map_or(1, |count| count.get().min(MOST_THREADS));
+    for lines in files {
+        let path = lines.path.to_string_lossy().into_owned();
+        lock(&shared).loaded.files.push(FileFacts { path, ..FileFacts::default() });
+        let lines = Mutex::new(lines);
+        let work = || {
+            if let Err(error) = read(&lines, &shared) {
+                lock(&shared).error.get_or_insert(error);
+            }
+        };
+        std::thread::scope(|scope| (0..threads).for_each(|_| _ = scope.spawn(work)));
+        let mut shared = lock(&shared);
+        shared.error.take().map_or(Ok(()), Err)?;
+        shared.file().damage = lock(&lines).verdict()?;
+    }
+    let Shared { mut loaded, resources, .. } =
+        shared.into_inner().unwrap_or_else(PoisonError::into_inner);
+    loaded.store.resources = resources.into_iter().collect();
+    loaded.extent.start = loaded.extent.start.min(loaded.extent.end);
+    Ok(loaded)
+}
+
+fn read(lines: &Mutex<Lines>, shared: &Mutex<Shared>) -> Result<(), LoadError> {
+    let (mut packer, mut line, mut extent) = (Packer::new()?, Line::default(), Extent::EMPTY);
+    let (mut stalls, file) = (Stalls::default(), lock(shared).loaded.files.len() as u32 - 1);
+    while lock(shared).error.is_none() && lock(lines).read(&mut line)? {
+        let document = match json::parse(&line.bytes) {
+            Ok(document) => document,
+            Err(cause) => {
+                lock(lines).reject(line.number, &cause);
+                continue;
+            }
+        };
+        for group in &document.resource_spans {
+            let resource = lock(shared).resource_of(group)?;
+            let mut stored = Span { resource, file, ..Span::default() };
+            for span in group.scope_spans.iter().flat_map(|scope| &scope.spans) {
+                convert(span, &mut stored);
+                packer.push(span.trace_id.0, &stored);
+                stalls.note(&stored);
+                extent.join(Extent {
+                    // A span without times must not stretch the timeline back to 1970.
+                    start: if stored.start == 0 { u64::MAX } else { stored.start },
+                    end: stored.end(),
+                    types: stored.trace_type().into_iter().collect(),
+                    has_served: stored.is(TraceType::S3) || stored.is(TraceType::Rpc),
+                });
+                if packer.is_full() {
+                    let block = packer.seal()?;
+                    lock(shared).loaded.store.add(block);
+                }
+            }
+        }
+    }
+    let loaded = &mut lock(shared).loaded;
+    loaded.store.add(packer.seal()?);
+    loaded.extent.join(extent);
+    loaded.stalls.join(stalls);
+    Ok(())
+}
+
+fn convert<'a>(span: &'a json::Span, into: &mut Span<'a>) {
+    let [start, end] = [span.start_time_unix_nano, span.end_time_unix_nano]
+        .map(|time| time.unsigned().min(i64::MAX as u64));
+    (into.id, into.parent) = (span.span_id.0, span.parent_span_id.map_or([0; 8], |id| id.0));
+    (into.start, into.took) =
+        (start, if start == 0 { 0 } else { end.saturating_sub(start).min(LONGEST_SPAN) });
+    into.served = span.kind.unsigned() == json::SERVER_KIND;
+    into.outgoing = span.kind.unsigned() == json::CLIENT_KIND;
+    into.failed =
+        span.status.as_ref().is_some_and(|status| status.code.unsigned() == json::ERROR_STATUS);
+    (into.name, into.type_index) = (&span.name, None);
+    into.attributes.clear();
+    let mut threshold = span.trace_state.as_deref().and_then(Rate::threshold_in);
+    for pair in &span.attributes {
+        let value =
+            pair.value.number().map_or_else(|| Value::Text(pair.value.text()), Value::Number);
+        if let (key::TYPE, Value::Text(name)) = (&*pair.key, &value)
+            && let Some(index) = TraceType::ALL.iter().position(|known| known.name() == name)
+        {
+            into.type_index = Some(index as u8);
+        } else {
+            if pair.key == key::THRESHOLD {
+                threshold = Rate::parse_threshold(&value.text());
+            }
+            into.attributes.push((Name(&pair.key), value));
+        }
+    }
+    into.rate_weight = threshold.map(Rate::weight);
+}
+
+impl Shared {
+    fn file(&mut self) -> &mut FileFacts {
+        self.loaded.files.last_mut().expect("a file is listed before it is read")
+    }
+
+    /// Counts a group's spans and gives its resource's index, or takes in the note that it is.
+    fn resource_of(&mut self, group: &json::ResourceSpans) -> Result<u32, LoadError> {
+        let attributes = group.resource.as_ref().map_or(&[][..], |resource| &resource.attributes);
+        let spans = group.scope_spans.iter().map(|scope| scope.spans.len() as u64).sum::<u64>();
+        if spans == 0 {
+            if attributes.iter().any(|pair| pair.key == notes::FORMAT) {
+                attributes.iter().for_each(|pair| self.file().note(pair));
+            }
+            return Ok(0);
+        }
+        self.file().spans += spans;
+        self.spans += spans;
+        let is_due = self.spans > self.next_check;
+        self.next_check += if is_due { 100_000 } else { 0 };
+        if self.spans > MOST_SPANS
+            || self.resources.len() > MOST_RESOURCES
+            || is_due && self.loaded.store.memory() > MOST_STORE_BYTES
+        {
+            return Err(LoadError::TooLarge);
+        }
+        let pairs =
+            attributes.iter().map(|pair| (pair.key.to_string(), pair.value.text().into_owned()));
+        Ok(self.resources.insert_full(pairs.collect()).0 as u32)
+    }
+}
+
+impl FileFacts {
+    fn note(&mut self, pair: &json::KeyValue) {
+        const MOST_KEYS: usize = 256;
+        let text = || pair.value.text().into_owned();
+        match (
+            &*pair.key,
+            pair.key.strip_prefix(notes::SETTING),
+            pair.key.strip_prefix(notes::LOSS),
+        ) {
+            (notes::FORMAT, ..) => self.format = self.format.max(pair.value.number()),
+            (notes::HOST, ..) => self.host = Some(text()),
+            (notes::END, ..) => self.end = Some(text()),
+            _ if self.settings.len() + self.losses.len() >= MOST_KEYS => {}
+            (_, Some(setting), _) => _ = self.settings.insert(setting.into(), text()),
+            // Counters only rise, so the order in which notes are read does not matter.
+            (_, _, Some(loss)) if let Some(count @ 1..) = pair.value.number() => {
+                let known = self.losses.entry(loss.into()).or_default();
+                *known = count.max(*known);
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,213 @@
+//! All that a report says of an analysis. It is also the form of `analyze --json`.
+
+use borehole_model::{
+    figures::{counted, duration},
+    span::key,
+    trace_type::TraceType,
+};
+use borehole_otlp::recording::notes::CURRENT_FORMAT;
+use serde::Serialize;
+
+use super::{
+    Analysis, Unit,
+    compare::Changes,
+    count_of,
+    drives::Example,
+    estimate::Estimate,
+    filter::{Filter, Term},
+    findings::{self, Finding},
+    groups::{self, Dimension, DriveFigures, Group, Period},
+    load::FileFacts,
+    time_spent::Place,
+};
+
+const SLOWEST: usize = 20;
+const PERIODS: usize = 60;
+/// A request stands out from this many times the median of its kind, and from this length.
+const OUTLIER: (u64, u64) = (10, 100_000_000);
+/// A request this long is slow, even if all of its kind are.
+const SLOW_ANYWAY: u64 = 1_000_000_000;
+
+#[derive(Serialize)]
+pub struct Overview {
+    pub findings: Vec<Finding>,
+    /// Also says so when the data shows no cause.
+    pub verdict: String,
+    /// For the slow requests that the verdict speaks of when there is no finding.
+    pub time_spent: Vec<Place>,
+    pub warnings: Vec<String>,
+    pub files: Vec<FileFacts>,
+    pub start_unix_ns: u64,
+    pub end_unix_ns: u64,
+    pub spans: u64,
+    pub traces: u64,
+    /// An estimate, in a sampled recording.
+    pub requests: u64,
+    /// How many requests are in the recording.
+    pub kept: u64,
+    pub operations: Vec<Group>,
+    pub buckets: Vec<Group>,
+    pub clients: Vec<Group>,
+    pub users: Vec<Group>,
+    pub nodes: Vec<Group>,
+    pub drives: Vec<DriveFigures>,
+    pub background: Vec<Group>,
+    /// Subscriptions and the like, by operation. They are in no other figure.
+    pub long_running: Vec<Group>,
+    pub timeline: Vec<Period>,
+    pub slowest: Vec<Entry>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub changes: Option<Changes>,
+    /// How often an operation can have happened and yet be missing from the sample.
+    #[serde(skip)]
+    pub max_missed: f64,
+}
+
+/// A unit in a list.
+#[derive(Serialize)]
+pub struct Entry {
+    pub trace_id: String,
+    pub name: String,
+    /// Its bucket, and its key or prefix.
+    pub object: String,
+    pub start_unix_ns: u64,
+    pub duration_ns: u64,
+    pub status: Option<u64>,
+    pub failed: bool,
+    #[serde(skip)]
+    pub example: Example,
+}
+
+impl Analysis {
+    pub fn overview(&self) -> Overview {
+        let units = self.select(&Filter::default());
+        let mut groups = <[Vec<Group>; 5]>::default();
+        let (findings, (verdict, time_spent), timeline) = std::thread::scope(|scope| {
+            scope.spawn(|| groups = Dimension::ALL.map(|by| self.groups(&units, by)));
+            let findings = findings::find(self);
+            let verdict = self.verdict(&findings);
+            (findings, verdict, self.timeline(&units, PERIODS))
+        });
+        let [operations, buckets, clients, users, nodes] = groups;
+        let requests = count_of(units.iter().copied().filter(|unit| unit.is_served()));
+        let by_operation =
+            |term| self.groups(&self.select(&Filter(vec![term])), Dimension::Operation);
+        let max_weight = self.sampling.max_weight("").max(requests.max_weight);
+        Overview {
+            findings,
+            verdict,
+            time_spent,
+            warnings: self.warnings(requests),
+            files: self.files.clone(),
+            start_unix_ns: self.extent.start,
+            end_unix_ns: self.extent.end,
+            spans: self.spans,
+            traces: self.traces,
+            requests: requests.rounded(),
+            kept: requests.kept,
+            operations,
+            buckets,
+            clients,
+            users,
+            nodes,
+            drives: self.drive_figures(),
+            background: by_operation(Term::Background),
+            long_running: by_operation(Term::LongRunning),
+            timeline,
+            slowest: self.slowest(&units, SLOWEST),
+            changes: None,
+            max_missed: Estimate::default().interval(max_weight).high,
+        }
+    }
+
+    pub fn slowest(&self, units: &[&Unit], most: usize) -> Vec<Entry> {
+        let mut reader = self.store.reader();
+        let entry = |unit: &Unit| {
+            let tree = reader.tree(unit.trace);
+            let span = &tree[unit.node as usize];
+            let name = span.text(key::KEY).or(span.text(key::PREFIX)).unwrap_or_default();
+            Entry {
+                trace_id: self.store.id(unit.trace).to_string(),
+                name: span.name.into(),
+                object: span
+                    .text(key::BUCKET)
+                    .map_or(name.into(), |bucket| format!("{bucket}/{name}")),
+                start_unix_ns: unit.start,
+                duration_ns: unit.took,
+                status: span.number(key::STATUS),
+                failed: unit.failed,
+                example: (unit.trace, unit.node),
+            }
+        };
+        groups::slowest(units.iter().copied(), most).into_iter().map(entry).collect()
+    }
+
+    fn verdict(&self, findings: &[Finding]) -> (String, Vec<Place>) {
+        if !findings.is_empty() {
+            return (
+                format!("{}, the weightiest first.", counted(findings.len() as u64, "finding")),
+                Vec::new(),
+            );
+        }
+        let usual = groups::figures_by(self.requests(), Unit::class);
+        let is_slow = |unit: &&Unit| {
+            unit.took >= (OUTLIER.0 * usual[&unit.class()].p50_ns).clamp(OUTLIER.1, SLOW_ANYWAY)
+        };
+        let slow: Vec<_> = self.requests().filter(is_slow).collect();
+        let failed = count_of(self.requests().filter(|unit| unit.failed));
+        let mut verdict = match groups::slowest(slow.iter().copied(), 1).first() {
+            _ if usual.is_empty() => "No finding: the recording holds no requests.".into(),
+            None => "No finding, and no request stands out as slow.".into(),
+            Some(worst) => format!(
+                "No finding. {} took long, up to {} (trace {}), and the data does not show a cause.",
+                count_of(slow.iter().copied()).counted("request"),
+                duration(worst.took),
+                self.store.id(worst.trace)
+            ),
+        };
+        if failed.kept > 0 {
+            verdict += &format!(
+                " {} failed, or lost the client; search for is:error.",
+                failed.counted("request")
+            );
+        }
+        (verdict, self.time_spent(&slow))
+    }
+
+    /// What limits the trust that the findings deserve.
+    fn warnings(&self, requests: Estimate) -> Vec<String> {
+        let mut warnings = Vec::new();
+        for (index, file) in self.files.iter().enumerate() {
+            let path = &file.path;
+            let losses: Vec<_> =
+                file.losses.iter().map(|(name, count)| format!("{name}={count}")).collect();
+            let is_open = file.format.is_some() && file.end.is_none() && file.damage.is_none();
+            let remarks = [
+                file.damage.clone(),
+                is_open.then(|| format!("{path:?} ends at a flush: its recorder was killed, ran out of room, or still runs")),
+                (file.format > Some(CURRENT_FORMAT)).then(|| format!("{path:?} is from a newer Borehole; upgrade to see all of it")),
+                (!losses.is_empty()).then(|| format!("the recorder of {path:?} lost: {}", losses.join(" "))),
+                self.sampling.has_no_sample(index).then(|| {
+                    format!("{path:?} was sampled at 0, so its figures leave out the ordinary requests; record with a rate above 0 to estimate them")
+                }),
+            ];
+            warnings.extend(remarks.into_iter().flatten());
+        }
+        let incomplete = self.requests().filter(|unit| unit.incomplete).count() as u64;
+        let remarks = [
+            (requests.rounded() > requests.kept).then(|| {
+                format!("the figures are estimates from a sample of {}", counted(requests.kept, "request"))
+            }),
+            (self.followed > 0).then(|| {
+                format!("callers chose to keep {}, and those that they did not sample are missing", counted(self.followed, "request"))
+            }),
+            (incomplete > 0).then(|| format!("{} had an incomplete trace", counted(incomplete, "request"))),
+            (self.cut_traces > 0).then(|| format!("{} too large to read whole", counted(self.cut_traces, "trace"))),
+            (self.has(TraceType::S3) && !self.has(TraceType::Os) && !self.has(TraceType::Disk)).then(|| {
+                "there are no OS spans, so drives, listings and background work cannot be judged; record without --type".into()
+            }),
+        ];
+        warnings.extend(remarks.into_iter().flatten());
+        warnings
+    }
+}

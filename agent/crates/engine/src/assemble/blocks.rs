@@ -1,0 +1,123 @@
+//! Matches block requests with the calls that queued them. Either can be reported first.
+
+use std::time::Duration;
+
+use borehole_model::{
+    event::{BlockRequest, CallId},
+    span::{Attributes, key},
+    time::KernelTime,
+    trace_type::TraceType,
+};
+use foldhash::HashMap;
+
+use super::{
+    draft::DraftId,
+    errno::Failure,
+    tree::{Leaf, NodeId},
+};
+
+const MOST_HELD: usize = 32_768;
+const LONGEST_WAIT: Duration = Duration::from_secs(120);
+
+struct Owner {
+    draft: DraftId,
+    node: NodeId,
+    outstanding: u32,
+}
+
+#[derive(Default)]
+pub struct Blocks {
+    /// Finished before their call did, by thread: a thread is in one call at a time.
+    early: HashMap<u32, (KernelTime, Vec<Leaf>)>,
+    held: usize,
+    /// Calls that returned with requests in flight, as readahead does.
+    owners: HashMap<CallId, Owner>,
+    unmatched: u64,
+}
+
+impl Blocks {
+    /// Gives the request back with its place, if its call has already returned.
+    pub fn finished(
+        &mut self,
+        request: BlockRequest,
+        end: KernelTime,
+    ) -> Option<(DraftId, NodeId, Leaf)> {
+        let leaf = Leaf {
+            bytes: Some(request.bytes.into()).filter(|bytes| *bytes > 0),
+            failure: request.failed.then_some(Failure { name: "EIO", is_fault: true }),
+            subject: Some(request.device),
+            more: request.issued.map(|issued| {
+                Attributes(vec![(key::DISK_QUEUE, (issued.0 - request.queued.0).into())]).into()
+            }),
+            ..Leaf::new(request.span_name, TraceType::Disk, "thread", request.queued, end)
+        };
+        if let Some(owner) = self.owners.get_mut(&request.call) {
+            let place = (owner.draft, owner.node, leaf);
+            owner.outstanding -= 1;
+            if owner.outstanding == 0 {
+                self.owners.remove(&request.call);
+            }
+            return Some(place);
+        }
+        let (start, leaves) = self.early.entry(request.call.thread).or_default();
+        if request.call.start > *start {
+            *start = request.call.start;
+            self.held -= std::mem::take(leaves).len();
+        }
+        // One that is dropped here is counted when its call is found to be short of it.
+        if request.call.start == *start && self.held < MOST_HELD {
+            leaves.push(leaf);
+            self.held += 1;
+        }
+        None
+    }
+
+    /// The requests of a call that has just returned, of the `queued` that it made.
+    pub fn claim(
+        &mut self,
+        call: CallId,
+        queued: u32,
+        place: Option<(DraftId, NodeId)>,
+    ) -> Vec<Leaf> {
+        if queued == 0 && self.held == 0 {
+            return Vec::new();
+        }
+        let early = self.early.remove(&call.thread).unwrap_or_default();
+        self.held -= early.1.len();
+        let leaves = if early.0 == call.start { early.1 } else { Vec::new() };
+        match (place, queued.saturating_sub(leaves.len() as u32)) {
+            (None, _) | (_, 0) => {}
+            (Some((draft, node)), outstanding) if self.owners.len() < MOST_HELD => {
+                self.owners.insert(call, Owner { draft, node, outstanding });
+            }
+            (_, outstanding) => self.unmatched += u64::from(outstanding),
+        }
+        leaves
+    }
+
+    /// The drafts that still wait for block requests.
+    pub fn awaited(&self, now: KernelTime, patience: Duration) -> impl Iterator<Item = DraftId> {
+        self.owners
+            .iter()
+            .filter(move |(call, _)| now.since(call.start) < patience)
+            .map(|(_, owner)| owner.draft)
+    }
+
+    /// Gives up on a closing draft's requests, and returns whether it had any.
+    pub fn give_up(&mut self, draft: DraftId) -> bool {
+        let missing = self.owners.extract_if(|_, owner| owner.draft == draft);
+        let missing: u64 = missing.map(|(_, owner)| u64::from(owner.outstanding)).sum();
+        self.unmatched += missing;
+        missing > 0
+    }
+
+    /// Drops what no call came for, and returns how many requests were lost since last time.
+    pub fn sweep(&mut self, now: KernelTime) -> u64 {
+        for (_, (_, leaves)) in
+            self.early.extract_if(|_, (start, _)| now.since(*start) > LONGEST_WAIT)
+        {
+            self.held -= leaves.len();
+        }
+        std::mem::take(&mut self.unmatched)
+    }
+}

@@ -1,0 +1,120 @@
+//! What the socket adds to a request between nodes: the key that names it, and its last byte,
+//! which can come long after the sender has its answer's head.
+
+use borehole_model::{
+    event::{SocketAction, SocketCall, Task},
+    time::KernelTime,
+};
+use borehole_protocol::{
+    http::{Collected, HeadBuffer, REQUEST_STARTS, RequestHead, Stretch},
+    products::RestCall,
+};
+use foldhash::HashMap;
+
+use super::{
+    budget::Budget,
+    draft::DraftId,
+    process::Process,
+    timeline::{self, State},
+    tree::{Leaf, NodeId},
+};
+
+/// Where the span of a connection's request is.
+#[derive(Clone, Copy)]
+enum Holder {
+    Waiting(Task),
+    Answered(DraftId, NodeId),
+}
+
+struct Wire {
+    holder: Holder,
+    /// Until the request's head has been read.
+    head: Option<HeadBuffer>,
+}
+
+/// By connection. Each belongs to an open request or an open trace, which bounds them.
+#[derive(Default)]
+pub struct Dialled(HashMap<u32, Wire>);
+
+impl Dialled {
+    pub fn begin(&mut self, connection: u32, task: Task) {
+        let head = Some(HeadBuffer::default());
+        self.0.insert(connection, Wire { holder: Holder::Waiting(task), head });
+    }
+
+    /// The request of `task` has become this span, or none.
+    pub fn answered(&mut self, connection: u32, task: Task, span: Option<(DraftId, NodeId)>) {
+        let is_own = |wire: &&mut Wire| matches!(wire.holder, Holder::Waiting(own) if own == task);
+        match (self.0.get_mut(&connection).filter(is_own), span) {
+            (Some(wire), Some((draft, node))) => wire.holder = Holder::Answered(draft, node),
+            (Some(_), None) => self.forget(connection),
+            (None, _) => {}
+        }
+    }
+
+    pub fn forget(&mut self, connection: u32) {
+        self.0.remove(&connection);
+    }
+}
+
+impl Process {
+    fn leaf_at(&mut self, holder: Holder) -> Option<&mut Leaf> {
+        match holder {
+            Holder::Waiting(task) => Some(&mut self.outgoing.of(task)?.leaf),
+            Holder::Answered(draft, node) => Some(self.drafts.get_mut(&draft)?.tree.leaf(node)),
+        }
+    }
+
+    pub fn dialled_traffic(
+        &mut self,
+        call: &SocketCall,
+        time: KernelTime,
+        budget: &mut Budget,
+    ) -> Option<()> {
+        let wire = self.dialled.0.get_mut(&call.connection)?;
+        let (holder, mut named) = (wire.holder, None);
+        let direction = match call.action {
+            SocketAction::Sent => 0,
+            SocketAction::Received => 1,
+            _ => {
+                self.dialled.forget(call.connection);
+                return None;
+            }
+        };
+        if let Some(head) = wire.head.as_mut().filter(|_| direction == 0) {
+            let mut bytes = Stretch::of(call);
+            match head.collect(&mut bytes, REQUEST_STARTS) {
+                Collected::NeedsMore => {}
+                // TLS is known by its first plain text, which is reported after its cipher text.
+                Collected::Foreign => return None,
+                Collected::Whole(head) | Collected::Cut(head) => {
+                    let past_head = call.write_at.wrapping_add(call.length - bytes.len() as u32);
+                    let sequence = (!call.encrypted).then_some(past_head);
+                    named = RequestHead::parse(&head).and_then(|it| RestCall::of(&it, sequence));
+                    wire.head = None;
+                }
+            }
+        }
+        let leaf = self.leaf_at(holder)?;
+        let sent = leaf.sent.as_mut()?;
+        sent.sizes[direction] += u64::from(call.length);
+        if let Some(RestCall { hop, method }) = named {
+            (sent.hop, sent.operation) = (hop, method);
+        }
+        if let (Holder::Answered(draft, node), 1) = (holder, direction) {
+            let waited = [call.waiting_since.unwrap_or(time), time];
+            self.add_stretch(draft, timeline::Stretch::new(State::AwaitingService, waited), budget);
+            let draft = self.drafts.get_mut(&draft)?;
+            draft.touch(time);
+            draft.tree.prolong(node, time);
+        }
+        Some(())
+    }
+
+    pub fn sweep_dialled(&mut self) {
+        self.dialled.0.retain(|_, wire| match wire.holder {
+            Holder::Waiting(task) => self.outgoing.of(task).is_some(),
+            Holder::Answered(draft, _) => self.drafts.contains_key(&draft),
+        });
+    }
+}

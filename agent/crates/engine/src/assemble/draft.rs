@@ -1,0 +1,237 @@
+//! A trace that can still grow, and when it stops doing so.
+
+use std::{collections::VecDeque, rc::Rc, time::Duration};
+
+use borehole_model::{
+    event::{Draw, Total},
+    hop::Hop,
+    span::{Attributes, Link, SpanId, TraceId, key},
+    time::KernelTime,
+    trace_type::TraceType,
+};
+use borehole_protocol::{Clue, session::Exchange};
+
+use super::{
+    budget::Budget,
+    calls::Rpc,
+    clues::Adopter,
+    lineage::{Place, Scope},
+    spans::{Endpoints, trace_id},
+    timeline::Timeline,
+    tree::{NodeId, Tree},
+};
+
+/// A server can answer at quorum while other drives still work, so a trace waits for quiet.
+const LINGER: Duration = Duration::from_millis(500);
+/// The same, while a known step of its work is still to come.
+const PATIENT_LINGER: Duration = Duration::from_secs(5);
+/// Work that goes on this long after the response has a life of its own.
+const LONGEST_LINGER: Duration = Duration::from_secs(30);
+/// Endless background loops are cut into traces of this length.
+const LONGEST_BACKGROUND: Duration = Duration::from_secs(5);
+
+pub type DraftId = u64;
+
+/// What gathers the work that no request caused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Group {
+    Scope(u64),
+    /// A scope that will end, and so is not cut short.
+    Piece(u64),
+    Task {
+        slot: u64,
+        goid: u64,
+    },
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Origin {
+    Request {
+        connection: u32,
+        stream: u64,
+    },
+    /// A remote call, served or made.
+    Call,
+    /// What concerns several of those, such as one file call that serves them all, or a pause.
+    Shared,
+    /// It was taken for a request, and is none.
+    Withdrawn,
+    Background(Group),
+}
+
+pub struct Draft {
+    pub origin: Origin,
+    pub draw: Draw,
+    /// Fixed early by a link to it, or by the report of a stuck request that its trace is to follow.
+    pub id: Option<TraceId>,
+    pub root_id: Option<SpanId>,
+    pub links: Vec<Link>,
+    pub clues: VecDeque<Clue>,
+    pub expects_more: bool,
+    /// The name of the work that its call began, and that the calls which it adopts go on with.
+    pub gathers: Option<&'static str>,
+    /// What the kernel added up, if it did so for this request alone.
+    pub totals: Option<Vec<Total>>,
+    /// The longest stall that has been reported.
+    pub stuck_for: Duration,
+    pub opened: KernelTime,
+    /// When its first bytes arrived, if they then lay unread in the socket.
+    pub arrived: Option<KernelTime>,
+    pub last_activity: KernelTime,
+    /// Set once the request has ended.
+    pub exchange: Option<(Box<Exchange>, Endpoints)>,
+    pub rpc: Option<Box<Rpc>>,
+    pub tree: Tree,
+    pub timeline: Timeline,
+    /// More attributes for its request or call.
+    pub facts: Attributes,
+    pub incomplete: Option<&'static str>,
+    /// Its timed calls that may not have returned.
+    timed_calls: Vec<Rc<Scope>>,
+    pub adopter: Option<Adopter>,
+    /// The drafts that could each have been its adopter.
+    pub possible_causes: Vec<DraftId>,
+    /// How many of the drafts that it has adopted are still open, and those that have closed.
+    pub awaited: usize,
+    pub adopted: Vec<Draft>,
+}
+
+impl Draft {
+    pub fn new(origin: Origin, draw: Draw, opened: KernelTime) -> Self {
+        Self {
+            origin,
+            draw,
+            id: None,
+            root_id: None,
+            links: Vec::new(),
+            clues: VecDeque::new(),
+            expects_more: false,
+            gathers: None,
+            rpc: None,
+            possible_causes: Vec::new(),
+            totals: Some(Vec::new()),
+            stuck_for: Duration::ZERO,
+            opened,
+            arrived: None,
+            last_activity: opened,
+            exchange: None,
+            tree: Tree::default(),
+            timeline: Timeline::default(),
+            facts: Attributes::default(),
+            incomplete: None,
+            timed_calls: Vec::new(),
+            adopter: None,
+            awaited: 0,
+            adopted: Vec::new(),
+        }
+    }
+
+    /// An empty draft for a report on this one while it is unanswered.
+    pub fn blank_report(&self) -> Self {
+        let mut report = Self::new(self.origin, self.draw, self.opened);
+        report.arrived = self.arrived;
+        report.facts.set_some(key::UNREAD, self.facts.number(key::UNREAD));
+        report
+    }
+
+    pub fn rpc(&self) -> Option<&Rpc> {
+        self.rpc.as_deref()
+    }
+
+    /// Its remote call, while that waits for an answer. A stream has none to wait for.
+    pub fn unanswered_rpc(&self) -> Option<&Rpc> {
+        self.rpc().filter(|rpc| rpc.outcome.is_none() && !rpc.call.command.is_stream)
+    }
+
+    pub fn began(&self) -> KernelTime {
+        let read = self.exchange.as_ref().map_or(self.opened, |(exchange, _)| exchange.start);
+        self.arrived.map_or(read, |arrived| arrived.min(read))
+    }
+
+    /// When its request or call was over.
+    pub fn ended(&self) -> Option<KernelTime> {
+        let of_call = || Some(self.rpc()?.outcome.as_ref()?.end);
+        self.exchange.as_ref().map(|(exchange, _)| exchange.end).or_else(of_call)
+    }
+
+    pub fn was_open_at(&self, time: KernelTime) -> bool {
+        self.opened <= time
+            && (self.gathers.is_some() || self.ended().is_none_or(|end| time <= end))
+    }
+
+    pub fn fixed_id(&mut self, random: &mut fastrand::Rng) -> TraceId {
+        *self.id.get_or_insert_with(|| trace_id(self.draw, random))
+    }
+
+    /// A link to its root, which has this type.
+    pub fn link(&mut self, trace_type: TraceType, random: &mut fastrand::Rng) -> Link {
+        let span = *self.root_id.get_or_insert_with(|| random.u64(1..).into());
+        Link { trace: self.fixed_id(random), span, trace_type }
+    }
+
+    pub fn touch(&mut self, time: KernelTime) {
+        self.last_activity = self.last_activity.max(time);
+    }
+
+    /// The node for the scope at `place`, if there is room for more.
+    pub fn node_of(
+        &mut self,
+        place: &Place,
+        drive: Option<&Rc<str>>,
+        budget: &mut Budget,
+    ) -> Option<NodeId> {
+        self.has_room(budget).then_some(())?;
+        budget.nodes -= self.tree.len();
+        let node = self.tree.node_of(place.outwards().next(), drive, self.opened);
+        budget.nodes += self.tree.len();
+        Some(node)
+    }
+
+    pub fn has_room(&mut self, budget: &Budget) -> bool {
+        let has_room = budget.allows_node(self.tree.is_full());
+        if !has_room {
+            self.incomplete.get_or_insert("span_limit");
+        }
+        has_room
+    }
+
+    /// With those of the drafts that it has adopted.
+    pub fn nodes(&self) -> usize {
+        self.tree.len() + self.adopted.iter().map(Self::nodes).sum::<usize>()
+    }
+
+    /// Adds the calls that it has made, and those that the drafts it has adopted have.
+    pub fn list_hops(&self, into: &mut Vec<Hop>) {
+        into.extend(self.rpc().filter(|rpc| !rpc.ends.is_served()).and_then(|rpc| rpc.hop));
+        into.extend(self.tree.hops());
+        self.adopted.iter().for_each(|adopted| adopted.list_hops(into));
+    }
+
+    pub fn await_return(&mut self, scope: Rc<Scope>) {
+        self.timed_calls.retain(|call| !call.has_returned());
+        self.timed_calls.extend(Some(scope).filter(|scope| scope.kind().is_timed()));
+    }
+
+    pub fn has_open_calls(&self) -> bool {
+        self.awaited > 0 || self.timed_calls.iter().any(|call| !call.has_returned())
+    }
+
+    /// `waits` says whether one of its calls or block requests is still in flight.
+    pub fn is_due(&self, now: KernelTime, waits: bool) -> bool {
+        let linger = if self.expects_more { PATIENT_LINGER } else { LINGER };
+        let quiet = !waits && now.since(self.last_activity) >= linger;
+        let age = now.since(self.opened);
+        match (self.ended(), self.origin) {
+            _ if self.gathers.is_some() => quiet,
+            (Some(end), _) => quiet || now.since(end) >= LONGEST_LINGER,
+            (None, Origin::Request { .. } | Origin::Call) => false,
+            (None, Origin::Withdrawn) => true,
+            (None, Origin::Background(Group::Piece(_)) | Origin::Shared) => {
+                quiet || age >= LONGEST_LINGER
+            }
+            (None, Origin::Background(_)) => {
+                quiet || age >= if waits { LONGEST_LINGER } else { LONGEST_BACKGROUND }
+            }
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! Which request a connection was serving at each moment.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use borehole_model::{
+    event::{Context, Draw, Task},
+    time::KernelTime,
+};
+use borehole_protocol::session::{Exchange, Session};
+
+use super::{draft::DraftId, spans::Endpoints};
+
+/// The time during which new work on a connection belongs to one request. It lasts past the
+/// response, since a handler can go on after its last byte.
+struct Turn {
+    draft: DraftId,
+    since: KernelTime,
+    until: Option<KernelTime>,
+}
+
+pub struct Served {
+    pub http: Session,
+    pub endpoints: Endpoints,
+    pub closed: bool,
+    /// The sampling that the kernel gave its last read.
+    pub draw: Draw,
+    /// The request that has begun and not ended: its number, its draft and its reader.
+    pub current: Option<(u64, DraftId, Task)>,
+    turns: VecDeque<Turn>,
+    /// With HTTP/2, each stream whose trace is still open.
+    pub streams: BTreeMap<u64, DraftId>,
+    /// How many calls have moved TLS that was not read, until that has been counted as a loss.
+    pub unread_calls: Option<u32>,
+    /// The first and last calls of its TLS handshake, until its first request.
+    pub handshake: Option<[KernelTime; 2]>,
+    /// When the client's side of that handshake arrived, if it lay unread.
+    pub handshake_arrived: Option<KernelTime>,
+    /// When the bytes of its last read arrived, if they lay unread.
+    pub arrived: Option<KernelTime>,
+    /// When its last HTTP/1.x request ended.
+    pub last_end: KernelTime,
+    /// It speaks a protocol that HTTP was upgraded to.
+    pub is_upgraded: bool,
+}
+
+impl Served {
+    pub fn new(http: Session, endpoints: Endpoints) -> Self {
+        Self {
+            http,
+            endpoints,
+            closed: false,
+            draw: Draw::default(),
+            current: None,
+            turns: VecDeque::new(),
+            streams: BTreeMap::new(),
+            unread_calls: None,
+            handshake: None,
+            handshake_arrived: None,
+            arrived: None,
+            last_end: KernelTime::default(),
+            is_upgraded: false,
+        }
+    }
+
+    pub fn begin_turn(&mut self, draft: DraftId, since: KernelTime) {
+        self.end_turn(since);
+        self.turns.push_back(Turn { draft, since, until: None });
+    }
+
+    pub fn end_turn(&mut self, at: KernelTime) {
+        if let Some(last) = self.turns.back_mut() {
+            last.until.get_or_insert(at);
+        }
+    }
+
+    pub fn forget(&mut self, draft: DraftId, stream: u64) {
+        self.streams.remove(&stream);
+        if let Ok(index) = self.turns.binary_search_by_key(&draft, |turn| turn.draft) {
+            self.turns.remove(index);
+        }
+    }
+
+    pub fn last_draft(&self) -> Option<DraftId> {
+        self.turns.back().map(|turn| turn.draft)
+    }
+
+    pub fn has_turns(&self) -> bool {
+        !self.turns.is_empty() || !self.streams.is_empty()
+    }
+
+    /// Each unanswered request that is being served, and when it last moved a byte.
+    pub fn unanswered(&self) -> impl Iterator<Item = (DraftId, &Exchange, KernelTime)> {
+        let streams = self.streams.iter().map(|(number, draft)| (*number, *draft));
+        let all = self.current.map(|(number, draft, _)| (number, draft)).into_iter().chain(streams);
+        all.filter_map(|(number, draft)| {
+            self.http.exchange(number).map(|(exchange, moved)| (draft, exchange, moved))
+        })
+    }
+
+    /// The request that a task with this context works for at `time`.
+    pub fn request_of(&self, context: Context, time: KernelTime) -> Option<DraftId> {
+        if context.stream != 0 {
+            return self.streams.get(&context.stream).copied();
+        }
+        // The reader is ahead of the events, so a request's head may have been lost.
+        if !self.http.has_read_to(context.read_to) {
+            return None;
+        }
+        let time = if context.branched == 0 { time } else { KernelTime(context.branched) };
+        let earlier = || {
+            self.turns.get(self.turns.partition_point(|turn| turn.since <= time).checked_sub(1)?)
+        };
+        let turn = self.turns.back().filter(|last| last.since <= time).or_else(earlier)?;
+        turn.until.is_none_or(|until| time < until).then_some(turn.draft)
+    }
+}

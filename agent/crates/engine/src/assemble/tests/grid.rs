@@ -1,0 +1,85 @@
+//! Calls between the nodes of a cluster.
+
+use borehole_model::hop::Hop;
+use borehole_protocol::products::InternodeCall;
+
+use super::*;
+
+fn call(id: u64, handler: u8) -> GridCall<'static> {
+    GridCall { ids: [1, 2, id], handler, size: 10, other: b"http://node2:9000" }
+}
+
+fn grid_hop(ids: [u64; 3]) -> Hop {
+    InternodeCall::of(GridCall { ids, ..call(0, 0) }).hop
+}
+
+impl Scene {
+    fn pass_grid(&mut self, Actor(task, context): Actor, passage: Passage) {
+        self.feed(Body::Function(FunctionCall { task, context, stack: Stack(&[]), passage }));
+    }
+}
+
+fn calls(trace: &Trace) -> Vec<(&str, Hop, u64)> {
+    trace.calls().map(|(hop, it)| (&*it.name, hop, (it.end - it.start) / MILLISECOND)).collect()
+}
+
+#[test]
+fn a_stream_lasts_until_its_reader_ends_even_if_its_sender_has_gone_on() {
+    let mut scene = Scene::of_minio();
+    let upload = scene.request(1, "/b/k");
+    let reader = scene.spawn(upload, &[]);
+    scene.pass_grid(upload, Passage::CallQueued(call(1, 7)));
+    scene.pass_grid(upload, Passage::CallQueued(call(2, 1)));
+    scene.pass_grid(reader, Passage::CallAwaited(call(1, 0)));
+    assert_eq!(scene.assembler.open_hops(KernelTime(u64::MAX)).count(), 2);
+    scene.pass_grid(upload, Passage::CallAnswered { size: 0, error: Some(b"file not found") });
+    scene.pass_grid(reader, Passage::CallAnswered { size: 0, error: None });
+    scene.answer(upload);
+    let [trace] = &scene.after(1000, &[])[..] else { panic!() };
+    let expected =
+        [("internal.Lock", grid_hop([1, 2, 2]), 2), ("internal.WalkDir", grid_hop([1, 2, 1]), 4)];
+    assert_eq!(calls(trace), expected);
+    assert_eq!(
+        (trace.spans[1].attributes.text(key::ERROR), trace.spans[1].failed),
+        (Some("file_not_found"), false)
+    );
+}
+
+#[test]
+fn calls_between_nodes_are_never_folded() {
+    let mut scene = Scene::of_minio();
+    let upload = scene.request(1, "/b/k");
+    for id in 0..40 {
+        scene.pass_grid(upload, Passage::CallQueued(call(id, 73)));
+        scene.pass_grid(upload, Passage::CallAnswered { size: 0, error: None });
+    }
+    scene.answer(upload);
+    assert_eq!(calls(&scene.after(1000, &[])[0]).len(), 40);
+}
+
+#[test]
+fn a_served_call_has_its_handlers_work_and_one_whose_end_was_lost_is_not_kept_for_ever() {
+    let mut scene = Scene::of_minio();
+    let [first, second] = [1, 2].map(|id| {
+        let draw = DETAILED | id;
+        let context = Context {
+            connection: Context::SERVES_CALL,
+            stream: draw,
+            branched: 1,
+            draw,
+            ..Context::NONE
+        };
+        let reader = Actor(Task { slot: 1, goid: 1 }, context);
+        scene.pass_grid(reader, Passage::CallReceived(call(id, 70)));
+        scene.spawn(reader, &[])
+    });
+    scene.write(first, &["WriteAll"], "/d1/.minio.sys/a");
+    scene.pass_grid(first, Passage::CallServed);
+    scene.write(second, &["WriteAll"], "/d1/.minio.sys/b");
+    let [served] = &scene.after(1000, &[])[..] else { panic!() };
+    assert_eq!(served.spans[0].hop, Some(grid_hop([1, 2, 1])));
+    assert_eq!(served.spans[2].attributes.text(key::FILE_PATH), Some("/d1/.minio.sys/a"));
+    let lost = [scene.after(16 * 60_000, &[]), scene.after(1000, &[])].concat();
+    assert_eq!(lost[0].spans[0].attributes.text(key::INCOMPLETE), Some("response_unseen"));
+    assert!(scene.assembler.processes[&1].served_calls.is_empty());
+}

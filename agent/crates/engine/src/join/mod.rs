@@ -1,0 +1,230 @@
+//! Holds the callee's half of each call until its caller's trace has been judged, on this node or
+//! on another. It does no I/O, and has no clock but the one that it is given.
+
+mod notice;
+mod ready;
+mod recent;
+#[cfg(any(test, feature = "testing"))]
+pub mod testing;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::{BTreeMap, HashMap, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
+
+use borehole_model::{
+    hop::{Callee, Hop, HopKey},
+    loss::{Loss, Losses},
+    span::{SpanId, SpanKind, Trace, key},
+    time::KernelTime,
+    trace_type::TraceType,
+};
+pub use notice::{Adoption, Notice, Ruling, Skew, TargetId, Verdict};
+pub use ready::{Fate, Ready};
+use recent::Recent;
+
+/// How often a caller says that it is still undecided, and how long a half waits without a word.
+pub const REMINDER_PERIOD: Duration = Duration::from_secs(2);
+pub const PATIENCE: Duration = Duration::from_secs(6);
+/// A half can linger for 30 s after its call.
+const LONGEST_MEMORY: Duration = Duration::from_secs(40);
+const MOST_HELD_BYTES: usize = 32 << 20;
+const MOST_REMEMBERED: usize = 65_536;
+pub const MOST_CALLEES: usize = 256;
+
+/// Whose word a half can wait for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Reach {
+    Nobody,
+    ThisNode,
+    Peers,
+}
+
+struct Held {
+    trace: Trace,
+    /// Without one it is shared work, which waits for the calls that it links to.
+    key: Option<HopKey>,
+    last_word: KernelTime,
+    bytes: usize,
+}
+
+pub struct Joiner {
+    pub reach: Reach,
+    /// Oldest first.
+    held: BTreeMap<u64, Held>,
+    by_key: HashMap<HopKey, u64>,
+    held_bytes: usize,
+    numbered: u64,
+    /// Those that came before their halves.
+    verdicts: Recent<HopKey, (Verdict, Skew)>,
+    fates: Recent<SpanId, Fate>,
+    /// The names by which this node has been called, and when last.
+    callees: HashMap<Callee, KernelTime>,
+    ready: VecDeque<Ready>,
+    losses: Arc<Losses>,
+}
+
+impl Joiner {
+    pub fn new(losses: Arc<Losses>) -> Self {
+        Self {
+            reach: Reach::Nobody,
+            held: BTreeMap::new(),
+            by_key: HashMap::new(),
+            held_bytes: 0,
+            numbered: 0,
+            verdicts: Recent::new(MOST_REMEMBERED),
+            fates: Recent::new(MOST_REMEMBERED),
+            callees: HashMap::new(),
+            ready: VecDeque::new(),
+            losses,
+        }
+    }
+
+    pub fn callees(&self) -> impl Iterator<Item = Callee> {
+        self.callees.keys().copied()
+    }
+
+    pub fn serves(&self, callee: Callee) -> bool {
+        self.callees.contains_key(&callee)
+    }
+
+    pub fn held_bytes(&self) -> usize {
+        self.held_bytes
+    }
+
+    pub fn oldest_held(&self) -> Option<KernelTime> {
+        self.held.values().map(|held| held.trace.origin.began).min()
+    }
+
+    /// The calls that the held halves have made, whose callees wait in turn.
+    pub fn open_hops(&self) -> impl Iterator<Item = Hop> {
+        self.held.values().flat_map(|held| held.trace.calls().map(|(hop, _)| hop))
+    }
+
+    /// `trusts_callers` says that a context on the wire settles it for every target.
+    pub fn offer(&mut self, trace: Trace, trusts_callers: bool, now: KernelTime) {
+        let root = &trace.spans[0];
+        if root.trace_type == TraceType::Os && !root.links.is_empty() {
+            return self.hold(trace, None, now);
+        }
+        let hop = root.hop.filter(|_| root.kind == SpanKind::Server && self.reach != Reach::Nobody);
+        let Some(Hop { key, callee }) = hop else {
+            return self.ready.push_back(Ready::alone(trace));
+        };
+        // Anyone can send a request with any name in it, but only a node's is accepted.
+        if root.attributes.number(key::STATUS).is_none_or(|status| status == 200) {
+            self.note_callee(callee, now);
+        }
+        match self.verdicts.take(&key) {
+            Some((verdict, skew)) => self.ready.push_back(Ready::decided(trace, verdict, skew)),
+            None if self.by_key.contains_key(&key)
+                || trusts_callers && trace.origin.caller.is_some() =>
+            {
+                self.ready.push_back(Ready::alone(trace))
+            }
+            None => self.hold(trace, Some(key), now),
+        }
+    }
+
+    fn note_callee(&mut self, callee: Callee, now: KernelTime) {
+        self.callees.insert(callee, now);
+        if self.callees.len() > MOST_CALLEES
+            && let Some((&oldest, _)) = self.callees.iter().min_by_key(|(_, last)| **last)
+        {
+            self.callees.remove(&oldest);
+        }
+    }
+
+    fn hold(&mut self, trace: Trace, key: Option<HopKey>, last_word: KernelTime) {
+        let bytes = size_of::<Held>() + trace.memory();
+        (self.numbered, self.held_bytes) = (self.numbered + 1, self.held_bytes + bytes);
+        self.by_key.extend(key.map(|key| (key, self.numbered)));
+        self.held.insert(self.numbered, Held { trace, key, last_word, bytes });
+        while self.held_bytes > MOST_HELD_BYTES
+            && let Some(&oldest) = self.held.keys().next()
+        {
+            self.losses.add(Loss::HopTableFull, 1);
+            self.give_up(oldest);
+        }
+    }
+
+    fn release(&mut self, number: u64) -> Option<Held> {
+        let held = self.held.remove(&number)?;
+        self.held_bytes -= held.bytes;
+        held.key.inspect(|key| _ = self.by_key.remove(key));
+        Some(held)
+    }
+
+    pub fn give_up(&mut self, number: u64) {
+        let Some(Held { trace, key, .. }) = self.release(number) else { return };
+        self.ready.push_back(match key {
+            Some(key) if self.reach == Reach::Peers => {
+                self.losses.add(Loss::HopUnjoined, 1);
+                Ready::unjoined(trace, key)
+            }
+            Some(_) => Ready::alone(trace),
+            None => {
+                let links = trace.spans[0].links.iter();
+                let fates =
+                    links.filter_map(|link| Some((*link, self.fates.get(&link.span)?.clone())));
+                let fates = fates.collect();
+                Ready::shared(trace, fates)
+            }
+        });
+    }
+
+    pub fn hear(&mut self, notice: Notice, skew: Skew, now: KernelTime) {
+        let (Notice::Pending(key) | Notice::Decided(key, _)) = notice;
+        match (notice, self.by_key.get(&key).copied()) {
+            (Notice::Pending(_), Some(number)) => {
+                self.held.entry(number).and_modify(|held| held.last_word = now);
+            }
+            (Notice::Pending(_), None) => {}
+            (Notice::Decided(_, verdict), Some(number)) => {
+                let half = self.release(number).map(|held| held.trace);
+                self.ready.extend(half.map(|half| Ready::decided(half, verdict, skew)));
+            }
+            // Most that are never claimed are for other nodes. One that is missed counts as unjoined.
+            (Notice::Decided(_, verdict), None) => self.verdicts.insert(key, (verdict, skew), now),
+        }
+    }
+
+    /// Notes what became of a call that shared work links to.
+    pub fn settle(&mut self, linked_as: SpanId, fate: Fate, now: KernelTime) {
+        self.fates.insert(linked_as, fate, now);
+    }
+
+    /// Lets go of what has waited long enough, or has nothing left to wait for.
+    pub fn tick(&mut self, now: KernelTime) {
+        let is_due = |held: &Held| match held.key {
+            Some(_) => now.since(held.last_word) > PATIENCE,
+            None => {
+                now.since(held.last_word) > LONGEST_MEMORY / 2
+                    || held.trace.spans[0].links.iter().all(|it| self.fates.get(&it.span).is_some())
+            }
+        };
+        let due = self.held.iter().filter(|(_, held)| is_due(held)).map(|(number, _)| *number);
+        due.collect::<Vec<_>>().into_iter().for_each(|number| self.give_up(number));
+        self.verdicts.expire(now, LONGEST_MEMORY);
+        self.fates.expire(now, LONGEST_MEMORY);
+    }
+
+    pub fn has_halves(&self) -> bool {
+        !self.by_key.is_empty()
+    }
+
+    /// The order in which to give up on all. The half that was called first may be the caller of
+    /// another, and shared work waits for halves.
+    pub fn held_in_order(&self) -> Vec<u64> {
+        let mut numbers: Vec<_> = self.held.keys().copied().collect();
+        numbers.sort_by_key(|it| (self.held[it].key.is_none(), self.held[it].trace.origin.began));
+        numbers
+    }
+
+    pub fn next_ready(&mut self) -> Option<Ready> {
+        self.ready.pop_front()
+    }
+}

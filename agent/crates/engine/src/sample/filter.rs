@@ -1,0 +1,51 @@
+//! Limits a target to the requests of some buckets, keys, users or clients.
+
+use std::{net::IpAddr, str::FromStr};
+
+use borehole_model::span::{Span, key};
+use ipnet::IpNet;
+
+/// A request passes when it matches an entry of each list that has any.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Filter {
+    pub buckets: Vec<String>,
+    pub prefixes: Vec<String>,
+    pub users: Vec<String>,
+    pub clients: Vec<Network>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Network(IpNet);
+
+impl FromStr for Network {
+    type Err = &'static str;
+
+    fn from_str(typed: &str) -> Result<Self, Self::Err> {
+        let network = typed.parse().ok().or_else(|| typed.parse::<IpAddr>().ok().map(IpNet::from));
+        network.map(Self).ok_or("give addresses or networks, such as 10.0.0.7 or 10.0.0.0/8")
+    }
+}
+
+impl Network {
+    pub fn contains(&self, address: &IpAddr) -> bool {
+        self.0.contains(address)
+    }
+}
+
+impl Filter {
+    pub fn passes(&self, root: &Span) -> bool {
+        fn any<T>(list: &[T], value: Option<&str>, matches: impl Fn(&T, &str) -> bool) -> bool {
+            list.is_empty()
+                || value.is_some_and(|value| list.iter().any(|entry| matches(entry, value)))
+        }
+        let text = |name| root.attributes.text(name);
+        any(&self.buckets, text(key::BUCKET), |bucket, seen| bucket.eq_ignore_ascii_case(seen))
+            && any(&self.prefixes, text(key::KEY).or(text(key::PREFIX)), |prefix, seen| {
+                seen.starts_with(prefix)
+            })
+            && any(&self.users, text(key::USER), |user, seen| user == seen)
+            && any(&self.clients, text(key::CLIENT_ADDRESS), |network, seen| {
+                seen.parse().is_ok_and(|seen: IpAddr| network.contains(&seen))
+            })
+    }
+}

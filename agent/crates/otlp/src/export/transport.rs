@@ -1,0 +1,114 @@
+//! One attempt to send a request, over either protocol.
+
+use std::{
+    io::{self, Write},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use flate2::{Compression, write::GzEncoder};
+use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceResponse;
+
+use super::{Destination, Link, Protocol, grpc, http};
+
+pub const USER_AGENT: &str = concat!("borehole/", env!("CARGO_PKG_VERSION"));
+
+#[derive(Debug)]
+pub struct SendError {
+    pub cause: String,
+    /// Whether the OTLP specification allows another attempt.
+    pub retryable: bool,
+    /// Whether the collector itself said so, as a busy one does.
+    pub answered: bool,
+    /// How long the collector asked us to wait.
+    pub wait: Option<Duration>,
+}
+
+impl SendError {
+    pub fn connection(error: &dyn std::error::Error) -> Self {
+        Self::unanswered(borehole_model::text::with_causes(error))
+    }
+
+    /// No collector has said anything of the request.
+    pub fn unanswered(cause: String) -> Self {
+        Self { cause, retryable: true, answered: false, wait: None }
+    }
+}
+
+pub type Outcome = Result<ExportTraceServiceResponse, SendError>;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Signal {
+    Traces,
+    Metrics,
+}
+
+pub struct Transport {
+    link: Link,
+    signal: Signal,
+    client: Mutex<Arc<Client>>,
+}
+
+enum Client {
+    Http(Box<http::Client>),
+    Grpc(Box<grpc::Client>),
+}
+
+impl Client {
+    fn new(Link { destination, connector }: &Link, signal: Signal) -> Arc<Self> {
+        let connector = connector.clone();
+        Arc::new(match destination.protocol {
+            Protocol::Http => Self::Http(http::Client::new(destination, connector, signal).into()),
+            Protocol::Grpc => Self::Grpc(grpc::Client::new(destination, connector, signal).into()),
+        })
+    }
+
+    async fn send(&self, request: Bytes) -> Outcome {
+        match self {
+            Self::Http(client) => client.send(request).await,
+            Self::Grpc(client) => client.send(request).await,
+        }
+    }
+}
+
+impl Transport {
+    /// Must be called inside a runtime. It connects at the first request.
+    pub fn new(link: Link) -> Self {
+        Self::of(Signal::Traces, link)
+    }
+
+    pub fn of(signal: Signal, link: Link) -> Self {
+        Self { client: Client::new(&link, signal).into(), link, signal }
+    }
+
+    pub fn destination(&self) -> &Destination {
+        &self.link.destination
+    }
+
+    fn client(&self) -> MutexGuard<'_, Arc<Client>> {
+        self.client.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Takes an encoded request of its signal.
+    pub async fn send(&self, mut request: Bytes) -> Outcome {
+        if self.destination().gzip {
+            request = gzip(&request).map_err(|error| SendError::connection(&error))?;
+        }
+        let (client, timeout) = (self.client().clone(), self.destination().timeout);
+        tokio::time::timeout(timeout, client.send(request)).await.unwrap_or_else(|_| {
+            // A connection whose peer has vanished never fails by itself, so the next attempt dials anew.
+            let mut current = self.client();
+            if Arc::ptr_eq(&current, &client) {
+                *current = Client::new(&self.link, self.signal);
+            }
+            Err(SendError::unanswered(format!("no answer in {timeout:?}")))
+        })
+    }
+}
+
+fn gzip(plain: &[u8]) -> io::Result<Bytes> {
+    let mut gzip = GzEncoder::new(Vec::with_capacity(plain.len() / 4), Compression::fast());
+    gzip.write_all(plain)?;
+    Ok(gzip.finish()?.into())
+}

@@ -1,0 +1,343 @@
+//! The loaded kernel program: its probes, and the processes that it watches.
+
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs::File,
+    os::fd::AsRawFd,
+    panic::resume_unwind,
+};
+
+use aya::{
+    Btf, Ebpf, EbpfLoader, Endianness,
+    maps::{Array, HashMap, MapData, ProgramArray},
+    programs::{BtfTracePoint, Program, ProgramError, tp_btf::BtfTracePointLinkId},
+};
+use borehole_common::{
+    maps::{GoLayout, MAX_PROCESSES, PID_GROUPS, Process, TaskContext, TaskKey, wants},
+    policy::Policy,
+    settings::Settings,
+};
+use borehole_model::{event::Pid, syscalls, trace_type::Depth};
+
+use super::{
+    Plain, Reader,
+    btf::KernelTypes,
+    coverage::{Coverage, Need, PROGRAMS, URING_SUBMISSION, tracepoint_of},
+    layout,
+    map_sizes::MapSizes,
+    multi, program_named,
+    recent::Recent,
+    take_map,
+    uprobes::Uprobes,
+};
+use crate::{binary::Sites, discover::Found, error::CaptureError, host};
+
+static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../../../ebpf/borehole.bpf.o");
+
+/// Returns the compiled kernel program as words, so that it is aligned and can be edited.
+pub(super) fn copy_of_object() -> Vec<u64> {
+    let mut words = vec![0; OBJECT.len().div_ceil(8)];
+    bytemuck::cast_slice_mut(&mut words)[..OBJECT.len()].copy_from_slice(OBJECT);
+    words
+}
+
+/// What decides the form in which the kernel program is loaded.
+#[derive(Clone, Copy)]
+struct Features {
+    recent: Option<Recent>,
+    has_multi_links: bool,
+    map_sizes: MapSizes,
+}
+
+impl Features {
+    fn of_host(types: &KernelTypes) -> Self {
+        let online = || std::thread::available_parallelism().map_or(1, usize::from);
+        let possible_cpus = aya::util::nr_cpus().unwrap_or_else(|_| online());
+        Self {
+            recent: Recent::find(types),
+            has_multi_links: multi::is_supported(),
+            map_sizes: MapSizes::for_host(types, possible_cpus),
+        }
+    }
+}
+
+/// Loads the tracepoints' programs side by side, since the verifier takes most of the time to start.
+fn verify(
+    object: &mut Ebpf,
+    submission: Option<&'static str>,
+    btf: &Btf,
+) -> Vec<(String, Result<(), CaptureError>)> {
+    std::thread::scope(|scope| {
+        let mut loads = Vec::new();
+        for (name, program) in object.programs_mut() {
+            let Program::BtfTracePoint(program) = program else { continue };
+            let tracepoint = match (name, submission) {
+                (URING_SUBMISSION, Some(submission)) => submission,
+                (_, None) if matches!(Need::of(name), Need::Uring(_)) => continue,
+                _ => tracepoint_of(name),
+            };
+            let refused = move |error: ProgramError| {
+                CaptureError::from_kernel(&format!("load {name}"), &error)
+            };
+            loads.push((name, scope.spawn(move || program.load(tracepoint, btf).map_err(refused))));
+        }
+        let ended = loads.into_iter().map(|(name, load)| (name.to_owned(), load.join()));
+        ended.map(|(name, it)| (name, it.unwrap_or_else(|panic| resume_unwind(panic)))).collect()
+    })
+}
+
+pub struct Probes {
+    program: Ebpf,
+    uprobes: Uprobes,
+    layouts: HashMap<MapData, Pid, Plain<GoLayout>>,
+    coverage: Coverage,
+    processes: HashMap<MapData, Pid, Plain<Process>>,
+    groups: Array<MapData, u32>,
+    tasks: HashMap<MapData, Plain<TaskKey>, Plain<TaskContext>>,
+    spared: HashMap<MapData, u32, u8>,
+    policy: Array<MapData, Plain<Policy>>,
+    attached: BTreeMap<&'static str, BtfTracePointLinkId>,
+    watched: BTreeSet<Pid>,
+    /// The kernel empties it once it is closed.
+    continuation: ProgramArray<MapData>,
+    /// What this kernel does not let it trace.
+    pub untraced: BTreeSet<&'static str>,
+    /// Whether it has the instructions of recent kernels.
+    pub is_fast: bool,
+}
+
+impl Probes {
+    /// Passes every program through the verifier and attaches the tracepoints that `coverage` needs.
+    /// Nothing is reported until a process is watched, but for the pid of each new program if `searches`.
+    pub fn load(coverage: Coverage, searches: bool) -> Result<(Self, Reader), CaptureError> {
+        host::check_privileges()?;
+        let bytes = host::read_btf()?;
+        let unreadable = || CaptureError::OldKernel("its BTF cannot be parsed".into());
+        let types = KernelTypes::parse(&bytes).ok_or_else(unreadable)?;
+        // The loader parses the kernel's types too, and keeps them to itself.
+        let (loader, btf) = std::thread::scope(|scope| {
+            let parsing = scope.spawn(|| Btf::parse(&bytes, Endianness::default()).ok());
+            (EbpfLoader::new(), parsing.join().ok().flatten())
+        });
+        let btf = btf.ok_or_else(unreadable)?;
+        let settings = Settings {
+            announces_every_exec: searches.into(),
+            ..layout::settings(&types, host::pid_namespace()?)?
+        };
+        let mut loader = Some(loader);
+        let mut load = |features| {
+            Self::load_object(loader.take().unwrap_or_default(), features, settings, &types, &btf)
+        };
+        let features = Features::of_host(&types);
+        let faster = features.recent.and_then(|_| {
+            let loaded = load(features);
+            loaded.inspect_err(|error| log::debug!("the faster probes were refused: {error}")).ok()
+        });
+        let (mut probes, reader) =
+            faster.map_or_else(|| load(Features { recent: None, ..features }), Ok)?;
+        probes.cover(coverage)?;
+        Ok((probes, reader))
+    }
+
+    fn load_object(
+        loader: EbpfLoader,
+        features: Features,
+        mut settings: Settings,
+        types: &KernelTypes,
+        btf: &Btf,
+    ) -> Result<(Self, Reader), CaptureError> {
+        let mut words = copy_of_object();
+        features.map_sizes.apply(bytemuck::cast_slice_mut(&mut words));
+        if let Some(recent) = features.recent {
+            recent.fill_in(&mut words);
+            settings.cast_type = recent.cast_type;
+        }
+        let object = bytemuck::cast_slice(&words);
+        let mut program = { loader }
+            .btf(None)
+            .override_global("SETTINGS", &Plain(settings), true)
+            .override_global("CALL_SHAPES", &Plain(syscalls::shapes()), true)
+            .load(object)
+            .map_err(|error| CaptureError::from_kernel("create BPF maps", &error))?;
+        let uprobes = Uprobes::load(object, &mut program, features.has_multi_links)?;
+        let reader = Reader::new(&mut program, layout::preflush_mask(types))
+            .map_err(|error| CaptureError::from_kernel("wait for events", &error))?;
+        let mut probes = Self {
+            processes: take_map(&mut program, "PROCESSES"),
+            groups: take_map(&mut program, "SELECTED_GROUPS"),
+            layouts: take_map(&mut program, "GO_LAYOUTS"),
+            tasks: take_map(&mut program, "TASKS"),
+            spared: take_map(&mut program, "SPARED"),
+            policy: take_map(&mut program, "POLICY"),
+            continuation: take_map(&mut program, "CONTINUATION"),
+            untraced: BTreeSet::new(),
+            attached: BTreeMap::new(),
+            program,
+            coverage: Coverage::default(),
+            is_fast: settings.cast_type != 0,
+            watched: BTreeSet::new(),
+            uprobes,
+        };
+        let submission = layout::uring_submission(types);
+        probes
+            .untraced
+            .extend(Need::of(URING_SUBMISSION).subject().filter(|_| submission.is_none()));
+        for (name, verdict) in verify(&mut probes.program, submission, btf) {
+            match (verdict, Need::of(&name).subject()) {
+                (Err(error), None) => return Err(error),
+                (Err(error), Some(subject)) if probes.untraced.insert(subject) => {
+                    log::warn!("{subject} cannot be traced: {error}")
+                }
+                _ => {}
+            }
+        }
+        let refused = |error: &(dyn std::error::Error + 'static)| {
+            CaptureError::from_kernel("chain two programs", error)
+        };
+        let continued = program_named::<BtfTracePoint>(&mut probes.program, "sys_exit_continued");
+        let continued = continued.fd().map_err(|error| refused(&error))?;
+        probes.continuation.set(0, continued, 0).map_err(|error| refused(&error))?;
+        Ok((probes, reader))
+    }
+
+    /// Attaches and detaches tracepoints. Each process must then be watched again.
+    pub fn cover(&mut self, coverage: Coverage) -> Result<(), CaptureError> {
+        self.coverage = coverage;
+        for (name, need) in PROGRAMS {
+            let is_refused = need.subject().is_some_and(|it| self.untraced.contains(it));
+            let is_needed = need.is_part_of(coverage) && !is_refused;
+            let link = match (self.attached.remove(name), is_needed) {
+                (Some(link), true) => Ok(Some(link)),
+                (Some(link), false) => {
+                    self.named::<BtfTracePoint>(name).detach(link).map(|()| None)
+                }
+                (None, true) => self.named::<BtfTracePoint>(name).attach().map(Some),
+                (None, false) => Ok(None),
+            };
+            let link =
+                link.map_err(|error| CaptureError::from_kernel(&format!("attach {name}"), &error))?;
+            self.attached.extend(link.map(|link| (name, link)));
+        }
+        Ok(())
+    }
+
+    pub fn set_policy(&mut self, policy: Policy) -> Result<(), CaptureError> {
+        self.policy
+            .set(0, Plain(policy), 0)
+            .map_err(|error| CaptureError::from_kernel("set the sampling", &error))
+    }
+
+    /// Says whether a connection of an RPC server is to be copied whole.
+    pub fn set_copied_whole(&mut self, connection: u32, is_whole: bool) {
+        // A failure costs only a larger copy.
+        let _ = if is_whole {
+            self.spared.remove(&connection)
+        } else {
+            self.spared.insert(connection, 1, 0)
+        };
+    }
+
+    fn named<P>(&mut self, name: &str) -> &mut P
+    where
+        for<'a> &'a mut P: TryFrom<&'a mut Program>,
+    {
+        program_named(&mut self.program, name)
+    }
+
+    /// The most instructions that the verifier had to look at for one program, where it says.
+    pub fn verified_instructions(&self) -> Option<u32> {
+        let counts = self.program.programs().map(|(name, program)| {
+            let count = program.info().ok()?.verified_instruction_count()?;
+            log::debug!("{name}: {count} instructions verified");
+            Some(count)
+        });
+        counts.max().flatten()
+    }
+
+    /// How often the kernel skipped a probe because it was already running on that CPU.
+    pub fn skipped_runs(&self) -> u64 {
+        let of = |program: &Program| {
+            let descriptor = std::os::fd::AsFd::as_fd(program.fd().ok()?).as_raw_fd();
+            let info = std::fs::read_to_string(format!("/proc/self/fdinfo/{descriptor}")).ok()?;
+            info.lines()
+                .find_map(|line| line.strip_prefix("recursion_misses:")?.trim().parse::<u64>().ok())
+        };
+        self.program.programs().filter_map(|(_, program)| of(program)).sum()
+    }
+
+    /// Starts reporting a process.
+    pub fn watch(&mut self, found: &Found, with_rpc: bool) -> Result<(), CaptureError> {
+        let (server, files) = (&found.server, self.coverage.depth >= Depth::Files);
+        let go = found.program.runtime();
+        let flags = [
+            (files, wants::FILES),
+            (files && found.program.has_named_code(), wants::STACKS),
+            (found.openssl.is_some(), wants::OPENSSL),
+            (with_rpc, wants::RPC),
+            (self.coverage.waits, wants::WAITS),
+        ];
+        let process = Process {
+            wants: flags.into_iter().filter(|(holds, _)| *holds).map(|(_, flag)| flag).sum(),
+            g_goid: go.map_or(0, |go| go.g_goid),
+            g_m: go.map_or(0, |go| go.g_m),
+            m_curg: go.map_or(0, |go| go.m_curg),
+        };
+        let full = |_| CaptureError::TooManyProcesses(MAX_PROCESSES);
+        if let Some(mut layout) = found.program.go().map(|go| go.layout) {
+            layout.tcp_connection_type =
+                layout.tcp_connection_type.wrapping_add(found.program.load_bias);
+            self.layouts.insert(server.pid, Plain(layout), 0).map_err(full)?;
+        }
+        self.processes.insert(server.pid, Plain(process), 0).map_err(full)?;
+        self.watched.insert(server.pid);
+        self.update_group(server.pid);
+        Ok(())
+    }
+
+    fn update_group(&mut self, pid: Pid) {
+        let has_any = self.watched.iter().any(|other| other % PID_GROUPS == pid % PID_GROUPS);
+        // The index is in range, and an array needs no memory for it.
+        let _ = self.groups.set(pid % PID_GROUPS, u32::from(has_any), 0);
+    }
+
+    /// Puts a set of probes in a process's code, unless it has the set with this number.
+    pub fn attach(
+        &mut self,
+        pid: Pid,
+        number: usize,
+        file: &File,
+        set: &Sites,
+    ) -> Result<(), CaptureError> {
+        self.uprobes.attach(&mut self.program, (pid, number), file, set)
+    }
+
+    pub fn detach(&mut self, pid: Pid, number: usize) {
+        self.uprobes.detach(|owner, own| (owner, own) == (pid, number));
+    }
+
+    /// Watched processes that have exited or started another program.
+    pub fn departed(&self) -> Vec<Pid> {
+        self.watched.iter().copied().filter(|pid| self.processes.get(pid, 0).is_err()).collect()
+    }
+
+    /// Stops reporting a process, which then counts as departed.
+    pub fn unwatch(&mut self, pid: Pid) {
+        // This fails only when the kernel has already done it.
+        let _ = self.processes.remove(&pid);
+    }
+
+    pub fn forget(&mut self, pid: Pid) {
+        self.unwatch(pid);
+        self.uprobes.detach(|owner, _| owner == pid);
+        let _ = self.layouts.remove(&pid);
+        self.watched.remove(&pid);
+        self.update_group(pid);
+        let keys = self.tasks.keys().flatten().take(1 << 20);
+        for key in keys.filter(|key| key.0.pid == u64::from(pid)).collect::<Vec<_>>() {
+            let _ = self.tasks.remove(&key);
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! Where servers have their file systems mounted. It never touches the mounts themselves.
+
+use std::collections::HashMap;
+
+use borehole_model::event::Pid;
+
+use super::procfs::Process;
+
+/// File systems that store nothing.
+const VIRTUAL: &[&str] =
+    &["bpf", "cgroup", "cgroup2", "debugfs", "nsfs", "proc", "securityfs", "sysfs", "tracefs"];
+const ESCAPES: [(&str, &str); 4] =
+    [("\\040", " "), ("\\011", "\t"), ("\\012", "\n"), ("\\134", "\\")];
+
+pub struct Mount {
+    pub point: String,
+    /// As `MAJOR:MINOR`.
+    pub device: String,
+    pub file_system: String,
+    pub is_virtual: bool,
+    is_part: bool,
+}
+
+/// In the order of mounting.
+pub fn all_mounts(pid: Pid) -> Vec<Mount> {
+    Process(pid).text("mountinfo").lines().filter_map(read).collect()
+}
+
+pub(super) fn read(line: &str) -> Option<Mount> {
+    let (fields, rest) = line.split_once(" - ")?;
+    let [_, _, device, root, point, ..] = fields.split(' ').collect::<Vec<_>>()[..] else {
+        return None;
+    };
+    let file_system = rest.split(' ').next()?;
+    Some(Mount {
+        point: ESCAPES.iter().fold(point.to_owned(), |it, (code, c)| it.replace(code, c)),
+        device: device.into(),
+        file_system: file_system.into(),
+        is_virtual: VIRTUAL.contains(&file_system),
+        is_part: root != "/",
+    })
+}
+
+/// By `MAJOR:MINOR`. The first process that has a file system names it.
+pub fn mounts_of(pids: impl DoubleEndedIterator<Item = Pid>) -> HashMap<String, Mount> {
+    pids.rev().flat_map(|pid| parse(&Process(pid).text("mountinfo"))).collect()
+}
+
+/// Of several mounts, it takes one of the whole file system, and the one nearest the root: a
+/// container has single files, such as `/etc/hosts`, from the same drive as its data.
+fn parse(table: &str) -> HashMap<String, Mount> {
+    let mut all: Vec<_> = table.lines().filter_map(read).collect();
+    all.sort_by_key(|it| (it.is_part, it.point.matches('/').count(), it.point.len()));
+    all.into_iter().rev().map(|mount| (mount.device.clone(), mount)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_drive_is_named_by_the_mount_that_holds_its_data() {
+        let mounts = parse(
+            "1 0 8:1 /pods/1/hosts /etc/hosts rw - ext4 /dev/sda1 rw\n\
+             2 0 8:1 /volumes/1 /my\\040data rw shared:7 - ext4 /dev/sda1 rw\n\
+             3 0 8:2 /part /a rw - xfs /dev/sda2 rw\n\
+             4 0 8:2 / /mnt/d2 rw - xfs /dev/sda2 rw\n\
+             5 0 0:5 / /proc rw - proc proc rw\n\
+             6 0 - cut",
+        );
+        let read = ["8:1", "8:2", "0:5"].map(|it| (&*mounts[it].point, mounts[it].is_virtual));
+        assert_eq!(read, [("/my data", false), ("/mnt/d2", false), ("/proc", true)]);
+    }
+}

@@ -1,0 +1,123 @@
+//! Says what a slow call's file is stored on: its mount, and each device down to the drives.
+//! It reads the kernel's tables, and never touches the mount.
+
+use std::{
+    collections::HashMap,
+    fs,
+    path::{Path, PathBuf},
+    time::{Duration, Instant},
+};
+
+use borehole_model::{
+    event::Pid,
+    span::{Span, Trace, key},
+    trace_type::TraceType,
+};
+
+use super::mounts::{Mount, all_mounts};
+
+const SLOW_CALL: u64 = 10_000_000;
+const LIFE: Duration = Duration::from_secs(10);
+const DEEPEST_STACK: usize = 8;
+const MOST_MEMBERS: usize = 32;
+
+/// A process's storage, as last read.
+struct Storage {
+    read: Instant,
+    mounts: Vec<Mount>,
+    by_device: HashMap<String, Option<String>>,
+}
+
+impl Storage {
+    fn of(pid: Pid) -> Self {
+        Self { read: Instant::now(), mounts: all_mounts(pid), by_device: HashMap::new() }
+    }
+
+    fn refresh(&mut self, pid: Pid) {
+        let before = std::mem::replace(self, Self::of(pid));
+        if self.mounts.is_empty() {
+            self.mounts = before.mounts;
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Stacks(HashMap<Pid, Storage>);
+
+impl Stacks {
+    /// Reads a process's mounts now, since it may be gone by the time that a trace needs them.
+    pub fn add(&mut self, pid: Pid, is_traced: impl Fn(Pid) -> bool) {
+        self.0.retain(|pid, _| is_traced(*pid));
+        self.0.insert(pid, Storage::of(pid));
+    }
+
+    pub fn describe(&mut self, mut trace: Trace) -> Trace {
+        let is_slow = |span: &&mut Span| {
+            let took = span.end.saturating_sub(span.start);
+            span.trace_type == TraceType::Os
+                && took >= SLOW_CALL
+                && span.attributes.number(key::SLOWEST).is_none_or(|it| it >= SLOW_CALL)
+        };
+        for span in trace.spans.iter_mut().filter(is_slow) {
+            trace
+                .resource
+                .number("process.pid")
+                .and_then(|pid| self.describe_call(pid as Pid, span));
+        }
+        trace
+    }
+
+    fn describe_call(&mut self, pid: Pid, span: &mut Span) -> Option<()> {
+        let storage = self.0.get_mut(&pid)?;
+        if storage.read.elapsed() > LIFE {
+            storage.refresh(pid);
+        }
+        let mount = mount_of(&storage.mounts, span.attributes.text(key::FILE_PATH)?)?;
+        let devices = storage.by_device.entry(mount.device.clone()).or_insert_with(|| {
+            stack(Path::new("/sys/dev/block").join(&mount.device), DEEPEST_STACK)
+        });
+        span.attributes.set(key::MOUNT_POINT, mount.point.clone());
+        span.attributes.set(key::FILE_SYSTEM, mount.file_system.clone());
+        span.attributes.set_some(key::DEVICE_STACK, devices.clone());
+        Some(())
+    }
+}
+
+/// A later mount hides an earlier one at the same place.
+fn mount_of<'a>(mounts: &'a [Mount], path: &str) -> Option<&'a Mount> {
+    let above = mounts.iter().filter(|mount| Path::new(path).starts_with(&mount.point));
+    above.max_by_key(|mount| mount.point.len())
+}
+
+/// Such as `dm-0 (vg-data) on md0 (raid1) on [sda, sdb]`, from a device's folder in sysfs.
+fn stack(folder: PathBuf, depth: usize) -> Option<String> {
+    let folder = folder.canonicalize().ok().filter(|_| depth > 0)?;
+    let mut text = folder.file_name()?.to_string_lossy().into_owned();
+    let label =
+        ["dm/name", "md/level"].iter().find_map(|it| fs::read_to_string(folder.join(it)).ok());
+    text.extend(label.map(|label| format!(" ({})", label.trim())));
+    let members = fs::read_dir(folder.join("slaves")).into_iter().flatten().flatten();
+    let disk = folder.parent().filter(|_| folder.join("partition").exists()).map(PathBuf::from);
+    let below = members.map(|member| member.path()).take(MOST_MEMBERS).chain(disk);
+    let mut below: Vec<_> = below.filter_map(|member| stack(member, depth - 1)).collect();
+    below.sort();
+    Some(match &below[..] {
+        [] => text,
+        [only] => format!("{text} on {only}"),
+        _ => format!("{text} on [{}]", below.join(", ")),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{super::mounts::read, *};
+
+    #[test]
+    fn a_path_is_on_the_last_and_deepest_mount_above_it() {
+        let lines = ["/ rw - ext4 a", "/mnt/d rw - xfs a", "/mnt/d rw - nfs4 a"];
+        let mounts = lines.map(|line| read(&format!("1 0 8:1 / {line}")).unwrap());
+        let found = ["/mnt/d/k", "/mnt/d1", "cut/k"]
+            .map(|path| mount_of(&mounts, path).map(|mount| &*mount.file_system));
+        assert_eq!(found, [Some("nfs4"), Some("ext4"), None]);
+    }
+}

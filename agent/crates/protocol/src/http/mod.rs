@@ -1,0 +1,7 @@
+//! The syntax of HTTP/1.x messages.
+
+pub(crate) mod body;
+pub(crate) mod head;
+
+pub use body::Stretch;
+pub use head::{Collected, HeadBuffer, Headers, REQUEST_STARTS, RequestHead, ResponseHead};

@@ -1,0 +1,14 @@
+//! Remote calls as either end sees them: Hadoop RPC, gRPC, Ratis's data streams, and what can be
+//! told of encrypted ones. What their messages mean is left to `products`.
+
+mod connection;
+mod data_stream;
+mod gathering;
+mod grpc;
+mod hadoop;
+mod pairing;
+mod sealed;
+#[cfg(test)]
+mod tests;
+
+pub use connection::Connection;

@@ -1,0 +1,187 @@
+//! `borehole doctor`: tries each thing that tracing needs, and says how to fix what fails.
+
+use std::{fmt::Display, io::Write, process::ExitCode};
+
+use borehole_model::{text::Inert, trace_type::Depth};
+use borehole_otlp::export::{self, Signal};
+use borehole_probe::{
+    binary::{BinaryError, Missing, Purpose},
+    capture::{Coverage, Probes},
+    discover::Found,
+    host,
+};
+
+use crate::{config::Target, daemon::servers::ServerChoice};
+use borehole_probe::error::BTF_PATH;
+
+#[derive(Default)]
+struct Report {
+    failed: bool,
+}
+
+impl Report {
+    fn line(&self, verdict: &str, topic: &str, text: impl Display) {
+        // A closed pipe must not turn into a panic.
+        let _ =
+            writeln!(std::io::stdout(), "{verdict:<5} {topic:<13} {}", Inert(&text.to_string()));
+    }
+
+    fn check<T>(
+        &mut self,
+        topic: &str,
+        outcome: Result<T, impl Display>,
+        describe: impl FnOnce(&T) -> String,
+    ) -> Option<T> {
+        match &outcome {
+            Ok(value) => self.line("ok", topic, describe(value)),
+            Err(problem) => self.line("FAIL", topic, problem),
+        }
+        self.failed |= outcome.is_err();
+        outcome.ok()
+    }
+}
+
+pub fn run(servers: &ServerChoice, targets: &[Target]) -> ExitCode {
+    let mut report = Report::default();
+    let privileged = report.check("capabilities", host::check_privileges(), |()| {
+        "CAP_BPF, CAP_PERFMON and CAP_SYS_PTRACE, or better".into()
+    });
+    let btf = report.check("BTF", host::read_btf(), |_| BTF_PATH.into());
+    let kernel = format!("Linux {} on {}", host::kernel_release(), std::env::consts::ARCH);
+    let mut probes = None;
+    if privileged.is_some() && btf.is_some() {
+        let everything =
+            Coverage { depth: Depth::Drives, waits: true, network: true, drive_users: true };
+        probes = report.check("kernel", Probes::load(everything, false), |(probes, _)| {
+            let verified = probes
+                .verified_instructions()
+                .map(|count| format!(" (at most {count} instructions verified)"));
+            let form = if probes.is_fast {
+                ""
+            } else {
+                ", in their slower form; the faster needs Linux 6.9"
+            };
+            format!("{kernel} accepts the probes{}{form}", verified.unwrap_or_default())
+        });
+        for subject in probes.iter().flat_map(|(probes, _)| &probes.untraced) {
+            let note =
+                format!("{subject} cannot be traced on this kernel; Linux 6.1 has what that needs");
+            report.line("note", "kernel", note);
+        }
+    } else {
+        report.line("skip", "kernel", format!("{kernel} was not tried; fix the above first"));
+    }
+
+    let none = servers.nothing_found();
+    let found = servers.discovery(Vec::new()).map(|mut discovery| discovery.scan());
+    match found
+        .map_err(|error| error.to_string())
+        .and_then(|found| if found.is_empty() { Err(none) } else { Ok(found) })
+    {
+        Ok(servers) => servers.iter().for_each(|found| {
+            check_server(&mut report, found, probes.as_mut().map(|(probes, _)| probes))
+        }),
+        Err(problem) => _ = report.check("server", Err::<(), _>(problem), |()| String::new()),
+    }
+
+    for Target { link, metrics, .. } in targets {
+        let of_metrics = metrics.iter().map(|(link, _)| (Signal::Metrics, " metrics", link));
+        for (signal, what, link) in link.iter().map(|it| (Signal::Traces, "", it)).chain(of_metrics)
+        {
+            let (endpoint, protocol) = (&link.destination.endpoint, link.destination.protocol);
+            report.check("endpoint", export::check(signal, link), |()| {
+                format!("{endpoint} accepts OTLP{what} over {protocol}")
+            });
+        }
+    }
+    ExitCode::from(u8::from(report.failed))
+}
+
+fn check_server(report: &mut Report, found: &Found, probes: Option<&mut Probes>) {
+    let server = &found.server;
+    let title = format!("{} (pid {})", server.name, server.pid);
+    let unlinked = |cause: &dyn Display| {
+        format!("{title}: S3 spans work, but file calls will not be under them: {cause}")
+    };
+    let seen = match (&*found.program.analysis, found.program.go().map(|go| &go.runtime)) {
+        (Err(BinaryError::NotGo), _) => Ok(String::from(match server.profile {
+            Some(_) if server.speaks_rpc => {
+                "RPC and any S3, with OS and Disk under the call that they name; encrypted RPC gives only time and bytes"
+            }
+            Some(profile) if profile.shares_threads => {
+                "S3, with OS and Disk apart from the requests, since its threads serve many at once"
+            }
+            _ if server.speaks_rpc => {
+                "S3 and RPC, with OS and Disk under a request that one thread serves alone, or whose key is in the path"
+            }
+            _ => {
+                "S3, with OS and Disk under a request that one thread serves alone, or whose key is in the path"
+            }
+        })),
+        (Err(error @ BinaryError::UnsupportedGo), _) => {
+            Err(unlinked(&format!("{error}; upgrade the server if it is older, or else borehole")))
+        }
+        (Err(error @ BinaryError::Layout(_)), _) | (_, Some(Err(error))) => {
+            Err(unlinked(&format!("{error}; upgrade borehole")))
+        }
+        (Ok(go), Some(Ok(_))) => {
+            let layers = if go.code.is_empty() { "" } else { "Object, Storage, " };
+            Ok(format!("S3, with {layers}OS and Disk under each request"))
+        }
+        (Err(error), _) => {
+            Err(format!("{title} cannot be traced: {error}; select another process"))
+        }
+        (Ok(_), None) => return,
+    };
+    let attached = probes.map_or(Ok(()), |probes| {
+        found
+            .probes()
+            .enumerate()
+            .try_for_each(|(number, (file, set))| probes.attach(server.pid, number, file, set))
+    });
+    let seen = seen.and_then(|seen| attached.map(|()| seen).map_err(|error| unlinked(&error)));
+    report.check("server", seen, |seen| format!("{title}: {seen}"));
+    match found.tls() {
+        Ok(library) => report.line("ok", "TLS", format!("{title}: read through {library}")),
+        Err(cause) => report.line(
+            "note",
+            "TLS",
+            format!(
+                "{title}: requests over TLS cannot be read, as {cause}; the other types still flow"
+            ),
+        ),
+    }
+    let unmatched = found.program.go().map_or(&[][..], |go| &go.unmatched);
+    if !unmatched.is_empty() {
+        let remark = "lacks these functions of its profile, which costs only their own spans";
+        report.line("note", "profile", format!("{title} {remark}: {}", short_names(unmatched)));
+    }
+    for Missing { purpose, names } in found.missing() {
+        if !names.iter().all(|name| unmatched.contains(name)) {
+            let (names, cost) = (short_names(names), cost_of_missing(*purpose));
+            report.line(
+                "note",
+                "probes",
+                format!("{title}: cannot find or probe {names}, so {cost}"),
+            );
+        }
+    }
+}
+
+/// Go's names, with only the last part of each package's path.
+fn short_names(names: &[&str]) -> String {
+    names.iter().filter_map(|name| name.rsplit('/').next()).collect::<Vec<_>>().join(", ")
+}
+
+fn cost_of_missing(purpose: Purpose) -> &'static str {
+    match purpose {
+        Purpose::Goroutines => "file calls will not be under their requests",
+        Purpose::Tls => "the TLS traffic that passes there cannot be read",
+        Purpose::Streams => "if it serves HTTP/2, file calls will not be under those requests",
+        Purpose::Requests => "any HTTP requests that it sends will have no spans",
+        Purpose::Grid => "calls on the grid between its nodes will have no spans",
+        Purpose::Scheduler => "the time that goroutines wait will not be explained",
+        Purpose::Pauses => "the pauses of its runtime will not be seen",
+        Purpose::Layer(_) => "that function is seen only when it makes a system call",
+    }
+}

@@ -1,0 +1,300 @@
+//! A running agent's servers, probes and targets, and the step that moves traces between them.
+
+use std::{
+    collections::BTreeMap,
+    net::SocketAddr,
+    sync::{Arc, mpsc::Sender},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result};
+use borehole_engine::sample::CpuBudget;
+use borehole_model::{event::Pid, loss::Losses, span::Trace};
+use borehole_probe::{
+    capture::{DriveChoice, bell},
+    clock::Clock,
+    discover::Found,
+};
+
+use super::{
+    joining::Joining,
+    meters::Meters,
+    pipeline::{IDLE_TICK, Pipeline, TICK, Yield},
+    scanner::Scanner,
+    servers::ServerChoice,
+    taps::Tapped,
+    targets::Targets,
+    throttle::Throttle,
+};
+use crate::{
+    config::Target,
+    control::{Answer, ServerStatus, Status},
+    metrics::Port,
+    peer::{self, Mesh},
+    sinks::Recorder,
+};
+
+/// How long the probes stay after the last target is turned off, for the requests in flight.
+const GRACE: Duration = Duration::from_millis(600);
+const TRIM_PERIOD: Duration = Duration::from_secs(10);
+
+/// What the settings' manager asks of the loop.
+pub enum Order {
+    Apply(Vec<Target>, Sender<Result<(), String>>),
+    Report(Sender<Status>),
+    ListPeers(Sender<Answer>),
+}
+
+/// What is fixed for as long as an agent runs.
+pub struct Options {
+    pub servers: ServerChoice,
+    pub domains: Vec<String>,
+    pub peers: peer::Options,
+    pub drive_users: DriveChoice,
+    pub max_cpu: Option<CpuBudget>,
+    pub metrics_listen: Option<SocketAddr>,
+}
+
+pub struct Agent {
+    pub scanner: Scanner,
+    searches: bool,
+    drives: DriveChoice,
+    pub servers: BTreeMap<Pid, Found>,
+    /// Absent while no target is enabled and no metrics are served.
+    pub pipeline: Option<Pipeline>,
+    pub targets: Targets,
+    /// The operator's targets, and those of `--cluster` commands.
+    pub configured: Vec<Target>,
+    pub tapped: Vec<Tapped>,
+    pub joining: Joining,
+    throttle: Option<Throttle>,
+    changed: Instant,
+    last_trim: Instant,
+    events: u64,
+    clock: Clock,
+    pub losses: Arc<Losses>,
+}
+
+impl Agent {
+    pub fn new(
+        options: Options,
+        mesh: Option<Mesh>,
+        recorder: Option<Recorder>,
+        losses: Arc<Losses>,
+    ) -> Result<Self> {
+        let clock = Clock::new();
+        let open = |address| {
+            Port::open(address).with_context(|| {
+                format!("cannot serve metrics on {address}; give --metrics-listen a free port of this machine")
+            })
+        };
+        let meters = Meters::new(options.metrics_listen.map(open).transpose()?, losses.clone());
+        Ok(Self {
+            searches: options.servers.selectors.searches(),
+            drives: options.drive_users,
+            scanner: Scanner::start(options.servers.discovery(options.domains)?),
+            servers: BTreeMap::new(),
+            pipeline: None,
+            targets: Targets::new(losses.clone(), recorder, meters),
+            configured: Vec::new(),
+            tapped: Vec::new(),
+            joining: Joining::new(mesh, losses.clone(), clock.now().kernel),
+            throttle: options.max_cpu.map(Throttle::new),
+            changed: Instant::now(),
+            last_trim: Instant::now(),
+            events: 0,
+            clock,
+            losses,
+        })
+    }
+
+    /// Flushes everything, and returns how many spans were delivered.
+    pub fn finish(mut self) -> u64 {
+        self.targets.meters.beat(false);
+        self.count_file_calls();
+        self.detach("agent_stopped");
+        self.joining.finish(&mut self.targets, self.clock.now().kernel);
+        let status = self.status();
+        self.targets.finish(&status)
+    }
+
+    pub fn follow(&mut self, order: Order) {
+        match order {
+            Order::Apply(targets, done) => {
+                _ = done.send(self.apply(targets).map_err(|error| error.to_string()))
+            }
+            Order::Report(reply) => _ = reply.send(self.status()),
+            Order::ListPeers(reply) => {
+                let list = |mesh: &Mesh| Answer::Peers {
+                    own: mesh.own_address,
+                    others: mesh.addresses(),
+                    secret: mesh.secret.clone(),
+                };
+                let none = || Answer::Refused("it has no peers".into());
+                _ = reply.send(self.joining.mesh.as_ref().map_or_else(none, list));
+            }
+        }
+    }
+
+    pub fn all_targets(&self, configured: &[Target]) -> Vec<Target> {
+        let mut all: Vec<_> =
+            configured.iter().chain(self.tapped.iter().map(|it| &it.target)).cloned().collect();
+        if let Some(throttle) = &self.throttle {
+            all.iter_mut().for_each(|target| throttle.hold_down(&mut target.selection));
+        }
+        all
+    }
+
+    pub fn reapply(&mut self) -> Result<()> {
+        self.apply(self.configured.clone())
+    }
+
+    /// The kernel is made ready first, so that no trace is promised more than was captured.
+    pub fn apply(&mut self, configured: Vec<Target>) -> Result<()> {
+        let targets = self.all_targets(&configured);
+        self.prepare(&targets)?;
+        self.count_file_calls();
+        self.targets.change(targets, self.clock.now().kernel)?;
+        (self.configured, self.changed) = (configured, Instant::now());
+        Ok(())
+    }
+
+    pub fn prepare(&mut self, targets: &[Target]) -> Result<()> {
+        let (needs, has_peers) = (self.targets.needs(Some(targets)), self.joining.mesh.is_some());
+        match &mut self.pipeline {
+            Some(pipeline) => pipeline.configure(needs, self.servers.values())?,
+            None if self.targets.want_probes(Some(targets)) => {
+                let (drives, losses) = (self.drives.clone(), self.losses.clone());
+                self.pipeline =
+                    Some(Pipeline::start(needs, self.searches, has_peers, drives, losses)?)
+            }
+            None => {}
+        }
+        for found in std::mem::take(&mut self.servers).into_values() {
+            self.add(found);
+        }
+        Ok(())
+    }
+
+    /// Returns whether the server is still there.
+    pub fn add(&mut self, found: Found) -> bool {
+        let pid = found.server.pid;
+        let is_there = self
+            .pipeline
+            .as_mut()
+            .is_none_or(|pipeline| pipeline.add(&found, self.servers.values()));
+        self.trim_memory();
+        self.throttle.iter_mut().for_each(Throttle::restart);
+        if is_there {
+            self.servers.insert(pid, found);
+        } else {
+            self.scanner.forget(pid);
+        }
+        is_there
+    }
+
+    pub fn let_go(&mut self, pid: Pid) {
+        let Some(found) = self.servers.remove(&pid) else { return };
+        let now = self.clock.now();
+        let last =
+            self.pipeline.as_mut().map(|pipeline| pipeline.remove(pid, "target_disabled", now));
+        self.send(last.into_iter().flatten());
+        self.scanner.forget(pid);
+        log::info!("let go of {} (pid {pid}), whose pod is no longer chosen", found.server.name);
+    }
+
+    /// Waits for no more than `longest`.
+    pub fn step(&mut self, longest: Duration) -> Result<()> {
+        let longest = longest.min(if self.joining.mesh.is_some() { TICK } else { IDLE_TICK });
+        if self.pipeline.is_none() {
+            bell::sleep(longest, None);
+        }
+        let Yield { traces, mut departed, started, events } =
+            self.pipeline.as_mut().map(|pipeline| pipeline.step(longest)).unwrap_or_default();
+        self.events += events;
+        self.send(traces.into_iter().flatten());
+        if self.targets.meters.are_due() {
+            self.count_file_calls();
+            let status = self.status();
+            self.targets.meters.publish(&status);
+        }
+        if self.last_trim.elapsed() >= TRIM_PERIOD {
+            self.trim_memory();
+        }
+        let asked = self.configured.iter().chain(self.tapped.iter().map(|it| &it.target));
+        if self.throttle.as_mut().is_some_and(|throttle| throttle.adjust(asked)) {
+            self.reapply()?;
+        }
+        // The kernel tells of traced processes only.
+        let untraced = self.servers.iter().filter(|(pid, _)| !self.is_traced(**pid));
+        departed.extend(untraced.filter(|(_, found)| !found.is_current()).map(|(pid, _)| *pid));
+        for pid in departed {
+            self.servers.remove(&pid);
+            self.scanner.forget(pid);
+        }
+        self.scanner.look_at(started);
+        let oldest_open = self.pipeline.as_ref().and_then(Pipeline::oldest_open);
+        let oldest_open = oldest_open.into_iter().chain(self.joining.joiner.oldest_held()).min();
+        if self.targets.tidy(oldest_open, self.clock.now().kernel)
+            && let Some(pipeline) = &mut self.pipeline
+        {
+            pipeline.configure(self.targets.needs(None), self.servers.values())?;
+        }
+        if !self.targets.want_probes(None)
+            && self.changed.elapsed() >= GRACE
+            && self.detach("target_disabled")
+        {
+            log::info!("no target is enabled, so the probes are detached");
+        }
+        Ok(())
+    }
+
+    pub fn count_file_calls(&mut self) {
+        let times = self.pipeline.as_mut().map(Pipeline::drive_times).unwrap_or_default();
+        self.targets.meters.count_calls(times, self.servers.keys().copied());
+    }
+
+    /// The allocator would hold on to what a burst, or the reading of a program, has freed.
+    fn trim_memory(&mut self) {
+        mimalloc::collect(true);
+        self.last_trim = Instant::now();
+    }
+
+    fn send(&mut self, traces: impl IntoIterator<Item = Trace>) {
+        let now = self.clock.now().kernel;
+        self.joining.step(traces, self.pipeline.as_ref(), &mut self.targets, now);
+    }
+
+    fn is_traced(&self, pid: Pid) -> bool {
+        self.pipeline.as_ref().is_some_and(|pipeline| pipeline.traces(pid))
+    }
+
+    /// Returns whether there was anything to detach.
+    fn detach(&mut self, reason: &'static str) -> bool {
+        self.pipeline.take().map(|pipeline| self.send(pipeline.stop(reason))).is_some()
+    }
+
+    fn status(&mut self) -> Status {
+        self.pipeline.iter_mut().for_each(Pipeline::count_skipped_runs);
+        let server = |(pid, found): (&Pid, &Found)| ServerStatus {
+            name: found.server.name.clone(),
+            pid: *pid,
+            traced: self.is_traced(*pid),
+            tls: found.tls().ok().map(str::to_owned),
+            tls_problem: found.tls().err().map(str::to_owned),
+        };
+        Status {
+            version: env!("CARGO_PKG_VERSION").into(),
+            pid: std::process::id(),
+            probes_attached: self.pipeline.is_some(),
+            settings_problem: None,
+            servers: self.servers.iter().map(server).collect(),
+            targets: self.targets.status(),
+            peers: self.joining.mesh.iter().flat_map(Mesh::status).collect(),
+            rate_ceiling: self.throttle.as_ref().and_then(Throttle::ceiling),
+            held_bytes: self.joining.joiner.held_bytes() as u64,
+            events: self.events,
+            losses: self.losses.iter().map(|(name, count)| (name.into(), count)).collect(),
+        }
+    }
+}

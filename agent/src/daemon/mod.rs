@@ -1,0 +1,14 @@
+//! The running agent. Its loop takes events from the probes, through the engine, to the sinks.
+
+pub mod agent;
+mod joining;
+pub mod manager;
+mod meters;
+pub mod notices;
+mod pipeline;
+mod scanner;
+pub mod servers;
+mod taps;
+pub mod targets;
+mod throttle;
+pub mod trace;

@@ -1,0 +1,406 @@
+//! Joins capture to assembly: servers go in, and finished traces come out.
+
+use std::{
+    cell::RefCell,
+    hash::BuildHasher,
+    rc::Rc,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use borehole_common::policy::Policy;
+use borehole_engine::{
+    assemble::{Assembler, Interest},
+    join::Reach,
+    sample::depth_for,
+};
+use borehole_model::{
+    event::{Body, Pid},
+    hop::Hop,
+    loss::{Loss, Losses},
+    server::Server,
+    span::Trace,
+    time::{KernelTime, Moment},
+    trace_type::{Depth, TraceType, TypeSet},
+};
+use borehole_probe::{
+    binary::{BinaryError, Purpose},
+    capture::{Coverage, DriveChoice, DriveTime, Probes, Reader},
+    discover::{Found, Stacks, UnreadScanner},
+    error::CaptureError,
+};
+use borehole_protocol::products::STORAGE_PATH;
+
+use crate::top::InFlight;
+
+pub const TICK: Duration = Duration::from_millis(100);
+/// Events wait in the ring for this long while nothing is open. Their traces would linger for most of it.
+pub const IDLE_TICK: Duration = Duration::from_millis(800);
+/// For this long after a program has started, steps are short: it may be a server.
+const ALERT: Duration = Duration::from_millis(500);
+
+/// What the targets need to be captured.
+pub struct Needs {
+    pub types: TypeSet,
+    pub policy: Policy,
+    pub interest: Interest,
+    /// In rising order.
+    pub stuck_after: Vec<Duration>,
+}
+
+impl Needs {
+    fn depth(&self) -> Depth {
+        depth_for(self.types)
+    }
+
+    fn coverage(&self, drives: &DriveChoice) -> Coverage {
+        // Timing the drives needs file calls, but not their requests.
+        let of_metrics = if self.policy.times_drives == 0 { Depth::Sockets } else { Depth::Files };
+        let (depth, waits) = (self.depth().max(of_metrics), self.types.contains(TraceType::Wait));
+        Coverage {
+            depth,
+            waits,
+            network: self.types.contains(TraceType::Network),
+            drive_users: waits && depth == Depth::Drives && !drives.is_off(),
+        }
+    }
+
+    /// `joins` says that the server is a node of a cluster whose traces are joined.
+    fn wants(&self, purpose: Purpose, joins: bool) -> bool {
+        use TraceType::{Disk, Object, Os, S3, Storage};
+        match purpose {
+            Purpose::Tls => true,
+            Purpose::Goroutines | Purpose::Streams => self.depth() >= Depth::Files,
+            Purpose::Grid | Purpose::Requests if joins => self.depth() >= Depth::Files,
+            Purpose::Grid => self.types.contains(TraceType::Internal),
+            // An outgoing request has the type of the work that sent it.
+            Purpose::Requests => {
+                self.depth() >= Depth::Files
+                    && self.types.iter().any(|it| !matches!(it, S3 | Object | Storage | Os | Disk))
+            }
+            Purpose::Scheduler | Purpose::Pauses => self.types.contains(TraceType::Wait),
+            Purpose::Layer(layer) => layer.types().any(|it| self.types.contains(it)),
+        }
+    }
+}
+
+pub struct Pipeline {
+    needs: Needs,
+    has_peers: bool,
+    drives: DriveChoice,
+    stacks: Rc<RefCell<Stacks>>,
+    /// Runs only while its findings are wanted.
+    unread_scanner: Option<UnreadScanner>,
+    /// Whether [`Pipeline::in_flight`] is going to be called.
+    pub shows_in_flight: bool,
+    reach: Reach,
+    probes: Probes,
+    reader: Reader,
+    assembler: Assembler,
+    losses: Arc<Losses>,
+    last_tick: Instant,
+    last_start: Instant,
+    skipped_runs: u64,
+}
+
+/// What one step brought.
+#[derive(Default)]
+pub struct Yield {
+    pub traces: Option<Box<dyn Iterator<Item = Trace>>>,
+    pub departed: Vec<Pid>,
+    /// Processes that have started a program.
+    pub started: Vec<Pid>,
+    pub events: u64,
+}
+
+impl Pipeline {
+    pub fn start(
+        needs: Needs,
+        searches: bool,
+        has_peers: bool,
+        drives: DriveChoice,
+        losses: Arc<Losses>,
+    ) -> Result<Self, CaptureError> {
+        let (mut probes, reader) = Probes::load(needs.coverage(&drives), searches)?;
+        probes.set_policy(needs.policy)?;
+        // The standard library seeds its hashers from the operating system.
+        let assembler = Assembler::new(std::hash::RandomState::new().hash_one(0), losses.clone());
+        Ok(Self {
+            needs,
+            has_peers,
+            drives,
+            stacks: Rc::default(),
+            unread_scanner: None,
+            shows_in_flight: false,
+            reach: Reach::Nobody,
+            probes,
+            reader,
+            assembler,
+            losses,
+            last_tick: Instant::now(),
+            last_start: Instant::now(),
+            skipped_runs: 0,
+        })
+    }
+
+    pub fn configure<'a>(
+        &mut self,
+        needs: Needs,
+        servers: impl Iterator<Item = &'a Found>,
+    ) -> Result<(), CaptureError> {
+        let before = std::mem::replace(&mut self.needs, needs);
+        let probed = |needs: &Needs| (needs.types, needs.coverage(&self.drives));
+        self.update(probed(&before) != probed(&self.needs), servers)
+    }
+
+    pub fn reach(&self) -> Reach {
+        self.reach
+    }
+
+    /// Follows a change of the needs, or of the servers.
+    fn update<'a>(
+        &mut self,
+        probes_differ: bool,
+        servers: impl Iterator<Item = &'a Found>,
+    ) -> Result<(), CaptureError> {
+        let has_hops = |server: &&Arc<Server>| match server.speaks_rpc {
+            true => self.needs.types.contains(TraceType::Rpc),
+            false => server.has_internode_calls && self.needs.depth() >= Depth::Files,
+        };
+        let reach = match self.assembler.servers().filter(has_hops).count() {
+            1.. if self.has_peers => Reach::Peers,
+            2.. => Reach::ThisNode,
+            // The last halves of a server that has gone are still to be joined.
+            _ if !probes_differ => self.reach,
+            _ => Reach::Nobody,
+        };
+        let hop_path = if reach == Reach::Nobody { 0 } else { u64::from_le_bytes(STORAGE_PATH) };
+        self.probes.set_policy(Policy { hop_path, ..self.needs.policy })?;
+        self.assembler.set_interest(Interest { hops: hop_path != 0, ..self.needs.interest });
+        if std::mem::replace(&mut self.reach, reach) != reach || probes_differ {
+            self.probes.cover(self.needs.coverage(&self.drives))?;
+            // One that has just left must not be put back.
+            let departed = self.probes.departed();
+            for found in servers.filter(|found| !departed.contains(&found.server.pid)) {
+                if self.traces(found.server.pid) {
+                    self.attach(found);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub fn traces(&self, pid: Pid) -> bool {
+        self.assembler.servers().any(|server| server.pid == pid)
+    }
+
+    pub fn oldest_open(&self) -> Option<KernelTime> {
+        self.assembler.oldest_open()
+    }
+
+    pub fn open_hops(&self, before: KernelTime) -> impl Iterator<Item = Hop> {
+        self.assembler.open_hops(before)
+    }
+
+    /// Starts tracing a server, and returns false if it has gone since it was found.
+    pub fn add<'a>(&mut self, found: &Found, others: impl Iterator<Item = &'a Found>) -> bool {
+        let server = &found.server;
+        if self.traces(server.pid) {
+            // It may have loaded OpenSSL since.
+            if found.openssl.is_some() && !self.probes.departed().contains(&server.pid) {
+                self.attach(found);
+            }
+            return true;
+        }
+        self.assembler.add_server(server.clone());
+        if let Err(error) = self.update(false, others) {
+            log::warn!("traces may not be joined across processes: {error}");
+        }
+        if self.attach(found) {
+            self.stacks.borrow_mut().add(server.pid, |pid| self.traces(pid));
+            log::info!("tracing {} (pid {})", server.name, server.pid);
+            return true;
+        }
+        self.remove(server.pid, "server_exited", Default::default());
+        found.is_current()
+    }
+
+    /// Stops tracing a server, and closes its traces. Unanswered requests are marked with `reason`.
+    pub fn remove(&mut self, pid: Pid, reason: &'static str, now: Moment) -> Vec<Trace> {
+        self.probes.forget(pid);
+        self.reader.drive_users.forget(pid);
+        self.assembler.remove_server(pid, reason, now)
+    }
+
+    /// Returns whether the kernel now reports the server.
+    fn attach(&mut self, found: &Found) -> bool {
+        let server = &found.server;
+        let (name, pid) = (&server.name, server.pid);
+        if let Err(BinaryError::Foreign) = &*found.program.analysis {
+            log::warn!("cannot trace {name} (pid {pid}): {}", BinaryError::Foreign);
+            return false;
+        }
+        // Watched first, so that none of a starting server's work is missed while probes go in.
+        let reads_rpc = server.speaks_rpc && self.needs.types.contains(TraceType::Rpc);
+        if reads_rpc {
+            self.reader.hurry();
+        }
+        let watched = self.probes.watch(found, reads_rpc);
+        let (mut refusal, mut reads_tls) = (None, false);
+        let mut sets: Vec<_> = found.probes().enumerate().filter(|_| watched.is_ok()).collect();
+        sets.sort_by_key(|(_, (_, set))| set.purpose != Purpose::Goroutines);
+        for (number, (file, set)) in sets {
+            if !(self
+                .needs
+                .wants(set.purpose, self.reach != Reach::Nobody && server.has_internode_calls)
+                && (matches!(set.purpose, Purpose::Tls | Purpose::Pauses) || server.has_goroutines))
+            {
+                self.probes.detach(pid, number);
+                continue;
+            }
+            match self.probes.attach(pid, number, file, set) {
+                Ok(()) => reads_tls |= set.purpose == Purpose::Tls,
+                Err(CaptureError::CodeChanged) => {
+                    log::debug!("the code of {name} (pid {pid}) has changed; it is analysed again");
+                    found.mark_stale();
+                    break;
+                }
+                Err(error) => refusal = refusal.or(Some(error)),
+            }
+        }
+        self.assembler.set_reads(pid, reads_tls, reads_rpc);
+        self.assembler.set_waits(pid, self.needs.types.contains(TraceType::Wait));
+        // Checked last: had it gone before it was watched, the kernel would never drop its pid.
+        if !found.is_current() {
+            self.probes.unwatch(pid);
+            return false;
+        }
+        match (&watched, found.program.go_problem(), refusal) {
+            (Err(error), ..) => log::warn!("cannot trace {name} (pid {pid}): {error}"),
+            (_, Some(cause), _) => log::warn!(
+                "the goroutines of {name} cannot be followed, so its file calls will not be under their requests: {cause}"
+            ),
+            (.., Some(error)) => log::warn!(
+                "some spans of {name} will be missing, or without their request: {error}"
+            ),
+            _ => {}
+        }
+        watched.is_ok()
+    }
+
+    fn pause(&self) -> Duration {
+        // The kernel has to hear soon which connections of RPC need no copy.
+        let reads_rpc = self.needs.types.contains(TraceType::Rpc)
+            && self.assembler.servers().any(|server| server.speaks_rpc);
+        let is_busy = self.assembler.has_open_traces();
+        match self.last_start.elapsed() < ALERT || (reads_rpc && is_busy) {
+            true => TICK / 10,
+            false if is_busy || reads_rpc || self.reach != Reach::Nobody => {
+                TICK.saturating_sub(self.last_tick.elapsed())
+            }
+            false => IDLE_TICK,
+        }
+    }
+
+    /// Waits for no more than `longest`, and takes in what has happened.
+    pub fn step(&mut self, longest: Duration) -> Yield {
+        self.reader.wait(self.pause().min(longest));
+        let started = self.reader.started();
+        if !started.is_empty() {
+            self.last_start = Instant::now();
+        }
+        let ticks = self.last_tick.elapsed() >= TICK || started.iter().any(|pid| self.traces(*pid));
+        // Asked before the ring is drained, so that a server's last events are not missed.
+        let departed = if ticks { self.probes.departed() } else { Vec::new() };
+        let sweep = ticks && self.assembler.has_open_traces() && self.needs.depth() >= Depth::Files;
+        let counts_users = self.needs.coverage(&self.drives).drive_users;
+        let (mut events, mut disks) = (0, Vec::<(Pid, String)>::new());
+        let tick = self.reader.drain(sweep, &self.losses, |event| {
+            events += 1;
+            if counts_users
+                && let Body::Block(block) = &event.body
+                && !disks.iter().any(|(pid, disk)| (*pid, disk) == (event.pid, &block.device))
+            {
+                disks.push((event.pid, block.device.clone()));
+            }
+            self.assembler.feed(event);
+        });
+        for (pid, disk) in disks {
+            self.reader.drive_users.note(&disk, pid, &self.drives);
+        }
+        for (connection, is_whole) in self.assembler.changed_copies() {
+            self.probes.set_copied_whole(connection, is_whole);
+        }
+        if !ticks {
+            return Yield { events, started, ..Yield::default() };
+        }
+        self.last_tick = Instant::now();
+        if let Some(slow) = self.needs.interest.slow {
+            self.assembler.fetch_totals(slow, tick.now.kernel, |draw| self.reader.totals(draw));
+        }
+        for load in self.reader.drive_users.take(tick.now.kernel) {
+            self.assembler.drive_load(load);
+        }
+        self.scan_unread_sockets();
+        let stuck = self.assembler.stuck(&tick, &self.needs.stuck_after);
+        let (due, mut last) = (self.assembler.tick(&tick), Vec::new());
+        for pid in &departed {
+            last.extend(self.remove(*pid, "server_exited", tick.now));
+            log::info!("process {pid} has exited or restarted");
+        }
+        let stacks = self.stacks.clone();
+        let traces = stuck.into_iter().chain(due).chain(last);
+        let traces = traces.map(move |trace| stacks.borrow_mut().describe(trace));
+        Yield { traces: Some(Box::new(traces)), departed, started, events }
+    }
+
+    fn scan_unread_sockets(&mut self) {
+        let for_stuck = self.needs.stuck_after.first().map(|limit| *limit / 4);
+        let Some(period) = self.shows_in_flight.then_some(Duration::ZERO).or(for_stuck) else {
+            if self.unread_scanner.take().is_some() {
+                self.assembler.set_unread_sockets(&[]);
+            }
+            return;
+        };
+        let pids = self.assembler.servers().map(|server| server.pid).collect();
+        let scanner = self.unread_scanner.get_or_insert_with(UnreadScanner::start);
+        if let Some(sockets) = scanner.exchange(pids, period) {
+            self.assembler.set_unread_sockets(&sockets);
+        }
+    }
+
+    /// Takes in what has happened, and says what has not ended.
+    pub fn in_flight(&mut self) -> InFlight {
+        let blocks = self.reader.queued_blocks();
+        let tick = self.reader.drain(true, &self.losses, |event| self.assembler.feed(event));
+        let (requests, request_count) = self.assembler.unanswered(&tick);
+        InFlight { tick, requests, request_count, blocks }
+    }
+
+    pub fn drive_times(&mut self) -> Vec<DriveTime> {
+        self.reader.drive_times.take()
+    }
+
+    /// Brings the loss counters up to date with one that is costly to read.
+    pub fn count_skipped_runs(&mut self) {
+        let total = self.probes.skipped_runs().max(self.skipped_runs);
+        self.losses
+            .add(Loss::ProbeSkipped, total - std::mem::replace(&mut self.skipped_runs, total));
+    }
+
+    /// Detaches every probe, and closes every trace.
+    pub fn stop(mut self, reason: &'static str) -> Vec<Trace> {
+        self.count_skipped_runs();
+        let Self { probes, mut reader, mut assembler, losses, needs, stacks, .. } = self;
+        drop(probes);
+        let tick = reader.drain(false, &losses, |event| assembler.feed(event));
+        if let Some(slow) = needs.interest.slow {
+            assembler.fetch_totals(slow, tick.now.kernel, |draw| reader.totals(draw));
+        }
+        let mut traces: Vec<_> = assembler.tick(&tick).collect();
+        for pid in assembler.servers().map(|server| server.pid).collect::<Vec<_>>() {
+            traces.extend(assembler.remove_server(pid, reason, tick.now));
+        }
+        traces.into_iter().map(|trace| stacks.borrow_mut().describe(trace)).collect()
+    }
+}

@@ -1,0 +1,74 @@
+//! The targets that an agent has for as long as a `--cluster` command asks for its spans.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
+
+use borehole_probe::discover::Found;
+
+use super::agent::Agent;
+use crate::{
+    config::{ConfigError, Entry, Key, Scope, Target, local_target},
+    peer::{Mesh, Opening},
+    sinks::Tapper,
+};
+
+/// No target of the operator's can have a name like this.
+pub const PREFIX: &str = "cluster:";
+
+pub struct Tapped {
+    pub target: Target,
+    is_over: Arc<AtomicBool>,
+}
+
+/// It hides at least what the agent's `own` default target does.
+fn target_for(opening: &Opening, own: &Target) -> Result<Target, ConfigError> {
+    let entry = |pair: &String| Entry::typed(&Scope::default_target(), pair, "--cluster");
+    let mut entries = opening.settings.iter().map(entry).collect::<Result<Vec<_>, _>>()?;
+    entries.retain(|entry| entry.key.shapes_spans() && entry.key != Key::RedactSecret);
+    let (asked, _) = local_target(entries)?;
+    Ok(Target {
+        name: format!("{PREFIX}{:016x}", opening.id),
+        redaction: asked.redaction.with(&own.redaction, &opening.redact_key),
+        resource: [&own.resource[..], &asked.resource].concat(),
+        ..asked
+    })
+}
+
+impl Agent {
+    /// A new tap waits for the first scan, so that it can be told of the servers.
+    pub fn follow_taps(&mut self, has_scanned: bool) {
+        if self.tapped.extract_if(.., |tapped| tapped.is_over.load(Relaxed)).count() > 0 {
+            self.reapply().unwrap_or_else(|error| log::warn!("{error}"));
+        }
+        let mesh = self.joining.mesh.as_ref().filter(|_| has_scanned);
+        for tap in mesh.map(Mesh::new_taps).unwrap_or_default() {
+            let target = match target_for(&tap.opening, &self.configured[0]) {
+                Ok(target) => target,
+                Err(error) => {
+                    tap.refuse(error.0);
+                    continue;
+                }
+            };
+            log::info!("{} has begun to capture from this agent", tap.from.ip());
+            let added = target.resource.clone();
+            self.tapped.push(Tapped { target, is_over: tap.is_over.clone() });
+            if let Err(error) = self.prepare(&self.all_targets(&self.configured)) {
+                self.tapped.pop();
+                tap.refuse(error.to_string());
+                continue;
+            }
+            let named = |found: &Found| format!("{} (pid {})", found.server.name, found.server.pid);
+            self.targets.tapper = Some(Tapper {
+                as_recording: tap.opening.as_recording,
+                added,
+                servers: self.servers.values().map(named).collect(),
+                losses: self.losses.clone(),
+                send: Box::new(tap.into_sender()),
+            });
+            self.reapply().unwrap_or_else(|error| log::warn!("{error}"));
+            self.targets.tapper = None;
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! The loop behind `run`, `proxy`, `record` and `watch`.
+
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed, mpsc::Receiver},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, ensure};
+use borehole_model::loss::Losses;
+use borehole_probe::host;
+
+use super::{
+    agent::{Agent, Options, Order},
+    notices::{self, LossReporter},
+    scanner::News,
+};
+use crate::{
+    config::Target,
+    peer::{Answerer, Mesh},
+    signals,
+    sinks::{FlightRecorder, Recorder},
+};
+
+/// Called often once a server is traced, with the time left. Returns whether to go on.
+type Observer<'a> = &'a mut dyn FnMut(Option<Duration>) -> Result<bool>;
+
+type Looker<'a> = &'a mut dyn FnMut(&mut Agent) -> Result<bool>;
+
+/// What differs between the commands.
+#[derive(Default)]
+pub struct Plan<'a> {
+    pub duration: Option<Duration>,
+    pub orders: Option<Receiver<Order>>,
+    pub answerer: Option<Answerer>,
+    pub recorder: Option<Recorder>,
+    pub flights: Option<Arc<FlightRecorder>>,
+    /// Called before each step. Returns whether to go on.
+    pub look: Option<Looker<'a>>,
+    pub observe: Option<Observer<'a>>,
+    pub losses: Arc<Losses>,
+}
+
+/// Runs, and closes with a line on what was delivered and lost.
+pub fn run_and_report(options: Options, targets: Vec<Target>, plan: Plan) -> Result<()> {
+    let losses = plan.losses.clone();
+    notices::stopped(run(options, targets, plan)?, &losses);
+    Ok(())
+}
+
+/// Returns how many spans were delivered.
+pub fn run(options: Options, targets: Vec<Target>, plan: Plan) -> Result<u64> {
+    let Plan { duration, orders, answerer, recorder, flights, mut look, mut observe, losses } =
+        plan;
+    let stop = match orders {
+        // `run` takes a hangup as the order to reload its settings.
+        Some(_) => signals::flag(&[signals::SIGINT, signals::SIGTERM])?,
+        None => signals::stop_or_hangup()?,
+    };
+    let mesh = Mesh::start(&options.peers, answerer, losses.clone())?;
+    host::check_privileges()?;
+    host::pid_namespace()?;
+    let nothing_found = options.servers.nothing_found();
+    let mut agent = Agent::new(options, mesh, recorder, losses.clone())?;
+    agent.targets.flights = flights;
+    agent.targets.meters.watch(look.is_some());
+    agent.apply(targets)?;
+    if agent.pipeline.is_none() {
+        log::info!(
+            "no target is enabled, so no probe is attached; try `borehole config set target endpoint=URL`"
+        );
+    }
+
+    let (mut started, mut found_any, mut exhausted) = (None, false, false);
+    let mut reporter = LossReporter::new();
+    let left = |started: Option<Instant>| {
+        Some(duration?.saturating_sub(started.map(|started| started.elapsed()).unwrap_or_default()))
+    };
+    while !(stop.load(Relaxed)
+        || left(started) == Some(Duration::ZERO)
+        || agent.targets.is_broken()
+        || exhausted && agent.servers.is_empty())
+    {
+        while let Ok(news) = agent.scanner.news.try_recv() {
+            match news {
+                News::Found(found) => found_any |= agent.add(found),
+                News::Dropped(pid) => agent.let_go(pid),
+                News::Scanned => {
+                    started = Some(Instant::now());
+                    if !found_any {
+                        log::warn!("{nothing_found}; waiting for one to start");
+                    }
+                }
+                News::Exhausted => exhausted = true,
+            }
+        }
+        orders.iter().flat_map(Receiver::try_iter).for_each(|order| agent.follow(order));
+        if let Some(observe) = observe.as_mut().filter(|_| found_any)
+            && !observe(left(started))?
+        {
+            break;
+        }
+        if let Some(look) = look.as_mut().filter(|_| found_any)
+            && !look(&mut agent)?
+        {
+            break;
+        }
+        agent.follow_taps(started.is_some());
+        agent.targets.meters.beat(started.is_some());
+        agent.step(left(started).unwrap_or(Duration::MAX))?;
+        reporter.report(agent.pipeline.as_mut(), &losses);
+    }
+    drop(orders);
+    let delivered = agent.finish();
+    ensure!(found_any || stop.load(Relaxed), "stopped without finding a server");
+    Ok(delivered)
+}

@@ -1,0 +1,15 @@
+//! Where a target's traces go, other than to a collector. Each sink has a thread and a bounded
+//! queue of its own, so a slow one costs only its own spans.
+
+mod flight;
+mod flight_files;
+mod outbox;
+mod recorder;
+mod tap;
+pub mod terminal;
+
+pub use flight::{Brief, FlightRecorder};
+pub use flight_files::Shelf;
+pub use outbox::Outbox;
+pub use recorder::{Full, Recorder, Tally, file_name};
+pub use tap::Tapper;
