@@ -17,6 +17,7 @@ use crate::{
     peer::{Connection, Options, allow_many_connections},
     peer_secret::Secret,
 };
+use borehole_otlp::runtime::runtime;
 
 pub struct Cluster {
     pub runtime: Runtime,
@@ -47,8 +48,7 @@ impl Cluster {
     /// The agents are those that `peers` names, or else the one at `control` and its peers.
     pub fn find(peers: &Options, control: &Path) -> Result<Self> {
         allow_many_connections();
-        let runtime =
-            tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+        let runtime = runtime()?;
         let (mut addresses, mut missing) = (Vec::new(), 0);
         let secret = if peers.is_empty() {
             let secret;

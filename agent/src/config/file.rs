@@ -2,6 +2,8 @@
 
 use std::{fs::File, io::Read, path::Path};
 
+use encoding_rs_io::DecodeReaderBytesBuilder;
+
 use super::ConfigError;
 
 const LARGEST: u64 = 1 << 20;
@@ -23,18 +25,14 @@ pub fn read_text(path: &Path) -> Result<String, ConfigError> {
     if bytes.len() as u64 > LARGEST {
         return Err(error(&"it is larger than 1 MiB; is it the right file?"));
     }
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&bytes.as_chunks().0.iter().map(|pair| unit(*pair)).collect::<Vec<_>>())
-            .ok()
-    };
-    let text = match bytes[..] {
-        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8(bytes.clone()).ok(),
-    };
-    let text = text
-        .filter(|text| !text.contains('\0'))
-        .ok_or_else(|| error(&"it is not UTF-8 text; save it as UTF-8"))?;
+    let mut text = String::new();
+    let decoded = DecodeReaderBytesBuilder::new()
+        .utf8_passthru(true)
+        .build(&*bytes)
+        .read_to_string(&mut text);
+    if decoded.is_err() || text.contains('\0') {
+        return Err(error(&"it is not UTF-8 text; save it as UTF-8"));
+    }
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
 }
 

@@ -38,6 +38,8 @@ pub struct Target {
     pub name: String,
     /// Whether it takes spans.
     pub enabled: bool,
+    /// It exists only while a `--cluster` command asks for its spans.
+    pub is_remote: bool,
     /// Present in an enabled target, unless its spans go to the terminal or a file.
     pub link: Option<Link>,
     /// Where its metrics go, and how often.
@@ -194,6 +196,7 @@ impl Values {
         Ok(Target {
             name: name.into(),
             enabled,
+            is_remote: false,
             link,
             metrics,
             flight: flight.filter(|_| enabled).map(|after| (after, self.all_shown().collect())),

@@ -38,13 +38,10 @@ pub struct Status {
     pub settings_problem: Option<String>,
     pub servers: Vec<ServerStatus>,
     pub targets: Vec<TargetStatus>,
-    #[serde(default)]
     pub peers: Vec<PeerStatus>,
     /// Present while `--max-cpu` holds the rates down.
-    #[serde(default)]
     pub rate_ceiling: Option<f64>,
     /// The memory of the spans that wait for their callers' decisions.
-    #[serde(default)]
     pub held_bytes: u64,
     /// The events that the kernel has sent.
     pub events: u64,
@@ -67,7 +64,6 @@ pub struct TargetStatus {
     pub enabled: bool,
     pub endpoint: Option<String>,
     /// Its spans go to the flight recorder.
-    #[serde(default)]
     pub flight: bool,
     pub types: Vec<String>,
     pub sample_rate: f64,

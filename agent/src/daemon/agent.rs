@@ -33,6 +33,7 @@ use crate::{
     peer::{self, Mesh},
     sinks::Recorder,
 };
+use borehole_model::span::Incomplete;
 
 /// How long the probes stay after the last target is turned off, for the requests in flight.
 const GRACE: Duration = Duration::from_millis(600);
@@ -112,7 +113,7 @@ impl Agent {
     pub fn finish(mut self) -> u64 {
         self.targets.meters.beat(false);
         self.count_file_calls();
-        self.detach("agent_stopped");
+        self.detach(Incomplete::AgentStopped);
         self.joining.finish(&mut self.targets, self.clock.now().kernel);
         let status = self.status();
         self.targets.finish(&status)
@@ -196,8 +197,10 @@ impl Agent {
     pub fn let_go(&mut self, pid: Pid) {
         let Some(found) = self.servers.remove(&pid) else { return };
         let now = self.clock.now();
-        let last =
-            self.pipeline.as_mut().map(|pipeline| pipeline.remove(pid, "target_disabled", now));
+        let last = self
+            .pipeline
+            .as_mut()
+            .map(|pipeline| pipeline.remove(pid, Incomplete::TargetDisabled, now));
         self.send(last.into_iter().flatten());
         self.scanner.forget(pid);
         log::info!("let go of {} (pid {pid}), whose pod is no longer chosen", found.server.name);
@@ -242,7 +245,7 @@ impl Agent {
         }
         if !self.targets.want_probes(None)
             && self.changed.elapsed() >= GRACE
-            && self.detach("target_disabled")
+            && self.detach(Incomplete::TargetDisabled)
         {
             log::info!("no target is enabled, so the probes are detached");
         }
@@ -270,7 +273,7 @@ impl Agent {
     }
 
     /// Returns whether there was anything to detach.
-    fn detach(&mut self, reason: &'static str) -> bool {
+    fn detach(&mut self, reason: Incomplete) -> bool {
         self.pipeline.take().map(|pipeline| self.send(pipeline.stop(reason))).is_some()
     }
 

@@ -54,16 +54,17 @@ impl Manager {
         let hangup = signals::flag(&[signals::SIGHUP])?;
         let files = sources.read_files()?;
         let live = state.as_deref().map(Live::load).transpose()?.unwrap_or_default().at(now());
-        let placed = sources.place_flags(&files, &live);
-        let settings = placed.and_then(|()| sources.resolve(&files, &live)).map_err(
-            |ConfigError(error)| match &state {
-                Some(state) if error.contains("live change") => ConfigError(format!(
-                    "{error}; move {} away to start without the live changes",
-                    state.display()
-                )),
-                _ => ConfigError(error),
-            },
-        )?;
+        let resolve = |sources: &mut Sources, live: &Live| {
+            sources.place_flags(&files, live)?;
+            sources.resolve(&files, live)
+        };
+        let mut untouched = sources.clone();
+        let settings = resolve(&mut sources, &live).map_err(|error| match &state {
+            Some(state) if resolve(&mut untouched, &Live::default()).is_ok() => ConfigError(
+                format!("{error}; move {} away to start without the live changes", state.display()),
+            ),
+            _ => error,
+        })?;
         if live != Live::default() {
             log::info!(
                 "live changes from an earlier run are in force; `borehole config get` shows them"

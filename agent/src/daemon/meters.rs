@@ -75,7 +75,7 @@ impl Meters {
     pub fn change(&mut self, targets: &[Target]) -> io::Result<()> {
         if let Some((scraped, first)) = self.scraped.as_mut().zip(targets.first()) {
             scraped.redaction = first.redaction.clone();
-            let own = targets.iter().filter(|it| !it.name.starts_with(super::taps::PREFIX));
+            let own = targets.iter().filter(|it| !it.is_remote);
             scraped.keeper = own.filter(|it| it.enabled).map(|it| it.name.clone()).next();
         }
         let wanting = || targets.iter().filter(|target| schedule(target).is_some());

@@ -32,6 +32,7 @@ use borehole_probe::{
 use borehole_protocol::products::STORAGE_PATH;
 
 use crate::top::InFlight;
+use borehole_model::span::Incomplete;
 
 pub const TICK: Duration = Duration::from_millis(100);
 /// Events wait in the ring for this long while nothing is open. Their traces would linger for most of it.
@@ -221,12 +222,12 @@ impl Pipeline {
             log::info!("tracing {} (pid {})", server.name, server.pid);
             return true;
         }
-        self.remove(server.pid, "server_exited", Default::default());
+        self.remove(server.pid, Incomplete::ServerExited, Default::default());
         found.is_current()
     }
 
     /// Stops tracing a server, and closes its traces. Unanswered requests are marked with `reason`.
-    pub fn remove(&mut self, pid: Pid, reason: &'static str, now: Moment) -> Vec<Trace> {
+    pub fn remove(&mut self, pid: Pid, reason: Incomplete, now: Moment) -> Vec<Trace> {
         self.probes.forget(pid);
         self.reader.drive_users.forget(pid);
         self.assembler.remove_server(pid, reason, now)
@@ -345,7 +346,7 @@ impl Pipeline {
         let stuck = self.assembler.stuck(&tick, &self.needs.stuck_after);
         let (due, mut last) = (self.assembler.tick(&tick), Vec::new());
         for pid in &departed {
-            last.extend(self.remove(*pid, "server_exited", tick.now));
+            last.extend(self.remove(*pid, Incomplete::ServerExited, tick.now));
             log::info!("process {pid} has exited or restarted");
         }
         let stacks = self.stacks.clone();
@@ -389,7 +390,7 @@ impl Pipeline {
     }
 
     /// Detaches every probe, and closes every trace.
-    pub fn stop(mut self, reason: &'static str) -> Vec<Trace> {
+    pub fn stop(mut self, reason: Incomplete) -> Vec<Trace> {
         self.count_skipped_runs();
         let Self { probes, mut reader, mut assembler, losses, needs, stacks, .. } = self;
         drop(probes);

@@ -14,9 +14,6 @@ use crate::{
     sinks::Tapper,
 };
 
-/// No target of the operator's can have a name like this.
-pub const PREFIX: &str = "cluster:";
-
 pub struct Tapped {
     pub target: Target,
     is_over: Arc<AtomicBool>,
@@ -29,7 +26,9 @@ fn target_for(opening: &Opening, own: &Target) -> Result<Target, ConfigError> {
     entries.retain(|entry| entry.key.shapes_spans() && entry.key != Key::RedactSecret);
     let (asked, _) = local_target(entries)?;
     Ok(Target {
-        name: format!("{PREFIX}{:016x}", opening.id),
+        // No target of the operator's can have a name like this.
+        name: format!("cluster:{:016x}", opening.id),
+        is_remote: true,
         redaction: asked.redaction.with(&own.redaction, &opening.redact_key),
         resource: [&own.resource[..], &asked.resource].concat(),
         ..asked
@@ -52,7 +51,7 @@ impl Agent {
                 }
             };
             log::info!("{} has begun to capture from this agent", tap.from.ip());
-            let added = target.resource.clone();
+            let (name, added) = (target.name.clone(), target.resource.clone());
             self.tapped.push(Tapped { target, is_over: tap.is_over.clone() });
             if let Err(error) = self.prepare(&self.all_targets(&self.configured)) {
                 self.tapped.pop();
@@ -60,15 +59,17 @@ impl Agent {
                 continue;
             }
             let named = |found: &Found| format!("{} (pid {})", found.server.name, found.server.pid);
-            self.targets.tapper = Some(Tapper {
-                as_recording: tap.opening.as_recording,
-                added,
-                servers: self.servers.values().map(named).collect(),
-                losses: self.losses.clone(),
-                send: Box::new(tap.into_sender()),
-            });
+            self.targets.add_remote_sink(
+                name,
+                Tapper {
+                    as_recording: tap.opening.as_recording,
+                    added,
+                    servers: self.servers.values().map(named).collect(),
+                    losses: self.losses.clone(),
+                    send: Box::new(tap.into_sender()),
+                },
+            );
             self.reapply().unwrap_or_else(|error| log::warn!("{error}"));
-            self.targets.tapper = None;
         }
     }
 }

@@ -21,7 +21,7 @@ use borehole_model::{
 };
 use borehole_otlp::export::{self, Redirect};
 
-use super::{meters::Meters, pipeline::Needs, taps};
+use super::{meters::Meters, pipeline::Needs};
 use crate::{
     config::{Target, recorded_settings},
     control::{Status, TargetStatus},
@@ -45,14 +45,29 @@ struct Era {
     ids: Arc<[TargetId]>,
 }
 
+enum SinkKind {
+    Collector(Redirect),
+    Flight,
+    /// A `--cluster` command on some node.
+    Remote,
+    /// The command's own file or terminal.
+    Local,
+}
+
 struct Sink {
     outbox: Outbox,
-    redirect: Option<Redirect>,
-    is_flight: bool,
+    kind: SinkKind,
     redaction: Redaction,
     allowance: Allowance,
     losses: Arc<Losses>,
     last_wanted: Instant,
+}
+
+impl Sink {
+    fn new(outbox: Outbox, kind: SinkKind, losses: Arc<Losses>) -> Self {
+        let (redaction, allowance) = Default::default();
+        Self { outbox, kind, redaction, allowance, losses, last_wanted: Instant::now() }
+    }
 }
 
 pub struct Targets {
@@ -65,8 +80,6 @@ pub struct Targets {
     salt: u64,
     /// Takes the spans of the target that has no link, in place of the terminal.
     recorder: Option<Recorder>,
-    /// The same, for the next target of a `--cluster` command.
-    pub tapper: Option<Tapper>,
     /// Only `run` has one.
     pub flights: Option<Arc<FlightRecorder>>,
     pub meters: Meters,
@@ -77,7 +90,6 @@ impl Targets {
         Self {
             meters,
             recorder,
-            tapper: None,
             flights: None,
             current: Vec::new(),
             eras: VecDeque::new(),
@@ -133,51 +145,21 @@ impl Targets {
             let is_flight = target.flight.is_some();
             if target.enabled
                 && let Entry::Occupied(sink) = self.sinks.entry(target.name.clone())
-                && sink.get().is_flight != is_flight
+                && matches!(sink.get().kind, SinkKind::Flight) != is_flight
             {
                 let Sink { outbox, .. } = sink.remove();
                 self.delivered += outbox.progress().delivered;
                 std::thread::spawn(|| outbox.finish(Instant::now() + LONGEST_FLUSH));
             }
             if target.enabled && !self.sinks.contains_key(&target.name) {
-                let losses = Arc::new(Losses::part_of(self.losses.clone()));
-                let (outbox, redirect) = match &target.link {
-                    Some(link) => {
-                        export::start(link.clone(), losses.clone()).map(|(outlet, redirect)| {
-                            (Outbox::Packed(outlet, Default::default()), Some(redirect))
-                        })?
-                    }
-                    None if let Some(flights) = self.flights.clone().filter(|_| is_flight) => {
-                        (flights.start(losses.clone()).into(), None)
-                    }
-                    None if let Some(tapper) = self.tapper.take() => {
-                        (tapper.start(losses.clone()).into(), None)
-                    }
-                    None => match self.recorder.take() {
-                        Some(recorder) => (recorder.start(losses.clone()).into(), None),
-                        None => (terminal::start(losses.clone()).into(), None),
-                    },
-                };
-                let (redaction, allowance) = Default::default();
-                self.sinks.insert(
-                    target.name.clone(),
-                    Sink {
-                        outbox,
-                        redirect,
-                        is_flight,
-                        redaction,
-                        allowance,
-                        losses,
-                        last_wanted: Instant::now(),
-                    },
-                );
+                let sink = self.start_sink(target)?;
+                self.sinks.insert(target.name.clone(), sink);
             }
             if let Some(sink) = self.sinks.get_mut(&target.name) {
                 sink.redaction = target.redaction.clone();
-                sink.redirect
-                    .iter()
-                    .zip(&target.link)
-                    .for_each(|(redirect, link)| redirect.to(link));
+                if let (SinkKind::Collector(redirect), Some(link)) = (&sink.kind, &target.link) {
+                    redirect.to(link);
+                }
             }
         }
         let enabled = targets.iter().filter(|target| target.enabled);
@@ -190,6 +172,28 @@ impl Targets {
         });
         self.current = targets;
         Ok(())
+    }
+
+    fn start_sink(&mut self, target: &Target) -> std::io::Result<Sink> {
+        let losses = Arc::new(Losses::part_of(self.losses.clone()));
+        let (outbox, kind) = if let Some(link) = &target.link {
+            let (outlet, redirect) = export::start(link.clone(), losses.clone())?;
+            (Outbox::Packed(outlet, Default::default()), SinkKind::Collector(redirect))
+        } else if let Some(flights) = self.flights.clone().filter(|_| target.flight.is_some()) {
+            (flights.start(losses.clone()).into(), SinkKind::Flight)
+        } else if let Some(recorder) = self.recorder.take() {
+            (recorder.start(losses.clone()).into(), SinkKind::Local)
+        } else {
+            (terminal::start(losses.clone()).into(), SinkKind::Local)
+        };
+        Ok(Sink::new(outbox, kind, losses))
+    }
+
+    /// Adds the sink of a `--cluster` command. Its target has to come with the next change.
+    pub fn add_remote_sink(&mut self, name: String, tapper: Tapper) {
+        let losses = Arc::new(Losses::part_of(self.losses.clone()));
+        let outbox = tapper.start(losses.clone()).into();
+        self.sinks.insert(name, Sink::new(outbox, SinkKind::Remote, losses));
     }
 
     /// Whether every target joins a caller whose context is on the wire.
@@ -250,15 +254,15 @@ impl Targets {
             self.eras.pop_front();
         }
         let is_over = |name: &String, sink: &mut Sink| {
-            let is_tap = name.starts_with(taps::PREFIX);
+            let is_tap = matches!(sink.kind, SinkKind::Remote);
             let is_wanted = |era: &Era| era.selections.iter().any(|(owner, _)| owner == name);
             if self.eras.iter().rev().take(if is_tap { 1 } else { usize::MAX }).any(is_wanted) {
                 sink.last_wanted = Instant::now();
             }
             sink.last_wanted.elapsed() > if is_tap { LAST_CALL } else { LONGEST_FLUSH }
         };
-        for (name, Sink { outbox, .. }) in self.sinks.extract_if(.., is_over) {
-            if name.starts_with(taps::PREFIX) {
+        for (_, Sink { outbox, kind, .. }) in self.sinks.extract_if(.., is_over) {
+            if matches!(kind, SinkKind::Remote) {
                 std::thread::spawn(|| outbox.finish(Instant::now() + LONGEST_FLUSH));
             } else {
                 self.delivered += outbox.finish(Instant::now());

@@ -7,7 +7,7 @@ use borehole_analysis::{
     present::{html, report},
 };
 use borehole_model::{
-    span::{Trace, key},
+    span::{Attr, Trace},
     trace_type::TraceType::{Disk, Internal, Object, Os, S3, Scanner, Storage},
 };
 use borehole_otlp::recording::*;
@@ -37,9 +37,9 @@ fn replay(line: &[u8]) -> Option<()> {
 
 pub fn seeds() -> Vec<Vec<u8>> {
     let mut request = Trace::chain(&[S3, Object, Internal, Storage, Os, Disk]);
-    request.spans[0].attributes.set(key::BUCKET, "b");
-    request.spans[0].attributes.set(key::STATUS, 503);
-    request.spans[4].attributes.set(key::BYTES, 10);
+    request.spans[0].attributes.set(Attr::Bucket, "b");
+    request.spans[0].attributes.set(Attr::Status, 503);
+    request.spans[4].attributes.set(Attr::Bytes, 10);
     (request.spans[4].failed, request.spans[0].end) = (true, 2_000_000_000);
     let line = span_lines(&[request], &[]).unwrap().concat();
     let other = span_lines(&[Trace::chain(&[Scanner, Os])], &[]).unwrap().concat();

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fs, sync::Arc};
 
-use borehole_model::{event::Pid, server::Server, span::Attributes};
+use borehole_model::{event::Pid, server::Server, span::Resource};
 use borehole_probe::{discover::PodFilter, host};
 
 use super::{Choice, Pods};
@@ -12,7 +12,7 @@ pub struct Placement {
     pods: Pods,
     takes_all: bool,
     /// Each server, with the attributes that it has without its pod.
-    servers: BTreeMap<Pid, (Arc<Server>, Attributes)>,
+    servers: BTreeMap<Pid, (Arc<Server>, Resource)>,
 }
 
 fn cgroups_of(pid: Pid) -> String {
@@ -29,10 +29,10 @@ impl Placement {
     }
 
     /// Returns whether its pod is chosen. A server that outlives its pod stays as it was.
-    fn describe(&self, server: &Server, own: &Attributes) -> Option<bool> {
+    fn describe(&self, server: &Server, own: &Resource) -> Option<bool> {
         self.pods.read(&cgroups_of(server.pid), |pod| {
             let of_pod = pod.attributes(own.text("container.id"));
-            server.resource.set(Attributes([&own.0[..], &of_pod.0].concat()));
+            server.resource.set(borehole_model::span::Attributes([&own.0[..], &of_pod.0].concat()));
             pod.is_chosen
         })
     }
@@ -44,7 +44,7 @@ impl PodFilter for Placement {
     }
 
     fn add(&mut self, server: Arc<Server>) {
-        let mut own = Attributes::clone(&server.resource.get());
+        let mut own = Resource::clone(&server.resource.get());
         own.set("k8s.node.name", self.node.clone());
         server.resource.set(own.clone());
         self.describe(&server, &own);

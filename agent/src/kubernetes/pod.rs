@@ -1,6 +1,6 @@
 //! What the agent keeps of a pod, and how it knows the pod's processes.
 
-use borehole_model::span::Attributes;
+use borehole_model::span::Resource;
 use serde::Deserialize;
 
 use super::choice::{Choice, Marks};
@@ -59,7 +59,7 @@ pub struct Pod {
     pub is_chosen: bool,
     /// How the kubelet names its cgroup: by itself, and through systemd.
     cgroups: [String; 2],
-    attributes: Attributes,
+    attributes: Resource,
     containers: Vec<Container>,
 }
 
@@ -68,7 +68,7 @@ impl Pod {
         let is_chosen = choice.takes(&metadata.namespace, &metadata.labels, &metadata.annotations);
         let id = metadata.annotations.get(STATIC_ID).unwrap_or(&metadata.uid);
         let cgroups = [format!("/pod{id}/"), format!("-pod{}.slice", id.replace('-', "_"))];
-        let mut attributes = Attributes::default();
+        let mut attributes = Resource::default();
         attributes.set("k8s.namespace.name", metadata.namespace);
         attributes.set("k8s.pod.name", metadata.name);
         attributes.set("k8s.pod.uid", metadata.uid);
@@ -86,7 +86,7 @@ impl Pod {
         self.cgroups.iter().any(|own| cgroups.contains(own))
     }
 
-    pub fn attributes(&self, container_id: Option<&str>) -> Attributes {
+    pub fn attributes(&self, container_id: Option<&str>) -> Resource {
         let is_it = |it: &&Container| {
             it.id.split_once("://").is_some_and(|(_, id)| Some(id) == container_id)
         };

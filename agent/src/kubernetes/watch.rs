@@ -15,6 +15,7 @@ use super::{
     api::{Account, LARGEST_ANSWER, SILENT},
     pod::{Metadata, Object, Pod},
 };
+use borehole_otlp::runtime::runtime;
 
 const MOST_PODS: usize = 4096;
 const NEEDED: &str = "a ClusterRole that may list and watch pods";
@@ -56,7 +57,7 @@ enum Change {
 impl Pods {
     pub fn watch(node: &str, choice: Choice) -> Result<Self, String> {
         Account::read().ok_or(OUTSIDE)?;
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+        let runtime = runtime();
         let runtime = runtime.map_err(|error| error.to_string())?;
         let ((table, seen), (tried, first_try)) = (watch::channel(Table::new()), mpsc::channel());
         let path = format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{node}");

@@ -6,6 +6,7 @@ use borehole_probe::clock::own_cpu_time;
 
 use super::family::{Family, Labels, Series, Unit};
 use crate::control::{Status, TargetStatus};
+use procfs_core::FromRead;
 
 type Readings = BTreeMap<Labels, f64>;
 
@@ -35,9 +36,8 @@ fn by_cause(above: Labels, losses: &BTreeMap<String, u64>) -> Readings {
 }
 
 fn resident_bytes() -> Option<f64> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:"))?;
-    Some(line.split_whitespace().next()?.parse::<f64>().ok()? * 1024.0)
+    let status = procfs_core::process::Status::from_file("/proc/self/status").ok()?;
+    Some(status.vmrss? as f64 * 1024.0)
 }
 
 pub fn families(status: &Status) -> Vec<Family> {

@@ -9,7 +9,7 @@ use borehole_model::{
     domains::Ambiguity,
     loss::{Loss, Losses},
     profile,
-    span::{Span, SpanKind, Trace, TraceId, key},
+    span::{Attr, Span, SpanKind, Trace, TraceId},
 };
 use foldhash::HashMap;
 
@@ -35,26 +35,26 @@ impl<'a> Request<'a> {
     pub fn of(trace: &'a Trace) -> Option<Self> {
         let root = trace.spans.first()?;
         let is_one = root.kind == SpanKind::Server
-            && root.attributes.text(key::METHOD).is_some()
-            && root.attributes.text(key::RPC_SYSTEM).is_none()
+            && root.attributes.text(Attr::Method).is_some()
+            && root.attributes.text(Attr::RpcSystem).is_none()
             && trace.origin.stuck_for.is_none();
         let service = trace.resource.text("service.name").unwrap_or_default();
         is_one.then_some(Self { root, service, trace: trace.id, ambiguity: trace.origin.ambiguity })
     }
 
     fn bucket(&self) -> &'a str {
-        let named = self.root.attributes.text(key::BUCKET);
+        let named = self.root.attributes.text(Attr::Bucket);
         named.filter(|name| name.len() <= LONGEST_BUCKET).unwrap_or_default()
     }
 
     fn status(&self) -> u64 {
-        self.root.attributes.number(key::STATUS).unwrap_or(0)
+        self.root.attributes.number(Attr::Status).unwrap_or(0)
     }
 
     /// Anyone can ask for a bucket that is not there, and must not use up the series that way.
     fn proves_its_bucket(&self) -> bool {
         (200..400).contains(&self.status())
-            || self.root.attributes.text(key::ERROR) == Some("NoSuchKey")
+            || self.root.attributes.text(Attr::Error) == Some("NoSuchKey")
     }
 
     fn nanoseconds(&self) -> u64 {
@@ -126,7 +126,7 @@ impl Ledger {
         let tally = &mut self.tallies[place];
         tally.ambiguity = tally.ambiguity.min(request.ambiguity);
         // The length of a subscription is its client's choice, and no latency.
-        if !profile::stays_open(&request.root.name, request.root.attributes.number(key::STATUS)) {
+        if !profile::stays_open(&request.root.name, request.root.attributes.number(Attr::Status)) {
             tally.durations.add_one(request.nanoseconds());
         }
         tally.failed += u64::from(request.root.failed);

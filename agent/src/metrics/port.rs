@@ -27,6 +27,7 @@ use super::{
     Family,
     text::{Format, Page},
 };
+use borehole_otlp::runtime::runtime;
 
 /// One more ends the oldest, so that idle ones cannot keep a probe out.
 const MOST_CONNECTIONS: usize = 16;
@@ -61,7 +62,7 @@ struct Site {
 
 impl Port {
     pub fn open(address: SocketAddr) -> io::Result<Self> {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let runtime = runtime()?;
         let listener = runtime.block_on(TcpListener::bind(address))?;
         let (pulse, felt) = watch::channel(Pulse { at: Instant::now(), is_ready: false });
         let (asks, scrapes) = mpsc::sync_channel(1);

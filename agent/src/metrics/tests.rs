@@ -3,7 +3,7 @@ use std::sync::Arc;
 use borehole_engine::sample::Redaction;
 use borehole_model::{
     loss::{Loss, Losses},
-    span::{Trace, key},
+    span::{Attr, Trace},
     trace_type::TraceType,
 };
 use proptest::prelude::*;
@@ -18,9 +18,9 @@ fn request(bucket: &str, status: u64, milliseconds: u64) -> Trace {
     let mut trace = Trace::chain(&[TraceType::S3]);
     let root = &mut trace.spans[0];
     (root.name, root.end, root.failed) = ("s3.Get".into(), milliseconds * 1_000_000, status >= 500);
-    root.attributes.set(key::METHOD, "GET");
-    root.attributes.set(key::BUCKET, bucket.to_owned());
-    root.attributes.set(key::STATUS, status);
+    root.attributes.set(Attr::Method, "GET");
+    root.attributes.set(Attr::Bucket, bucket.to_owned());
+    root.attributes.set(Attr::Status, status);
     trace
 }
 
@@ -70,7 +70,7 @@ fn a_duration_on_a_bound_belongs_below_it() {
 fn reports_of_stuck_requests_and_calls_between_nodes_are_not_counted() {
     let mut traces = [0; 3].map(|_| request("", 200, 1));
     traces[0].origin.stuck_for = Some(Default::default());
-    traces[1].spans[0].attributes.set(key::RPC_SYSTEM, "any");
+    traces[1].spans[0].attributes.set(Attr::RpcSystem, "any");
     assert_eq!(lines(&traces, "", COUNT), ["} 1"]);
 }
 
@@ -80,7 +80,7 @@ fn dropped_buckets_are_added_up_and_hashed_ones_are_as_in_spans() {
     assert_eq!(lines(&traces, "bucket=drop", COUNT), ["} 2"]);
     let hashed = lines(&traces[..1], "bucket", COUNT);
     Redaction::parse("bucket", b"").unwrap().apply(&mut traces[0]);
-    let in_span = traces[0].spans[0].attributes.text(key::BUCKET).unwrap();
+    let in_span = traces[0].spans[0].attributes.text(Attr::Bucket).unwrap();
     assert_eq!(hashed, [format!(",bucket=\"{in_span}\"}} 1")]);
 }
 

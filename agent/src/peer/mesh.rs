@@ -29,6 +29,7 @@ use crate::{
     control::PeerStatus,
     peer_secret::{Secret, Tls},
 };
+use borehole_otlp::runtime::runtime;
 
 pub const MOST_PEERS: usize = 4096;
 /// With up to this many peers, all are told of a callee that none has claimed.
@@ -201,8 +202,7 @@ impl Mesh {
         losses: Arc<Losses>,
     ) -> Result<Self> {
         allow_many_connections();
-        let mut builder = tokio::runtime::Builder::new_multi_thread();
-        let runtime = builder.worker_threads(1).max_blocking_threads(8).enable_all().build()?;
+        let runtime = runtime()?;
         let shared = Arc::new(Shared {
             id: fastrand::u64(..),
             tls: secret.tls(),

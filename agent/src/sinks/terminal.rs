@@ -11,7 +11,7 @@ use borehole_model::{
     figures::{duration, time_of_day},
     loss::{Loss, Losses},
     outline::outline,
-    span::{Span, Trace, TraceId, key},
+    span::{Attr, Span, Trace, TraceId},
 };
 use borehole_otlp::queue::Outlet;
 use indexmap::IndexMap;
@@ -90,8 +90,8 @@ fn render(trace: &Trace) -> String {
 
 /// The parts that took a hundredth of the time or more, the largest first.
 fn time_budget(request: &Span) -> Option<String> {
-    let part = |name: &'static str| Some((request.attributes.number(name)?, name));
-    let mut parts: Vec<_> = key::TIME_BUDGET.into_iter().filter_map(part).collect();
+    let part = |attr: Attr| Some((request.attributes.number(attr)?, attr.name()));
+    let mut parts: Vec<_> = Attr::TIME_BUDGET.into_iter().filter_map(part).collect();
     let whole: u64 = parts.iter().map(|(time, _)| *time).sum();
     parts.retain(|(time, _)| *time > whole / 100);
     parts.sort_by_key(|(time, _)| std::cmp::Reverse(*time));

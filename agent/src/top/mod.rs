@@ -8,7 +8,7 @@ use borehole_engine::{assemble::Unanswered, sample::Redaction};
 use borehole_model::{
     event::{BlockRequest, Pid, Tick},
     figures,
-    span::key,
+    span::Attr,
     time::KernelTime,
 };
 use borehole_probe::discover::Blocked;
@@ -126,8 +126,8 @@ impl InFlight {
     /// The others on its key, if it or one of them writes.
     fn neighbours(&self, index: usize) -> Vec<usize> {
         let text = |at: usize, name| self.requests[at].report.spans[0].attributes.text(name);
-        let object = |at| text(at, key::BUCKET).zip(text(at, key::KEY));
-        let writes = |at| text(at, key::METHOD).is_some_and(|it| !matches!(it, "GET" | "HEAD"));
+        let object = |at| text(at, Attr::Bucket).zip(text(at, Attr::Key));
+        let writes = |at| text(at, Attr::Method).is_some_and(|it| !matches!(it, "GET" | "HEAD"));
         let Some(own) = object(index) else { return Vec::new() };
         let others: Vec<_> = (0..self.requests.len())
             .filter(|at| *at != index && object(*at) == Some(own))
@@ -206,14 +206,14 @@ impl Summary {
         let mut report = request.report.clone();
         redaction.apply(&mut report);
         let root = &report.spans[0];
-        let text = |name| root.attributes.text(name).map(str::to_owned);
+        let text = |name| Some(root.attributes.get(name)?.to_text()?.into_owned());
         Self {
             age_ns: root.end.saturating_sub(root.start),
             pid: request.pid,
             operation: root.name.to_string(),
-            bucket: text(key::BUCKET),
-            key: text(key::KEY),
-            client: text(key::CLIENT_ADDRESS),
+            bucket: text(Attr::Bucket),
+            key: text(Attr::Key),
+            client: text(Attr::ClientAddress),
         }
     }
 }

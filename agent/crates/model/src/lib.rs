@@ -8,6 +8,7 @@ pub mod figures;
 pub mod hadoop_xml;
 pub mod hop;
 pub mod loss;
+mod named_enum;
 pub mod operations;
 pub mod outline;
 pub mod profile;

@@ -5,63 +5,86 @@ use std::sync::{
     atomic::{AtomicU64, Ordering::Relaxed},
 };
 
-macro_rules! losses {
-    ($($variant:ident $name:literal,)+) => {
-        /// docs/limits.md explains each.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub enum Loss { $($variant,)+ }
+use crate::named_enum;
 
-        const NAMES: &[&str] = &[$($name,)+];
-    };
-}
-
-losses! {
-    RingFull "ring_full",
-    RingCrowded "ring_crowded",
-    ProbeSkipped "probe_skipped",
-    ThreadTableFull "thread_table_full",
-    TaskTableFull "task_table_full",
-    MalformedEvent "malformed_event",
-    ConnectionTableFull "connection_table_full",
-    StreamLost "stream_lost",
-    ResponseUnpaired "response_unpaired",
-    TlsConnection "tls_connection",
-    TlsUnplaced "tls_unplaced",
-    UringUnread "uring_unread",
-    TraceTableFull "trace_table_full",
-    SpanLimit "span_limit",
-    BlockUnmatched "block_unmatched",
-    BlockTableFull "block_table_full",
-    BlockRequestTooLarge "block_request_too_large",
-    TableEvicted "table_evicted",
-    HopUnsent "hop_unsent",
-    HopUnjoined "hop_unjoined",
-    HopTableFull "hop_table_full",
-    PeerRefused "peer_refused",
-    CallerCapped "caller_capped",
-    QueueFull "queue_full",
-    ExportRefused "export_refused",
-    ExportFailed "export_failed",
-    FileFull "file_full",
-    SeriesTableFull "series_table_full",
-    MetricsUnsent "metrics_unsent",
-    UserTableFull "user_table_full",
-    LookupTableFull "lookup_table_full",
+named_enum! {
+    Loss {
+        /// Events that did not fit in the kernel's ring buffer.
+        RingFull = "ring_full",
+        /// Reads and writes of RPC that were not copied whole, to leave room for other events.
+        RingCrowded = "ring_crowded",
+        /// Probe runs that the kernel skipped, because that probe was already running on that CPU.
+        ProbeSkipped = "probe_skipped",
+        /// System calls that were not reported, because the kernel's table of threads was full.
+        ThreadTableFull = "thread_table_full",
+        /// Goroutines and outgoing requests that were not followed.
+        TaskTableFull = "task_table_full",
+        /// Events that could not be decoded.
+        MalformedEvent = "malformed_event",
+        /// Socket calls that were ignored, or requests that were given up, for lack of room.
+        ConnectionTableFull = "connection_table_full",
+        /// Times that the agent lost its place in a connection.
+        StreamLost = "stream_lost",
+        /// Responses and replies whose request was not seen.
+        ResponseUnpaired = "response_unpaired",
+        /// TLS connections whose plain text could not be read.
+        TlsConnection = "tls_connection",
+        /// Reads and writes of a TLS library whose socket could not be found.
+        TlsUnplaced = "tls_unplaced",
+        /// io_uring operations that cannot be followed.
+        UringUnread = "uring_unread",
+        /// Traces that were not made, because too many were open.
+        TraceTableFull = "trace_table_full",
+        /// Spans that were not made, because a trace or all open traces had too many.
+        SpanLimit = "span_limit",
+        /// Block requests that were queued and not seen to complete.
+        BlockUnmatched = "block_unmatched",
+        /// Block requests that did not fit in the kernel's table.
+        BlockTableFull = "block_table_full",
+        /// Block requests with more bios than can be followed.
+        BlockRequestTooLarge = "block_request_too_large",
+        /// Entries that a full table evicted. Some work then lacks its parent or an attribute.
+        TableEvicted = "table_evicted",
+        /// Calls whose callee's agent could not be sent the sampling decision.
+        HopUnsent = "hop_unsent",
+        /// Served calls that got no sampling decision, and so began traces of their own.
+        HopUnjoined = "hop_unjoined",
+        /// Served calls that could not wait for a decision, and decisions that were dropped, for lack
+        /// of room.
+        HopTableFull = "hop_table_full",
+        /// Connections to the peer port that did not prove that they have the secret.
+        PeerRefused = "peer_refused",
+        /// Requests whose caller asked for a trace, past the target's `caller_limit`.
+        CallerCapped = "caller_capped",
+        /// Spans that were dropped, a whole trace at a time, because the destination was too slow.
+        QueueFull = "queue_full",
+        /// Spans that the collector refused.
+        ExportRefused = "export_refused",
+        /// Spans that could not be delivered in time.
+        ExportFailed = "export_failed",
+        /// Spans that a recording had no room for, at `--max-size` or `--flight-max-size`, or on a full
+        /// disk.
+        FileFull = "file_full",
+        /// Requests and file calls whose series of metrics had no room.
+        SeriesTableFull = "series_table_full",
+        /// Requests with metrics that failed, or that the collector refused in part.
+        MetricsUnsent = "metrics_unsent",
+        /// Block requests that could not be counted by their process's name.
+        UserTableFull = "user_table_full",
+        /// DNS queries that were not followed.
+        LookupTableFull = "lookup_table_full",
+    }
 }
 
 impl Loss {
     /// Those that each target has its own of.
     pub const OF_TARGETS: [Self; 4] =
         [Self::CallerCapped, Self::QueueFull, Self::ExportRefused, Self::ExportFailed];
-
-    pub fn name(self) -> &'static str {
-        NAMES[self as usize]
-    }
 }
 
 #[derive(Debug, Default)]
 pub struct Losses {
-    counts: [AtomicU64; NAMES.len()],
+    counts: [AtomicU64; Loss::ALL.len()],
     whole: Option<Arc<Losses>>,
 }
 
@@ -78,7 +101,7 @@ impl Losses {
 
     /// Adds to the counter of this name, if this version has it.
     pub fn add_named(&self, name: &str, count: u64) {
-        if let Some(index) = NAMES.iter().position(|known| *known == name) {
+        if let Some(index) = Loss::ALL.iter().position(|known| known.name() == name) {
             self.counts[index].fetch_add(count, Relaxed);
         }
     }
@@ -88,7 +111,7 @@ impl Losses {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&'static str, u64)> {
-        NAMES.iter().copied().zip(self.counts.iter().map(|count| count.load(Relaxed)))
+        Loss::ALL.iter().map(|loss| (loss.name(), self.get(*loss)))
     }
 
     pub fn in_words(&self) -> String {

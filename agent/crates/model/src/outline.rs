@@ -2,9 +2,10 @@
 
 use std::collections::HashMap;
 
+use crate::span::Value;
 use crate::{
     figures::{duration, size},
-    span::{Span, Trace, key},
+    span::{Attr, Span, Trace},
     text::Inert,
 };
 
@@ -15,38 +16,38 @@ const LONGEST_PATH: usize = 44;
 pub fn label<'a>(
     name: &str,
     is_root: bool,
-    text: impl Fn(&str) -> Option<&'a str>,
-    number: impl Fn(&str) -> Option<u64>,
+    text: impl Fn(Attr) -> Option<&'a str>,
+    number: impl Fn(Attr) -> Option<u64>,
 ) -> String {
-    let object = text(key::BUCKET)
-        .map(|bucket| format!("{bucket}/{}", text(key::KEY).or(text(key::PREFIX)).unwrap_or("")));
+    let object = text(Attr::Bucket)
+        .map(|bucket| format!("{bucket}/{}", text(Attr::Key).or(text(Attr::Prefix)).unwrap_or("")));
     let path =
-        text(key::FILE_PATH).map(|path| match path.char_indices().nth_back(LONGEST_PATH - 1) {
+        text(Attr::FilePath).map(|path| match path.char_indices().nth_back(LONGEST_PATH - 1) {
             Some((at, _)) if at > 0 && !is_root => format!("…{}", &path[at..]),
             _ => path.to_owned(),
         });
-    let bytes = number(key::BYTES).or(number(key::REQUEST_SIZE).max(number(key::RESPONSE_SIZE)));
+    let bytes = number(Attr::Bytes).or(number(Attr::RequestSize).max(number(Attr::ResponseSize)));
     let parts = [
         Some(name.to_owned()),
         // These all have one name.
-        text(key::RPC_METHOD).filter(|_| text(key::METHOD).is_some()).map(str::to_owned),
-        number(key::COUNT).map(|count| format!("×{count}")),
-        object.or(path).or(number(key::BLOCK).map(|block| format!("block {block}"))).or(text(
-            key::DRIVE,
+        text(Attr::RpcMethod).filter(|_| text(Attr::Method).is_some()).map(str::to_owned),
+        number(Attr::Count).map(|count| format!("×{count}")),
+        object.or(path).or(number(Attr::Block).map(|block| format!("block {block}"))).or(text(
+            Attr::Drive,
         )
-        .or(text(key::DEVICE))
-        .or(text(key::SERVER_ADDRESS))
+        .or(text(Attr::Device))
+        .or(text(Attr::ServerAddress))
         .map(str::to_owned)),
-        text(key::QUESTION).or(text(key::OWNER)).or(text(key::FUNCTION)).map(str::to_owned),
-        text(key::THREAD).map(|thread| format!("thread {thread}")),
-        text(key::WAKER).map(|waker| format!("woken by {waker}")),
-        number(key::STATUS).map(|status| status.to_string()),
+        text(Attr::Question).or(text(Attr::Owner)).or(text(Attr::Function)).map(str::to_owned),
+        text(Attr::Thread).map(|thread| format!("thread {thread}")),
+        text(Attr::Waker).map(|waker| format!("woken by {waker}")),
+        number(Attr::Status).map(|status| status.to_string()),
         bytes.filter(|bytes| *bytes > 0).map(size),
-        text(key::ERROR).map(str::to_owned),
-        number(key::SLOWEST).map(|slowest| format!("slowest {}", duration(slowest))),
-        (text(key::CLOCK_SKEW).is_some() || number(key::CLOCK_SKEW).is_some())
+        text(Attr::Error).map(str::to_owned),
+        number(Attr::Slowest).map(|slowest| format!("slowest {}", duration(slowest))),
+        (text(Attr::ClockSkew).is_some() || number(Attr::ClockSkew).is_some())
             .then(|| "(clock corrected)".into()),
-        text(key::INCOMPLETE).map(|reason| format!("(incomplete: {reason})")),
+        text(Attr::Incomplete).map(|reason| format!("(incomplete: {reason})")),
     ];
     Inert(&parts.into_iter().flatten().collect::<Vec<_>>().join("  ")).to_string()
 }
@@ -77,5 +78,9 @@ pub fn outline(trace: &Trace) -> Vec<(String, &Span)> {
 
 fn label_of(span: &Span, is_root: bool) -> String {
     let attributes = &span.attributes;
-    label(&span.name, is_root, |key| attributes.text(key), |key| attributes.number(key))
+    let text = |key| match attributes.get(key)? {
+        Value::Incomplete(reason) => Some(reason.name()),
+        _ => attributes.text(key),
+    };
+    label(&span.name, is_root, text, |key| attributes.number(key))
 }

@@ -6,14 +6,14 @@ use crate::{
     domains::Domains,
     event::Pid,
     profile::{Layer, Mark, Profile, Role},
-    span::Attributes,
+    span::Resource,
 };
 
 #[derive(Default)]
 pub struct Server {
     pub pid: Pid,
     pub name: String,
-    pub resource: Resource,
+    pub resource: SharedResource,
     pub profile: Option<&'static Profile>,
     pub role: Option<&'static Role>,
     /// Any JVM may: HBase, for one, calls Ozone through its client library.
@@ -66,14 +66,14 @@ impl Default for Box<dyn Symbols> {
 
 /// The attributes of a server's spans. Those of its pod can come after it was found.
 #[derive(Debug, Default)]
-pub struct Resource(Mutex<Arc<Attributes>>);
+pub struct SharedResource(Mutex<Arc<Resource>>);
 
-impl Resource {
-    pub fn get(&self) -> Arc<Attributes> {
+impl SharedResource {
+    pub fn get(&self) -> Arc<Resource> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
-    pub fn set(&self, attributes: Attributes) {
+    pub fn set(&self, attributes: Resource) {
         *self.0.lock().unwrap_or_else(PoisonError::into_inner) = attributes.into();
     }
 }

@@ -3,10 +3,11 @@
 
 use std::sync::Arc;
 
-use borehole_model::span::{Attributes, Span, Trace, TraceId, Value, key};
+use borehole_model::span::{Attr, Resource, Span, Trace, TraceId, Value};
 use bytes::Bytes;
 
 use crate::queue::Parcel;
+use borehole_model::span::Scalar;
 
 /// Well below the 4 MiB at which gRPC servers commonly stop.
 pub const BATCH_BYTES: usize = 2 << 20;
@@ -73,15 +74,14 @@ impl Writer {
         }
     }
 
-    fn attribute(&mut self, field: u64, name: &str, value: &Value) {
-        let any_value = |out: &mut Self| match value {
-            Value::Text(text) => out.bytes(1, text.as_bytes()),
-            Value::Signed(number) => out.number(3, *number as u64),
-            Value::Number(number) => out.number(3, (*number).min(i64::MAX as u64)),
+    fn attribute(&mut self, field: u64, name: &str, is_list: bool, value: &Value) {
+        let any_value = |out: &mut Self| match value.scalar() {
+            Scalar::Text(text) => out.bytes(1, text.as_bytes()),
+            Scalar::Integer(number) => out.number(3, number as u64),
         };
         self.message(field, |out| {
             out.bytes(1, name.as_bytes());
-            match key::is_list(name) {
+            match is_list {
                 true => out.message(2, |out| out.message(5, |out| out.message(1, any_value))),
                 false => out.message(2, any_value),
             }
@@ -99,8 +99,11 @@ impl Writer {
         self.number(6, span.kind as u64);
         self.fixed(7, span.start.to_le_bytes());
         self.fixed(8, span.end.to_le_bytes());
-        self.attribute(9, key::TYPE, &span.trace_type.name().into());
-        span.attributes.0.iter().for_each(|(name, value)| self.attribute(9, name, value));
+        self.attribute(9, Attr::Type.name(), false, &span.trace_type.name().into());
+        span.attributes
+            .0
+            .iter()
+            .for_each(|(it, value)| self.attribute(9, it.name(), it.is_list(), value));
         for link in &span.links {
             self.message(13, |out| {
                 out.bytes(1, &link.trace.to_bytes());
@@ -115,7 +118,9 @@ impl Writer {
 
     fn resource_spans(&mut self, resource: &[(&str, Value)], spans: &[&[u8]]) {
         let (mut head, mut scope) = (Self::default(), Self::default());
-        head.message(1, |out| resource.iter().for_each(|(name, it)| out.attribute(1, name, it)));
+        head.message(1, |out| {
+            resource.iter().for_each(|(name, it)| out.attribute(1, name, false, it))
+        });
         scope.message(1, |out| {
             out.bytes(1, b"borehole");
             out.bytes(2, env!("CARGO_PKG_VERSION").as_bytes());
@@ -130,7 +135,7 @@ impl Writer {
 
 /// Whole traces of one process, as the spans of a `ScopeSpans`.
 pub struct Packed {
-    resource: Arc<Attributes>,
+    resource: Arc<Resource>,
     bytes: Box<[u8]>,
     /// Where each span ends.
     ends: Box<[usize]>,
@@ -152,7 +157,7 @@ impl Parcel for Packed {
 pub struct Packer {
     packed: Vec<Packed>,
     /// The parcel that is being filled.
-    resource: Arc<Attributes>,
+    resource: Arc<Resource>,
     out: Writer,
     ends: Vec<usize>,
 }
@@ -187,13 +192,13 @@ impl Packer {
 /// The spans of one request, by resource.
 #[derive(Default)]
 struct Groups<'a> {
-    all: Vec<(&'a Arc<Attributes>, Vec<&'a [u8]>)>,
+    all: Vec<(&'a Arc<Resource>, Vec<&'a [u8]>)>,
     spans: usize,
     bytes: usize,
 }
 
 impl<'a> Groups<'a> {
-    fn push(&mut self, resource: &'a Arc<Attributes>, run: &'a [u8], spans: usize) {
+    fn push(&mut self, resource: &'a Arc<Resource>, run: &'a [u8], spans: usize) {
         match self.all.iter_mut().find(|(known, _)| *known == resource) {
             Some((_, runs)) => runs.push(run),
             None => self.all.push((resource, vec![run])),
@@ -249,7 +254,7 @@ mod tests {
         trace
             .spans
             .iter_mut()
-            .for_each(|span| span.attributes.set(key::FILE_PATH, "x".repeat(2000)));
+            .for_each(|span| span.attributes.set(Attr::FilePath, "x".repeat(2000)));
         let requests = requests_of(&[trace], &[]);
         assert_eq!(requests.iter().map(|request| request.spans).sum::<usize>(), 5000);
         assert!(requests.iter().all(|request| request.body.len() < 3 << 20));
@@ -259,7 +264,7 @@ mod tests {
     fn at_every_size_of_length_the_bytes_are_those_of_the_generated_code() {
         for length in (1..300).chain(16_200..16_400) {
             let mut trace = Trace::chain(&[Os; 2]);
-            trace.spans[1].attributes.set(key::FILE_PATH, "x".repeat(length));
+            trace.spans[1].attributes.set(Attr::FilePath, "x".repeat(length));
             trace.spans.iter_mut().for_each(|span| span.start = 1);
             let body = requests_of(&[trace], &[]).remove(0).body;
             let decoded = ExportTraceServiceRequest::decode(&*body).unwrap();

@@ -5,3 +5,4 @@ pub mod encode;
 pub mod export;
 pub mod queue;
 pub mod recording;
+pub mod runtime;

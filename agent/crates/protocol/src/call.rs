@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use borehole_model::{event::Task, hop::HopKey, span::Caller, time::KernelTime};
 
 use crate::Clue;
+use borehole_model::span::Incomplete;
 
 /// What both ends of a call can name it by.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -98,7 +99,7 @@ pub struct Outcome {
     pub response_bytes: u64,
     /// What was sent after the call began.
     pub more_request_bytes: u64,
-    pub incomplete: Option<&'static str>,
+    pub incomplete: Option<Incomplete>,
     /// Of traffic that cannot be read: its turns, and their total and longest wait in nanoseconds.
     pub turns: Option<[u64; 3]>,
 }
@@ -108,7 +109,7 @@ impl Outcome {
         Self { reply, end, ..Self::default() }
     }
 
-    pub fn unseen(reason: &'static str, end: KernelTime) -> Self {
+    pub fn unseen(reason: Incomplete, end: KernelTime) -> Self {
         Self { incomplete: Some(reason), end, ..Self::default() }
     }
 }

@@ -1,6 +1,6 @@
 //! How much file work each host did over time, for requests and in the background.
 
-use borehole_model::span::key;
+use borehole_model::span::Attr;
 use foldhash::HashMap;
 
 use super::{
@@ -30,7 +30,7 @@ pub struct Cause {
 
 impl Cause {
     pub fn of(outermost: &Span, labels: &mut Labels) -> Self {
-        Self { name: labels.of(outermost.name), is_one_object: outermost.text(key::KEY).is_some() }
+        Self { name: labels.of(outermost.name), is_one_object: outermost.text(Attr::Key).is_some() }
     }
 
     /// How much like a call of this weight went on at the same time. Work on single objects is
@@ -77,7 +77,7 @@ impl Activity {
             return;
         }
         let (range, bytes) =
-            (self.bins_of(call.start, call.end()), call.number(key::BYTES).unwrap_or(0));
+            (self.bins_of(call.start, call.end()), call.number(Attr::Bytes).unwrap_or(0));
         let work = call.count() as f32 + bytes as f32 / BYTES_PER_CALL;
         let bins =
             &mut self.hosts.entry(host).or_insert_with(|| vec![Work::default(); self.bins])[range];

@@ -1,7 +1,7 @@
 //! What held a request up, other than its calls: by its time budget, by those of the callees on its
 //! critical path, and by the stalls of the processes on that path.
 
-use borehole_model::span::{key, name};
+use borehole_model::span::{Attr, name};
 
 use super::{Analysis, Unit, labels::Label, stalls::Stalls, store::Span, tree::Tree};
 
@@ -43,15 +43,15 @@ impl Delays {
     /// Takes in the span of the request, or of a call that was served for it.
     pub fn add(&mut self, served: &Span, host: Label) {
         let part = |name| served.number(name).unwrap_or(0).min(served.took);
-        self.on_cpu += part(key::ON_CPU) as f32;
-        self.throttled += part(key::THROTTLED) as f32;
-        self.for_cpu.add(part(key::CPU_WAIT) + part(key::THROTTLED), host);
-        self.pause.add(part(key::PAUSED), host);
-        self.queue.add(part(key::QUEUED), host);
+        self.on_cpu += part(Attr::OnCpu) as f32;
+        self.throttled += part(Attr::Throttled) as f32;
+        self.for_cpu.add(part(Attr::CpuWait) + part(Attr::Throttled), host);
+        self.pause.add(part(Attr::Paused), host);
+        self.queue.add(part(Attr::Queued), host);
         self.unread.add(served.unread(), host);
-        self.window_full += part(key::WINDOW_FULL) as f32;
+        self.window_full += part(Attr::WindowFull) as f32;
         let count = |name| served.number(name).unwrap_or(0) as f32;
-        self.lost_packets += count(key::RETRANSMITS) + count(key::OUT_OF_ORDER);
+        self.lost_packets += count(Attr::Retransmits) + count(Attr::OutOfOrder);
     }
 
     /// All the time that it accounts for.
@@ -87,7 +87,7 @@ impl Stalls {
         let (time, cause) = match tree.children(index).map(|it| &tree[it]).find(|it| it.served) {
             _ if call.name == name::LOOKUP => (
                 own,
-                Stalled::LookingUp { server: call.text(key::SERVER_ADDRESS).unwrap_or_default() },
+                Stalled::LookingUp { server: call.text(Attr::ServerAddress).unwrap_or_default() },
             ),
             Some(callee) => {
                 let ways = [[call.start, callee.start], [callee.end(), call.end()]];

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, num::NonZeroU16};
 
 use borehole_model::{
     profile,
-    span::key,
+    span::Attr,
     trace_type::TraceType::{Disk, Os},
 };
 use foldhash::HashMap;
@@ -60,9 +60,9 @@ impl Drive {
         let (count, busy) = (call.count(), call.busy());
         let mean_weight = weight.of_call(busy / count, call.failed);
         if call.name.contains("write") {
-            self.written += call.number(key::BYTES).unwrap_or(0) as f64 * f64::from(mean_weight);
+            self.written += call.number(Attr::Bytes).unwrap_or(0) as f64 * f64::from(mean_weight);
         }
-        let slowest = call.number(key::SLOWEST).unwrap_or(busy / count).min(busy);
+        let slowest = call.number(Attr::Slowest).unwrap_or(busy / count).min(busy);
         if !self.calls.contains_key(call.name) && self.calls.len() < MOST_KINDS {
             self.calls.insert(call.name.into(), Latencies::default());
         }
@@ -76,7 +76,7 @@ impl Drive {
         }
         self.slowest = self.slowest.max(Some((slowest, example)));
         if call.failed && self.errors.len() < MOST_KINDS {
-            let kind = (call.name.into(), call.text(key::ERROR).unwrap_or("an error").into());
+            let kind = (call.name.into(), call.text(Attr::Error).unwrap_or("an error").into());
             let (seen, shown) = self.errors.entry(kind).or_insert((Estimate::default(), example));
             *seen += Estimate::of(1, weight.of_call(slowest, true).max(1.0));
             // A request shows the harm better than background work does.
@@ -103,12 +103,12 @@ impl Drives {
     pub fn learn(&mut self, tree: &Tree, hosts: &[Label]) {
         for (index, node) in tree.0.iter().enumerate() {
             let host = hosts[node.span.resource as usize];
-            if let Some(root) = node.span.text(key::DRIVE) {
+            if let Some(root) = node.span.text(Attr::Drive) {
                 self.insert(host, root);
             } else if node.span.is(Disk) && node.parent.is_some_and(|parent| tree[parent].is(Os)) {
                 continue;
             } else if is_outside_storage(tree, index) && self.by_path(host, &node.span).is_none() {
-                let path = node.span.text(key::FILE_PATH).unwrap_or_default();
+                let path = node.span.text(Attr::FilePath).unwrap_or_default();
                 let root = profile::all().iter().find_map(|profile| profile.paths.drive_of(path));
                 root.or(device_of(tree, index)).inspect(|root| self.insert(host, root));
             }
@@ -128,7 +128,7 @@ impl Drives {
     }
 
     fn by_path(&self, host: Label, span: &Span) -> Option<DriveId> {
-        let path = span.text(key::FILE_PATH)?;
+        let path = span.text(Attr::FilePath)?;
         let ends = path.match_indices('/').map(|(at, _)| at).skip(1).chain([path.len()]);
         ends.take(16).find_map(|end| self.find(host, &path[..end]))
     }
@@ -138,7 +138,7 @@ impl Drives {
         let mut drives = Vec::with_capacity(tree.0.len());
         for (index, node) in tree.0.iter().enumerate() {
             let host = hosts[node.span.resource as usize];
-            drives.push(match node.span.text(key::DRIVE) {
+            drives.push(match node.span.text(Attr::Drive) {
                 Some(root) => self.find(host, root),
                 None if node.span.is(Os) || node.span.is(Disk) => {
                     (node.parent.and_then(|parent| drives[parent]))
@@ -154,11 +154,11 @@ impl Drives {
 
 fn is_outside_storage(tree: &Tree, index: usize) -> bool {
     (tree[index].is(Os) || tree[index].is(Disk))
-        && tree.0[index].parent.is_none_or(|parent| tree[parent].text(key::DRIVE).is_none())
+        && tree.0[index].parent.is_none_or(|parent| tree[parent].text(Attr::Drive).is_none())
 }
 
 fn device_of<'a>(tree: &'a Tree, index: usize) -> Option<&'a str> {
-    tree.from(index).find_map(|below| tree[below].text(key::DEVICE))
+    tree.from(index).find_map(|below| tree[below].text(Attr::Device))
 }
 
 impl std::ops::Index<DriveId> for Drives {

@@ -4,7 +4,7 @@ use std::hash::BuildHasher;
 
 use borehole_model::{
     profile::{self, CLIENT_CLOSED_REQUEST},
-    span::{ENCRYPTED, key},
+    span::{Attr, Incomplete},
     trace_type::TraceType::{self, Disk, Object, Os, Rpc, S3},
 };
 
@@ -205,7 +205,7 @@ impl Analysis {
                 let mean_weight = weight.of_call(call.busy() / call.count(), call.failed);
                 self.activity.add(host, call, mean_weight, cause);
                 if let Some(drive) = facts.drives[index] {
-                    let devices = tree.children(index).filter_map(|it| tree[it].text(key::DEVICE));
+                    let devices = tree.children(index).filter_map(|it| tree[it].text(Attr::Device));
                     devices.for_each(|device| self.drives[drive].note_device(device));
                     self.drives[drive].add(call, weight, (trace, root as u32), cause);
                 }
@@ -215,12 +215,14 @@ impl Analysis {
 
     fn role_of(&self, span: &Span) -> Role {
         match span.trace_type() {
-            _ if span.text(key::INCOMPLETE) == Some("stuck") => Role::Stuck,
-            _ if span.served && profile::stays_open(span.name, span.number(key::STATUS)) => {
+            _ if span.text(Attr::Incomplete) == Some(Incomplete::Stuck.name()) => Role::Stuck,
+            _ if span.served && profile::stays_open(span.name, span.number(Attr::Status)) => {
                 Role::LongRunning
             }
             None | Some(S3) => Role::Request,
-            Some(Rpc) if span.text(key::INCOMPLETE) == Some(ENCRYPTED) => Role::Service,
+            Some(Rpc) if span.text(Attr::Incomplete) == Some(Incomplete::Encrypted.name()) => {
+                Role::Service
+            }
             Some(Rpc) if !span.outgoing => Role::Request,
             _ if span.served => Role::Service,
             // The nearest thing to a request, when those were not recorded.
@@ -284,7 +286,7 @@ impl Analysis {
         }
         let drive = by_drive.into_iter().max_by_key(|(_, time)| *time);
         let (bucket, number) =
-            (span.text(key::BUCKET), |name| span.number(name).unwrap_or(0) as f32);
+            (span.text(Attr::Bucket), |name| span.number(name).unwrap_or(0) as f32);
         // The work of a remote call is elsewhere, so its time would pass for waiting on a key.
         let has_calls = tree.from(top).any(|index| tree[index].is(Rpc));
         let hash =
@@ -298,19 +300,19 @@ impl Analysis {
             name: label(Some(span.name)),
             host: self.hosts[span.resource as usize],
             bucket: label(bucket),
-            client: label(span.text(key::CLIENT_ADDRESS)),
-            user: label(span.text(key::USER)),
-            object: span.text(key::KEY).filter(|_| !has_calls).map_or(0, hash),
+            client: label(span.text(Attr::ClientAddress)),
+            user: label(span.text(Attr::User)),
+            object: span.text(Attr::Key).filter(|_| !has_calls).map_or(0, hash),
             drive: drive.map(|(drive, _)| drive),
             drive_time: drive.map_or(0.0, |(_, time)| time as f32),
             remote,
             io_time: io_time as f32,
             client_wait: span.client_wait() as f32,
             bytes: [
-                key::REQUEST_SIZE,
-                key::RESPONSE_SIZE,
-                key::RPC_REQUEST_SIZE,
-                key::RPC_RESPONSE_SIZE,
+                Attr::RequestSize,
+                Attr::ResponseSize,
+                Attr::RpcRequestSize,
+                Attr::RpcResponseSize,
             ]
             .map(number)
             .iter()
@@ -321,9 +323,9 @@ impl Analysis {
             // Not every stored recording marks a 499 as failed.
             failed: span.failed
                 || role == Role::Request
-                    && span.number(key::STATUS) == Some(CLIENT_CLOSED_REQUEST.into()),
-            writes: matches!(span.text(key::METHOD), Some("PUT" | "POST" | "DELETE")),
-            incomplete: span.text(key::INCOMPLETE).is_some(),
+                    && span.number(Attr::Status) == Some(CLIENT_CLOSED_REQUEST.into()),
+            writes: matches!(span.text(Attr::Method), Some("PUT" | "POST" | "DELETE")),
+            incomplete: span.text(Attr::Incomplete).is_some(),
         }
     }
 }

@@ -3,7 +3,7 @@
 
 use std::num::NonZeroU16;
 
-use borehole_model::span::key;
+use borehole_model::span::Attr;
 use indexmap::IndexMap;
 
 use super::{labels::Label, latencies::Latencies, tree::Tree, weights::Weight};
@@ -39,8 +39,8 @@ impl Links {
             let mut ends = [caller, callee].map(|span| hosts[span.resource as usize]);
             ends.sort();
             let is_plain =
-                [caller, callee].iter().all(|it| !it.failed && it.text(key::INCOMPLETE).is_none())
-                    && caller.number(key::RPC_RESPONSE_SIZE).unwrap_or(0) <= LONGEST_ANSWER;
+                [caller, callee].iter().all(|it| !it.failed && it.text(Attr::Incomplete).is_none())
+                    && caller.number(Attr::RpcResponseSize).unwrap_or(0) <= LONGEST_ANSWER;
             if is_plain
                 && ends[0] != ends[1]
                 && (self.0.len() < MOST_LINKS || self.0.contains_key(&ends))

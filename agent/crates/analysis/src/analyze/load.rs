@@ -7,7 +7,7 @@ use std::{
 
 use borehole_model::{
     sampling::Rate,
-    span::key,
+    span::Attr,
     trace_type::{TraceType, TypeSet},
 };
 use borehole_otlp::recording::{Line, Lines, ReadError, json, notes};
@@ -182,12 +182,13 @@ fn convert<'a>(span: &'a json::Span, into: &mut Span<'a>) {
     for pair in &span.attributes {
         let value =
             pair.value.number().map_or_else(|| Value::Text(pair.value.text()), Value::Number);
-        if let (key::TYPE, Value::Text(name)) = (&*pair.key, &value)
+        if pair.key == Attr::Type.name()
+            && let Value::Text(name) = &value
             && let Some(index) = TraceType::ALL.iter().position(|known| known.name() == name)
         {
             into.type_index = Some(index as u8);
         } else {
-            if pair.key == key::THRESHOLD {
+            if pair.key == Attr::Threshold.name() {
                 threshold = Rate::parse_threshold(&value.text());
             }
             into.attributes.push((Name(&pair.key), value));

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use borehole_model::span::{key, name};
+use borehole_model::span::{Attr, name};
 
 use super::{
     labels::{Label, Labels},
@@ -47,16 +47,16 @@ impl Loads {
         };
         for user in tree.children(0).map(|index| &tree[index]) {
             let number = |name| user.number(name).unwrap_or(0) as f64;
-            let usage = Usage { requests: number(key::BLOCK_REQUESTS), bytes: number(key::BYTES) };
-            match user.text(key::OWNER_KIND)? {
+            let usage = Usage { requests: number(Attr::BlockRequests), bytes: number(Attr::Bytes) };
+            match user.text(Attr::OwnerKind)? {
                 "traced" => load.traced.add(usage),
                 kind => {
-                    load.others.push((labels.of(user.text(key::OWNER)?), kind == "kernel", usage))
+                    load.others.push((labels.of(user.text(Attr::Owner)?), kind == "kernel", usage))
                 }
             }
         }
         self.1 += 1 + load.others.len();
-        let device = (hosts[whole.resource as usize], whole.text(key::DEVICE)?.into());
+        let device = (hosts[whole.resource as usize], whole.text(Attr::Device)?.into());
         self.0.entry(device).or_default().push(load);
         Some(())
     }

@@ -2,7 +2,7 @@
 
 use borehole_model::{
     figures::{counted, duration},
-    span::key,
+    span::Attr,
     trace_type::TraceType,
 };
 use borehole_otlp::recording::notes::CURRENT_FORMAT;
@@ -125,16 +125,16 @@ impl Analysis {
         let entry = |unit: &Unit| {
             let tree = reader.tree(unit.trace);
             let span = &tree[unit.node as usize];
-            let name = span.text(key::KEY).or(span.text(key::PREFIX)).unwrap_or_default();
+            let name = span.text(Attr::Key).or(span.text(Attr::Prefix)).unwrap_or_default();
             Entry {
                 trace_id: self.store.id(unit.trace).to_string(),
                 name: span.name.into(),
                 object: span
-                    .text(key::BUCKET)
+                    .text(Attr::Bucket)
                     .map_or(name.into(), |bucket| format!("{bucket}/{name}")),
                 start_unix_ns: unit.start,
                 duration_ns: unit.took,
-                status: span.number(key::STATUS),
+                status: span.number(Attr::Status),
                 failed: unit.failed,
                 example: (unit.trace, unit.node),
             }

@@ -1,7 +1,7 @@
 //! A process's pauses and slow lookups. They hold up requests in other traces than their own, so
 //! they are gathered before any trace is read.
 
-use borehole_model::span::{key, name};
+use borehole_model::span::{Attr, name};
 
 use super::store::Span;
 
@@ -29,7 +29,7 @@ impl Stalls {
             span.name == name::LOOKUP || span.name == name::PAUSE && span.parent == [0; 8];
         if is_stall && span.took >= SHORTEST && self.0.len() < MOST_STALLS {
             let texts = || {
-                [key::QUESTION, key::SERVER_ADDRESS]
+                [Attr::Question, Attr::ServerAddress]
                     .map(|it| span.text(it).unwrap_or_default().into())
             };
             let lookup = (span.name == name::LOOKUP).then(texts);
@@ -62,7 +62,7 @@ impl Stalls {
     /// How long a call waited for its host's address, and for which name server. Calls that begin
     /// together share one lookup, and a resolver may add a domain to the name.
     pub fn looking_up(&self, call: &Span) -> Option<(u64, &str)> {
-        let host = call.text(key::SERVER_ADDRESS)?.trim_end_matches('.');
+        let host = call.text(Attr::ServerAddress)?.trim_end_matches('.');
         let is_for_host = |it: &&Stall| {
             let rest = it.lookup.as_ref().and_then(|[name, _]| name.strip_prefix(host));
             rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))

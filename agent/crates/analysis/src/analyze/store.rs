@@ -3,7 +3,7 @@
 use std::sync::{LazyLock, mpsc};
 
 use borehole_model::{
-    span::{TraceId, key},
+    span::{Attr, TraceId},
     trace_type::TraceType,
 };
 use serde::{Deserialize, Serialize};
@@ -58,7 +58,7 @@ enum StoredName<'a> {
 impl<'a> From<Name<'a>> for StoredName<'a> {
     fn from(Name(name): Name<'a>) -> Self {
         static OWN: LazyLock<foldhash::HashMap<&str, u8>> =
-            LazyLock::new(|| key::ALL.iter().copied().zip(0..).collect());
+            LazyLock::new(|| Attr::ALL.iter().map(|attr| attr.name()).zip(0..).collect());
         OWN.get(name).map_or(Self::Other(name), |index| Self::Own(*index))
     }
 }
@@ -66,7 +66,7 @@ impl<'a> From<Name<'a>> for StoredName<'a> {
 impl<'a> From<StoredName<'a>> for Name<'a> {
     fn from(stored: StoredName<'a>) -> Self {
         match stored {
-            StoredName::Own(index) => Self(key::ALL[usize::from(index)]),
+            StoredName::Own(index) => Self(Attr::ALL[usize::from(index)].name()),
             StoredName::Other(name) => Self(name),
         }
     }
@@ -85,43 +85,43 @@ impl Span<'_> {
         self.type_index == Some(trace_type as u8)
     }
 
-    pub fn text(&self, key: &str) -> Option<&str> {
+    pub fn text(&self, key: Attr) -> Option<&str> {
         self.attributes.iter().find_map(|(name, value)| match value {
-            Value::Text(text) if name.0 == key => Some(&**text),
+            Value::Text(text) if name.0 == key.name() => Some(&**text),
             _ => None,
         })
     }
 
-    pub fn number(&self, key: &str) -> Option<u64> {
+    pub fn number(&self, key: Attr) -> Option<u64> {
         self.attributes.iter().find_map(|(name, value)| match value {
-            Value::Number(number) if name.0 == key => Some(*number),
+            Value::Number(number) if name.0 == key.name() => Some(*number),
             _ => None,
         })
     }
 
     /// How many calls it stands for.
     pub fn count(&self) -> u64 {
-        self.number(key::COUNT).unwrap_or(1).clamp(1, u32::MAX.into())
+        self.number(Attr::Count).unwrap_or(1).clamp(1, u32::MAX.into())
     }
 
     /// The time in its calls, which for a fold is less than its length.
     pub fn busy(&self) -> u64 {
-        self.number(key::BUSY).unwrap_or(self.took)
+        self.number(Attr::Busy).unwrap_or(self.took)
     }
 
     /// A time budget leaves out the server's own delay in waking.
     pub fn client_wait(&self) -> u64 {
-        let whole = self.number(key::CLIENT_WAIT).unwrap_or(0).min(self.took);
-        let own =
-            [key::CPU_WAIT, key::THROTTLED, key::PAUSED].map(|name| self.number(name).unwrap_or(0));
+        let whole = self.number(Attr::ClientWait).unwrap_or(0).min(self.took);
+        let own = [Attr::CpuWait, Attr::Throttled, Attr::Paused]
+            .map(|name| self.number(name).unwrap_or(0));
         whole.min(own.into_iter().fold(self.took, u64::saturating_sub))
     }
 
     /// The time that it lay in its socket. A time budget leaves out what a pause or a lack of CPU
     /// explains.
     pub fn unread(&self) -> u64 {
-        let has_budget = self.number(key::UNEXPLAINED).is_some();
-        let part = self.number(if has_budget { key::IN_SOCKET } else { key::UNREAD });
+        let has_budget = self.number(Attr::Unexplained).is_some();
+        let part = self.number(if has_budget { Attr::InSocket } else { Attr::Unread });
         part.unwrap_or(0).min(self.took)
     }
 
@@ -132,7 +132,7 @@ impl Span<'_> {
 
     /// Whether it adds up calls whose times are not known.
     pub fn is_total(&self) -> bool {
-        self.text(key::TIMING).is_some() && self.number(key::BUSY).is_some()
+        self.text(Attr::Timing).is_some() && self.number(Attr::Busy).is_some()
     }
 }
 

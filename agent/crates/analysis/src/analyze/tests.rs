@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use borehole_model::{
-    span::{Attributes, SpanKind, Trace, key, name},
+    span::{Attr, Attributes, SpanKind, Trace, name},
     trace_type::TraceType::{self, Disk, Os, S3, Scanner, Storage, Wait},
 };
 use borehole_otlp::recording::{
@@ -47,19 +47,15 @@ impl Sketch {
     }
 
     /// On the span that was added last.
-    fn set(
-        &mut self,
-        name: &'static str,
-        value: impl Into<borehole_model::span::Value>,
-    ) -> &mut Self {
+    fn set(&mut self, name: Attr, value: impl Into<borehole_model::span::Value>) -> &mut Self {
         self.0.spans.last_mut().unwrap().attributes.set(name, value);
         self
     }
 
     fn sync(&mut self, drive: usize, times: [u64; 2]) -> &mut Self {
         let storage = self.add(Some(1), "storage.CreateFile", Storage, times);
-        self.set(key::DRIVE, format!("/d{drive}")).add(Some(storage), "os.fdatasync", Os, times);
-        self.set(key::FILE_PATH, format!("/d{drive}/.minio.sys/tmp/part.1"))
+        self.set(Attr::Drive, format!("/d{drive}")).add(Some(storage), "os.fdatasync", Os, times);
+        self.set(Attr::FilePath, format!("/d{drive}/.minio.sys/tmp/part.1"))
     }
 }
 
@@ -73,7 +69,10 @@ fn uploads(count: u64, syncs: impl Fn(u64) -> [u64; 4]) -> Vec<Trace> {
             S3,
             [start, start + syncs.iter().max().unwrap() + 1],
         );
-        sketch.set(key::BUCKET, "b").set(key::KEY, format!("Key-{index}")).set(key::METHOD, "PUT");
+        sketch
+            .set(Attr::Bucket, "b")
+            .set(Attr::Key, format!("Key-{index}"))
+            .set(Attr::Method, "PUT");
         syncs
             .into_iter()
             .enumerate()
@@ -99,7 +98,7 @@ fn scanner(during: std::ops::Range<u64>) -> impl Iterator<Item = Trace> {
         let times = [index * 100, index * 100 + 99];
         let mut sketch = Sketch::new(10_000 + index, "scanner.ScanCycle", Scanner, times);
         (0..4).for_each(|drive| {
-            _ = sketch.sync(drive, times).set(key::COUNT, 25).set(key::BUSY, 5 * MS)
+            _ = sketch.sync(drive, times).set(Attr::Count, 25).set(Attr::Busy, 5 * MS)
         });
         sketch.0
     })
@@ -109,11 +108,11 @@ fn scanner(during: std::ops::Range<u64>) -> impl Iterator<Item = Trace> {
 fn requests_that_lay_unread_blame_the_server_once_whether_or_not_it_resumed() {
     let report = || {
         let mut sketch = Sketch::new(1, "s3.Unknown", S3, [100, 10_100]);
-        sketch.set(key::UNREAD, 10_000 * MS).set(key::INCOMPLETE, "stuck");
+        sketch.set(Attr::Unread, 10_000 * MS).set(Attr::Incomplete, "stuck");
         sketch.0
     };
     let mut resumed = Sketch::new(2, "s3.GetObject", S3, [0, 12_008]);
-    resumed.set(key::METHOD, "GET").set(key::UNREAD, 12_000 * MS);
+    resumed.set(Attr::Method, "GET").set(Attr::Unread, 12_000 * MS);
     for (traces, words) in [
         (vec![report()], "1 request still lay unread"),
         (vec![report(), resumed.0], "1 request waited 12.0 s in their sockets"),
@@ -129,7 +128,7 @@ fn the_critical_path_follows_what_was_waited_for() {
     let mut sketch = Sketch::new(1, "s3.GetObject", S3, [0, 100]);
     sketch.sync(0, [10, 20]).sync(1, [10, 40]).sync(2, [10, 500]);
     sketch.add(Some(1), "os.read", Os, [50, 90]);
-    sketch.set(key::COUNT, 9).set(key::BUSY, 4 * MS);
+    sketch.set(Attr::Count, 9).set(Attr::Busy, 4 * MS);
     let analysis = analysis(&[vec![sketch.0]]);
     let mut reader = analysis.store.reader();
     let tree = reader.tree(analysis.units[0].trace);
@@ -137,7 +136,7 @@ fn the_critical_path_follows_what_was_waited_for() {
     path.sort();
     let shown = path
         .iter()
-        .map(|(index, own)| (tree[*index].name, tree[*index].text(key::DRIVE), own / MS));
+        .map(|(index, own)| (tree[*index].name, tree[*index].text(Attr::Drive), own / MS));
     assert_eq!(
         shown.collect::<Vec<_>>(),
         [
@@ -193,13 +192,15 @@ fn a_drive_that_is_slow_only_beside_another_process_is_not_blamed_even_for_short
         let mut traces = uploads(400, |index| [1, 1, if index < 100 { 1 } else { wait(index) }, 1]);
         let mut device = Sketch::new(9_000, "s3.PutObject", S3, [0, 2]);
         device.sync(2, [0, 1]).add(Some(3), "disk.write", Disk, [0, 1]);
-        device.set(key::DEVICE, "sdc");
+        device.set(Attr::Device, "sdc");
         traces.push(device.0);
         traces.extend(seconds.map(|second| {
             let times = [second * 1000, second * 1000 + 1000];
             let mut load = Sketch::new(10_000 + second, name::DRIVE_LOAD, Wait, times);
-            load.set(key::DEVICE, "sdc").add(Some(1), "wait.DriveUser", Wait, times);
-            load.set(key::OWNER, "dd").set(key::OWNER_KIND, "process").set(key::BYTES, 1u64 << 27);
+            load.set(Attr::Device, "sdc").add(Some(1), "wait.DriveUser", Wait, times);
+            load.set(Attr::Owner, "dd")
+                .set(Attr::OwnerKind, "process")
+                .set(Attr::Bytes, 1u64 << 27);
             load.0
         }));
         causes(traces)
@@ -212,13 +213,13 @@ fn a_drive_that_is_slow_only_beside_another_process_is_not_blamed_even_for_short
 fn a_queue_behind_a_slow_client_comes_before_that_client() {
     let on_key = |id, method, times| {
         let mut sketch = Sketch::new(id, "s3.Any", S3, times);
-        sketch.set(key::BUCKET, "b").set(key::KEY, "hot").set(key::METHOD, method);
+        sketch.set(Attr::Bucket, "b").set(Attr::Key, "hot").set(Attr::Method, method);
         sketch
     };
     let queue =
         |method| (0..5).map(move |index| on_key(2000 + index, method, [10, 3010 + index]).0);
     let mut download = on_key(1000, "GET", [0, 3000]);
-    download.set(key::CLIENT_WAIT, 2900 * MS).set(key::CLIENT_ADDRESS, "10.0.0.9");
+    download.set(Attr::ClientWait, 2900 * MS).set(Attr::ClientAddress, "10.0.0.9");
     let others = || uploads(20, |_| [1; 4]).into_iter();
     assert_eq!(
         causes(others().chain(queue("PUT")).chain([download.0]).collect()),
@@ -233,10 +234,10 @@ fn requests_that_share_a_slow_lookup_blame_the_name_server_and_not_the_service()
         let calls = (0..5).map(|index| {
             let mut sketch = Sketch::new(index + 1, "s3.GetObject", S3, [index, 1010]);
             sketch.add(Some(1), "http.POST", TraceType::Iam, [index, 1005]);
-            sketch.set(key::SERVER_ADDRESS, "auth").0.spans[1].kind = SpanKind::Client;
+            sketch.set(Attr::ServerAddress, "auth").0.spans[1].kind = SpanKind::Client;
             if index == 0 {
                 sketch.add(Some(1), "network.Lookup", TraceType::Network, [1, 1000]);
-                sketch.set(key::QUESTION, name).set(key::SERVER_ADDRESS, "10.0.0.53");
+                sketch.set(Attr::Question, name).set(Attr::ServerAddress, "10.0.0.53");
             }
             sketch.0
         });
@@ -256,10 +257,10 @@ fn a_busy_host_is_blamed_only_if_it_holds_up_much_and_a_limit_or_a_queue_at_once
         });
         causes(held.chain(uploads(others, |_| [9; 4])).collect())
     };
-    assert_eq!(among(10, key::CPU_WAIT), ["cpu unknown"]);
-    assert_eq!(among(1000, key::CPU_WAIT), [""; 0]);
-    assert_eq!(among(1000, key::THROTTLED), ["cpu unknown"]);
-    assert_eq!(among(1000, key::QUEUED), ["queue unknown"]);
+    assert_eq!(among(10, Attr::CpuWait), ["cpu unknown"]);
+    assert_eq!(among(1000, Attr::CpuWait), [""; 0]);
+    assert_eq!(among(1000, Attr::Throttled), ["cpu unknown"]);
+    assert_eq!(among(1000, Attr::Queued), ["queue unknown"]);
 }
 
 #[test]
@@ -304,7 +305,7 @@ fn cluster(transit: impl Fn([u64; 2]) -> u64) -> Vec<Trace> {
             upload.0.spans[call as usize - 1].kind = SpanKind::Client;
             let mut half =
                 Sketch::new(index + 1, "internal.Lock", TraceType::Internal, [start, start + 5]);
-            half.set(key::CLOCK_SKEW, borehole_model::span::Value::Signed(-7));
+            half.set(Attr::ClockSkew, borehole_model::span::Value::Signed(-7));
             let served = &mut half.0.spans[0];
             (served.id, served.parent, served.kind) =
                 ((10 + call).into(), Some(call.into()), SpanKind::Server);
@@ -347,7 +348,7 @@ fn figures_and_searches_count_what_is_there() {
 fn a_subscription_is_in_no_figure_of_the_requests_and_a_499_is_an_error() {
     let request = |id, name, status: u64, end| {
         let mut sketch = Sketch::new(id, name, S3, [0, end]);
-        sketch.set(key::BUCKET, "b").set(key::STATUS, status);
+        sketch.set(Attr::Bucket, "b").set(Attr::Status, status);
         sketch.0
     };
     let mut traces = uploads(10, |_| [1; 4]);
@@ -375,25 +376,25 @@ fn a_recording_of_format_1_opens_whole() {
 fn any_span() -> impl Strategy<Value = String> {
     let number = || prop_oneof![0..5u64, 0..5_000 * MS, Just(u64::MAX), Just(i64::MAX as u64)];
     let names = [
-        key::COUNT,
-        key::BUSY,
-        key::SLOWEST,
-        key::BYTES,
-        key::CLIENT_WAIT,
-        key::REQUEST_SIZE,
-        key::THROTTLED,
-        key::UNEXPLAINED,
-        key::RETRANSMITS,
+        Attr::Count,
+        Attr::Busy,
+        Attr::Slowest,
+        Attr::Bytes,
+        Attr::ClientWait,
+        Attr::RequestSize,
+        Attr::Throttled,
+        Attr::Unexplained,
+        Attr::Retransmits,
     ];
     let texts = [
-        key::DRIVE,
-        key::KEY,
-        key::FILE_PATH,
-        key::DEVICE,
-        key::INCOMPLETE,
-        key::METHOD,
-        key::TIMING,
-        key::THRESHOLD,
+        Attr::Drive,
+        Attr::Key,
+        Attr::FilePath,
+        Attr::Device,
+        Attr::Incomplete,
+        Attr::Method,
+        Attr::Timing,
+        Attr::Threshold,
     ];
     let numeric = (prop::sample::select(names.to_vec()), number()).prop_map(|(name, value)| {
         format!(r#"{{"key":"{name}","value":{{"intValue":"{value}"}}}}"#)

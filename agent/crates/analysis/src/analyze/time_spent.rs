@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use borehole_model::{
-    span::key,
+    span::Attr,
     trace_type::TraceType::{Disk, Os},
 };
 use serde::Serialize;
@@ -43,17 +43,17 @@ fn gap_fillers(tree: &Tree, served: usize) -> [(String, u64); 8] {
     let sleeps = tree.from(served).map(|at| &tree[at]).filter(|span| span.name == "wait.Blocked");
     let site = sleeps
         .max_by_key(|span| span.busy())
-        .and_then(|it| it.text(key::FUNCTION).or(it.text(key::THREAD)));
+        .and_then(|it| it.text(Attr::Function).or(it.text(Attr::Thread)));
     let part = |name| tree[served].number(name).unwrap_or(0);
     [
         ("waiting for the client".into(), tree[served].client_wait()),
-        (PAUSED.into(), part(key::PAUSED)),
-        ("throttled by the CPU limit".into(), part(key::THROTTLED)),
+        (PAUSED.into(), part(Attr::Paused)),
+        ("throttled by the CPU limit".into(), part(Attr::Throttled)),
         ("unread in its socket".into(), tree[served].unread()),
-        ("in the server's queue".into(), part(key::QUEUED)),
-        (site.map_or("blocked".into(), |site| format!("blocked in {site}")), part(key::BLOCKED)),
-        ("waiting for a CPU".into(), part(key::CPU_WAIT)),
-        ("on a CPU".into(), part(key::ON_CPU)),
+        ("in the server's queue".into(), part(Attr::Queued)),
+        (site.map_or("blocked".into(), |site| format!("blocked in {site}")), part(Attr::Blocked)),
+        ("waiting for a CPU".into(), part(Attr::CpuWait)),
+        ("on a CPU".into(), part(Attr::OnCpu)),
     ]
 }
 
@@ -64,10 +64,11 @@ impl Analysis {
         let mut count = 0.0;
         for Weighted { unit, weight } in sample(units) {
             let span = &reader.tree(unit.trace)[unit.node as usize];
-            if span.number(key::UNEXPLAINED).is_some() {
+            if span.number(Attr::Unexplained).is_some() {
                 count += weight;
-                for name in key::TIME_BUDGET {
-                    let sum = sums.entry(name.trim_start_matches("borehole.time.")).or_default();
+                for name in Attr::TIME_BUDGET {
+                    let sum =
+                        sums.entry(name.name().trim_start_matches("borehole.time.")).or_default();
                     *sum += span.number(name).unwrap_or(0).min(span.took) as f64 * weight;
                 }
             }

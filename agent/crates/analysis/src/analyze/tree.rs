@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use borehole_model::{
-    span::key,
+    span::Attr,
     trace_type::TraceType::{Internal, Rpc},
 };
 
@@ -67,8 +67,8 @@ impl<'a> Tree<'a> {
             && call.trace_type().is_some_and(|it| !matches!(it, Internal | Rpc))
             && self.children(index).next().is_none();
         is_foreign.then_some(())?;
-        let host = call.text(key::SERVER_ADDRESS).unwrap_or("(redacted)");
-        Some(call.number(key::SERVER_PORT).map_or(host.into(), |port| format!("{host}:{port}")))
+        let host = call.text(Attr::ServerAddress).unwrap_or("(redacted)");
+        Some(call.number(Attr::ServerPort).map_or(host.into(), |port| format!("{host}:{port}")))
     }
 
     /// How many files and folders were opened below a node.

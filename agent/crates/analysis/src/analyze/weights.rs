@@ -7,12 +7,13 @@ use std::time::Duration;
 
 use borehole_model::{
     sampling::{Rate, Rule, is_timed, slow_call},
-    span::key,
+    span::Attr,
     text::{self, switch},
 };
 use borehole_otlp::recording::notes::setting;
 
 use super::{load::FileFacts, store::Span, tree::Tree};
+use borehole_model::span::Evidence;
 
 /// What a recording's notes say of its sampling. The default is a file with no notes.
 #[derive(Default)]
@@ -48,14 +49,14 @@ impl Recorder {
     /// Not every stored recording marks such traces, so they are also told by the settings.
     fn always_keeps(&self, span: &Span) -> bool {
         let is_slow = |slow| {
-            Duration::from_nanos(span.number(key::SLOWEST).unwrap_or(span.took)) >= slow
+            Duration::from_nanos(span.number(Attr::Slowest).unwrap_or(span.took)) >= slow
                 && is_timed(span.name, span.trace_type(), span.served || span.outgoing)
         };
         self.slow.is_some_and(is_slow) || self.keeps_errors && span.failed
     }
 
     fn followed(&self, span: &Span) -> bool {
-        self.follows_callers && span.text(key::LINK) == Some("wire")
+        self.follows_callers && span.text(Attr::Evidence) == Some(Evidence::Wire.name())
     }
 }
 
@@ -129,7 +130,7 @@ impl Sampling {
         let mut chances = vec![Chance::default(); tree.0.len()];
         for (index, node) in tree.0.iter().enumerate().rev() {
             let span = &node.span;
-            let is_marked = || local_parent(index).is_none() && span.text(key::KEPT_FOR).is_some();
+            let is_marked = || local_parent(index).is_none() && span.text(Attr::KeptFor).is_some();
             if chances[index].is_certain || recorder(span).always_keeps(span) || is_marked() {
                 chances[local_parent(index).unwrap_or(index)].is_certain = true;
             }

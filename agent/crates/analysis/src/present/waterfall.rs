@@ -3,7 +3,7 @@
 use borehole_model::{
     figures::{duration, moment},
     outline::label,
-    span::{SpanId, key},
+    span::{Attr, SpanId},
 };
 
 use super::table::pad;
@@ -58,7 +58,7 @@ impl Waterfall {
                 ("start", Some(moment(span.start))),
                 ("status", span.failed.then(|| "error".into())),
                 ("own time on the critical path", own.map(duration)),
-                (key::TYPE, span.trace_type().map(|it| it.name().into())),
+                (Attr::Type.name(), span.trace_type().map(|it| it.name().into())),
             ];
             let attributes =
                 span.attributes.iter().map(|(name, value)| (name.0.into(), value.text().into()));

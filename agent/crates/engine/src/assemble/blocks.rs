@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use borehole_model::{
     event::{BlockRequest, CallId},
-    span::{Attributes, key},
+    span::{Attr, Attributes},
     time::KernelTime,
     trace_type::TraceType,
 };
@@ -15,6 +15,7 @@ use super::{
     errno::Failure,
     tree::{Leaf, NodeId},
 };
+use borehole_model::span::Evidence;
 
 const MOST_HELD: usize = 32_768;
 const LONGEST_WAIT: Duration = Duration::from_secs(120);
@@ -47,9 +48,9 @@ impl Blocks {
             failure: request.failed.then_some(Failure { name: "EIO", is_fault: true }),
             subject: Some(request.device),
             more: request.issued.map(|issued| {
-                Attributes(vec![(key::DISK_QUEUE, (issued.0 - request.queued.0).into())]).into()
+                Attributes(vec![(Attr::DiskQueue, (issued.0 - request.queued.0).into())]).into()
             }),
-            ..Leaf::new(request.span_name, TraceType::Disk, "thread", request.queued, end)
+            ..Leaf::new(request.span_name, TraceType::Disk, Evidence::Thread, request.queued, end)
         };
         if let Some(owner) = self.owners.get_mut(&request.call) {
             let place = (owner.draft, owner.node, leaf);

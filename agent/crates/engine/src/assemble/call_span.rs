@@ -1,7 +1,7 @@
 //! The span of a remote call.
 
 use borehole_model::{
-    span::{Attributes, Span, SpanId, SpanKind, Trace, key},
+    span::{Attr, Attributes, Span, SpanId, SpanKind, Trace},
     time::Moment,
     trace_type::TraceType,
 };
@@ -10,6 +10,8 @@ use super::{
     calls::{Ends, Rpc},
     outgoing::split_host,
 };
+use borehole_model::span::Evidence;
+use borehole_model::span::Value;
 
 pub fn call_span(
     Rpc { call, trace_type, hop, ends, outcome }: Rpc,
@@ -18,37 +20,40 @@ pub fn call_span(
 ) -> Span {
     let (command, outcome) = (call.command, outcome.unwrap_or_default());
     let (reply, mut attributes) = (outcome.reply, Attributes::default());
-    attributes.set_some(key::RPC_SYSTEM, call.system);
-    attributes.set_some(key::RPC_METHOD, call.method);
-    attributes.set_some(key::VOLUME, command.volume);
-    attributes.set_some(key::BUCKET, command.bucket);
-    attributes.set_some(key::KEY, command.key);
-    attributes.set_some(key::PREFIX, command.prefix);
-    attributes.set_some(key::USER, command.user);
-    attributes.set_some(key::CONTAINER, command.container.or(reply.container));
-    attributes.set_some(key::BLOCK, command.block.or(reply.block));
-    attributes.set_some(key::OFFSET, command.offset);
-    attributes.set_some(key::BYTES, command.size.or(reply.size));
-    attributes.set_some(key::LOG_INDEX, command.log_index.or(reply.log_index));
+    attributes.set_some(Attr::RpcSystem, call.system);
+    attributes.set_some(Attr::RpcMethod, call.method);
+    attributes.set_some(Attr::Volume, command.volume);
+    attributes.set_some(Attr::Bucket, command.bucket);
+    attributes.set_some(Attr::Key, command.key);
+    attributes.set_some(Attr::Prefix, command.prefix);
+    attributes.set_some(Attr::User, command.user);
+    attributes.set_some(Attr::Container, command.container.or(reply.container));
+    attributes.set_some(Attr::Block, command.block.or(reply.block));
+    attributes.set_some(Attr::Offset, command.offset);
+    attributes.set_some(Attr::Bytes, command.size.or(reply.size));
+    attributes.set_some(Attr::LogIndex, command.log_index.or(reply.log_index));
     match ends {
         Ends::Socket { client, server, is_served } => {
-            attributes.set(key::RPC_REQUEST_SIZE, call.request_bytes + outcome.more_request_bytes);
-            attributes.set(key::RPC_RESPONSE_SIZE, outcome.response_bytes);
+            attributes.set(Attr::RpcRequestSize, call.request_bytes + outcome.more_request_bytes);
+            attributes.set(Attr::RpcResponseSize, outcome.response_bytes);
             if is_served {
-                attributes.set(key::CLIENT_ADDRESS, client.ip().to_string());
-                attributes.set(key::CLIENT_PORT, u64::from(client.port()));
+                attributes.set(Attr::ClientAddress, client.ip());
+                attributes.set(Attr::ClientPort, u64::from(client.port()));
             } else {
-                attributes.set(key::SERVER_ADDRESS, server.ip().to_string());
+                attributes.set(Attr::ServerAddress, server.ip().to_string());
             }
-            attributes.set(key::SERVER_PORT, u64::from(server.port()));
+            attributes.set(Attr::ServerPort, u64::from(server.port()));
         }
-        Ends::Named(ref node) => attributes.set(key::CLIENT_ADDRESS, split_host(node).0),
+        Ends::Named(ref node) => {
+            attributes.set(Attr::ClientAddress, Value::host(split_host(node).0))
+        }
     }
-    attributes.set_some(key::ERROR, reply.status.clone().filter(|_| reply.is_refusal));
-    attributes.set_some(key::RPC_STATUS, reply.status);
-    attributes.set_some(key::INCOMPLETE, outcome.incomplete);
-    for (name, figure) in
-        [key::COUNT, key::BUSY, key::SLOWEST].into_iter().zip(outcome.turns.into_iter().flatten())
+    attributes.set_some(Attr::Error, reply.status.clone().filter(|_| reply.is_refusal));
+    attributes.set_some(Attr::RpcStatus, reply.status);
+    attributes.set_some(Attr::Incomplete, outcome.incomplete);
+    for (name, figure) in [Attr::Count, Attr::Busy, Attr::Slowest]
+        .into_iter()
+        .zip(outcome.turns.into_iter().flatten())
     {
         attributes.set(name, figure);
     }
@@ -72,9 +77,9 @@ pub fn call_span(
 pub fn gather_calls(trace: &mut Trace, name: &'static str, id: SpanId) {
     let (first, mut attributes) = (&trace.spans[0], Attributes::default());
     let is_about_key =
-        |(name, _): &&(&str, _)| [key::VOLUME, key::BUCKET, key::KEY, key::USER].contains(name);
+        |(name, _): &&(Attr, _)| [Attr::Volume, Attr::Bucket, Attr::Key, Attr::User].contains(name);
     attributes.0.extend(first.attributes.0.iter().filter(is_about_key).cloned());
-    attributes.set(key::TIMING, "inferred");
+    attributes.set(Attr::Timing, "inferred");
     let root = Span {
         id,
         parent: None,
@@ -90,7 +95,7 @@ pub fn gather_calls(trace: &mut Trace, name: &'static str, id: SpanId) {
         hop: None,
     };
     let first = first.id;
-    trace.spans[0].attributes.set(key::LINK, "content");
+    trace.spans[0].attributes.set(Attr::Evidence, Evidence::Content);
     for span in trace.spans.iter_mut().filter(|it| it.parent.is_none_or(|parent| parent == first)) {
         span.parent = Some(id);
     }

@@ -24,6 +24,8 @@ use super::{
     process::Process,
     tree::ROOT,
 };
+use borehole_model::span::Evidence;
+use borehole_model::span::Incomplete;
 
 /// How many span names the peers of one process may choose, and how long each may be.
 const MOST_NAMES: (usize, usize) = (512, 80);
@@ -112,7 +114,7 @@ impl Process {
         }
         let is_http = self.connections.get(&id).is_some_and(|served| served.http.has_had_request());
         if is_http || call.encrypted {
-            self.drop_channel(id, "response_unseen", time, budget);
+            self.drop_channel(id, Incomplete::ResponseUnseen, time, budget);
             return call.dialled;
         }
         if let Entry::Vacant(entry) = self.channels.all.entry(id) {
@@ -141,10 +143,10 @@ impl Process {
         let Some(Channel { connection, .. }) = self.channels.all.get(&id) else { return false };
         let (is_claimed, holds_memory) = (connection.is_claimed(), connection.memory() > 0);
         if call.action == SocketAction::Closed || (holds_memory && !budget.allows_buffers()) {
-            self.drop_channel(id, "memory_limit", time, budget);
+            self.drop_channel(id, Incomplete::MemoryLimit, time, budget);
         }
         if is_claimed && self.connections.contains_key(&id) {
-            self.end_connection(id, "response_unseen", time, budget);
+            self.end_connection(id, Incomplete::ResponseUnseen, time, budget);
         }
         is_claimed || call.dialled
     }
@@ -174,18 +176,12 @@ impl Process {
         }
     }
 
-    fn drop_channel(
-        &mut self,
-        id: u32,
-        reason: &'static str,
-        now: KernelTime,
-        budget: &mut Budget,
-    ) {
+    fn drop_channel(&mut self, id: u32, reason: Incomplete, now: KernelTime, budget: &mut Budget) {
         self.drive_channel(id, budget, |it, out| it.end_all(&Outcome::unseen(reason, now), out));
         budget.connections -= usize::from(self.channels.all.remove(&id).is_some());
     }
 
-    pub fn end_channels(&mut self, reason: &'static str, now: KernelTime, budget: &mut Budget) {
+    pub fn end_channels(&mut self, reason: Incomplete, now: KernelTime, budget: &mut Budget) {
         for id in self.channels.all.keys().copied().collect::<Vec<_>>() {
             self.drop_channel(id, reason, now, budget);
         }
@@ -193,13 +189,13 @@ impl Process {
 
     pub fn sweep_channels(&mut self, now: KernelTime, budget: &mut Budget) {
         if !self.reads_rpc {
-            return self.end_channels("target_disabled", now, budget);
+            return self.end_channels(Incomplete::TargetDisabled, now, budget);
         }
         let ages =
             self.channels.all.iter().map(|(id, it)| (*id, now.since(it.connection.last_event)));
         for (id, silence) in ages.collect::<Vec<_>>() {
             match silence > LONGEST_SILENCE {
-                true => self.drop_channel(id, "connection_silent", now, budget),
+                true => self.drop_channel(id, Incomplete::ConnectionSilent, now, budget),
                 false => {
                     self.drive_channel(id, budget, |connection, out| connection.tick(now, out))
                 }
@@ -236,7 +232,7 @@ impl Process {
             let causes = self.holders(clue, Some(start).filter(|_| command.sent_as.is_none()));
             match causes[..] {
                 [cause] => {
-                    self.adopt((cause, ROOT), id, "content");
+                    self.adopt((cause, ROOT), id, Evidence::Content);
                     self.drafts
                         .get_mut(&cause)
                         .filter(|it| it.gathers.is_some())
@@ -290,7 +286,7 @@ impl Process {
         if let Some(work) =
             own_work.filter(|work| self.drafts.get(work).is_some_and(|it| it.opened >= start))
         {
-            self.adopt((id, ROOT), work, "thread");
+            self.adopt((id, ROOT), work, Evidence::Thread);
         }
         for source in
             grants.into_iter().flat_map(|grant| self.holders(grant, None)).collect::<Vec<_>>()
@@ -300,7 +296,7 @@ impl Process {
             });
             if let Some(draft) = draft {
                 draft.expects_more = false;
-                self.adopt((id, ROOT), source, "content");
+                self.adopt((id, ROOT), source, Evidence::Content);
             }
         }
         Some(())

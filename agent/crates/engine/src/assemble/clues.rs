@@ -7,6 +7,7 @@ use borehole_protocol::Clue;
 use foldhash::HashMap;
 
 use super::{draft::DraftId, process::Process, tree::NodeId};
+use borehole_model::span::Evidence;
 
 const MOST_ADOPTED: usize = 16_384;
 /// Past this a draft lets go of its oldest, as an upload does of the blocks that it has written.
@@ -20,7 +21,7 @@ pub type Clues = HashMap<Clue, VecDeque<DraftId>>;
 pub struct Adopter {
     pub draft: DraftId,
     pub node: NodeId,
-    pub link: &'static str,
+    pub link: Evidence,
 }
 
 impl Process {
@@ -64,7 +65,7 @@ impl Process {
         &mut self,
         (draft, node): (DraftId, NodeId),
         child: DraftId,
-        link: &'static str,
+        link: Evidence,
     ) -> Option<()> {
         self.drafts.get(&child).filter(|it| child > draft && it.adopter.is_none())?;
         let parent = self

@@ -2,7 +2,7 @@
 
 use borehole_model::{
     event::{SocketAction, SocketCall},
-    span::{Attributes, key},
+    span::{Attr, Attributes},
     time::KernelTime,
 };
 
@@ -25,8 +25,9 @@ impl Process {
         let accept = self.accept_waits.remove(&connection);
         handshake.map(drop).or(accept.map(drop))?;
         let facts = self.facts_of(connection)?;
-        facts.set_some(key::ACCEPT_WAIT, accept);
-        facts.set_some(key::HANDSHAKE, handshake.map(|[start, end]| end.0.saturating_sub(start.0)));
+        facts.set_some(Attr::AcceptWait, accept);
+        facts
+            .set_some(Attr::Handshake, handshake.map(|[start, end]| end.0.saturating_sub(start.0)));
         Some(())
     }
 
@@ -47,6 +48,6 @@ impl Process {
             SocketAction::Closed => "server",
         };
         let facts = self.facts_of(call.connection)?;
-        facts.text(key::CLOSED_BY).is_none().then(|| facts.set(key::CLOSED_BY, closer))
+        facts.text(Attr::ClosedBy).is_none().then(|| facts.set(Attr::ClosedBy, closer))
     }
 }

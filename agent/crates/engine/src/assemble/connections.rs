@@ -5,7 +5,7 @@ use std::{collections::hash_map::Entry, time::Duration};
 use borehole_model::{
     event::{Context, SocketAction, SocketCall, Task},
     loss::Loss,
-    span::SUMMARY,
+    span::Incomplete,
     time::KernelTime,
 };
 use borehole_protocol::{
@@ -73,7 +73,7 @@ impl Process {
         if call.encrypted && !was_encrypted {
             let session = Session::new(call, lost_before, self.server.domains.clone());
             self.drive(call.connection, budget, |served, out| {
-                served.http.abandon("response_unseen", time, out);
+                served.http.abandon(Incomplete::ResponseUnseen, time, out);
                 (served.http, served.endpoints.encrypted, served.unread_calls) =
                     (session, true, None);
             });
@@ -101,7 +101,7 @@ impl Process {
             && !budget.allows_buffers()
         {
             self.drive(call.connection, budget, |served, out| {
-                served.http.abandon("memory_limit", time, out)
+                served.http.abandon(Incomplete::MemoryLimit, time, out)
             });
         }
         self.drop_if_done(call.connection, budget);
@@ -116,7 +116,7 @@ impl Process {
             && !call.draw.is_detailed()
             && !served.unanswered().next()?.1.request_is_whole
         {
-            draft.incomplete.get_or_insert(SUMMARY);
+            draft.incomplete.get_or_insert(Incomplete::Summary);
         }
         Some(())
     }
@@ -278,7 +278,7 @@ impl Process {
     /// Ends the connections that `is_over` picks, and the requests on them.
     pub fn end_connections(
         &mut self,
-        reason: &'static str,
+        reason: Incomplete,
         now: KernelTime,
         budget: &mut Budget,
         is_over: impl Fn(&Served) -> bool,
@@ -291,7 +291,7 @@ impl Process {
     pub fn end_connection(
         &mut self,
         connection: u32,
-        reason: &'static str,
+        reason: Incomplete,
         now: KernelTime,
         budget: &mut Budget,
     ) {
@@ -313,7 +313,7 @@ impl Process {
         for connection in self.connections_where(|served| served.http.needs_ticks()) {
             self.drive(connection, budget, |served, out| served.http.tick(now, out));
         }
-        self.end_connections("connection_silent", now, budget, |served| {
+        self.end_connections(Incomplete::ConnectionSilent, now, budget, |served| {
             now.since(served.http.last_event()) > LONGEST_SILENCE
         });
     }

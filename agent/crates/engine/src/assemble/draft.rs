@@ -5,7 +5,7 @@ use std::{collections::VecDeque, rc::Rc, time::Duration};
 use borehole_model::{
     event::{Draw, Total},
     hop::Hop,
-    span::{Attributes, Link, SpanId, TraceId, key},
+    span::{Attr, Attributes, Link, SpanId, TraceId},
     time::KernelTime,
     trace_type::TraceType,
 };
@@ -20,6 +20,7 @@ use super::{
     timeline::Timeline,
     tree::{NodeId, Tree},
 };
+use borehole_model::span::Incomplete;
 
 /// A server can answer at quorum while other drives still work, so a trace waits for quiet.
 const LINGER: Duration = Duration::from_millis(500);
@@ -85,7 +86,7 @@ pub struct Draft {
     pub timeline: Timeline,
     /// More attributes for its request or call.
     pub facts: Attributes,
-    pub incomplete: Option<&'static str>,
+    pub incomplete: Option<Incomplete>,
     /// Its timed calls that may not have returned.
     timed_calls: Vec<Rc<Scope>>,
     pub adopter: Option<Adopter>,
@@ -130,7 +131,7 @@ impl Draft {
     pub fn blank_report(&self) -> Self {
         let mut report = Self::new(self.origin, self.draw, self.opened);
         report.arrived = self.arrived;
-        report.facts.set_some(key::UNREAD, self.facts.number(key::UNREAD));
+        report.facts.set_some(Attr::Unread, self.facts.number(Attr::Unread));
         report
     }
 
@@ -190,7 +191,7 @@ impl Draft {
     pub fn has_room(&mut self, budget: &Budget) -> bool {
         let has_room = budget.allows_node(self.tree.is_full());
         if !has_room {
-            self.incomplete.get_or_insert("span_limit");
+            self.incomplete.get_or_insert(Incomplete::SpanLimit);
         }
         has_room
     }

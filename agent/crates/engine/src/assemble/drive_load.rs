@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use borehole_common::maps::Usage;
 use borehole_model::{
     event::{Draw, DriveLoad, UserKind},
-    span::{Attributes, key, name},
+    span::{Attr, Attributes, name},
     trace_type::TraceType::Wait,
 };
 
@@ -14,6 +14,7 @@ use super::{
     draft::Origin,
     tree::{Leaf, ROOT},
 };
+use borehole_model::span::Evidence;
 
 const MOST_USERS: usize = 12;
 /// Others must have queued this many requests, or bytes.
@@ -33,7 +34,7 @@ impl Assembler {
         let leaf = |name, bytes| Leaf {
             subject: Some(disk.clone()),
             bytes: Some(bytes),
-            ..Leaf::new(name, Wait, "device", start, end)
+            ..Leaf::new(name, Wait, Evidence::Device, start, end)
         };
         let whole = leaf(name::DRIVE_LOAD, users.values().map(|usage| usage.bytes).sum());
         let mut users: Vec<_> = users.into_iter().collect();
@@ -42,9 +43,9 @@ impl Assembler {
         });
         let of_user = |((kind, name), usage): ((UserKind, String), Usage)| {
             let mut more = Attributes::default();
-            more.set(key::OWNER, name);
-            more.set(key::OWNER_KIND, kind.name());
-            more.set(key::BLOCK_REQUESTS, usage.requests);
+            more.set(Attr::Owner, name);
+            more.set(Attr::OwnerKind, kind.name());
+            more.set(Attr::BlockRequests, usage.requests);
             Leaf { more: Some(more.into()), ..leaf("wait.DriveUser", usage.bytes) }
         };
         let users: Vec<_> = users.into_iter().take(MOST_USERS).map(of_user).collect();

@@ -18,6 +18,7 @@ use super::{
     process::Process,
     work::link_through,
 };
+use borehole_model::span::Evidence;
 
 const MAX_WRITERS: usize = 1024;
 const MAX_LOGS: usize = 1024;
@@ -57,15 +58,15 @@ impl Process {
         &mut self,
         call: &FileCall,
         budget: &mut Budget,
-    ) -> Option<(DraftId, &'static str)> {
+    ) -> Option<(DraftId, Evidence)> {
         let (written, path) =
             (self.journals.written.remove(&call.id.thread), call.path.as_deref()?);
         let Some(profile) = self.server.profile else {
-            return self.owner_of_object(call, path).map(|owner| (owner, "path"));
+            return self.owner_of_object(call, path).map(|owner| (owner, Evidence::Path));
         };
         let served = match (profile.paths.role_of(path)?, written) {
             (FileRole::Block(block), _) => {
-                return Some((self.owner_of_block(call, block)?, "path"));
+                return Some((self.owner_of_block(call, block)?, Evidence::Path));
             }
             (FileRole::RaftLog, Some(written)) => self.logged(path, &written, &budget.losses),
             (FileRole::WriteAheadLog, Some(written)) => self.stored(path, &written, &budget.losses),
@@ -80,11 +81,11 @@ impl Process {
             [only] => only.filter(|id| self.drafts.contains_key(id)),
             _ => self.share(&served, call, budget),
         };
-        Some((owner?, "content"))
+        Some((owner?, Evidence::Content))
     }
 
     /// The same for a call that has not returned, whose thread is evidence too.
-    pub fn owner_of_unfinished(&self, call: &UnfinishedCall) -> Option<(DraftId, &'static str)> {
+    pub fn owner_of_unfinished(&self, call: &UnfinishedCall) -> Option<(DraftId, Evidence)> {
         let by_path = || {
             let path = call.path.as_deref()?;
             match self.server.profile?.paths.role_of(path)? {
@@ -99,7 +100,9 @@ impl Process {
             }
         };
         let by_task = self.request_of(call.task, call.context, call.start);
-        by_task.map(|id| (id, link_through(call.task))).or_else(|| Some((by_path()?, "path")))
+        by_task
+            .map(|id| (id, link_through(call.task)))
+            .or_else(|| Some((by_path()?, Evidence::Path)))
     }
 
     /// For a server that keeps each object in a file named after it.

@@ -20,6 +20,8 @@ use super::{
     process::Process,
     tree::Leaf,
 };
+use borehole_model::span::Evidence;
+use borehole_model::span::Incomplete;
 
 impl Process {
     pub fn call_queued(
@@ -38,7 +40,7 @@ impl Process {
             ..Sent::default()
         };
         self.note_cluster_port(&sent.host);
-        let leaf = Leaf::new(name, Internal, "goroutine", time, time);
+        let leaf = Leaf::new(name, Internal, Evidence::Goroutine, time, time);
         self.send(call, time, budget, |_| Leaf { sent: Some(sent.into()), ..leaf });
     }
 
@@ -94,11 +96,11 @@ impl Process {
     }
 
     /// Ends the calls whose end will not be seen: all for a `reason`, or else the long silent ones.
-    pub fn end_served_calls(&mut self, reason: Option<&'static str>, now: KernelTime) {
+    pub fn end_served_calls(&mut self, reason: Option<Incomplete>, now: KernelTime) {
         for id in self.served_calls.values() {
             let Some(draft) = self.drafts.get_mut(id) else { continue };
             let is_silent = now.since(draft.last_activity) > LONGEST_SILENCE;
-            let reason = reason.or(is_silent.then_some("response_unseen"));
+            let reason = reason.or(is_silent.then_some(Incomplete::ResponseUnseen));
             if let Some((rpc, reason)) = draft.rpc.as_mut().zip(reason) {
                 rpc.outcome.get_or_insert_with(|| Outcome::unseen(reason, now));
             }

@@ -38,6 +38,7 @@ mod work;
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use borehole_model::span::Incomplete;
 use borehole_model::{
     event::{Body, Event, Pid, SocketAction, Tick},
     hop::Hop,
@@ -147,7 +148,7 @@ impl Assembler {
             self.lost_before = lost_before;
             let drafts =
                 self.processes.values_mut().flat_map(|process| process.drafts.values_mut());
-            drafts.for_each(|draft| draft.incomplete = Some("events_lost"));
+            drafts.for_each(|draft| draft.incomplete = Some(Incomplete::EventsLost));
         }
     }
 
@@ -166,7 +167,7 @@ impl Assembler {
 
     /// All the traces of a server that will not be heard from again. Unanswered requests are
     /// marked with `reason`.
-    pub fn remove_server(&mut self, pid: Pid, reason: &'static str, now: Moment) -> Vec<Trace> {
+    pub fn remove_server(&mut self, pid: Pid, reason: Incomplete, now: Moment) -> Vec<Trace> {
         let Some(process) = self.processes.remove(&pid) else { return Vec::new() };
         let server = process.server.clone();
         let drafts = process.end(reason, now.kernel, &mut self.budget);

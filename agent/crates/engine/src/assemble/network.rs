@@ -8,7 +8,7 @@ use borehole_model::{
         network::{NetworkStep, Step},
     },
     loss::Loss,
-    span::{Attributes, key, name},
+    span::{Attr, Attributes, name},
     time::KernelTime,
     trace_type::TraceType::Network,
 };
@@ -25,6 +25,7 @@ use super::{
     tree::Leaf,
     work::link_through,
 };
+use borehole_model::span::Incomplete;
 
 const MOST_LOOKUPS: usize = 1024;
 /// Resolvers give up well before this.
@@ -58,7 +59,7 @@ impl Process {
                 let mut lookup = self.lookups.0.remove(&(event.connection, answer.id))?;
                 lookup.leaf.failure =
                     answer.error.map(|(name, is_fault)| Failure { name, is_fault });
-                lookup.leaf.more.as_mut()?.set(key::ANSWERS, answer.answers as u64);
+                lookup.leaf.more.as_mut()?.set(Attr::Answers, answer.answers as u64);
                 self.finish(lookup, time, budget)?
             }
             Step::QueriesDropped => {
@@ -81,12 +82,12 @@ impl Process {
                 self.accept_waits.insert(event.connection, waited, &budget.losses);
             }
             Step::Retransmitted(count) => {
-                self.facts_of(event.connection)?.add(key::RETRANSMITS, count)
+                self.facts_of(event.connection)?.add(Attr::Retransmits, count)
             }
             Step::FlowDisturbed { out_of_order, window_full_ns } => {
                 let facts = self.facts_of(event.connection)?;
-                facts.add(key::OUT_OF_ORDER, out_of_order);
-                facts.add(key::WINDOW_FULL, window_full_ns);
+                facts.add(Attr::OutOfOrder, out_of_order);
+                facts.add(Attr::WindowFull, window_full_ns);
             }
         }
         Some(())
@@ -130,7 +131,7 @@ impl Process {
             return None;
         }
         let mut lookup = self.begin(event, name::LOOKUP);
-        lookup.leaf.more = Some(Attributes(vec![(key::QUESTION, query.name.into())]).into());
+        lookup.leaf.more = Some(Attributes(vec![(Attr::Question, query.name.into())]).into());
         // A query that is sent again is the same lookup.
         self.lookups.0.entry((event.connection, query.id)).or_insert(lookup);
         Some(())
@@ -152,7 +153,7 @@ impl Process {
     /// Ends the lookups whose end will not be seen: all for a `reason`, or else the oldest.
     pub fn sweep_lookups(
         &mut self,
-        reason: Option<&'static str>,
+        reason: Option<Incomplete>,
         now: KernelTime,
         budget: &mut Budget,
     ) {

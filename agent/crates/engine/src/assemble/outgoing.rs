@@ -8,7 +8,7 @@ use borehole_model::{
     hop::Hop,
     loss::Loss,
     profile::Mark,
-    span::{Attributes, key},
+    span::{Attr, Attributes},
     time::KernelTime,
     trace_type::TraceType::{Bootstrap, Internal, Network, Object, Storage},
 };
@@ -23,6 +23,8 @@ use super::{
     process::Process,
     tree::{Leaf, NodeId},
 };
+use borehole_model::span::Evidence;
+use borehole_model::span::Incomplete;
 
 const MOST_OPEN: usize = 16_384;
 const MOST_DISPLACED: usize = 256;
@@ -61,14 +63,14 @@ pub fn split_host(host: &str) -> (String, Option<u64>) {
 impl Sent {
     pub fn describe(self, attributes: &mut Attributes) {
         let (host, port) = split_host(&self.host);
-        attributes.set_some(key::METHOD, self.method);
-        attributes.set(key::SERVER_ADDRESS, host);
-        attributes.set_some(key::SERVER_PORT, port);
-        attributes.set_some(key::STATUS, self.status.map(u64::from));
-        attributes.set_some(key::RPC_SYSTEM, self.system);
-        attributes.set_some(key::RPC_METHOD, self.operation);
+        attributes.set_some(Attr::Method, self.method);
+        attributes.set(Attr::ServerAddress, host);
+        attributes.set_some(Attr::ServerPort, port);
+        attributes.set_some(Attr::Status, self.status.map(u64::from));
+        attributes.set_some(Attr::RpcSystem, self.system);
+        attributes.set_some(Attr::RpcMethod, self.operation);
         for (name, size) in
-            [key::RPC_REQUEST_SIZE, key::RPC_RESPONSE_SIZE].into_iter().zip(self.sizes)
+            [Attr::RpcRequestSize, Attr::RpcResponseSize].into_iter().zip(self.sizes)
         {
             attributes.set_some(name, Some(size).filter(|size| *size > 0));
         }
@@ -166,7 +168,7 @@ impl Process {
     }
 
     /// Gives a span to each call between nodes that will not be seen to end.
-    pub fn end_outgoing(&mut self, reason: &'static str, now: KernelTime, budget: &mut Budget) {
+    pub fn end_outgoing(&mut self, reason: Incomplete, now: KernelTime, budget: &mut Budget) {
         for mut open in std::mem::take(&mut self.outgoing.waiting).into_values() {
             let draft = open.draft.and_then(|id| self.drafts.get(&id));
             if let Some(draw) = draft.map(|draft| draft.draw).filter(|_| open.leaf.hop().is_some())
@@ -210,7 +212,10 @@ impl Process {
             let mut around = place.outwards().map(|scope| scope.trace_type);
             let of_work = around.find(|work| !matches!(work, Object | Storage | Bootstrap));
             let trace_type = own_type.or(of_work).unwrap_or(Network);
-            Leaf { sent: Some(sent.into()), ..Leaf::new(name, trace_type, "goroutine", time, time) }
+            Leaf {
+                sent: Some(sent.into()),
+                ..Leaf::new(name, trace_type, Evidence::Goroutine, time, time)
+            }
         });
     }
 
@@ -264,6 +269,6 @@ impl Process {
         });
         let child = served?.last_draft()?;
         self.drafts.get(&child).filter(|child| child.opened >= sent)?;
-        self.adopt(adopter, child, "connection")
+        self.adopt(adopter, child, Evidence::Connection)
     }
 }

@@ -30,6 +30,7 @@ use super::{
     waits::Waits,
     work::group_of,
 };
+use borehole_model::span::Incomplete;
 
 const BLOCK_PATIENCE: Duration = Duration::from_secs(5);
 const MAX_ACCEPTED: usize = 16_384;
@@ -156,14 +157,14 @@ impl Process {
             let waits = waiting.contains(&id) || draft.has_open_calls();
             let due = draft.is_due(now, waits);
             if due && waits {
-                draft.incomplete.get_or_insert("call_in_flight");
+                draft.incomplete.get_or_insert(Incomplete::CallInFlight);
             }
             due
         })
     }
 
     /// Takes out every draft, because no more events will come.
-    pub fn end(mut self, reason: &'static str, now: KernelTime, budget: &mut Budget) -> Vec<Draft> {
+    pub fn end(mut self, reason: Incomplete, now: KernelTime, budget: &mut Budget) -> Vec<Draft> {
         self.end_connections(reason, now, budget, |_| true);
         self.end_channels(reason, now, budget);
         self.end_served_calls(Some(reason), now);
@@ -185,7 +186,7 @@ impl Process {
         while let Some((id, mut draft)) = taken.pop_last() {
             budget.drafts -= 1;
             if self.blocks.give_up(id) {
-                draft.incomplete.get_or_insert("block_request_unseen");
+                draft.incomplete.get_or_insert(Incomplete::BlockRequestUnseen);
             }
             draft.clues.iter().for_each(|clue| self.let_go(id, *clue));
             match draft.origin {

@@ -20,16 +20,15 @@ use super::{
     spans,
     tree::{Leaf, ROOT},
 };
-
-pub const STUCK: &str = "stuck";
+use borehole_model::span::Incomplete;
 
 /// As a report shows it.
 pub fn unanswered_request(exchange: &Exchange, now: KernelTime) -> Box<Exchange> {
-    Exchange { end: now, incomplete: Some(STUCK), ..exchange.clone() }.into()
+    Exchange { end: now, incomplete: Some(Incomplete::Stuck), ..exchange.clone() }.into()
 }
 
 pub fn unanswered_call(rpc: &Rpc, now: KernelTime) -> Box<Rpc> {
-    Rpc { outcome: Some(Outcome::unseen(STUCK, now)), ..rpc.clone() }.into()
+    Rpc { outcome: Some(Outcome::unseen(Incomplete::Stuck, now)), ..rpc.clone() }.into()
 }
 
 impl Assembler {
@@ -112,7 +111,10 @@ impl Process {
     fn add_unanswered_hops(&self, id: DraftId, report: &mut Draft, now: KernelTime) {
         for open in self.outgoing.all().filter(|it| it.draft == Some(id) && it.leaf.hop().is_some())
         {
-            report.tree.add(ROOT, Leaf { end: now, incomplete: Some(STUCK), ..open.leaf.clone() });
+            report.tree.add(
+                ROOT,
+                Leaf { end: now, incomplete: Some(Incomplete::Stuck), ..open.leaf.clone() },
+            );
         }
         for (_, call) in self.drafts.range(id..) {
             let adopter = call.adopter.filter(|adopter| adopter.draft == id);
@@ -135,7 +137,7 @@ impl Process {
             let mut leaf =
                 Leaf::new(call.span_name, TraceType::Os, link, call.start, tick.now.kernel);
             (leaf.subject, leaf.drive_length, leaf.incomplete) =
-                (call.path.clone(), drive.map(|drive| drive.len()), Some(STUCK));
+                (call.path.clone(), drive.map(|drive| drive.len()), Some(Incomplete::Stuck));
             report.tree.add(ROOT, leaf);
         }
     }

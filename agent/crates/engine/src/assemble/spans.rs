@@ -7,7 +7,7 @@ use borehole_model::{
     event::Draw,
     profile::{self, CLIENT_CLOSED_REQUEST, Served},
     server::Server,
-    span::{Attributes, Origin, SUMMARY, Span, SpanId, SpanKind, Trace, TraceId, key},
+    span::{Attr, Attributes, Incomplete, Origin, Span, SpanId, SpanKind, Trace, TraceId},
     time::Moment,
     trace_type::TraceType,
 };
@@ -23,6 +23,7 @@ use super::{
     draft::Draft,
     tree::{Node, ROOT},
 };
+use borehole_model::span::Evidence;
 
 /// A request's draft gives one trace. Other work gives one for each outermost span.
 pub fn traces(
@@ -37,6 +38,7 @@ pub fn traces(
         draft.rpc.iter_mut().for_each(|it| it.call.start = it.call.start.min(arrived));
     }
     let origin = Origin {
+        pid: server.pid,
         began: draft.began(),
         draw: draft.draw,
         caller: match (&mut draft.exchange, &mut draft.rpc) {
@@ -56,13 +58,14 @@ pub fn traces(
         profile: server.profile,
         ..Origin::default()
     };
-    let incomplete = draft.incomplete.or((!draft.draw.is_detailed()).then_some(SUMMARY));
+    let incomplete =
+        draft.incomplete.or((!draft.draw.is_detailed()).then_some(Incomplete::Summary));
     // What was fixed early is the first root's.
     let (mut fixed_id, mut root_id, mut links) = (draft.id, draft.root_id, draft.links);
     let mut begin = |traces: &mut Vec<Trace>, mut root: Span, id| {
         (root.id, root.links) = (root_id.take().unwrap_or(root.id), std::mem::take(&mut links));
-        if root.attributes.text(key::INCOMPLETE).is_none() {
-            root.attributes.set_some(key::INCOMPLETE, incomplete);
+        if root.attributes.incomplete().is_none() {
+            root.attributes.set_some(Attr::Incomplete, incomplete);
         }
         let (place, resource) = ((traces.len(), root.id), server.resource.get());
         traces.push(Trace {
@@ -113,11 +116,11 @@ pub fn traces(
 
 /// Hangs one trace from a span of another. Background work is then known to be about the object
 /// of the request that it sent, and a request about the trace that its calls were part of.
-fn graft(trace: &mut Trace, parent: SpanId, link: &'static str, inner: Trace) {
+fn graft(trace: &mut Trace, parent: SpanId, link: Evidence, inner: Trace) {
     let (origin, mut spans) = (&mut trace.origin, inner.spans);
     origin.ambiguity = origin.ambiguity.max(inner.origin.ambiguity);
     spans[0].parent = Some(parent);
-    spans[0].attributes.set(key::LINK, link);
+    spans[0].attributes.set(Attr::Evidence, link);
     if let Some(caller) = inner.origin.caller.filter(|_| spans[0].kind == SpanKind::Client)
         && origin
             .caller
@@ -128,7 +131,7 @@ fn graft(trace: &mut Trace, parent: SpanId, link: &'static str, inner: Trace) {
         origin.caller = Some(caller);
     }
     let root = &mut trace.spans[0];
-    for name in [key::BUCKET, key::KEY].into_iter().filter(|_| root.kind == SpanKind::Internal) {
+    for name in [Attr::Bucket, Attr::Key].into_iter().filter(|_| root.kind == SpanKind::Internal) {
         let value = spans[0].attributes.text(name).filter(|_| root.attributes.text(name).is_none());
         root.attributes.set_some(name, value.map(str::to_owned));
     }
@@ -185,41 +188,41 @@ fn request_span(
 
     let mut attributes = Attributes(Vec::with_capacity(16));
     if let Some(table) = table {
-        attributes.set_some(key::BUCKET, table.warehouse);
-        attributes.set_some(key::KEY, table.subject);
+        attributes.set_some(Attr::Bucket, table.warehouse);
+        attributes.set_some(Attr::Key, table.subject);
     } else if route.is_some() || !serves_s3 {
-        attributes.set_some(key::BUCKET, request.queried_bucket);
+        attributes.set_some(Attr::Bucket, request.queried_bucket);
         // Only the fixed part: the rest of a path can hold a user's name or a token.
         attributes.set_some(
-            key::ROUTE,
+            Attr::Route,
             route.and_then(|route| route.path.as_deref().or(route.prefix.as_deref())),
         );
     } else {
-        attributes.set_some(key::BUCKET, request.bucket);
-        attributes.set_some(key::KEY, request.key);
-        attributes.set_some(key::PREFIX, request.prefix);
-        attributes.set_some(key::COPY_SOURCE, request.copy_source);
-        attributes.set_some(key::UPLOAD_ID, request.upload_id);
-        attributes.set_some(key::PART_NUMBER, request.part_number);
-        attributes.set_some(key::RANGE, request.range);
+        attributes.set_some(Attr::Bucket, request.bucket);
+        attributes.set_some(Attr::Key, request.key);
+        attributes.set_some(Attr::Prefix, request.prefix);
+        attributes.set_some(Attr::CopySource, request.copy_source);
+        attributes.set_some(Attr::UploadId, request.upload_id);
+        attributes.set_some(Attr::PartNumber, request.part_number);
+        attributes.set_some(Attr::Range, request.range);
     }
     let between_nodes = exchange.between_nodes.filter(|_| server.has_internode_calls);
-    attributes.set_some(key::RPC_SYSTEM, between_nodes.map(|_| REST_SYSTEM));
-    attributes.set_some(key::RPC_METHOD, between_nodes.and_then(|call| call.method));
-    attributes.set(key::METHOD, request.method);
-    attributes.set(key::URL_SCHEME, if endpoints.encrypted { "https" } else { "http" });
-    attributes.set_some(key::PROTOCOL_VERSION, exchange.is_http2.then_some("2"));
+    attributes.set_some(Attr::RpcSystem, between_nodes.map(|_| REST_SYSTEM));
+    attributes.set_some(Attr::RpcMethod, between_nodes.and_then(|call| call.method));
+    attributes.set(Attr::Method, request.method);
+    attributes.set(Attr::UrlScheme, if endpoints.encrypted { "https" } else { "http" });
+    attributes.set_some(Attr::ProtocolVersion, exchange.is_http2.then_some("2"));
     let decoded_size = request
         .decoded_size
         .filter(|size| exchange.request_is_whole && *size <= exchange.request_bytes);
-    attributes.set(key::REQUEST_SIZE, decoded_size.unwrap_or(exchange.request_bytes));
-    attributes.set_some(key::USER, request.access_key);
-    attributes.set_some(key::USER_AGENT, request.user_agent);
-    attributes.set(key::CLIENT_ADDRESS, endpoints.client.ip().to_string());
-    attributes.set(key::CLIENT_PORT, u64::from(endpoints.client.port()));
-    attributes.set(key::SERVER_PORT, u64::from(endpoints.server_port));
-    attributes.set_some(key::CLIENT_WAIT, Some(exchange.client_wait).filter(|wait| *wait > 0));
-    attributes.set_some(key::INCOMPLETE, exchange.incomplete);
+    attributes.set(Attr::RequestSize, decoded_size.unwrap_or(exchange.request_bytes));
+    attributes.set_some(Attr::User, request.access_key);
+    attributes.set_some(Attr::UserAgent, request.user_agent);
+    attributes.set(Attr::ClientAddress, endpoints.client.ip());
+    attributes.set(Attr::ClientPort, u64::from(endpoints.client.port()));
+    attributes.set(Attr::ServerPort, u64::from(endpoints.server_port));
+    attributes.set_some(Attr::ClientWait, Some(exchange.client_wait).filter(|wait| *wait > 0));
+    attributes.set_some(Attr::Incomplete, exchange.incomplete);
 
     let status = response.as_ref().map_or(0, |response| response.status);
     let code = response.as_ref().and_then(|response| response.reply.error_code());
@@ -235,12 +238,12 @@ fn request_span(
         Some(Break::Server) => Some("connection_closed".to_owned()),
         None => code.or_else(|| (status >= 500).then(|| status.to_string())),
     };
-    attributes.set_some(key::ERROR, error);
+    attributes.set_some(Attr::Error, error);
     if let Some(response) = response {
-        attributes.set_some(key::STATUS, (status != 0).then_some(u64::from(status)));
-        attributes.set(key::RESPONSE_SIZE, response.bytes);
-        attributes.set(key::FIRST_BYTE, response.first_byte.0.saturating_sub(exchange.start.0));
-        attributes.set_some(key::REQUEST_ID, response.reply.request_id);
+        attributes.set_some(Attr::Status, (status != 0).then_some(u64::from(status)));
+        attributes.set(Attr::ResponseSize, response.bytes);
+        attributes.set(Attr::FirstByte, response.first_byte.0.saturating_sub(exchange.start.0));
+        attributes.set_some(Attr::RequestId, response.reply.request_id);
     }
     Span {
         id,
@@ -261,26 +264,26 @@ fn request_span(
 fn node_span(node: Node, clock: Moment, id: SpanId, parent: Option<SpanId>) -> Span {
     let (hop, call) = (node.call.hop(), node.call);
     let mut attributes = Attributes::default();
-    let subject = if call.trace_type == TraceType::Os { key::FILE_PATH } else { key::DEVICE };
+    let subject = if call.trace_type == TraceType::Os { Attr::FilePath } else { Attr::Device };
     attributes.set_some(subject, call.subject);
-    attributes.set_some(key::DESTINATION, call.destination);
-    attributes.set_some(key::DRIVE, node.drive.map(|drive| drive.to_string()));
+    attributes.set_some(Attr::Destination, call.destination);
+    attributes.set_some(Attr::Drive, node.drive.map(|drive| drive.to_string()));
     if let Some(object) = node.object {
-        attributes.set_some(key::BUCKET, object.bucket);
-        attributes.set_some(key::KEY, object.key);
+        attributes.set_some(Attr::Bucket, object.bucket);
+        attributes.set_some(Attr::Key, object.key);
     }
     let kind = if call.sent.is_some() { SpanKind::Client } else { SpanKind::Internal };
     call.sent.into_iter().for_each(|sent| sent.describe(&mut attributes));
     attributes.0.extend(call.more.into_iter().flat_map(|more| more.0));
-    attributes.set_some(key::BYTES, call.bytes);
-    attributes.set_some(key::ERROR, call.failure.map(|failure| failure.name));
-    attributes.set_some(key::LINK, parent.map(|_| call.link));
-    attributes.set_some(key::TIMING, (node.inferred && !node.is_timed).then_some("inferred"));
-    attributes.set_some(key::INCOMPLETE, call.incomplete);
+    attributes.set_some(Attr::Bytes, call.bytes);
+    attributes.set_some(Attr::Error, call.failure.map(|failure| failure.name));
+    attributes.set_some(Attr::Evidence, parent.map(|_| call.link));
+    attributes.set_some(Attr::Timing, (node.inferred && !node.is_timed).then_some("inferred"));
+    attributes.set_some(Attr::Incomplete, call.incomplete);
     if node.count > 1 || (node.inferred && node.busy > 0) {
-        attributes.set(key::COUNT, node.count);
-        attributes.set_some(key::BUSY, Some(node.busy).filter(|busy| *busy > 0));
-        attributes.set_some(key::SLOWEST, Some(node.slowest).filter(|slowest| *slowest > 0));
+        attributes.set(Attr::Count, node.count);
+        attributes.set_some(Attr::Busy, Some(node.busy).filter(|busy| *busy > 0));
+        attributes.set_some(Attr::Slowest, Some(node.slowest).filter(|slowest| *slowest > 0));
     }
     Span {
         id,

@@ -10,6 +10,7 @@ use super::{
     tree::{Leaf, ROOT},
     waits::Waits,
 };
+use borehole_model::span::Evidence;
 
 /// Each draft has an equal share of the first, but holds between the other two.
 const MOST_STRETCHES: (usize, usize, usize) = (1 << 19, 16, 2048);
@@ -78,11 +79,11 @@ impl Draft {
                 break;
             }
             let link = match stretch.state {
-                State::Paused | State::Limited | State::Throttled => "process",
-                State::Unread => "connection",
-                State::Ready | State::Stalled => "goroutine",
-                State::Asleep if waits.has_goroutines => "goroutine",
-                _ => "thread",
+                State::Paused | State::Limited | State::Throttled => Evidence::Process,
+                State::Unread => Evidence::Connection,
+                State::Ready | State::Stalled => Evidence::Goroutine,
+                State::Asleep if waits.has_goroutines => Evidence::Goroutine,
+                _ => Evidence::Thread,
             };
             let site = stretch.site.as_deref();
             let parent = site.and_then(|site| self.tree.known_node(&site.place)).unwrap_or(ROOT);

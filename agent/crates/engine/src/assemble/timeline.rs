@@ -4,7 +4,7 @@
 use std::{cmp::Reverse, collections::BinaryHeap, rc::Rc};
 
 use borehole_model::{
-    span::{Attributes, key, name},
+    span::{Attr, Attributes, name},
     time::KernelTime,
 };
 
@@ -43,18 +43,18 @@ pub enum State {
 
 impl State {
     /// Its part of the budget, and the name of its spans if they are not made elsewhere.
-    fn names(self) -> (&'static str, Option<&'static str>) {
+    fn names(self) -> (Attr, Option<&'static str>) {
         match self {
-            Self::Paused => (key::PAUSED, Some(name::PAUSE)),
-            Self::Queued => (key::QUEUED, Some("wait.Queue")),
-            Self::Throttled | Self::Limited => (key::THROTTLED, Some("wait.Throttled")),
-            Self::Preempted | Self::Ready => (key::CPU_WAIT, Some("wait.Cpu")),
-            Self::Unread => (key::IN_SOCKET, Some("wait.Unread")),
-            Self::InFileCall => (key::ON_DISK, None),
-            Self::Stalled | Self::Asleep => (key::BLOCKED, Some("wait.Blocked")),
-            Self::Running | Self::Present => (key::ON_CPU, None),
-            Self::AwaitingClient => (key::ON_CLIENT, None),
-            Self::AwaitingService => (key::ON_SERVICE, None),
+            Self::Paused => (Attr::Paused, Some(name::PAUSE)),
+            Self::Queued => (Attr::Queued, Some("wait.Queue")),
+            Self::Throttled | Self::Limited => (Attr::Throttled, Some("wait.Throttled")),
+            Self::Preempted | Self::Ready => (Attr::CpuWait, Some("wait.Cpu")),
+            Self::Unread => (Attr::InSocket, Some("wait.Unread")),
+            Self::InFileCall => (Attr::OnDisk, None),
+            Self::Stalled | Self::Asleep => (Attr::Blocked, Some("wait.Blocked")),
+            Self::Running | Self::Present => (Attr::OnCpu, None),
+            Self::AwaitingClient => (Attr::OnClient, None),
+            Self::AwaitingService => (Attr::OnService, None),
         }
     }
 }
@@ -154,7 +154,7 @@ impl Timeline {
                 .into_iter()
                 .chain(self.stretches.get(next).map(|it| it.start));
             let end = change.fold(until, Ord::min);
-            let (part, name) = first.map_or((key::UNEXPLAINED, None), |it| it.state.names());
+            let (part, name) = first.map_or((Attr::Unexplained, None), |it| it.state.names());
             self.parts.add(part, end.0 - cursor.0);
             if let Some((name, first)) = name.zip(first) {
                 note(
@@ -180,8 +180,8 @@ impl Timeline {
         for stretch in late {
             let mut left =
                 stretch.end.min(self.settled).since(stretch.start.max(opened)).as_nanos() as u64;
-            let sources = [key::UNEXPLAINED, key::BLOCKED];
-            for source in &sources[..if stretch.state < State::Asleep { 2 } else { 1 }] {
+            let sources = [Attr::Unexplained, Attr::Blocked];
+            for &source in &sources[..if stretch.state < State::Asleep { 2 } else { 1 }] {
                 let held = self.parts.number(source).unwrap_or(0);
                 let taken = held.min(left);
                 self.parts.remove(source);
@@ -194,8 +194,8 @@ impl Timeline {
 
     /// What is unexplained is always given, so that a reader knows that there is a budget.
     pub fn into_budget(mut self) -> Attributes {
-        if self.parts.number(key::UNEXPLAINED).is_none() {
-            self.parts.set(key::UNEXPLAINED, 0);
+        if self.parts.number(Attr::Unexplained).is_none() {
+            self.parts.set(Attr::Unexplained, 0);
         }
         self.parts
     }
@@ -246,7 +246,7 @@ mod tests {
             }
             timeline.settle(start, end);
             let budget = timeline.into_budget();
-            prop_assert_eq!(key::TIME_BUDGET.iter().filter_map(|it| budget.number(it)).sum::<u64>(), 90);
+            prop_assert_eq!(Attr::TIME_BUDGET.iter().filter_map(|it| budget.number(*it)).sum::<u64>(), 90);
             let first_at = |time: u64| {
                 let active = stretches.iter().filter(|(_, from, length)| (*from..from + length).contains(&time));
                 active.map(|(state, ..)| *state).min()

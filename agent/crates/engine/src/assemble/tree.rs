@@ -8,7 +8,7 @@ use borehole_model::{
     hop::Hop,
     loss::Losses,
     profile::Kind,
-    span::{Attributes, SUMMARY},
+    span::{Attributes, Incomplete},
     time::KernelTime,
     trace_type::TraceType,
 };
@@ -19,6 +19,7 @@ use super::{
     lineage::{Place, Scope},
     outgoing::Sent,
 };
+use borehole_model::span::Evidence;
 
 /// How many calls of one name a span shows singly, before the rest fold into one.
 const SINGLE_CALLS: u32 = 16;
@@ -38,7 +39,7 @@ pub const ROOT: NodeId = 0;
 pub struct Leaf {
     pub name: &'static str,
     pub trace_type: TraceType,
-    pub link: &'static str,
+    pub link: Evidence,
     pub start: KernelTime,
     pub end: KernelTime,
     pub bytes: Option<u64>,
@@ -48,7 +49,7 @@ pub struct Leaf {
     pub destination: Option<String>,
     /// How many bytes of the path name the drive.
     pub drive_length: Option<usize>,
-    pub incomplete: Option<&'static str>,
+    pub incomplete: Option<Incomplete>,
     pub sent: Option<Box<Sent>>,
     pub more: Option<Box<Attributes>>,
 }
@@ -61,7 +62,7 @@ impl Leaf {
     pub fn new(
         name: &'static str,
         trace_type: TraceType,
-        link: &'static str,
+        link: Evidence,
         start: KernelTime,
         end: KernelTime,
     ) -> Self {
@@ -170,7 +171,7 @@ impl Tree {
         } else {
             scope.first_seen.max(floor)
         };
-        let call = Leaf::new(scope.name, scope.trace_type, "goroutine", start, floor);
+        let call = Leaf::new(scope.name, scope.trace_type, Evidence::Goroutine, start, floor);
         let is_on_object = scope.kind() == Kind::Unit || scope.trace_type == TraceType::Internal;
         let object = is_on_object.then(Box::default);
         let node = Node { drive: own_drive.cloned(), object, ..Node::new(parent, call) };
@@ -259,14 +260,14 @@ impl Tree {
     /// Adds the sum of calls that the kernel did not report singly, as lasting `start` to `end`.
     pub fn add_total(&mut self, total: Total, start: KernelTime, end: KernelTime) {
         let mut call = match total.of {
-            TotalOf::Call(name) => Leaf::new(name, TraceType::Os, "goroutine", start, end),
+            TotalOf::Call(name) => Leaf::new(name, TraceType::Os, Evidence::Goroutine, start, end),
             TotalOf::Device(device) => Leaf {
                 subject: Some(device),
-                ..Leaf::new("storage.Totals", TraceType::Storage, "goroutine", start, end)
+                ..Leaf::new("storage.Totals", TraceType::Storage, Evidence::Goroutine, start, end)
             },
         };
         (call.bytes, call.incomplete) =
-            (Some(total.bytes).filter(|bytes| *bytes > 0), Some(SUMMARY));
+            (Some(total.bytes).filter(|bytes| *bytes > 0), Some(Incomplete::Summary));
         self.nodes.push(Node {
             count: total.count,
             busy: total.nanoseconds,

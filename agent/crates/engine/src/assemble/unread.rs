@@ -7,7 +7,7 @@ use std::{net::SocketAddr, time::Duration};
 
 use borehole_model::{
     event::{Draw, UnreadSocket},
-    span::{Attributes, Origin, Span, SpanKind, Trace, key},
+    span::{Attr, Attributes, Origin, Span, SpanKind, Trace},
     time::{KernelTime, Moment},
     trace_type::TraceType,
 };
@@ -19,11 +19,11 @@ use super::{
     calls::OTHER_NAME,
     draft::DraftId,
     process::Process,
-    slow::STUCK,
     spans::trace_id,
     timeline::{SHORTEST_SPAN, State, Stretch},
 };
 use borehole_model::operations::UNKNOWN;
+use borehole_model::span::Incomplete;
 
 /// A request that is read this soon after its TLS handshake was waiting for that handshake.
 const RIGHT_AFTER_HANDSHAKE: Duration = Duration::from_millis(100);
@@ -79,7 +79,7 @@ impl Process {
         let waited = read.0.checked_sub(arrived.0).filter(|waited| *waited >= SHORTEST_SPAN)?;
         let draft = self.drafts.get_mut(&id)?;
         draft.arrived.get_or_insert(arrived);
-        draft.facts.add(key::UNREAD, waited);
+        draft.facts.add(Attr::Unread, waited);
         self.add_stretch(id, Stretch::new(State::Unread, [arrived, read]), budget);
         Some(())
     }
@@ -122,11 +122,11 @@ impl Process {
         let (name, trace_type) =
             if serves_s3 { (UNKNOWN, TraceType::S3) } else { (OTHER_NAME, TraceType::Rpc) };
         let mut attributes = Attributes::default();
-        attributes.set(key::CLIENT_ADDRESS, socket.client.ip().to_string());
-        attributes.set(key::CLIENT_PORT, u64::from(socket.client.port()));
-        attributes.set(key::SERVER_PORT, u64::from(socket.server.port()));
-        attributes.set(key::UNREAD, socket.seen.since(socket.since).as_nanos() as u64);
-        attributes.set(key::INCOMPLETE, STUCK);
+        attributes.set(Attr::ClientAddress, socket.client.ip());
+        attributes.set(Attr::ClientPort, u64::from(socket.client.port()));
+        attributes.set(Attr::ServerPort, u64::from(socket.server.port()));
+        attributes.set(Attr::Unread, socket.seen.since(socket.since).as_nanos() as u64);
+        attributes.set(Attr::Incomplete, Incomplete::Stuck);
         let span = Span {
             id: self.random.u64(1..).into(),
             parent: None,
@@ -147,7 +147,13 @@ impl Process {
             resource: self.server.resource.get(),
             spans: vec![span],
             state: String::new(),
-            origin: Origin { began: socket.since, draw, profile, ..Origin::default() },
+            origin: Origin {
+                pid: socket.pid,
+                began: socket.since,
+                draw,
+                profile,
+                ..Origin::default()
+            },
         }
     }
 }

@@ -9,7 +9,7 @@ use borehole_model::{
         schedule::{Schedule, Thread},
     },
     loss::Losses,
-    span::{Attributes, key, name},
+    span::{Attr, Attributes, name},
     time::KernelTime,
     trace_type::TraceType::Wait,
 };
@@ -22,6 +22,7 @@ use super::{
     timeline::{SHORTEST_SPAN, Site, State, Stretch},
     tree::{Leaf, ROOT},
 };
+use borehole_model::span::Evidence;
 
 const MAX_THREADS: usize = 4096;
 /// Of one thread of an RPC server, and of the whole process.
@@ -96,10 +97,10 @@ impl Waits {
 
 fn names_of(thread: Thread, task: Task) -> Attributes {
     let mut attributes = Attributes::default();
-    attributes.set_some(key::FUNCTION, thread.kernel_function);
+    attributes.set_some(Attr::Function, thread.kernel_function);
     // Go's threads all have one name.
-    attributes.set_some(key::THREAD, thread.name.filter(|_| task.goid == 0));
-    attributes.set_some(key::WAKER, thread.waker.filter(|_| task.goid == 0));
+    attributes.set_some(Attr::Thread, thread.name.filter(|_| task.goid == 0));
+    attributes.set_some(Attr::Waker, thread.waker.filter(|_| task.goid == 0));
     attributes
 }
 
@@ -135,7 +136,7 @@ impl Process {
                 Site { place: self.lineage.locate(&self.server, &sighting), ..Site::default() };
             let mut frames = event.stack.0.iter().map(|address| u64::from_ne_bytes(*address));
             let function = frames.find_map(|address| self.server.symbols.function_before(address));
-            site.attributes.set_some(key::FUNCTION, function);
+            site.attributes.set_some(Attr::Function, function);
             sleep.site = Some(site.into());
         }
         if self.lineage.inherited_place(event.task).detached {
@@ -160,7 +161,7 @@ impl Process {
         let (call, names) = (thread.call, names_of(thread, event.task));
         let sleep = match call {
             Some(call) if asleep[1].0.saturating_sub(asleep[0].0) >= SHORTEST_SPAN => {
-                let leaf = Leaf::new("wait.Kernel", Wait, "thread", asleep[0], asleep[1]);
+                let leaf = Leaf::new("wait.Kernel", Wait, Evidence::Thread, asleep[0], asleep[1]);
                 self.waits.note_in_call(call, Leaf { more: Some(names.into()), ..leaf }, losses);
                 None
             }
@@ -207,6 +208,7 @@ impl Process {
         (end.0.saturating_sub(start.0) >= SHORTEST_SPAN).then_some(())?;
         let draw = Draw(self.random.u64(..)).in_detail();
         let id = self.open(Origin::Shared, draw, start, budget)?;
-        self.add(id, ROOT, Leaf::new(name::PAUSE, Wait, "process", start, end), budget).map(drop)
+        self.add(id, ROOT, Leaf::new(name::PAUSE, Wait, Evidence::Process, start, end), budget)
+            .map(drop)
     }
 }

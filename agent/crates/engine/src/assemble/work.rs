@@ -17,10 +17,12 @@ use super::{
     timeline::{State, Stretch},
     tree::{Leaf, NodeId},
 };
+use borehole_model::span::Evidence;
+use borehole_model::span::Incomplete;
 
 /// The evidence for a parent that was found through the task that made the call.
-pub fn link_through(task: Task) -> &'static str {
-    if task.goid == 0 { "thread" } else { "goroutine" }
+pub fn link_through(task: Task) -> Evidence {
+    if task.goid == 0 { Evidence::Thread } else { Evidence::Goroutine }
 }
 
 pub fn group_of(place: &Place, task: Task) -> Group {
@@ -120,7 +122,7 @@ impl Process {
             trace_type: TraceType::Os,
             link: evidence
                 .map(|(_, link)| link)
-                .or(opener.map(|_| "path"))
+                .or(opener.map(|_| Evidence::Path))
                 .unwrap_or(link_through(call.task)),
             start,
             end,
@@ -129,7 +131,7 @@ impl Process {
             subject: call.path,
             destination: call.destination,
             drive_length: drive.map(|drive| drive.len()),
-            incomplete: call.path_cut.then_some("path_cut"),
+            incomplete: call.path_cut.then_some(Incomplete::PathCut),
             sent: None,
             more: None,
         };

@@ -18,7 +18,7 @@ use std::{
 use borehole_model::{
     hop::{Callee, Hop, HopKey},
     loss::{Loss, Losses},
-    span::{SpanId, SpanKind, Trace, key},
+    span::{Attr, SpanId, SpanKind, Trace},
     time::KernelTime,
     trace_type::TraceType,
 };
@@ -115,7 +115,7 @@ impl Joiner {
             return self.ready.push_back(Ready::alone(trace));
         };
         // Anyone can send a request with any name in it, but only a node's is accepted.
-        if root.attributes.number(key::STATUS).is_none_or(|status| status == 200) {
+        if root.attributes.number(Attr::Status).is_none_or(|status| status == 200) {
             self.note_callee(callee, now);
         }
         match self.verdicts.take(&key) {

@@ -3,7 +3,7 @@
 use borehole_model::{
     event::Draw,
     hop::HopKey,
-    span::{Link, SpanId, Trace, TraceId, Value, key},
+    span::{Attr, Link, SpanId, Trace, TraceId, Value},
 };
 
 use super::{Ruling, Skew, TargetId, Verdict};
@@ -50,7 +50,7 @@ impl Ready {
         let (root, shift) = (&mut ready.trace.spans[0], verdict.shift.saturating_sub(skew.ahead));
         let is_outside = root.start < verdict.times[0] || root.end > verdict.times[1];
         if is_outside && shift.unsigned_abs() > skew.error && !verdict.adoptions.is_empty() {
-            root.attributes.set(key::CLOCK_SKEW, Value::Signed(shift.saturating_neg()));
+            root.attributes.set(Attr::ClockSkew, Value::Signed(shift.saturating_neg()));
             for time in ready.trace.spans.iter_mut().flat_map(|it| [&mut it.start, &mut it.end]) {
                 *time = time.saturating_add_signed(shift);
             }

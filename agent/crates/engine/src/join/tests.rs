@@ -44,7 +44,7 @@ fn the_half_follows_its_root_whatever_its_own_draw() {
 #[test]
 fn a_filter_is_for_the_root_and_a_failure_that_the_root_missed_is_kept_alone() {
     let (mut request, mut failed) = (request(), half(0));
-    request.spans[0].attributes.set(key::BUCKET, "b");
+    request.spans[0].attributes.set(Attr::Bucket, "b");
     failed.spans[2].failed = true;
     assert_eq!(joined("bucket=b", &request, half(0)), "aa: 11<2 12<11 13<12");
     assert_eq!(joined("bucket=c", &request, half(0)), "");
@@ -83,7 +83,7 @@ fn memory_is_bounded_and_every_half_still_comes_out() {
     for key in 0..1000 {
         let mut trace = half(0);
         trace.spans[0].hop = Some(Hop { key: HopKey(key), callee: Callee(key) });
-        trace.spans[2].attributes.set(key::FILE_PATH, "x".repeat(100_000));
+        trace.spans[2].attributes.set(Attr::FilePath, "x".repeat(100_000));
         joiner.offer(trace, true, at(0));
         assert!(joiner.held_bytes() <= MOST_HELD_BYTES && joiner.callees().count() <= MOST_CALLEES);
     }

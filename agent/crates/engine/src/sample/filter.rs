@@ -2,7 +2,7 @@
 
 use std::{net::IpAddr, str::FromStr};
 
-use borehole_model::span::{Span, key};
+use borehole_model::span::{Attr, Span};
 use ipnet::IpNet;
 
 /// A request passes when it matches an entry of each list that has any.
@@ -34,18 +34,16 @@ impl Network {
 
 impl Filter {
     pub fn passes(&self, root: &Span) -> bool {
-        fn any<T>(list: &[T], value: Option<&str>, matches: impl Fn(&T, &str) -> bool) -> bool {
+        fn any<T, V: Copy>(list: &[T], value: Option<V>, matches: impl Fn(&T, V) -> bool) -> bool {
             list.is_empty()
                 || value.is_some_and(|value| list.iter().any(|entry| matches(entry, value)))
         }
         let text = |name| root.attributes.text(name);
-        any(&self.buckets, text(key::BUCKET), |bucket, seen| bucket.eq_ignore_ascii_case(seen))
-            && any(&self.prefixes, text(key::KEY).or(text(key::PREFIX)), |prefix, seen| {
+        any(&self.buckets, text(Attr::Bucket), |bucket, seen| bucket.eq_ignore_ascii_case(seen))
+            && any(&self.prefixes, text(Attr::Key).or(text(Attr::Prefix)), |prefix, seen| {
                 seen.starts_with(prefix)
             })
-            && any(&self.users, text(key::USER), |user, seen| user == seen)
-            && any(&self.clients, text(key::CLIENT_ADDRESS), |network, seen| {
-                seen.parse().is_ok_and(|seen: IpAddr| network.contains(&seen))
-            })
+            && any(&self.users, text(Attr::User), |user, seen| user == seen)
+            && any(&self.clients, root.attributes.client_address(), |it, seen| it.contains(&seen))
     }
 }

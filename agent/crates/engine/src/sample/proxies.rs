@@ -2,7 +2,7 @@
 
 use std::{borrow::Cow, net::IpAddr};
 
-use borehole_model::span::{Trace, key};
+use borehole_model::span::{Attr, Trace};
 
 use super::Network;
 
@@ -12,14 +12,15 @@ pub fn see_through<'a>(trusted: &[Network], mut trace: Cow<'a, Trace>) -> Cow<'a
     let behind = |trace: &Trace| {
         let chain = Some(&trace.origin.forwarded_for).filter(|_| !trusted.is_empty())?;
         let client = chain.iter().find(|address| !is_trusted(address)).or(chain.last())?;
-        let peer = trace.spans.first()?.attributes.text(key::CLIENT_ADDRESS)?;
-        is_trusted(&peer.parse().ok()?).then(|| (client.to_string(), peer.to_owned()))
+        let peer = trace.spans.first()?.attributes.client_address()?;
+        is_trusted(&peer).then_some((*client, peer))
     };
     if let Some((client, proxy)) = behind(&trace) {
         let attributes = &mut trace.to_mut().spans[0].attributes;
-        attributes.rewrite(key::CLIENT_ADDRESS, |_| Some(client.clone()));
-        attributes.remove(key::CLIENT_PORT);
-        attributes.set(key::PEER_ADDRESS, proxy);
+        attributes.remove(Attr::ClientAddress);
+        attributes.set(Attr::ClientAddress, client);
+        attributes.remove(Attr::ClientPort);
+        attributes.set(Attr::PeerAddress, proxy);
     }
     trace
 }

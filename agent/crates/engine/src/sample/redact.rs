@@ -4,10 +4,12 @@
 
 use std::borrow::Cow;
 
+use borehole_model::span::Privacy;
+use borehole_model::span::Span;
 use borehole_model::{
     domains::Ambiguity,
     profile::Profile,
-    span::{Trace, Value, key},
+    span::{Attr, Trace, Value},
     text,
 };
 use borehole_protocol::credentials;
@@ -141,60 +143,53 @@ impl Redaction {
     fn hide_names(&self, trace: &mut Trace) {
         let profile = trace.origin.profile;
         let (bucket_mode, key_mode) = self.modes_of_names(trace.origin.ambiguity);
-        for span in &mut trace.spans {
-            let attributes = &mut span.attributes;
+        for Span { attributes, drive_length, .. } in &mut trace.spans {
             // The key of one of the product's own objects can name a bucket or a user.
-            let is_own = attributes
-                .text(key::BUCKET)
-                .zip(profile)
-                .is_some_and(|(bucket, it)| it.paths.is_own_bucket(bucket));
-            let named = [
-                (key::BUCKET, bucket_mode),
-                (key::VOLUME, self.bucket),
-                (key::KEY, if is_own { self.strictest() } else { key_mode }),
-                (key::MOUNT_POINT, self.strictest()),
-                // A host's name can start with a bucket's.
-                (key::SERVER_ADDRESS, self.bucket),
-                (key::QUESTION, self.bucket),
-                // Some servers name a thread after what it works on.
-                (key::THREAD, self.strictest().max(self.client)),
-                (key::WAKER, self.strictest().max(self.client)),
-                (key::PREFIX, self.key),
-                (key::USER, self.user),
-                (key::CLIENT_ADDRESS, self.client),
-            ];
-            for (name, mode) in named {
-                attributes.rewrite(name, |text| self.hide(mode, text));
-            }
-            attributes.rewrite(key::COPY_SOURCE, |source| {
-                Some(self.hide_object(source.trim_start_matches('/'), &[]))
-            });
-            if self.strictest() != Mode::Keep {
-                attributes.rewrite(key::DEVICE_STACK, |stack| Some(without_labels(stack)));
-            }
-            if self.client != Mode::Keep {
-                attributes.remove(key::CLIENT_PORT);
-                attributes.remove(key::PEER_ADDRESS);
-                attributes.remove(key::USER_AGENT);
-            }
-            let drive = span
-                .drive_length
-                .and_then(|length| attributes.text(key::FILE_PATH)?.get(..=length))
-                .map(str::to_owned);
-            for name in [key::FILE_PATH, key::DESTINATION] {
-                attributes.rewrite(name, |path| {
-                    match (span.drive_length, drive.as_deref().zip(profile)) {
-                        (Some(length), _) if name == key::FILE_PATH && length == path.len() => {
-                            Some(path.into())
-                        }
-                        (_, Some((drive, profile))) if path.starts_with(drive) => Some(format!(
-                            "{drive}{}",
-                            self.hide_below_drive(&path[drive.len()..], profile)
-                        )),
-                        _ => self.hide(self.strictest(), path),
+            let bucket = attributes.text(Attr::Bucket).zip(profile);
+            let is_own = bucket.is_some_and(|(bucket, it)| it.paths.is_own_bucket(bucket));
+            let drive = drive_length.and_then(|it| attributes.text(Attr::FilePath)?.get(..it));
+            let drive = drive.map(str::to_owned);
+            attributes.0.retain_mut(|(attr, value)| {
+                let text = || value.to_text().unwrap_or_default();
+                let hidden = match attr.privacy() {
+                    Privacy::Public => return true,
+                    Privacy::ClientDetail => return self.client == Mode::Keep,
+                    Privacy::DeviceLabels if self.strictest() == Mode::Keep => return true,
+                    Privacy::DeviceLabels => Some(without_labels(&text())),
+                    Privacy::Bucket => self.hide(bucket_mode, &text()),
+                    Privacy::Key if is_own => self.hide(self.strictest(), &text()),
+                    Privacy::Key => self.hide(key_mode, &text()),
+                    Privacy::KeyPrefix => self.hide(self.key, &text()),
+                    Privacy::User => self.hide(self.user, &text()),
+                    Privacy::Client => self.hide(self.client, &text()),
+                    Privacy::MayHoldBucket => self.hide(self.bucket, &text()),
+                    Privacy::MayHoldAnyName => self.hide(self.strictest(), &text()),
+                    Privacy::ThreadName => self.hide(self.strictest().max(self.client), &text()),
+                    Privacy::BucketAndKey => {
+                        Some(self.hide_object(text().trim_start_matches('/'), &[]))
                     }
-                });
+                    Privacy::FilePath => self.hide_path(&text(), drive.as_deref(), profile),
+                };
+                hidden.map(|hidden| *value = hidden.into()).is_some()
+            });
+        }
+    }
+
+    /// `drive` is the directory of the drive that the call's file is on, if that is known.
+    fn hide_path(
+        &self,
+        path: &str,
+        drive: Option<&str>,
+        profile: Option<&Profile>,
+    ) -> Option<String> {
+        let below =
+            drive.and_then(|drive| Some((drive, path.strip_prefix(drive)?.strip_prefix('/')?)));
+        match below.zip(profile) {
+            _ if Some(path) == drive => Some(path.into()),
+            Some(((drive, below), profile)) => {
+                Some(format!("{drive}/{}", self.hide_below_drive(below, profile)))
             }
+            None => self.hide(self.strictest(), path),
         }
     }
 

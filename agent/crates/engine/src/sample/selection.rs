@@ -7,7 +7,7 @@ use borehole_model::{
     loss::{Loss, Losses},
     profile,
     sampling::{Rate, Rule, is_timed},
-    span::{Caller, SUMMARY, Span, SpanKind, Trace, key},
+    span::{Attr, Caller, Incomplete, Span, SpanKind, Trace},
     time::KernelTime,
     trace_type::{Depth, TraceType, TypeSet},
 };
@@ -15,6 +15,7 @@ use foldhash::{HashMap, HashSet};
 
 use super::{Filter, Network, depth_for, proxies, prune::prune};
 use crate::join::{Adoption, Ruling};
+use borehole_model::span::Evidence;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Selection {
@@ -90,11 +91,11 @@ impl Selection {
     /// A span that stands for many calls goes by the slowest of them.
     pub fn is_slow(span: &Span, threshold: Duration) -> bool {
         let length = span.end.saturating_sub(span.start);
-        Duration::from_nanos(span.attributes.number(key::SLOWEST).unwrap_or(length)) >= threshold
+        Duration::from_nanos(span.attributes.number(Attr::Slowest).unwrap_or(length)) >= threshold
             && is_timed(&span.name, Some(span.trace_type), span.kind != SpanKind::Internal)
     }
 
-    /// Why a trace is kept at any rate, as [`key::KEPT_FOR`] says it.
+    /// Why a trace is kept at any rate, as [`Attr::KeptFor`] says it.
     fn kept_for(&self, trace: &Trace) -> Option<&'static str> {
         let is_slow = |threshold| trace.spans.iter().any(|span| Self::is_slow(span, threshold));
         let has_failed = || self.keep_errors && trace.spans.iter().any(|span| span.failed);
@@ -217,13 +218,12 @@ impl Selection {
         if let Ruling::Serves(calls) = ruling {
             copy.spans[0].links = calls;
         }
-        if !self.wants_detail() {
-            copy.spans[0]
-                .attributes
-                .rewrite(key::INCOMPLETE, |reason| (reason != SUMMARY).then(|| reason.into()));
+        let root_attributes = &mut copy.spans[0].attributes;
+        if !self.wants_detail() && root_attributes.incomplete() == Some(Incomplete::Summary) {
+            root_attributes.remove(Attr::Incomplete);
         }
         let mut unsampled = HashSet::default();
-        let stand_ins = prune(&mut copy, |span| {
+        let dropped = prune(&mut copy, |span| {
             let is_sampled = match span.parent {
                 None => root.is_sampled,
                 Some(parent) => {
@@ -240,14 +240,14 @@ impl Selection {
         let own_threshold = root.threshold.filter(|_| caller.is_some());
         if root.threshold != Some(0) {
             for top in copy.spans.iter_mut().filter(|span| span.parent.is_none()) {
-                top.attributes.set_some(key::KEPT_FOR, kept_for);
-                top.attributes.set_some(key::THRESHOLD, own_threshold.map(Rate::format_threshold));
+                top.attributes.set_some(Attr::KeptFor, kept_for);
+                top.attributes.set_some(Attr::Threshold, own_threshold.map(Rate::format_threshold));
             }
         }
         let root = Adoption { threshold: root.threshold.filter(|_| caller.is_none()), ..root };
         self.attach(&mut copy, &root, caller.as_ref());
         let for_callee = |call| {
-            let parent = stand_ins.get(&call).map_or(Some(call), |above| above.or(root.parent));
+            let parent = dropped.nearest_kept(call).or(root.parent);
             Adoption { parent, is_sampled: !unsampled.contains(&call), ..root }
         };
         let callees = calls.into_iter().map(for_callee).collect();
@@ -272,8 +272,11 @@ impl Selection {
             let above = root.parent.filter(|_| span.parent.is_none());
             if let Some(parent) = above.or(traced_calls.get(&span.id).copied()) {
                 span.parent = Some(parent);
-                span.attributes.remove(key::LINK);
-                span.attributes.set(key::LINK, if caller.is_some() { "wire" } else { "peer" });
+                span.attributes.remove(Attr::Evidence);
+                span.attributes.set(
+                    Attr::Evidence,
+                    if caller.is_some() { Evidence::Wire } else { Evidence::Peer },
+                );
             }
             let callee = span.hop.filter(|_| span.kind == SpanKind::Client);
             span.links.retain(|link| {

@@ -6,13 +6,14 @@ use borehole_model::{
     loss::Losses,
     profile,
     sampling::Rate,
-    span::{Caller, Trace, key},
+    span::{Attr, Caller, Trace},
     time::KernelTime,
     trace_type::TraceType::*,
 };
 
 use super::{testing::selection, *};
 use crate::join::Ruling;
+use std::net::IpAddr;
 
 /// An upload that the lowest `keeping_rate` just keeps.
 fn upload(keeping_rate: f64) -> Trace {
@@ -109,7 +110,7 @@ fn marks(settings: &str, trace: &Trace) -> [Option<String>; 2] {
     let choice =
         selection(settings).select(Cow::Borrowed(trace), Ruling::Open, &mut allowance, &losses);
     let copy = choice.unwrap().copy.unwrap();
-    [key::KEPT_FOR, key::THRESHOLD].map(|name| copy.spans[0].attributes.text(name).map(Into::into))
+    [Attr::KeptFor, Attr::Threshold].map(|name| copy.spans[0].attributes.text(name).map(Into::into))
 }
 
 #[test]
@@ -172,14 +173,10 @@ fn callers_cannot_force_more_than_the_limit() {
 #[test]
 fn a_request_must_pass_every_filter() {
     let mut trace = upload(1.0);
-    for (name, value) in [
-        (key::BUCKET, "b"),
-        (key::KEY, "logs/1"),
-        (key::USER, "u"),
-        (key::CLIENT_ADDRESS, "10.1.2.3"),
-    ] {
+    for (name, value) in [(Attr::Bucket, "b"), (Attr::Key, "logs/1"), (Attr::User, "u")] {
         trace.spans[0].attributes.set(name, value);
     }
+    trace.spans[0].attributes.set(Attr::ClientAddress, IpAddr::from([10, 1, 2, 3]));
     assert_ne!(kept("bucket=a,B prefix=logs/ user=u client=::1,10.0.0.0/8", &trace), "");
     for miss in ["bucket=bb", "prefix=Logs", "user=U", "client=10.1.2.4"] {
         assert_eq!(kept(miss, &trace), "", "{miss}");
@@ -203,10 +200,10 @@ fn paths_keep_only_the_drive_and_the_products_own_names() {
     let redacted = |fields: &str, path: &'static str, drive_length| {
         let mut trace = Trace::chain(&[Os]);
         trace.origin.profile = Some(&profile::all()[0]);
-        trace.spans[0].attributes.set(key::FILE_PATH, path);
+        trace.spans[0].attributes.set(Attr::FilePath, path);
         trace.spans[0].drive_length = drive_length;
         Redaction::parse(fields, b"key").unwrap().apply(&mut trace);
-        trace.spans[0].attributes.text(key::FILE_PATH).unwrap_or("none").to_owned()
+        trace.spans[0].attributes.text(Attr::FilePath).unwrap_or("none").to_owned()
     };
     assert_eq!(redacted("key=drop", "/d1/pics/a/b/part.12", Some(3)), "/d1/pics/-/part.12");
     assert_eq!(redacted("Bucket : DROP", "/d1/pics/a/xl.meta", Some(3)), "/d1/-/a/xl.meta");
@@ -231,12 +228,12 @@ fn a_name_is_hidden_as_the_strictest_thing_that_it_could_be() {
         let mut trace = Trace::chain(&[S3]);
         trace.origin.ambiguity = ambiguity;
         let attributes = &mut trace.spans[0].attributes;
-        attributes.set(key::BUCKET, "first");
-        attributes.set(key::KEY, String::from("rest?X-Amz-Signature=SECRET"));
-        attributes.set(key::MOUNT_POINT, "/srv/photos");
-        attributes.set(key::DEVICE_STACK, "dm-0 (vg-photos) on md0 (raid1) on [sda, sdb]");
+        attributes.set(Attr::Bucket, "first");
+        attributes.set(Attr::Key, String::from("rest?X-Amz-Signature=SECRET"));
+        attributes.set(Attr::MountPoint, "/srv/photos");
+        attributes.set(Attr::DeviceStack, "dm-0 (vg-photos) on md0 (raid1) on [sda, sdb]");
         Redaction::parse(fields, b"key").unwrap().apply(&mut trace);
-        let names = [key::BUCKET, key::KEY, key::MOUNT_POINT, key::DEVICE_STACK];
+        let names = [Attr::Bucket, Attr::Key, Attr::MountPoint, Attr::DeviceStack];
         names.map(|name| trace.spans[0].attributes.text(name).unwrap_or("-")).join(" ")
     };
     assert_eq!(

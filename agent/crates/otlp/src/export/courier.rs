@@ -1,6 +1,6 @@
 //! Sends requests one at a time and waits for each, for a caller that can afford to.
 
-use std::{io, time::Duration};
+use std::{cell::RefCell, io, time::Duration};
 
 use borehole_model::text::bounded;
 use bytes::Bytes;
@@ -10,10 +10,11 @@ use tokio::{runtime::Runtime, time::Instant};
 
 use super::{
     Link,
-    exporter::{advice, runtime},
+    exporter::advice,
     retry,
     transport::{SendError, Transport},
 };
+use crate::runtime::runtime;
 
 /// How long a collector may be out of reach: before its first answer, and after it.
 const FIRST_CONTACT: Duration = Duration::from_secs(5);
@@ -49,33 +50,27 @@ impl Courier {
         &mut self,
         request: &ExportTraceServiceRequest,
         spans: usize,
-        mut goes_on: impl FnMut(&str) -> bool,
+        goes_on: impl FnMut(&str) -> bool,
     ) -> Receipt {
         let Self { transport, runtime, has_answered } = self;
         let body = Bytes::from(request.encode_to_vec());
-        let outcome = runtime.block_on(async {
-            let (mut contact, mut backoffs) = (Instant::now(), retry::backoffs());
-            loop {
-                let error = match transport.send(body.clone()).await {
-                    Err(error) if error.retryable => error,
-                    settled => return settled,
-                };
-                if error.answered {
-                    (*has_answered, contact) = (true, Instant::now());
-                }
-                if contact.elapsed() > if *has_answered { LATER_CONTACT } else { FIRST_CONTACT } {
-                    return Err(error);
-                }
-                let (wait, since) =
-                    (backoffs.next().max(error.wait).unwrap_or_default(), Instant::now());
-                while since.elapsed() < wait {
-                    if !goes_on(&error.cause) {
-                        return Err(error);
-                    }
+        let (goes_on, mut contact) = (&RefCell::new(goes_on), Instant::now());
+        let pause = |error: SendError, wait| {
+            if error.answered {
+                (*has_answered, contact) = (true, Instant::now());
+            }
+            let timeout = if *has_answered { LATER_CONTACT } else { FIRST_CONTACT };
+            let (mut retries, since) = (contact.elapsed() <= timeout, Instant::now());
+            async move {
+                while retries && since.elapsed() < wait {
+                    retries = goes_on.borrow_mut()(&error.cause);
                     tokio::time::sleep(POLL).await;
                 }
+                retries
             }
-        });
+        };
+        let attempt = || transport.send(body.clone());
+        let outcome = runtime.block_on(retry::persist(Duration::MAX, attempt, pause));
         self.has_answered = true;
         match outcome.map(|response| response.partial_success) {
             Ok(Some(partial)) if partial.rejected_spans > 0 => Receipt::Refused {
@@ -84,7 +79,7 @@ impl Courier {
             },
             Ok(_) => Receipt::Accepted,
             Err(SendError { retryable: false, cause, .. }) => Receipt::Refused { spans, cause },
-            Err(error) => Receipt::Undelivered(advice(self.transport.destination(), &error.cause)),
+            Err(error) => Receipt::Undelivered(advice(self.transport.destination(), &error)),
         }
     }
 }

@@ -10,16 +10,13 @@ use borehole_model::{
     loss::{Loss, Losses},
     text::{Inert, bounded},
 };
-use tokio::{
-    runtime::{Builder, Runtime},
-    sync::watch,
-    task::JoinSet,
-};
+use tokio::{sync::watch, task::JoinSet};
 
 use super::{
     Destination, Link, retry,
     transport::{Outcome, SendError, Signal, Transport},
 };
+use crate::runtime::runtime;
 use crate::{
     encode::{self, Encoded, Packed},
     queue::{Outlet, Parcel, Queue},
@@ -43,11 +40,6 @@ impl Redirect {
             self.0.send_replace(link.clone());
         }
     }
-}
-
-/// The worker keeps connections alive while the exporter's own thread waits for traces.
-pub(super) fn runtime() -> io::Result<Runtime> {
-    Builder::new_multi_thread().worker_threads(1).enable_all().build()
 }
 
 pub fn start(link: Link, losses: Arc<Losses>) -> io::Result<(Outlet<Packed>, Redirect)> {
@@ -158,19 +150,14 @@ impl<T: Parcel> Exporter<T> {
         drop(route);
         let problem = match &outcome {
             Ok(response) => {
-                response.partial_success.as_ref().filter(|partial| partial.rejected_spans > 0).map(
-                    |partial| {
-                        format!(
-                            "it rejected some spans: {}",
-                            bounded(partial.error_message.as_bytes(), 200)
-                        )
-                    },
-                )
+                let partial = response.partial_success.as_ref().filter(|it| it.rejected_spans > 0);
+                let message = partial.map(|partial| bounded(partial.error_message.as_bytes(), 200));
+                message.map(|it| SendError::unanswered(format!("it rejected some spans: {it}")))
             }
-            Err(error) => Some(error.cause.clone()),
+            Err(error) => Some(error.clone()),
         };
-        match (self.queue.swap_problem(problem.clone()), problem) {
-            (None, Some(cause)) => log::warn!("{}", advice(destination, &cause)),
+        match (self.queue.swap_problem(problem.as_ref().map(|it| it.cause.clone())), problem) {
+            (None, Some(error)) => log::warn!("{}", advice(destination, &error)),
             (Some(_), None) => log::info!("{} accepts spans again", destination.endpoint),
             _ => {}
         }
@@ -180,8 +167,9 @@ impl<T: Parcel> Exporter<T> {
     async fn deliver(self: Arc<Self>, batch: Encoded) {
         let queue = &self.queue;
         let outcome = retry::persist(
+            retry::PATIENCE,
             || self.attempt(batch.body.clone()),
-            |wait| pause(self.route().links.clone(), wait),
+            |_, wait| pause(self.route().links.clone(), wait),
         );
         match outcome.await {
             Ok(response) => {
@@ -196,8 +184,8 @@ impl<T: Parcel> Exporter<T> {
     }
 }
 
-pub(super) fn advice(destination: &Destination, cause: &str) -> String {
-    let fix = match cause.contains("certificate") {
+pub(super) fn advice(destination: &Destination, error: &SendError) -> String {
+    let fix = match error.is_untrusted {
         true => "give the collector's authority with --tls-ca, and a name that its certificate has",
         false => {
             "check that a collector listens there (usually 4318 for http/protobuf, 4317 for grpc), and its headers"
@@ -207,7 +195,7 @@ pub(super) fn advice(destination: &Destination, cause: &str) -> String {
         "cannot export to {} over {}: {}; {fix}",
         destination.endpoint,
         destination.protocol,
-        Inert(cause)
+        Inert(&error.cause)
     )
 }
 
@@ -215,5 +203,5 @@ pub(super) fn advice(destination: &Destination, cause: &str) -> String {
 pub fn check(signal: Signal, link: &Link) -> Result<(), String> {
     let runtime = runtime().map_err(|error| error.to_string())?;
     let request = async { Transport::of(signal, link.clone()).send(Default::default()).await };
-    runtime.block_on(request).map(drop).map_err(|error| advice(&link.destination, &error.cause))
+    runtime.block_on(request).map(drop).map_err(|error| advice(&link.destination, &error))
 }

@@ -89,6 +89,7 @@ fn failure(status: &Status) -> SendError {
             borehole_model::text::bounded(status.message().as_bytes(), 200)
         ),
         answered: true,
+        is_untrusted: false,
         retryable: RETRYABLE.contains(&status.code())
             || (status.code() == Code::ResourceExhausted && advice.is_some()),
         wait: advice.and_then(|advice| advice.retry_delay),

@@ -69,6 +69,7 @@ impl Client {
         Err(SendError {
             cause: format!("it answered HTTP {}", head.status),
             answered: true,
+            is_untrusted: false,
             retryable: RETRYABLE.contains(&head.status.as_u16()),
             wait: head
                 .headers

@@ -18,6 +18,7 @@ use super::{
     Link,
     transport::{Signal, Transport},
 };
+use crate::runtime::runtime;
 
 pub struct Pusher {
     latest: watch::Sender<Option<(Link, Bytes)>>,
@@ -36,7 +37,7 @@ async fn problem_of(link: Link, request: Bytes) -> Option<String> {
 
 impl Pusher {
     pub fn start(losses: Arc<Losses>) -> io::Result<Self> {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let runtime = runtime()?;
         let (latest, mut requests) = watch::channel(None::<(Link, Bytes)>);
         let (running, ended) = mpsc::channel();
         let work = async move {

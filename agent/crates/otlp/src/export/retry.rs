@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::transport::Outcome;
+use super::transport::{Outcome, SendError};
 
 const FIRST_WAIT: Duration = Duration::from_millis(250);
 const LONGEST_WAIT: Duration = Duration::from_secs(5);
 pub const PATIENCE: Duration = Duration::from_secs(300);
 
 /// Never ends.
-pub fn backoffs() -> impl Iterator<Item = Duration> {
+fn backoffs() -> impl Iterator<Item = Duration> {
     let doubling =
         std::iter::successors(Some(FIRST_WAIT), |wait| Some((*wait * 2).min(LONGEST_WAIT)));
     doubling.map(|wait| wait.mul_f64(0.5 + fastrand::f64()))
@@ -20,8 +20,9 @@ pub fn backoffs() -> impl Iterator<Item = Duration> {
 
 /// `pause` waits between attempts. It may return early, and returns false to give up.
 pub async fn persist<A: Future<Output = Outcome>, P: Future<Output = bool>>(
+    timeout: Duration,
     mut attempt: impl FnMut() -> A,
-    mut pause: impl FnMut(Duration) -> P,
+    mut pause: impl FnMut(SendError, Duration) -> P,
 ) -> Outcome {
     let (start, mut backoffs) = (Instant::now(), backoffs());
     loop {
@@ -30,7 +31,7 @@ pub async fn persist<A: Future<Output = Outcome>, P: Future<Output = bool>>(
             settled => return settled,
         };
         let wait = backoffs.next().max(error.wait).unwrap_or_default();
-        if wait > PATIENCE.saturating_sub(start.elapsed()) || !pause(wait).await {
+        if wait > timeout.saturating_sub(start.elapsed()) || !pause(error.clone(), wait).await {
             return Err(error);
         }
     }
@@ -38,22 +39,24 @@ pub async fn persist<A: Future<Output = Outcome>, P: Future<Output = bool>>(
 
 #[cfg(test)]
 mod tests {
-    use super::{super::transport::SendError, *};
+    use super::*;
 
     /// When each attempt is made, on a simulated clock, if all fail alike.
     async fn attempts(retryable: bool, wait: Option<u64>) -> Vec<Duration> {
         let (start, mut times) = (Instant::now(), Vec::new());
         let outcome = persist(
+            PATIENCE,
             || {
                 times.push(start.elapsed());
                 std::future::ready(Err(SendError {
                     cause: String::new(),
                     retryable,
                     answered: true,
+                    is_untrusted: false,
                     wait: wait.map(Duration::from_secs),
                 }))
             },
-            |wait| async move {
+            |_, wait| async move {
                 tokio::time::sleep(wait).await;
                 true
             },

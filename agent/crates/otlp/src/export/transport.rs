@@ -1,6 +1,7 @@
 //! One attempt to send a request, over either protocol.
 
 use std::{
+    error::Error,
     io::{self, Write},
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
@@ -14,25 +15,35 @@ use super::{Destination, Link, Protocol, grpc, http};
 
 pub const USER_AGENT: &str = concat!("borehole/", env!("CARGO_PKG_VERSION"));
 
-#[derive(Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct SendError {
     pub cause: String,
     /// Whether the OTLP specification allows another attempt.
     pub retryable: bool,
     /// Whether the collector itself said so, as a busy one does.
     pub answered: bool,
+    /// Whether the collector's certificate was not accepted.
+    pub is_untrusted: bool,
     /// How long the collector asked us to wait.
     pub wait: Option<Duration>,
 }
 
 impl SendError {
-    pub fn connection(error: &dyn std::error::Error) -> Self {
-        Self::unanswered(borehole_model::text::with_causes(error))
+    pub fn connection(error: &(dyn Error + 'static)) -> Self {
+        // The source of an I/O error skips the error that it wraps.
+        let mut causes =
+            std::iter::successors(Some(error), |&error| match error.downcast_ref::<io::Error>() {
+                Some(wrapper) => wrapper.get_ref().map(|inner| inner as _),
+                None => error.source(),
+            });
+        let is_untrusted = causes
+            .any(|it| matches!(it.downcast_ref(), Some(rustls::Error::InvalidCertificate(_))));
+        Self { is_untrusted, ..Self::unanswered(borehole_model::text::with_causes(error)) }
     }
 
     /// No collector has said anything of the request.
     pub fn unanswered(cause: String) -> Self {
-        Self { cause, retryable: true, answered: false, wait: None }
+        Self { cause, retryable: true, ..Self::default() }
     }
 }
 

@@ -1,13 +1,10 @@
 //! Changes recorded spans on their way to a collector: drops types, and moves times.
 
-use borehole_model::{span::key, trace_type::TypeSet};
-use foldhash::HashMap;
+use borehole_model::{span::Attr, trace_type::TypeSet};
 use opentelemetry_proto::tonic::trace::v1::Span;
 
 use super::json;
-
-/// Bounds the walk up a chain of parents, which in a foreign file can be a loop.
-const DEEPEST: usize = 1000;
+use borehole_model::span::DroppedSpans;
 
 /// A span's id, and enough of its trace's to tell producers that count from 1 apart.
 type SpanKey = [[u8; 8]; 2];
@@ -19,25 +16,29 @@ fn span_key(trace: &[u8], span: &[u8]) -> Option<SpanKey> {
 /// What has to be known of all the files before the first span is sent.
 pub struct Survey {
     types: TypeSet,
-    /// The parent of each span that is dropped.
-    dropped: HashMap<SpanKey, [u8; 8]>,
+    dropped: DroppedSpans<SpanKey>,
     last_end: u64,
 }
 
 impl Survey {
     pub fn new(types: TypeSet) -> Self {
-        Self { types, dropped: HashMap::default(), last_end: 0 }
+        Self { types, dropped: DroppedSpans::default(), last_end: 0 }
     }
 
     pub fn add(&mut self, document: &json::Document) {
         let scopes = document.resource_spans.iter().flat_map(|group| &group.scope_spans);
         for span in scopes.flat_map(|scope| &scope.spans) {
-            let named = span.attributes.iter().find(|pair| pair.key == key::TYPE);
+            let named = span.attributes.iter().find(|pair| pair.key == Attr::Type.name());
             let trace_type = named.and_then(|pair| pair.value.text().parse().ok());
             if self.types == TypeSet::ALL || trace_type.is_some_and(|it| self.types.contains(it)) {
                 self.last_end = self.last_end.max(span.end_time_unix_nano.unsigned());
             } else if let Some(key) = span_key(&span.trace_id.0, &span.span_id.0) {
-                self.dropped.insert(key, span.parent_span_id.map_or([0; 8], |parent| parent.0));
+                self.dropped.insert(
+                    key,
+                    span.parent_span_id
+                        .filter(|it| it.0 != [0; 8])
+                        .map(|parent| [key[0], parent.0]),
+                );
             }
         }
     }
@@ -51,26 +52,23 @@ impl Survey {
 
 #[derive(Default)]
 pub struct Rewrite {
-    dropped: HashMap<SpanKey, [u8; 8]>,
+    dropped: DroppedSpans<SpanKey>,
     shift: i64,
 }
 
 impl Rewrite {
     /// Returns whether the span is kept. It then hangs from its nearest kept ancestor.
     pub fn apply(&self, span: &mut Span) -> bool {
-        let parent_if_dropped = |id: &[u8]| self.dropped.get(&span_key(&span.trace_id, id)?);
-        if parent_if_dropped(&span.span_id).is_some() {
+        if span_key(&span.trace_id, &span.span_id).is_some_and(|key| self.dropped.contains(key)) {
             return false;
         }
-        let ancestors = std::iter::successors(parent_if_dropped(&span.parent_span_id), |above| {
-            parent_if_dropped(*above)
-        });
-        match ancestors.take(DEEPEST).last() {
-            Some([0, 0, 0, 0, 0, 0, 0, 0]) => {
+        match span_key(&span.trace_id, &span.parent_span_id).map(|it| self.dropped.nearest_kept(it))
+        {
+            Some(Some([_, kept])) => span.parent_span_id = kept.to_vec(),
+            Some(None) => {
                 span.parent_span_id.clear();
-                span.attributes.retain(|pair| pair.key != key::LINK);
+                span.attributes.retain(|pair| pair.key != Attr::Evidence.name());
             }
-            Some(kept) => span.parent_span_id = kept.to_vec(),
             None => {}
         }
         let events = span.events.iter_mut().map(|event| &mut event.time_unix_nano);

@@ -1,7 +1,7 @@
 use std::{io::Cursor, sync::Arc};
 
 use borehole_model::{
-    span::{Attributes, Trace, key},
+    span::{Attr, Attributes, Trace},
     trace_type::TraceType::{Disk, Object, Os, S3, Storage},
 };
 use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest;
@@ -217,7 +217,7 @@ proptest! {
         let mut trace = Trace::chain(&[S3, Os]);
         trace.resource = Arc::new(Attributes(vec![("service.name", "a".into()), ("process.pid", 7.into())]));
         (trace.state, trace.spans[0].failed, trace.spans[1].end) = (text.clone(), failed, number);
-        for (name, value) in [(key::KEY, text.clone().into()), (key::RANGE, text.clone().into()), (key::BYTES, number.into())] {
+        for (name, value) in [(Attr::Key, text.clone().into()), (Attr::Range, text.clone().into()), (Attr::Bytes, number.into())] {
             trace.spans[0].attributes.0.push((name, value));
         }
         let added = [("service.name".to_owned(), text)];
@@ -233,7 +233,7 @@ proptest! {
     fn the_fast_way_agrees_with_serde_on_any_edit(at in 0..700usize, cut in 0..12usize, edit in r#"[]\[{}:,"\\ 1a-]{0,2}|"spans":\["#) {
         let mut trace = Trace::chain(&[S3, Os]);
         trace.spans[0].failed = true;
-        trace.spans[1].attributes.set(key::BYTES, 10);
+        trace.spans[1].attributes.set(Attr::Bytes, 10);
         let mut line = String::from_utf8(span_lines(&[trace], &[]).unwrap().concat())?;
         line.replace_range(at.min(line.len())..(at + cut).min(line.len()), &edit);
         if let (Ok(document), Some(fast)) = (serde_json::from_str(&line), super::compact::parse(&line)) {

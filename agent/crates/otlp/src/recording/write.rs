@@ -2,7 +2,8 @@
 
 use std::io::{self, Write};
 
-use borehole_model::span::{Attributes, Span, Trace, Value, key};
+use borehole_model::span::Scalar;
+use borehole_model::span::{Attr, Resource, Span, Trace, Value};
 use flate2::{Compression, write::GzEncoder};
 
 /// A line ends at the first span past this. The Collector splits lines at 1 MiB.
@@ -20,7 +21,7 @@ pub fn note_line(attributes: &[(String, Value)]) -> io::Result<Vec<u8>> {
 /// `added` attributes join those of each resource, and replace any of the same name.
 pub fn span_lines(traces: &[Trace], added: &[(String, String)]) -> io::Result<Vec<Vec<u8>>> {
     let mut by_resource: Vec<_> = traces.iter().collect();
-    by_resource.sort_by_key(|trace| trace.resource.number("process.pid"));
+    by_resource.sort_by_key(|trace| trace.origin.pid);
     let mut lines: Vec<Vec<u8>> = Vec::new();
     let mut open_resource = None;
     for trace in by_resource {
@@ -53,7 +54,7 @@ pub fn compress(line: &[u8]) -> io::Result<Vec<u8>> {
     gzip.finish()
 }
 
-fn start_line(resource: &Attributes, added: &[(String, String)]) -> io::Result<Vec<u8>> {
+fn start_line(resource: &Resource, added: &[(String, String)]) -> io::Result<Vec<u8>> {
     let mut line = LINE_START.to_vec();
     let attributes = resource.overridden_by(added);
     write_attributes(&mut line, attributes.iter().map(|(name, value)| (*name, value)))?;
@@ -86,8 +87,8 @@ fn write_span(out: &mut Vec<u8>, trace: &Trace, span: &Span) -> io::Result<()> {
         span.kind as i32, span.start, span.end
     )?;
     let trace_type = span.trace_type.name().into();
-    let own = span.attributes.0.iter().map(|(name, value)| (*name, value));
-    write_attributes(out, [(key::TYPE, &trace_type)].into_iter().chain(own))?;
+    let own = span.attributes.0.iter().map(|(attr, value)| (attr.name(), value));
+    write_attributes(out, [(Attr::Type.name(), &trace_type)].into_iter().chain(own))?;
     out.write_all(if span.failed { br#"],"status":{"code":2}}"# } else { b"]}" })
 }
 
@@ -98,18 +99,18 @@ fn write_attributes<'a>(
     for (index, (name, value)) in attributes.enumerate() {
         out.extend(&br#",{"key":"#[usize::from(index == 0)..]);
         serde_json::to_writer(&mut *out, name)?;
-        let [before, after] =
-            if key::is_list(name) { [r#"{"arrayValue":{"values":["#, "]}}"] } else { [""; 2] };
+        let [before, after] = if name == Attr::Range.name() {
+            [r#"{"arrayValue":{"values":["#, "]}}"]
+        } else {
+            [""; 2]
+        };
         write!(out, r#","value":{before}"#)?;
-        match value {
-            Value::Text(text) => {
+        match value.scalar() {
+            Scalar::Text(text) => {
                 out.extend(br#"{"stringValue":"#);
-                serde_json::to_writer(&mut *out, text)?;
+                serde_json::to_writer(&mut *out, &text)?;
             }
-            Value::Signed(number) => write!(out, r#"{{"intValue":"{number}""#)?,
-            Value::Number(number) => {
-                write!(out, r#"{{"intValue":"{}""#, (*number).min(i64::MAX as u64))?
-            }
+            Scalar::Integer(number) => write!(out, r#"{{"intValue":"{number}""#)?,
         }
         write!(out, "}}{after}}}")?;
     }

@@ -150,7 +150,7 @@ impl ServerSettings {
     /// A time by which the server had not yet read its files, or had only just.
     fn started(&self) -> SystemTime {
         let age = || {
-            let ticks: f64 = self.process.started()?.parse().ok()?;
+            let ticks = self.process.started()? as f64;
             let uptime = Duration::try_from(clock_gettime(ClockId::Boottime)).ok()?;
             Some(uptime.saturating_sub(CLOCK_TICK.mul_f64(ticks)))
         };

@@ -22,7 +22,7 @@ use std::{
 
 use addressing::ServerSettings;
 pub use blocked::{Blocked, Lookout};
-use borehole_model::{event::Pid, profile, server::Server, span::Attributes};
+use borehole_model::{event::Pid, profile, server::Server, span::Resource};
 use cache::AnalysisCache;
 pub use mounts::mounts_of;
 use procfs::{Incarnation, Process};
@@ -131,7 +131,7 @@ pub struct Discovery {
     pods: Option<Box<dyn PodFilter>>,
     domains: Vec<String>,
     /// The pids that were asked for, with their start times, so that a reused pid is not taken.
-    named: BTreeMap<Pid, String>,
+    named: BTreeMap<Pid, u64>,
     first_seen: HashMap<Pid, Instant>,
     last_full_scan: Option<Instant>,
     reported: BTreeSet<Pid>,
@@ -289,7 +289,7 @@ impl Discovery {
         let (profile, role) = (known.map(|(profile, _)| profile), known.and_then(|(_, role)| role));
         let own_name = role.map(|role| &role.service_name).or(profile.map(|it| &it.service_name));
         let name = own_name.unwrap_or(&file_name).clone();
-        let mut resource = Attributes::default();
+        let mut resource = Resource::default();
         resource.set("service.name", name.clone());
         resource.set("host.name", host::name());
         resource.set("process.pid", u64::from(process.0));

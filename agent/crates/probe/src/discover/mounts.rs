@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use borehole_model::event::Pid;
 
 use super::procfs::Process;
+use procfs_core::process::MountInfo;
 
 /// File systems that store nothing.
 const VIRTUAL: &[&str] =
@@ -27,16 +28,14 @@ pub fn all_mounts(pid: Pid) -> Vec<Mount> {
 }
 
 pub(super) fn read(line: &str) -> Option<Mount> {
-    let (fields, rest) = line.split_once(" - ")?;
-    let [_, _, device, root, point, ..] = fields.split(' ').collect::<Vec<_>>()[..] else {
-        return None;
-    };
-    let file_system = rest.split(' ').next()?;
+    let MountInfo { majmin, root, mount_point, fs_type, .. } = MountInfo::from_line(line).ok()?;
+    // The parser leaves the kernel's escapes as they are.
+    let point = mount_point.to_string_lossy().into_owned();
     Some(Mount {
-        point: ESCAPES.iter().fold(point.to_owned(), |it, (code, c)| it.replace(code, c)),
-        device: device.into(),
-        file_system: file_system.into(),
-        is_virtual: VIRTUAL.contains(&file_system),
+        point: ESCAPES.iter().fold(point, |it, (code, c)| it.replace(code, c)),
+        device: majmin,
+        is_virtual: VIRTUAL.contains(&&*fs_type),
+        file_system: fs_type,
         is_part: root != "/",
     })
 }

@@ -10,8 +10,9 @@ use std::{
 
 use borehole_model::event::Pid;
 use procfs_core::{
-    ExplicitSystemInfo, FromBufReadSI,
+    ExplicitSystemInfo, FromBufReadSI, FromRead,
     net::{TcpNetEntries, TcpNetEntry, TcpState},
+    process::{MMapPath, MemoryMaps, Stat, Status},
 };
 
 const AT_ENTRY: u64 = 9;
@@ -26,7 +27,7 @@ const SYSTEM: ExplicitSystemInfo = ExplicitSystemInfo {
 /// Tells one run of a program from a later one under the same pid.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Incarnation {
-    started: String,
+    started: u64,
     /// The kernel's note to a new program. It has addresses that differ with each exec.
     auxiliary_vector: Vec<u8>,
 }
@@ -63,17 +64,17 @@ impl Process {
 
     /// The process that this id belongs to, which is another when the id is a thread's.
     pub fn leader(self) -> Option<Pid> {
-        self.text("status").lines().find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok())
+        Some(self.parsed::<Status>("status")?.tgid as Pid)
     }
 
-    fn stat_field(self, number: usize) -> Option<String> {
-        Some(self.text("stat").rsplit_once(')')?.1.split_whitespace().nth(number - 3)?.to_owned())
+    /// The parsers take only UTF-8, and a name in these files can be any bytes.
+    fn parsed<T: FromRead>(self, name: &str) -> Option<T> {
+        T::from_read(self.text(name).as_bytes()).ok()
     }
 
     /// When it started, or nothing once it has exited.
-    pub fn started(self) -> Option<String> {
-        self.stat_field(3).filter(|state| state != "Z")?;
-        self.stat_field(22)
+    pub fn started(self) -> Option<u64> {
+        self.parsed::<Stat>("stat").filter(|stat| stat.state != 'Z').map(|stat| stat.starttime)
     }
 
     /// Nothing for kernel threads, and while an exec is under way.
@@ -123,16 +124,14 @@ impl Process {
     }
 
     fn library(self, is_its_name: fn(&str) -> bool) -> Option<fs::File> {
-        let maps = self.text("maps");
-        let line = maps.lines().find(|line| line.rsplit('/').next().is_some_and(is_its_name))?;
-        let mut fields = line.split_whitespace();
-        let (start, end) = fields.next()?.split_once('-')?;
-        let range = [start, end].map(|address| address.trim_start_matches('0')).join("-");
-        let inode: u64 = fields.nth(3)?.parse().ok()?;
-        fs::File::open(self.path(&format!("map_files/{range}"))).ok().or_else(|| {
-            let file =
-                fs::File::open(self.path(&format!("root{}", &line[line.find('/')?..]))).ok()?;
-            (file.metadata().ok()?.ino() == inode).then_some(file)
+        let (map, path) = self.parsed::<MemoryMaps>("maps")?.into_iter().find_map(|map| {
+            let MMapPath::Path(path) = map.pathname.clone() else { return None };
+            is_its_name(path.file_name()?.to_str()?).then_some((map, path))
+        })?;
+        let (start, end) = map.address;
+        fs::File::open(self.path(&format!("map_files/{start:x}-{end:x}"))).ok().or_else(|| {
+            let file = fs::File::open(self.path(&format!("root{}", path.display()))).ok()?;
+            (file.metadata().ok()?.ino() == map.inode).then_some(file)
         })
     }
 

@@ -10,7 +10,7 @@ use std::{
 
 use borehole_model::{
     event::Pid,
-    span::{Span, Trace, key},
+    span::{Attr, Span, Trace},
     trace_type::TraceType,
 };
 
@@ -56,13 +56,10 @@ impl Stacks {
             let took = span.end.saturating_sub(span.start);
             span.trace_type == TraceType::Os
                 && took >= SLOW_CALL
-                && span.attributes.number(key::SLOWEST).is_none_or(|it| it >= SLOW_CALL)
+                && span.attributes.number(Attr::Slowest).is_none_or(|it| it >= SLOW_CALL)
         };
         for span in trace.spans.iter_mut().filter(is_slow) {
-            trace
-                .resource
-                .number("process.pid")
-                .and_then(|pid| self.describe_call(pid as Pid, span));
+            self.describe_call(trace.origin.pid, span);
         }
         trace
     }
@@ -72,13 +69,13 @@ impl Stacks {
         if storage.read.elapsed() > LIFE {
             storage.refresh(pid);
         }
-        let mount = mount_of(&storage.mounts, span.attributes.text(key::FILE_PATH)?)?;
+        let mount = mount_of(&storage.mounts, span.attributes.text(Attr::FilePath)?)?;
         let devices = storage.by_device.entry(mount.device.clone()).or_insert_with(|| {
             stack(Path::new("/sys/dev/block").join(&mount.device), DEEPEST_STACK)
         });
-        span.attributes.set(key::MOUNT_POINT, mount.point.clone());
-        span.attributes.set(key::FILE_SYSTEM, mount.file_system.clone());
-        span.attributes.set_some(key::DEVICE_STACK, devices.clone());
+        span.attributes.set(Attr::MountPoint, mount.point.clone());
+        span.attributes.set(Attr::FileSystem, mount.file_system.clone());
+        span.attributes.set_some(Attr::DeviceStack, devices.clone());
         Some(())
     }
 }
@@ -115,7 +112,7 @@ mod tests {
     #[test]
     fn a_path_is_on_the_last_and_deepest_mount_above_it() {
         let lines = ["/ rw - ext4 a", "/mnt/d rw - xfs a", "/mnt/d rw - nfs4 a"];
-        let mounts = lines.map(|line| read(&format!("1 0 8:1 / {line}")).unwrap());
+        let mounts = lines.map(|line| read(&format!("1 0 8:1 / {line} rw")).unwrap());
         let found = ["/mnt/d/k", "/mnt/d1", "cut/k"]
             .map(|path| mount_of(&mounts, path).map(|mount| &*mount.file_system));
         assert_eq!(found, [Some("nfs4"), Some("ext4"), None]);

@@ -13,6 +13,7 @@ use crate::{
     products,
     protobuf::Message,
 };
+use borehole_model::span::Incomplete;
 
 const LONGEST_HEADER: usize = 4096;
 /// Of a packet's data: enough for the request that opens a stream.
@@ -88,7 +89,7 @@ impl DataStreams {
     fn lose_place(&mut self, traffic: Traffic, steps: &mut Steps) {
         self.directions[usize::from(traffic.is_request)] = Gathering::default();
         steps.out.extend(self.is_certain.then_some(Step::LostTrack));
-        self.calls.end_all(.., &Outcome::unseen("response_unseen", traffic.time), steps);
+        self.calls.end_all(.., &Outcome::unseen(Incomplete::ResponseUnseen, traffic.time), steps);
     }
 
     fn follow(&mut self, packet: &Gathering, traffic: Traffic, steps: &mut Steps) -> Option<()> {

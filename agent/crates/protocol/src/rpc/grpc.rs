@@ -20,6 +20,7 @@ use crate::{
     products::Service,
     protobuf::{Message, Skimmer},
 };
+use borehole_model::span::Incomplete;
 
 const SYSTEM: &str = "grpc";
 /// A byte that says whether the message is compressed, and its length.
@@ -171,7 +172,11 @@ impl Grpc {
         self.streams.values_mut().for_each(|stream| stream.readings[index] = None);
         steps.out.extend(self.is_certain.then_some(Step::LostTrack));
         if !traffic.is_request {
-            self.calls.end_all(.., &Outcome::unseen("response_unseen", traffic.time), steps);
+            self.calls.end_all(
+                ..,
+                &Outcome::unseen(Incomplete::ResponseUnseen, traffic.time),
+                steps,
+            );
         }
         self.streams.retain(|_, stream| stream.readings.iter().any(Option::is_some));
     }
@@ -326,7 +331,7 @@ impl Grpc {
                 match code.map(|code| (code, *STATUSES.get(code).unwrap_or(&STATUSES[2]))) {
                     Some((0, ok)) => Outcome::new(Reply::success(ok), time),
                     Some((_, status)) => Outcome::new(Reply::fault(status), time),
-                    None => Outcome::unseen("header_table_unknown", time),
+                    None => Outcome::unseen(Incomplete::HeaderTableUnknown, time),
                 }
             }
             (_, ends, _) => {

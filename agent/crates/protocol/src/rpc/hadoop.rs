@@ -14,6 +14,7 @@ use crate::{
     protobuf::Message,
     trace_context,
 };
+use borehole_model::span::Incomplete;
 
 const SYSTEM: &str = "hadoop_rpc";
 const PREAMBLE: (&[u8], usize) = (b"hrpc\x09", 7);
@@ -114,7 +115,7 @@ impl Hadoop {
                 if !traffic.is_request {
                     self.calls.end_all(
                         ..,
-                        &Outcome::unseen("response_unseen", traffic.time),
+                        &Outcome::unseen(Incomplete::ResponseUnseen, traffic.time),
                         steps,
                     );
                 }

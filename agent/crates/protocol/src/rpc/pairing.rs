@@ -9,6 +9,7 @@ use std::{
 use borehole_model::{event::Task, time::KernelTime};
 
 use crate::call::{Call, Outcome, Step};
+use borehole_model::span::Incomplete;
 
 const MOST_OPEN: usize = 4096;
 const MOST_EARLY: usize = 64;
@@ -81,11 +82,11 @@ impl<T> Pairing<T> {
         steps: &mut Steps,
     ) -> Vec<Answer> {
         let Some(start) = calls.first().map(|call| call.start) else { return Vec::new() };
-        self.end(key, Outcome::unseen("response_unseen", start), steps);
+        self.end(key, Outcome::unseen(Incomplete::ResponseUnseen, start), steps);
         if self.open.len() >= MOST_OPEN
             && let Some((&oldest, _)) = self.open.iter().min_by_key(|(_, open)| open.start)
         {
-            self.end(oldest, Outcome::unseen("too_many_pipelined", start), steps);
+            self.end(oldest, Outcome::unseen(Incomplete::TooManyPipelined, start), steps);
         }
         let first = *steps.calls + 1;
         calls.into_iter().for_each(|call| _ = steps.begin(call));

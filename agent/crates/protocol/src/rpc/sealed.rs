@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use borehole_model::{span::ENCRYPTED, time::KernelTime};
+use borehole_model::{span::Incomplete, time::KernelTime};
 
 use super::pairing::Steps;
 use crate::call::{Call, Command, Outcome, Step};
@@ -37,8 +37,13 @@ impl Sealed {
                 Command { name: "rpc.Encrypted".into(), is_stream: true, ..Command::default() };
             let number =
                 steps.begin(Call { command, system, method: None, start: time, request_bytes: 0 });
-            Burst { number, start: time, asked: None, outcome: Outcome::unseen(ENCRYPTED, time) }
-                .into()
+            Burst {
+                number,
+                start: time,
+                asked: None,
+                outcome: Outcome::unseen(Incomplete::Encrypted, time),
+            }
+            .into()
         });
         let outcome = &mut burst.outcome;
         outcome.end = outcome.end.max(time);

@@ -70,7 +70,8 @@ impl Wire {
                 Step::Began(number, call) if number == ended => {
                     let command = &call.command;
                     let subject = command.key.clone().or(command.block.map(|it| it.to_string()));
-                    let status = outcome.reply.status.as_deref().or(outcome.incomplete);
+                    let status =
+                        outcome.reply.status.as_deref().or(outcome.incomplete.map(|it| it.name()));
                     Some(
                         [Some(&*command.name), subject.as_deref(), status]
                             .into_iter()

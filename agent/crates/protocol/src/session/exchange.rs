@@ -3,6 +3,7 @@
 use borehole_model::{event::Task, span::Caller, time::KernelTime};
 
 use crate::{products::RestCall, s3};
+use borehole_model::span::Incomplete;
 
 #[derive(Clone)]
 pub struct Exchange {
@@ -26,7 +27,7 @@ pub struct Exchange {
     /// The connection ended before the exchange did.
     pub broken: Option<Break>,
     /// Why the agent's view of it is partial.
-    pub incomplete: Option<&'static str>,
+    pub incomplete: Option<Incomplete>,
 }
 
 #[derive(Clone)]

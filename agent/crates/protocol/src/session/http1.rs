@@ -18,6 +18,7 @@ use crate::{
     s3, trace_context,
 };
 use borehole_model::domains::Domains;
+use borehole_model::span::Incomplete;
 
 const MOST_PIPELINED: usize = 1024;
 /// A response whose end cannot be found is taken to have ended after this much silence.
@@ -191,7 +192,7 @@ impl Connection {
     }
 
     /// Ends every open exchange with what is known of it.
-    pub fn abandon(&mut self, reason: &'static str, now: KernelTime, out: &mut Vec<Progress>) {
+    pub fn abandon(&mut self, reason: Incomplete, now: KernelTime, out: &mut Vec<Progress>) {
         if !self.pending.is_empty() {
             out.push(Progress::LostTrack(now));
         }
@@ -272,7 +273,9 @@ impl Connection {
         self.input = if body == Body::Done { Input::Head } else { Input::Body(body) };
         match (self.pending.back_mut(), body) {
             (Some(exchange), Body::Done) => exchange.request_is_whole = true,
-            (Some(exchange), Body::Unframed) => exchange.incomplete = Some("framing_unseen"),
+            (Some(exchange), Body::Unframed) => {
+                exchange.incomplete = Some(Incomplete::FramingUnseen)
+            }
             (None, Body::Unframed) => self.input = Input::Seeking { unanswered: false },
             _ => {}
         }
@@ -299,7 +302,7 @@ impl Connection {
             Collected::Cut(head) => (head, false),
         };
         if self.pending.len() >= MOST_PIPELINED {
-            return self.abandon("too_many_pipelined", time, out);
+            return self.abandon(Incomplete::TooManyPipelined, time, out);
         }
         let parsed = RequestHead::parse(&head);
         self.requests += 1;
@@ -318,7 +321,8 @@ impl Connection {
         match parsed.filter(|_| is_whole) {
             Some(head) => self.expect_body(head.headers.body().unwrap_or(Body::Done)),
             None => {
-                exchange.incomplete = Some(if is_whole { "head_malformed" } else { "head_cut" });
+                exchange.incomplete =
+                    Some(if is_whole { Incomplete::HeadMalformed } else { Incomplete::HeadCut });
                 self.input = Input::Seeking { unanswered: true };
             }
         }
@@ -355,7 +359,7 @@ impl Connection {
             first.end = first.end.max(time);
             match body {
                 Body::Done => self.finish_first(out),
-                Body::Unframed => first.incomplete = Some("framing_unseen"),
+                Body::Unframed => first.incomplete = Some(Incomplete::FramingUnseen),
                 _ => {}
             }
         }
@@ -372,7 +376,7 @@ impl Connection {
             Collected::Foreign | Collected::Cut(_) => None,
         };
         let (Some(head), Some(first)) = (head, self.pending.front_mut()) else {
-            return self.abandon("response_unseen", time, out);
+            return self.abandon(Incomplete::ResponseUnseen, time, out);
         };
         let upgrades =
             head.status == 101 || (first.request.method == "CONNECT" && head.status == 200);

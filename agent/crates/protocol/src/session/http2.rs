@@ -20,9 +20,9 @@ use crate::{
 };
 use borehole_model::domains::Domains;
 use borehole_model::operations::UNKNOWN;
+use borehole_model::span::Incomplete;
 
 const MOST_STREAMS: usize = 1024;
-const HEADERS_UNKNOWN: &str = "header_table_unknown";
 
 #[derive(Default)]
 struct Direction {
@@ -104,14 +104,14 @@ impl Connection {
                 true => _ = stream.exchange.broken.get_or_insert(Break::Server),
                 false => {
                     (stream.exchange.broken, stream.exchange.incomplete) =
-                        (None, Some("response_unseen"))
+                        (None, Some(Incomplete::ResponseUnseen))
                 }
             }),
         }
     }
 
     /// Ends every open stream with what is known of it.
-    pub fn abandon(&mut self, reason: &'static str, now: KernelTime, out: &mut Vec<Progress>) {
+    pub fn abandon(&mut self, reason: Incomplete, now: KernelTime, out: &mut Vec<Progress>) {
         out.extend(
             (self.is_certain && !self.streams.is_empty()).then_some(Progress::LostTrack(now)),
         );
@@ -188,7 +188,7 @@ impl Connection {
             }
             (DATA | HEADERS, true, false) => return stream.exchange.request_is_whole = true,
             (_, true, true) if stream.exchange.response.is_none() => {
-                stream.exchange.incomplete.get_or_insert("response_unseen");
+                stream.exchange.incomplete.get_or_insert(Incomplete::ResponseUnseen);
             }
             (_, true, true) => stream.exchange.broken = None,
             _ => return,
@@ -202,11 +202,12 @@ impl Connection {
         *direction = Direction { at: direction.at, ..Direction::default() };
         out.extend(self.is_certain.then_some(Progress::LostTrack(time)));
         if sends {
-            return self
-                .end_all(time, out, |stream| stream.exchange.incomplete = Some("response_unseen"));
+            return self.end_all(time, out, |stream| {
+                stream.exchange.incomplete = Some(Incomplete::ResponseUnseen)
+            });
         }
         for stream in self.streams.values_mut().filter(|stream| !stream.exchange.request_is_whole) {
-            stream.exchange.incomplete = Some("framing_unseen");
+            stream.exchange.incomplete = Some(Incomplete::FramingUnseen);
         }
     }
 
@@ -231,7 +232,7 @@ impl Connection {
         if self.streams.len() >= MOST_STREAMS
             && let Some((&oldest, stream)) = self.streams.iter_mut().next()
         {
-            stream.exchange.incomplete = Some("too_many_pipelined");
+            stream.exchange.incomplete = Some(Incomplete::TooManyPipelined);
             self.end(oldest, time, out);
         }
         // Under a domain, the host says whether the path starts with the bucket.
@@ -250,7 +251,7 @@ impl Connection {
             (exchange.request, exchange.caller) =
                 (s3::Request::new(head, &self.domains), trace_context::of_request(head));
         }
-        exchange.incomplete = fields.has_unknown.then_some(HEADERS_UNKNOWN);
+        exchange.incomplete = fields.has_unknown.then_some(Incomplete::HeaderTableUnknown);
         self.streams_memory += exchange.memory();
         out.push(Progress::Began { number: exchange.number, reader: call.task, at: time });
         let is_watched = self.output.frames.is_in_step || self.is_certain;
@@ -303,7 +304,8 @@ impl Connection {
             bytes: 0,
             reply,
         });
-        exchange.incomplete = exchange.incomplete.or(fields.has_unknown.then_some(HEADERS_UNKNOWN));
+        exchange.incomplete =
+            exchange.incomplete.or(fields.has_unknown.then_some(Incomplete::HeaderTableUnknown));
         exchange.end = time;
         Some(())
     }

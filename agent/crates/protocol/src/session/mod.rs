@@ -16,6 +16,7 @@ pub use exchange::{Break, Exchange, Progress, Response};
 use proxy_header::{Header, HeaderReader};
 
 use crate::http::Stretch;
+use borehole_model::span::Incomplete;
 
 pub struct Session {
     domains: Arc<Domains>,
@@ -87,7 +88,7 @@ impl Session {
         self.one.feed(call, time, lost_before, out);
         if let Some(mut two) = self.two.take_if(|_| self.one.has_had_request()) {
             let later = out.split_off(before);
-            two.abandon("response_unseen", time, out);
+            two.abandon(Incomplete::ResponseUnseen, time, out);
             out.extend(later);
         }
         self.two.iter_mut().for_each(|two| two.feed(call, time, out));
@@ -126,7 +127,7 @@ impl Session {
     }
 
     /// Ends every open exchange with what is known of it.
-    pub fn abandon(&mut self, reason: &'static str, now: KernelTime, out: &mut Vec<Progress>) {
+    pub fn abandon(&mut self, reason: Incomplete, now: KernelTime, out: &mut Vec<Progress>) {
         self.one.abandon(reason, now, out);
         self.two.iter_mut().for_each(|two| two.abandon(reason, now, out));
     }

@@ -3,7 +3,7 @@
 
 use borehole_model::{
     figures::{duration, percent},
-    span::key,
+    span::Attr,
     trace_type::TraceType,
 };
 use serde_json::json;
@@ -74,7 +74,7 @@ pub fn on_keys<'a>(analysis: &'a Analysis, others: &mut [Suspicion<'a>]) -> Vec<
             format!(" Ahead of them, {holder} waited for its client, {}.", other.subject)
         });
         let tree = reader.tree(first.trace);
-        let key = tree[first.node as usize].text(key::KEY).unwrap_or_default();
+        let key = tree[first.node as usize].text(Attr::Key).unwrap_or_default();
         let subject = format!("{}/{key}", &analysis.labels[first.bucket]);
         Suspicion {
             cause: Cause::Lock,

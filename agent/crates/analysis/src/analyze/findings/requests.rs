@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use borehole_model::{
     figures::{count, duration, percent, size},
     profile,
-    span::key,
+    span::Attr,
     trace_type::TraceType::Os,
 };
 use serde_json::json;
@@ -80,7 +80,7 @@ pub fn large_listings<'a>(analysis: &'a Analysis) -> Vec<Suspicion<'a>> {
         slowest(analysis.requests().filter(|unit| is_large_listing(analysis, unit)), MOST_READ)
     {
         let tree = reader.tree(unit.trace);
-        let prefix = tree[unit.node as usize].text(key::PREFIX).unwrap_or_default();
+        let prefix = tree[unit.node as usize].text(Attr::Prefix).unwrap_or_default();
         let (victims, opens) =
             by_prefix.entry(format!("{}/{prefix}", &analysis.labels[unit.bucket])).or_default();
         victims.push(unit);
@@ -122,14 +122,14 @@ pub fn hangs<'a>(analysis: &'a Analysis) -> Vec<Suspicion<'a>> {
     for report in slowest(reports, MOST_READ) {
         let tree = reader.tree(report.trace);
         let is_answered = |node: &crate::analyze::tree::Node| {
-            node.span.served && node.span.text(key::INCOMPLETE).is_none()
+            node.span.served && node.span.text(Attr::Incomplete).is_none()
         };
         let below = || tree.from(report.node as usize).skip(1).map(|index| &tree[index]);
         let call =
             below().find(|span| span.is(Os)).or(below().next()).map(|call| call.name.to_owned());
         // A request that was never read has no trace to follow. If its server has read any since,
         // it is explained by that one's.
-        if tree[report.node as usize].text(key::METHOD).is_none()
+        if tree[report.node as usize].text(Attr::Method).is_none()
             && tree[report.node as usize].unread() >= report.took
         {
             if last_reads.get(&report.host).is_none_or(|read| *read < report.end()) {
@@ -138,7 +138,7 @@ pub fn hangs<'a>(analysis: &'a Analysis) -> Vec<Suspicion<'a>> {
         // One that got its answer later is explained by its whole trace.
         } else if !tree.0.iter().any(is_answered) {
             let mount =
-                below().find_map(|it| it.text(key::MOUNT_POINT).zip(it.text(key::FILE_SYSTEM)));
+                below().find_map(|it| it.text(Attr::MountPoint).zip(it.text(Attr::FileSystem)));
             let drive = report.drive.map(|drive| analysis.drive_name(drive));
             let drive = drive.or(mount.map(|(point, _)| point.into()));
             file_systems.extend(drive.clone().zip(mount.map(|(_, kind)| kind.to_owned())));

@@ -78,7 +78,7 @@ fn a_sample_gives_the_figures_of_all_the_traffic() {
 fn slow_and_failed_traces_count_once_by_their_marks_alone_or_by_the_notes_alone() {
     let mut traces = sample(INCIDENT, 2, &traffic());
     assert_figures_of_traffic(&overview("", &traces));
-    traces.iter_mut().for_each(|trace| trace.spans[0].attributes.remove(key::KEPT_FOR));
+    traces.iter_mut().for_each(|trace| trace.spans[0].attributes.remove(Attr::KeptFor));
     assert_figures_of_traffic(&overview(INCIDENT, &traces));
 }
 
@@ -120,7 +120,7 @@ fn the_short_calls_of_slow_requests_are_estimated_from_those_that_were_sampled()
 fn one_request_with_a_large_weight_is_no_finding() {
     let held = |id| {
         let mut sketch = Sketch::new(id, "s3.GetObject", S3, [0, 200]);
-        sketch.set(key::QUEUED, 150 * MS).0.state = "ot=th:fd70a".into();
+        sketch.set(Attr::Queued, 150 * MS).0.state = "ot=th:fd70a".into();
         sketch.0
     };
     assert_eq!(causes(vec![held(1)]), [""; 0]);

@@ -6,6 +6,7 @@ use borehole_protocol::testing::{frames as grpc, *};
 use bytemuck::Zeroable;
 
 use super::*;
+use borehole_model::span::Incomplete;
 
 const BETWEEN_STEPS: &[u8] = b"\xf5\xf5";
 
@@ -47,7 +48,7 @@ impl Scene {
         }
         traces.extend(self.after(1000, &[]));
         let now = Moment { kernel: KernelTime(self.now), unix_nanos: self.now };
-        traces.extend(self.assembler.remove_server(1, "server_exited", now));
+        traces.extend(self.assembler.remove_server(1, Incomplete::ServerExited, now));
         let budget = &self.assembler.budget;
         assert_eq!([budget.drafts, budget.connections, budget.connection_memory], [0; 3]);
         traces

@@ -6,6 +6,7 @@ use borehole_model::event::SocketAction::{Received, Sent};
 use borehole_protocol::testing::{frames as grpc, *};
 
 use super::*;
+use borehole_model::span::Incomplete;
 
 const LOOP: Task = Task { slot: 1, goid: 0 };
 const WORKER: Actor = Actor(Task { slot: 2, goid: 0 }, Context::NONE);
@@ -42,7 +43,7 @@ impl Scene {
 
 fn shapes(traces: &[Trace]) -> Vec<String> {
     let line = |span: &borehole_model::span::Span| {
-        let offset = span.attributes.number(key::OFFSET).map(|offset| format!("@{offset}"));
+        let offset = span.attributes.number(Attr::Offset).map(|offset| format!("@{offset}"));
         format!("{}{}{}", span.name, offset.unwrap_or_default(), "~".repeat(span.links.len()))
     };
     traces.iter().map(|trace| trace.spans.iter().map(line).collect::<Vec<_>>().join(" ")).collect()
@@ -132,8 +133,8 @@ fn a_call_that_hangs_is_reported_with_its_write_and_leaves_nothing_behind() {
     scene.after(16 * 60_000, &[]);
     let [trace] = &scene.after(1000, &[])[..] else { panic!() };
     assert_eq!(
-        (trace.id, trace.spans[0].attributes.text(key::INCOMPLETE)),
-        (reports[0].id, Some("connection_silent"))
+        (trace.id, trace.spans[0].attributes.incomplete()),
+        (reports[0].id, Some(Incomplete::ConnectionSilent))
     );
     let (budget, process) = (&scene.assembler.budget, &scene.assembler.processes[&1]);
     assert_eq!(
@@ -148,5 +149,5 @@ fn calls_in_flight_end_when_rpc_is_no_longer_wanted() {
     scene.ask_to_write(1, 0);
     scene.assembler.set_reads(1, false, false);
     let traces = [scene.after(1000, &[]), scene.after(1000, &[])].concat();
-    assert_eq!(traces[0].spans[0].attributes.text(key::INCOMPLETE), Some("target_disabled"));
+    assert_eq!(traces[0].spans[0].attributes.incomplete(), Some(Incomplete::TargetDisabled));
 }

@@ -4,6 +4,7 @@ use borehole_model::hop::Hop;
 use borehole_protocol::products::InternodeCall;
 
 use super::*;
+use borehole_model::span::Incomplete;
 
 fn call(id: u64, handler: u8) -> GridCall<'static> {
     GridCall { ids: [1, 2, id], handler, size: 10, other: b"http://node2:9000" }
@@ -40,7 +41,7 @@ fn a_stream_lasts_until_its_reader_ends_even_if_its_sender_has_gone_on() {
         [("internal.Lock", grid_hop([1, 2, 2]), 2), ("internal.WalkDir", grid_hop([1, 2, 1]), 4)];
     assert_eq!(calls(trace), expected);
     assert_eq!(
-        (trace.spans[1].attributes.text(key::ERROR), trace.spans[1].failed),
+        (trace.spans[1].attributes.text(Attr::Error), trace.spans[1].failed),
         (Some("file_not_found"), false)
     );
 }
@@ -78,8 +79,8 @@ fn a_served_call_has_its_handlers_work_and_one_whose_end_was_lost_is_not_kept_fo
     scene.write(second, &["WriteAll"], "/d1/.minio.sys/b");
     let [served] = &scene.after(1000, &[])[..] else { panic!() };
     assert_eq!(served.spans[0].hop, Some(grid_hop([1, 2, 1])));
-    assert_eq!(served.spans[2].attributes.text(key::FILE_PATH), Some("/d1/.minio.sys/a"));
+    assert_eq!(served.spans[2].attributes.text(Attr::FilePath), Some("/d1/.minio.sys/a"));
     let lost = [scene.after(16 * 60_000, &[]), scene.after(1000, &[])].concat();
-    assert_eq!(lost[0].spans[0].attributes.text(key::INCOMPLETE), Some("response_unseen"));
+    assert_eq!(lost[0].spans[0].attributes.incomplete(), Some(Incomplete::ResponseUnseen));
     assert!(scene.assembler.processes[&1].served_calls.is_empty());
 }

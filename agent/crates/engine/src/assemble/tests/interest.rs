@@ -26,7 +26,7 @@ fn kept(interest: Interest) -> Vec<String> {
     }
     let traces = scene.after(1000, &[]);
     assert!(!scene.assembler.has_open_traces());
-    traces.iter().map(|trace| trace.spans[0].attributes.text(key::KEY).unwrap().into()).collect()
+    traces.iter().map(|trace| trace.spans[0].attributes.text(Attr::Key).unwrap().into()).collect()
 }
 
 #[test]

@@ -5,10 +5,11 @@ mod unread;
 mod waits;
 
 use borehole_common::policy::DETAILED;
-use borehole_model::{event::*, loss::Loss, span::key};
+use borehole_model::{event::*, loss::Loss, span::Attr};
 use bytemuck::Zeroable;
 
 use super::{testing::*, *};
+use borehole_model::span::Incomplete;
 
 #[test]
 fn work_three_goroutines_down_hangs_from_its_layers() {
@@ -72,7 +73,7 @@ fn a_trace_waits_for_a_slow_call_after_the_response_but_not_for_ever() {
     scene.answer(handler);
     assert!(scene.after(20_000, &[slow]).is_empty());
     let traces = scene.after(20_000, &[slow]);
-    assert_eq!(traces[0].spans[0].attributes.text(key::INCOMPLETE), Some("call_in_flight"));
+    assert_eq!(traces[0].spans[0].attributes.incomplete(), Some(Incomplete::CallInFlight));
     scene.write(slow, &[], "/late");
     assert_eq!(scene.trees(), "os.write  /late  10 B\n");
 }
@@ -162,9 +163,9 @@ fn a_long_run_folds_and_keeps_its_count_bytes_and_slowest_call() {
     let spans = scene.after(1000, &[]).remove(0).spans;
     let fold = &spans.last().unwrap().attributes;
     assert_eq!(spans.len(), 19);
-    let figures = [key::COUNT, key::BYTES, key::SLOWEST].map(|name| fold.number(name).unwrap());
+    let figures = [Attr::Count, Attr::Bytes, Attr::Slowest].map(|name| fold.number(name).unwrap());
     assert_eq!(
-        (figures, fold.text(key::FILE_PATH)),
+        (figures, fold.text(Attr::FilePath)),
         ([99_984, 999_840, 50 * MILLISECOND], Some("/777"))
     );
 }
@@ -181,8 +182,8 @@ fn block_requests_fold_apart_for_each_device_of_a_stack() {
     scene.answer(handler);
     let spans = scene.after(1000, &[]).remove(0).spans;
     let bytes = |device| -> u64 {
-        let own = spans.iter().filter(|it| it.attributes.text(key::DEVICE) == Some(device));
-        own.filter_map(|it| it.attributes.number(key::BYTES)).sum()
+        let own = spans.iter().filter(|it| it.attributes.text(Attr::Device) == Some(device));
+        own.filter_map(|it| it.attributes.number(Attr::Bytes)).sum()
     };
     assert_eq!(["dm-0", "sda"].map(bytes), [51_200; 2]);
 }

@@ -9,6 +9,7 @@ use borehole_model::event::{
 use borehole_protocol::testing::*;
 
 use super::{waits::budget, *};
+use borehole_model::span::Incomplete;
 
 impl Scene {
     /// The bytes of the next read arrive now, and the server stalls for this long.
@@ -32,7 +33,7 @@ impl Scene {
 /// The length of its root and the time that it lay unread, in milliseconds.
 fn times(trace: &Trace) -> [u64; 2] {
     let root = &trace.spans[0];
-    [root.end - root.start, root.attributes.number(key::UNREAD).unwrap_or(0)]
+    [root.end - root.start, root.attributes.number(Attr::Unread).unwrap_or(0)]
         .map(|it| it / MILLISECOND)
 }
 
@@ -87,7 +88,7 @@ fn a_socket_that_stays_unread_is_reported_once_unless_its_request_is_known() {
     }
     let [unread, known] = &reports[..] else { panic!("{reports:?}") };
     assert_eq!((&*unread.spans[0].name, times(unread)), ("s3.Unknown", [2400, 2400]));
-    assert_eq!(unread.spans[0].attributes.text(key::INCOMPLETE), Some("stuck"));
+    assert_eq!(unread.spans[0].attributes.incomplete(), Some(Incomplete::Stuck));
     assert_eq!(known.spans[0].name, "s3.PutObject");
     assert!(scene.scan(2, since).is_empty(), "those bytes are the upload's body");
 }

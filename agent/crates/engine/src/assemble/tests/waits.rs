@@ -42,11 +42,15 @@ impl Scene {
 
 /// In milliseconds.
 pub fn budget(trace: &Trace) -> String {
-    let part = |name: &str| {
+    let part = |name: Attr| {
         let time = trace.spans[0].attributes.number(name).filter(|time| *time > 0)?;
-        Some(format!("{}={}", &name["borehole.time.".len()..name.len() - 3], time / MILLISECOND))
+        Some(format!(
+            "{}={}",
+            &name.name()["borehole.time.".len()..name.name().len() - 3],
+            time / MILLISECOND
+        ))
     };
-    key::TIME_BUDGET.into_iter().filter_map(part).collect::<Vec<_>>().join(" ")
+    Attr::TIME_BUDGET.into_iter().filter_map(part).collect::<Vec<_>>().join(" ")
 }
 
 #[test]

@@ -8,6 +8,7 @@ use borehole_model::{
 use proptest::prelude::*;
 
 use super::*;
+use borehole_model::span::Incomplete;
 
 /// Plays the kernel for one connection. Time advances by one with each call.
 struct Wire {
@@ -95,7 +96,7 @@ impl Wire {
             let remarks = [
                 response.and_then(|response| response.reply.error_code()),
                 exchange.broken.map(|side| format!("{side:?}")),
-                exchange.incomplete.map(str::to_owned),
+                exchange.incomplete.map(|it| it.to_string()),
             ];
             let line =
                 format!("{} {key} {status} {} {bytes}", request.method, exchange.request_bytes);
@@ -228,7 +229,10 @@ fn a_head_that_was_lost_but_for_one_byte_gets_its_own_answer_and_no_later_one() 
     let read = |it: &Exchange| {
         (it.request.key.clone(), it.response.as_ref().map(|it| it.status), it.incomplete)
     };
-    let expected = [(None, Some(404), Some("head_cut")), (None, None, Some("response_unseen"))];
+    let expected = [
+        (None, Some(404), Some(Incomplete::HeadCut)),
+        (None, None, Some(Incomplete::ResponseUnseen)),
+    ];
     assert_eq!(wire.exchanges().map(read).collect::<Vec<_>>(), expected);
 }
 

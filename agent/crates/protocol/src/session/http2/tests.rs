@@ -104,7 +104,7 @@ impl Wire {
                 response.map(|it| format!("{} {}/{}", it.status, exchange.request_bytes, it.bytes)),
                 response.and_then(|it| it.reply.error_code()),
                 exchange.broken.map(|side| format!("{side:?}")),
-                exchange.incomplete.map(str::to_owned),
+                exchange.incomplete.map(|it| it.to_string()),
             ];
             Some(parts.into_iter().flatten().collect::<Vec<_>>().join(" "))
         };
