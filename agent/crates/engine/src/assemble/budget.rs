@@ -1,6 +1,6 @@
 //! The limits that all traced processes share, so that memory does not grow with their number.
 
-use std::sync::Arc;
+use std::{cell::Cell, sync::Arc};
 
 use borehole_model::loss::{Loss, Losses};
 
@@ -9,19 +9,31 @@ const MOST_CONNECTION_MEMORY: usize = 32 << 20;
 const MOST_DRAFTS: usize = 65_536;
 const MOST_NODES: usize = 500_000;
 
+/// How much of one thing is in use.
+#[derive(Default)]
+pub struct Gauge(Cell<usize>);
+
+impl Gauge {
+    pub fn get(&self) -> usize {
+        self.0.get()
+    }
+
+    /// Notes that one user's share has gone from `before` to `after`.
+    pub fn change(&self, before: usize, after: usize) {
+        self.0.set(self.get() - before + after);
+    }
+}
+
+#[derive(Default)]
 pub struct Budget {
-    pub connections: usize,
-    pub connection_memory: usize,
-    pub drafts: usize,
-    pub nodes: usize,
+    pub connections: Gauge,
+    pub connection_memory: Gauge,
+    pub drafts: Gauge,
+    pub nodes: Gauge,
     pub losses: Arc<Losses>,
 }
 
 impl Budget {
-    pub fn new(losses: Arc<Losses>) -> Self {
-        Self { connections: 0, connection_memory: 0, drafts: 0, nodes: 0, losses }
-    }
-
     fn allows(&self, within: bool, otherwise: Loss) -> bool {
         if !within {
             self.losses.add(otherwise, 1);
@@ -30,18 +42,21 @@ impl Budget {
     }
 
     pub fn allows_connection(&self) -> bool {
-        self.allows(self.connections < MOST_CONNECTIONS, Loss::ConnectionTableFull)
+        self.allows(self.connections.get() < MOST_CONNECTIONS, Loss::ConnectionTableFull)
     }
 
     pub fn allows_buffers(&self) -> bool {
-        self.allows(self.connection_memory <= MOST_CONNECTION_MEMORY, Loss::ConnectionTableFull)
+        self.allows(
+            self.connection_memory.get() <= MOST_CONNECTION_MEMORY,
+            Loss::ConnectionTableFull,
+        )
     }
 
     pub fn allows_draft(&self) -> bool {
-        self.allows(self.drafts < MOST_DRAFTS, Loss::TraceTableFull)
+        self.allows(self.drafts.get() < MOST_DRAFTS, Loss::TraceTableFull)
     }
 
     pub fn allows_node(&self, tree_is_full: bool) -> bool {
-        self.allows(!tree_is_full && self.nodes < MOST_NODES, Loss::SpanLimit)
+        self.allows(!tree_is_full && self.nodes.get() < MOST_NODES, Loss::SpanLimit)
     }
 }

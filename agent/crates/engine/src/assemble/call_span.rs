@@ -1,17 +1,57 @@
-//! The span of a remote call.
+//! A remote call while its trace is open, and the span that it becomes.
 
 use borehole_model::{
     span::{Attr, Attributes, Span, SpanId, SpanKind, Trace},
     time::Moment,
     trace_type::TraceType,
 };
+use borehole_protocol::call::{Call, CallId, Outcome};
 
-use super::{
-    calls::{Ends, Rpc},
-    outgoing::split_host,
-};
+use super::sent::split_host;
+use borehole_model::hop::Callee;
+use borehole_model::hop::Hop;
+use borehole_model::hop::HopKey;
 use borehole_model::span::Evidence;
 use borehole_model::span::Value;
+use std::net::SocketAddr;
+use std::rc::Rc;
+
+#[derive(Clone)]
+pub enum Ends {
+    Socket {
+        client: SocketAddr,
+        server: SocketAddr,
+        is_served: bool,
+    },
+    /// It is served for the node of this `host:port`.
+    Named(Rc<str>),
+}
+
+impl Ends {
+    pub fn is_served(&self) -> bool {
+        matches!(self, Self::Socket { is_served: true, .. } | Self::Named(_))
+    }
+
+    pub fn hop(&self, id: CallId) -> Option<Hop> {
+        let Self::Socket { client, server, .. } = self else { return None };
+        let key = match id {
+            CallId::Global(key) => key,
+            CallId::OnConnection(key) => {
+                HopKey::of(format!("{client} {server}").as_bytes(), &[key.0])
+            }
+        };
+        Some(Hop { key, callee: Callee::at(*server) })
+    }
+}
+
+#[derive(Clone)]
+pub struct Rpc {
+    pub call: Call,
+    pub trace_type: TraceType,
+    pub hop: Option<Hop>,
+    pub ends: Ends,
+    pub outcome: Option<Outcome>,
+}
 
 pub fn call_span(
     Rpc { call, trace_type, hop, ends, outcome }: Rpc,

@@ -13,13 +13,16 @@ use borehole_protocol::{Clue, session::Exchange};
 
 use super::{
     budget::Budget,
-    calls::Rpc,
-    clues::Adopter,
+    call_span::Rpc,
     lineage::{Place, Scope},
-    spans::{Endpoints, trace_id},
+    request_span::Endpoints,
+    spans::trace_id,
     timeline::Timeline,
     tree::{NodeId, Tree},
 };
+use borehole_model::event::Task;
+use borehole_model::profile::Kind;
+use borehole_model::span::Evidence;
 use borehole_model::span::Incomplete;
 
 /// A server can answer at quorum while other drives still work, so a trace waits for quiet.
@@ -45,23 +48,43 @@ pub enum Group {
     },
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Origin {
+impl Group {
+    pub fn of(place: &Place, task: Task) -> Self {
+        match place.outwards().last() {
+            Some(scope) if scope.kind() == Kind::Layer => Self::Scope(scope.id),
+            Some(scope) => Self::Piece(scope.id),
+            None => Self::Task { slot: task.slot, goid: task.goid },
+        }
+    }
+}
+
+/// What a trace is about.
+pub enum Root {
+    /// An HTTP request. `stream` is 0 with HTTP/1.x. `exchange` is set once the request has ended.
     Request {
         connection: u32,
         stream: u64,
+        exchange: Option<(Box<Exchange>, Endpoints)>,
     },
     /// A remote call, served or made.
-    Call,
-    /// What concerns several of those, such as one file call that serves them all, or a pause.
+    Call(Box<Rpc>),
+    /// Something that concerns several of those, such as a pause or a file call that serves them all.
     Shared,
     /// It was taken for a request, and is none.
     Withdrawn,
     Background(Group),
 }
 
+/// The span that a draft's own will hang from, and the evidence for that.
+#[derive(Clone, Copy)]
+pub struct Adopter {
+    pub draft: DraftId,
+    pub node: NodeId,
+    pub link: Evidence,
+}
+
 pub struct Draft {
-    pub origin: Origin,
+    pub root: Root,
     pub draw: Draw,
     /// Fixed early by a link to it, or by the report of a stuck request that its trace is to follow.
     pub id: Option<TraceId>,
@@ -79,9 +102,7 @@ pub struct Draft {
     /// When its first bytes arrived, if they then lay unread in the socket.
     pub arrived: Option<KernelTime>,
     pub last_activity: KernelTime,
-    /// Set once the request has ended.
-    pub exchange: Option<(Box<Exchange>, Endpoints)>,
-    pub rpc: Option<Box<Rpc>>,
+
     pub tree: Tree,
     pub timeline: Timeline,
     /// More attributes for its request or call.
@@ -98,9 +119,9 @@ pub struct Draft {
 }
 
 impl Draft {
-    pub fn new(origin: Origin, draw: Draw, opened: KernelTime) -> Self {
+    pub fn new(root: Root, draw: Draw, opened: KernelTime) -> Self {
         Self {
-            origin,
+            root,
             draw,
             id: None,
             root_id: None,
@@ -108,14 +129,14 @@ impl Draft {
             clues: VecDeque::new(),
             expects_more: false,
             gathers: None,
-            rpc: None,
+
             possible_causes: Vec::new(),
             totals: Some(Vec::new()),
             stuck_for: Duration::ZERO,
             opened,
             arrived: None,
             last_activity: opened,
-            exchange: None,
+
             tree: Tree::default(),
             timeline: Timeline::default(),
             facts: Attributes::default(),
@@ -128,15 +149,25 @@ impl Draft {
     }
 
     /// An empty draft for a report on this one while it is unanswered.
-    pub fn blank_report(&self) -> Self {
-        let mut report = Self::new(self.origin, self.draw, self.opened);
+    pub fn blank_report(&self, root: Root) -> Self {
+        let mut report = Self::new(root, self.draw, self.opened);
         report.arrived = self.arrived;
         report.facts.set_some(Attr::Unread, self.facts.number(Attr::Unread));
         report
     }
 
     pub fn rpc(&self) -> Option<&Rpc> {
-        self.rpc.as_deref()
+        if let Root::Call(rpc) = &self.root { Some(rpc) } else { None }
+    }
+
+    pub fn rpc_mut(&mut self) -> Option<&mut Rpc> {
+        if let Root::Call(rpc) = &mut self.root { Some(rpc) } else { None }
+    }
+
+    /// Its HTTP request and response, once that has ended.
+    pub fn exchange(&self) -> Option<&Exchange> {
+        let Root::Request { exchange: Some((exchange, _)), .. } = &self.root else { return None };
+        Some(exchange)
     }
 
     /// Its remote call, while that waits for an answer. A stream has none to wait for.
@@ -145,14 +176,14 @@ impl Draft {
     }
 
     pub fn began(&self) -> KernelTime {
-        let read = self.exchange.as_ref().map_or(self.opened, |(exchange, _)| exchange.start);
+        let read = self.exchange().map_or(self.opened, |exchange| exchange.start);
         self.arrived.map_or(read, |arrived| arrived.min(read))
     }
 
     /// When its request or call was over.
     pub fn ended(&self) -> Option<KernelTime> {
         let of_call = || Some(self.rpc()?.outcome.as_ref()?.end);
-        self.exchange.as_ref().map(|(exchange, _)| exchange.end).or_else(of_call)
+        self.exchange().map(|exchange| exchange.end).or_else(of_call)
     }
 
     pub fn was_open_at(&self, time: KernelTime) -> bool {
@@ -172,20 +203,6 @@ impl Draft {
 
     pub fn touch(&mut self, time: KernelTime) {
         self.last_activity = self.last_activity.max(time);
-    }
-
-    /// The node for the scope at `place`, if there is room for more.
-    pub fn node_of(
-        &mut self,
-        place: &Place,
-        drive: Option<&Rc<str>>,
-        budget: &mut Budget,
-    ) -> Option<NodeId> {
-        self.has_room(budget).then_some(())?;
-        budget.nodes -= self.tree.len();
-        let node = self.tree.node_of(place.outwards().next(), drive, self.opened);
-        budget.nodes += self.tree.len();
-        Some(node)
     }
 
     pub fn has_room(&mut self, budget: &Budget) -> bool {
@@ -222,15 +239,15 @@ impl Draft {
         let linger = if self.expects_more { PATIENT_LINGER } else { LINGER };
         let quiet = !waits && now.since(self.last_activity) >= linger;
         let age = now.since(self.opened);
-        match (self.ended(), self.origin) {
+        match (self.ended(), &self.root) {
             _ if self.gathers.is_some() => quiet,
             (Some(end), _) => quiet || now.since(end) >= LONGEST_LINGER,
-            (None, Origin::Request { .. } | Origin::Call) => false,
-            (None, Origin::Withdrawn) => true,
-            (None, Origin::Background(Group::Piece(_)) | Origin::Shared) => {
+            (None, Root::Request { .. } | Root::Call(_)) => false,
+            (None, Root::Withdrawn) => true,
+            (None, Root::Background(Group::Piece(_)) | Root::Shared) => {
                 quiet || age >= LONGEST_LINGER
             }
-            (None, Origin::Background(_)) => {
+            (None, Root::Background(_)) => {
                 quiet || age >= if waits { LONGEST_LINGER } else { LONGEST_BACKGROUND }
             }
         }

@@ -1,90 +1,79 @@
-//! Places the calls that probes in a process's own code report.
+//! Follows a Go server's goroutines, and the calls of the functions that its profile names.
 
-use borehole_model::{
-    event::{Draw, FunctionCall, Passage},
-    time::KernelTime,
-};
-use borehole_protocol::products::InternodeCall;
-
+use super::draft::Draft;
 use super::{
-    budget::Budget,
+    attribution::Attribution,
     draft::DraftId,
     lineage::{Place, Sighting},
-    process::Process,
 };
+use borehole_model::event::Draw;
+use borehole_model::event::FunctionCall;
+use borehole_model::event::Spawn;
+use borehole_model::loss::Loss;
+use borehole_model::time::KernelTime;
 
-impl Process {
-    pub fn function_call(
-        &mut self,
-        call: &FunctionCall,
-        time: KernelTime,
-        budget: &mut Budget,
-    ) -> Option<()> {
-        match call.passage {
-            Passage::Entered { set, argument } => {
-                let layer = self.server.symbols.layer_of(set)?;
-                let sighting = self.sighting(call.task, call.context, call.stack, time);
-                let sighting =
-                    Sighting { entering: Some((layer, layer.step_name(argument))), ..sighting };
-                let place = self.lineage.locate(&self.server, &sighting);
-                let scope = place
-                    .scope
-                    .clone()
-                    .filter(|scope| scope.was_entered && scope.first_seen == time)?;
-                let draft = self.mark(&place, sighting.purpose, call, time, budget)?;
-                self.drafts.get_mut(&draft)?.await_return(scope);
-            }
-            Passage::Returned { set } => {
-                let scope =
-                    self.lineage.returning(call.task, self.server.symbols.layer_of(set)?)?;
-                let place =
-                    Place { scope: Some(scope.clone()), ..self.lineage.last_place(call.task) };
-                let request = self.request_of(call.task, call.context, scope.first_seen);
-                let draft = self.mark(&place, request, call, time, budget);
-                self.lineage.leave(call.task, &scope);
-                self.drafts.get_mut(&draft?)?.tree.note_return(&scope);
-            }
-            Passage::StreamStarted => {
-                let draft = self.request_of(call.task, call.context, time)?;
-                self.drafts.get_mut(&draft)?.draw = Draw(call.context.draw);
-            }
-            Passage::RequestSent { method, host } => {
-                self.request_sent(call, method, host, time, budget)
-            }
-            Passage::RequestConnected { connection, local_port, peer } => {
-                self.request_connected(call.task, connection, local_port, peer)?
-            }
-            Passage::CallQueued(queued) => self.call_queued(call, queued, time, budget),
-            Passage::CallAwaited(stream) => {
-                self.outgoing.hand_over(InternodeCall::of(stream).hop, call.task)?
-            }
-            Passage::CallAnswered { size, error } => {
-                self.call_answered(call, size, error, time, budget)?
-            }
-            Passage::CallReceived(received) => self.call_received(call, received, time, budget)?,
-            Passage::CallServed => self.call_served(call, time)?,
-            Passage::RequestAnswered { status } => {
-                self.request_answered(call, status, time, budget)?
-            }
-        }
-        Some(())
-    }
-
-    /// Makes sure that the scope at `place` has a span, and that it lasts until `time`.
-    fn mark(
-        &mut self,
-        place: &Place,
-        request: Option<DraftId>,
-        call: &FunctionCall,
-        time: KernelTime,
-        budget: &mut Budget,
-    ) -> Option<DraftId> {
-        let id =
-            self.draft_for(request, place, call.task, Draw(call.context.draw), time, budget)?;
-        let draft = self.drafts.get_mut(&id)?;
-        let node = draft.node_of(place, None, budget)?;
+pub fn spawned(work: &mut Attribution, spawn: &Spawn, time: KernelTime) {
+    let (request, place) = work.locate(spawn.parent, spawn.context, spawn.stack, time);
+    if let Some(draft) = request.filter(|_| !place.detached).and_then(|id| work.table.get_mut(id)) {
         draft.touch(time);
-        draft.tree.extend(node, time, time);
-        Some(id)
     }
+    if !work.lineage.started(spawn.child, place) {
+        work.table.losses().add(Loss::TaskTableFull, 1);
+    }
+}
+
+pub fn entered(
+    work: &mut Attribution,
+    call: &FunctionCall,
+    set: u32,
+    argument: &[u8],
+    time: KernelTime,
+) {
+    let Some(layer) = work.server.symbols.layer_of(set) else { return };
+    let (purpose, entering) =
+        (work.request_of(call.task, call.context, time), Some((layer, layer.step_name(argument))));
+    let sighting = Sighting { task: call.task, stack: call.stack, purpose, time, entering };
+    let place = work.lineage.locate(work.server, &sighting);
+    if let Some(scope) = place.scope.clone().filter(|it| it.was_entered && it.first_seen == time)
+        && let Some(draft) = extend_span(work, &place, purpose, call, time)
+    {
+        draft.await_return(scope);
+    }
+}
+
+pub fn returned(work: &mut Attribution, call: &FunctionCall, set: u32, time: KernelTime) {
+    let layer = work.server.symbols.layer_of(set);
+    let Some(scope) = layer.and_then(|layer| work.lineage.returning(call.task, layer)) else {
+        return;
+    };
+    let place = Place { scope: Some(scope.clone()), ..work.lineage.last_place(call.task) };
+    let request = work.request_of(call.task, call.context, scope.first_seen);
+    if let Some(draft) = extend_span(work, &place, request, call, time) {
+        draft.tree.note_return(&scope);
+    }
+    work.lineage.leave(call.task, &scope);
+}
+
+/// The handler of an HTTP/2 stream has begun, and the kernel has made its sampling decision.
+pub fn stream_started(work: &mut Attribution, call: &FunctionCall, time: KernelTime) {
+    let request = work.request_of(call.task, call.context, time);
+    if let Some(draft) = request.and_then(|id| work.table.get_mut(id)) {
+        draft.draw = Draw(call.context.draw);
+    }
+}
+
+/// Makes sure that the innermost function of `place` has a span, and that it lasts until `time`.
+fn extend_span<'a>(
+    work: &'a mut Attribution,
+    place: &Place,
+    request: Option<DraftId>,
+    call: &FunctionCall,
+    time: KernelTime,
+) -> Option<&'a mut Draft> {
+    let id = work.table.draft_for(request, place, call.task, Draw(call.context.draw), time)?;
+    let node = work.table.node_of(id, place, None)?;
+    let draft = work.table.get_mut(id)?;
+    draft.touch(time);
+    draft.tree.extend(node, time, time);
+    Some(draft)
 }

@@ -21,7 +21,7 @@ pub struct Interest {
 impl Interest {
     /// It errs towards keeping; sampling decides exactly.
     pub(super) fn passes_over(&self, draft: &Draft) -> bool {
-        let Some((exchange, _)) = &draft.exchange else { return false };
+        let Some(exchange) = draft.exchange() else { return false };
         let may_have_failed = || {
             let response = exchange.response.as_ref();
             exchange.broken.is_some()

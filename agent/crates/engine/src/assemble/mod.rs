@@ -1,30 +1,29 @@
 //! Turns events into traces. It does no I/O and has no clock but the events' own.
 //! A span gets a parent on evidence only; work without any becomes a trace of its own.
 
-mod blocks;
+mod attribution;
 mod budget;
 mod call_span;
-mod calls;
 mod clues;
-mod connection_facts;
-mod connections;
-mod dialled;
 mod draft;
 mod drive_load;
-mod drives;
 mod errno;
-mod evidence;
+mod file_io;
 mod functions;
-mod grid;
-mod in_flight;
+mod http;
 mod interest;
+mod internode;
 mod lineage;
 mod network;
-mod outgoing;
+mod outbound;
 mod process;
-mod requests;
-mod slow;
+mod reports;
+mod request_span;
+mod rpc;
+mod scheduler;
+mod sent;
 mod spans;
+mod table;
 #[cfg(any(test, feature = "testing"))]
 pub mod testing;
 #[cfg(test)]
@@ -33,14 +32,16 @@ mod time_budget;
 mod timeline;
 mod tree;
 mod unread;
-mod waits;
-mod work;
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use borehole_model::event::Draw;
+use borehole_model::event::DriveLoad;
+use borehole_model::event::Total;
+use borehole_model::event::UnreadSocket;
 use borehole_model::span::Incomplete;
 use borehole_model::{
-    event::{Body, Event, Pid, SocketAction, Tick},
+    event::{Event, Pid, Tick},
     hop::Hop,
     loss::Losses,
     server::Server,
@@ -50,13 +51,18 @@ use borehole_model::{
 use budget::Budget;
 use draft::Draft;
 pub use errno::routine_errors;
-pub use in_flight::Unanswered;
 pub use interest::Interest;
 use process::Process;
+pub use reports::Unanswered;
+use std::rc::Rc;
+use std::time::Duration;
+
+/// A connection this quiet is forgotten. If it wakes, it is joined like one that was already open.
+const LONGEST_SILENCE: Duration = Duration::from_secs(15 * 60);
 
 pub struct Assembler {
     processes: BTreeMap<Pid, Process>,
-    budget: Budget,
+    budget: Rc<Budget>,
     interest: Interest,
     lost_before: u64,
     random: fastrand::Rng,
@@ -67,7 +73,7 @@ impl Assembler {
         let random = fastrand::Rng::with_seed(seed);
         Self {
             processes: BTreeMap::new(),
-            budget: Budget::new(losses),
+            budget: Budget { losses, ..Budget::default() }.into(),
             interest: Interest::default(),
             lost_before: 0,
             random,
@@ -75,26 +81,28 @@ impl Assembler {
     }
 
     pub fn add_server(&mut self, server: Arc<Server>) {
-        self.processes.insert(server.pid, Process::new(server, self.interest, self.random.fork()));
+        let mut process = Process::new(server, self.budget.clone(), self.random.fork());
+        process.table.interest = self.interest;
+        self.processes.insert(process.server.pid, process);
     }
 
     pub fn set_interest(&mut self, interest: Interest) {
         self.interest = interest;
-        self.processes.values_mut().for_each(|process| process.interest = interest);
+        self.processes.values_mut().for_each(|process| process.table.interest = interest);
     }
 
     /// Says whether the plain text of a server's TLS is reported, and whether its RPC is.
     pub fn set_reads(&mut self, pid: Pid, tls: bool, rpc: bool) {
-        self.processes.entry(pid).and_modify(|it| (it.reads_tls, it.reads_rpc) = (tls, rpc));
+        self.processes.entry(pid).and_modify(|it| it.set_reads(tls, rpc));
     }
 
     pub fn set_waits(&mut self, pid: Pid, are_traced: bool) {
-        self.processes.entry(pid).and_modify(|it| it.waits.are_traced = are_traced);
+        self.processes.entry(pid).and_modify(|it| it.table.waits.are_traced = are_traced);
     }
 
     /// The connections whose need to be copied whole has changed, and whether they now have it.
     pub fn changed_copies(&mut self) -> impl Iterator<Item = (u32, bool)> {
-        self.processes.values_mut().flat_map(|process| process.channels.changed_copies.drain())
+        self.processes.values_mut().flat_map(Process::changed_copies)
     }
 
     pub fn servers(&self) -> impl Iterator<Item = &Arc<Server>> {
@@ -102,14 +110,14 @@ impl Assembler {
     }
 
     pub fn has_open_traces(&self) -> bool {
-        self.budget.drafts > 0
+        self.budget.drafts.get() > 0
     }
 
     /// When the oldest open trace began.
     pub fn oldest_open(&self) -> Option<KernelTime> {
         self.processes
             .values()
-            .filter_map(|process| Some(process.drafts.first_key_value()?.1.opened))
+            .filter_map(|process| Some(process.table.iter().next()?.1.opened))
             .min()
     }
 
@@ -120,35 +128,58 @@ impl Assembler {
 
     pub fn feed(&mut self, event: Event) {
         self.note_losses(event.lost_before);
-        let Some(process) = self.processes.get_mut(&event.pid) else { return };
-        let (time, budget) = (event.time, &mut self.budget);
-        if let Body::Socket(call) = &event.body
-            && call.action == SocketAction::Closed
-        {
-            process.accept_waits.remove(&call.connection);
+        if let Some(process) = self.processes.get_mut(&event.pid) {
+            process.feed(event);
         }
-        match event.body {
-            Body::Socket(call) if process.rpc_traffic(&call, time, budget) => {}
-            Body::Socket(call) if call.dialled => _ = process.dialled_traffic(&call, time, budget),
-            Body::Content(content) => process.journals.note(&content, &budget.losses),
-            Body::Socket(call) => process.socket_call(&call, time, event.lost_before, budget),
-            Body::File(call) => process.file_call(call, time, budget),
-            Body::Spawn(spawn) => process.spawn(&spawn, time, budget),
-            Body::Function(call) => _ = process.function_call(&call, time, budget),
-            Body::Block(request) => process.block_request(request, time, budget),
-            Body::Schedule(schedule) => process.schedule(schedule, time, budget),
-            Body::Pause(start) => _ = process.pause([start, time], budget),
-            Body::Network(step) => _ = process.network_step(&step, time, budget),
+    }
+
+    /// Adds a trace for a second in which others used the drive of a server.
+    pub fn drive_load(&mut self, load: DriveLoad) {
+        self.processes.values_mut().for_each(|process| process.drive_load(&load));
+    }
+
+    /// Takes the result of a scan of the socket table, in place of the one before.
+    pub fn set_unread_sockets(&mut self, sockets: &[UnreadSocket]) {
+        self.processes.values_mut().for_each(|process| process.set_unread_sockets(sockets));
+    }
+
+    /// Asks for the totals of each unsampled request that has taken `slow` or longer. That is
+    /// done on every tick, because the kernel keeps only those of recent requests.
+    pub fn fetch_totals(
+        &mut self,
+        slow: Duration,
+        now: KernelTime,
+        fetch: impl Fn(Draw) -> Option<Vec<Total>>,
+    ) {
+        self.processes.values_mut().for_each(|process| process.fetch_totals(slow, now, &fetch));
+    }
+
+    /// A report for each request whose connection has newly been silent for one of `limits`, which
+    /// are in rising order, and for each remote call that has been unanswered for as long.
+    pub fn stuck(&mut self, tick: &Tick, limits: &[Duration]) -> Vec<Trace> {
+        let processes = self.processes.values_mut().filter(|_| !limits.is_empty());
+        processes.flat_map(|process| process.stuck(tick, limits, &mut self.random)).collect()
+    }
+
+    /// Returns the oldest unanswered requests and remote calls, and how many there are.
+    pub fn unanswered(&mut self, tick: &Tick) -> (Vec<Unanswered>, usize) {
+        let (mut shown, mut count) = (Vec::new(), 0);
+        for process in self.processes.values_mut() {
+            let (oldest, all) = process.unanswered(tick, &mut self.random);
+            shown.extend(oldest);
+            count += all;
         }
+        shown.sort_by_key(|request| request.report.origin.began);
+        shown.truncate(reports::MOST_SHOWN);
+        (shown, count)
     }
 
     /// Whose events were lost is not known, so every open trace says that it may lack some.
     fn note_losses(&mut self, lost_before: u64) {
         if lost_before > self.lost_before {
             self.lost_before = lost_before;
-            let drafts =
-                self.processes.values_mut().flat_map(|process| process.drafts.values_mut());
-            drafts.for_each(|draft| draft.incomplete = Some(Incomplete::EventsLost));
+            let drafts = self.processes.values_mut().flat_map(|process| process.table.iter_mut());
+            drafts.for_each(|(_, draft)| draft.incomplete = Some(Incomplete::EventsLost));
         }
     }
 
@@ -157,9 +188,8 @@ impl Assembler {
     pub fn tick(&mut self, tick: &Tick) -> impl Iterator<Item = Trace> + use<> {
         self.note_losses(tick.lost_before);
         let mut closed = Vec::new();
-        for (pid, process) in &mut self.processes {
-            let in_flight = tick.in_flight.iter().filter(|call| call.pid == *pid);
-            let drafts = process.due(tick.now.kernel, in_flight, &mut self.budget);
+        for process in self.processes.values_mut() {
+            let drafts = process.due(tick);
             closed.push(traces_of(drafts, process.server.clone(), tick.now, self.random.fork()));
         }
         closed.into_iter().flatten()
@@ -170,7 +200,7 @@ impl Assembler {
     pub fn remove_server(&mut self, pid: Pid, reason: Incomplete, now: Moment) -> Vec<Trace> {
         let Some(process) = self.processes.remove(&pid) else { return Vec::new() };
         let server = process.server.clone();
-        let drafts = process.end(reason, now.kernel, &mut self.budget);
+        let drafts = process.end(reason, now.kernel);
         traces_of(drafts, server, now, self.random.fork()).collect()
     }
 }

@@ -1,31 +1,29 @@
 //! The spans of DNS lookups, of connects, and of waits for peers whose protocol is not read.
 
-use std::time::Duration;
-
 use borehole_model::{
-    event::{
-        Draw, Task,
-        network::{NetworkStep, Step},
-    },
-    loss::Loss,
-    span::{Attr, Attributes, name},
-    time::KernelTime,
-    trace_type::TraceType::Network,
+    event::network::{NetworkStep, Step},
+    span::name,
 };
 use borehole_protocol::dns::Message;
-use foldhash::HashMap;
 
 use super::{
-    budget::Budget,
+    attribution::{Attribution, link_through},
     draft::DraftId,
     errno::{self, Failure},
     lineage::Place,
-    outgoing::Sent,
-    process::Process,
+    sent::Sent,
+    table::TraceTable,
     tree::Leaf,
-    work::link_through,
 };
+use borehole_model::event::Draw;
+use borehole_model::event::Task;
+use borehole_model::loss::Loss;
+use borehole_model::span::Attr;
 use borehole_model::span::Incomplete;
+use borehole_model::time::KernelTime;
+use borehole_model::trace_type::TraceType;
+use foldhash::HashMap;
+use std::time::Duration;
 
 const MOST_LOOKUPS: usize = 1024;
 /// Resolvers give up well before this.
@@ -41,124 +39,107 @@ struct Begun {
     place: Place,
 }
 
-/// By descriptor and id.
-#[derive(Default)]
-pub struct Lookups(HashMap<(u32, u16), Begun>);
-
-impl Process {
-    pub fn network_step(
-        &mut self,
-        event: &NetworkStep,
-        time: KernelTime,
-        budget: &mut Budget,
-    ) -> Option<()> {
-        match event.step {
-            Step::QuerySent(datagram) => self.begin_lookup(event, datagram, budget)?,
-            Step::AnswerRead(datagram) => {
-                let answer = Message::parse(datagram).filter(|it| it.is_answer)?;
-                let mut lookup = self.lookups.0.remove(&(event.connection, answer.id))?;
-                lookup.leaf.failure =
-                    answer.error.map(|(name, is_fault)| Failure { name, is_fault });
-                lookup.leaf.more.as_mut()?.set(Attr::Answers, answer.answers as u64);
-                self.finish(lookup, time, budget)?
-            }
-            Step::QueriesDropped => {
-                self.end_lookups(time, budget, |descriptor, _| descriptor == event.connection)
-            }
-            Step::ConnectEnded(error) => {
-                let mut connect = self.begin(event, "network.Connect");
-                connect.leaf.failure = errno::failure(-error);
-                self.finish(connect, time, budget)?
-            }
-            Step::PeerAnswered { .. } if self.is_own_cluster(event) => {}
-            Step::PeerAnswered { is_read_by_asker } => {
-                let mut wait = self.begin(event, "network.Wait");
-                // A pool's writer keeps the context of whichever request started it.
-                wait.request.take_if(|_| !is_read_by_asker);
-                self.finish(wait, time, budget)?
-            }
-            Step::Accepted => {
-                let waited = time.since(event.start).as_nanos() as u64;
-                self.accept_waits.insert(event.connection, waited, &budget.losses);
-            }
-            Step::Retransmitted(count) => {
-                self.facts_of(event.connection)?.add(Attr::Retransmits, count)
-            }
-            Step::FlowDisturbed { out_of_order, window_full_ns } => {
-                let facts = self.facts_of(event.connection)?;
-                facts.add(Attr::OutOfOrder, out_of_order);
-                facts.add(Attr::WindowFull, window_full_ns);
-            }
-        }
-        Some(())
-    }
-
-    /// Each call that shares such a connection has a span of its own.
-    fn is_own_cluster(&self, event: &NetworkStep) -> bool {
-        self.cluster_ports.contains(&event.peer.port())
-    }
-
-    fn begin(&self, event: &NetworkStep, name: &'static str) -> Begun {
+impl Begun {
+    fn new(work: &Attribution, event: &NetworkStep, name: &'static str) -> Self {
         let NetworkStep { task, context, start, .. } = *event;
         let sent = Sent { host: event.peer.to_string(), ..Sent::default() };
-        let leaf = Leaf::new(name, Network, link_through(task), start, start);
-        Begun {
+        let leaf = Leaf::new(name, TraceType::Network, link_through(task), start, start);
+        Self {
             leaf: Leaf { sent: Some(sent.into()), ..leaf },
             task,
             draw: Draw(context.draw),
-            request: self.request_of(task, context, start),
-            place: self.lineage.inherited_place(task),
+            request: work.request_of(task, context, start),
+            place: work.lineage.inherited_place(task),
         }
     }
 
-    fn finish(&mut self, begun: Begun, end: KernelTime, budget: &mut Budget) -> Option<()> {
-        let Begun { leaf, task, draw, request, place } = begun;
-        let request = request.filter(|id| self.drafts.contains_key(id));
-        let id = self.draft_for(request, &place, task, draw, leaf.start, budget)?;
-        let parent = self.drafts.get_mut(&id)?.node_of(&place, None, budget)?;
-        self.add(id, parent, Leaf { end, ..leaf }, budget).map(drop)
+    fn finish(self, table: &mut TraceTable, end: KernelTime, failure: Option<Failure>) {
+        let Self { leaf, task, draw, request, place } = self;
+        table.add_late(request, &place, task, draw, Leaf { end, failure, ..leaf });
+    }
+}
+
+#[derive(Default)]
+pub struct Network {
+    /// The DNS queries that wait for an answer, by descriptor and id.
+    lookups: HashMap<(u32, u16), Begun>,
+}
+
+impl Network {
+    pub fn step(&mut self, work: &mut Attribution, event: &NetworkStep, time: KernelTime) {
+        match event.step {
+            Step::QuerySent(datagram) => self.begin_lookup(work, event, datagram),
+            Step::AnswerRead(datagram) => {
+                if let Some(answer) = Message::parse(datagram).filter(|it| it.is_answer)
+                    && let Some(mut lookup) = self.lookups.remove(&(event.connection, answer.id))
+                {
+                    lookup
+                        .leaf
+                        .more
+                        .get_or_insert_default()
+                        .set(Attr::Answers, answer.answers as u64);
+                    let failure = answer.error.map(|(name, is_fault)| Failure { name, is_fault });
+                    lookup.finish(work.table, time, failure);
+                }
+            }
+            Step::QueriesDropped => {
+                self.end_lookups(work.table, time, |descriptor, _| descriptor == event.connection)
+            }
+            Step::ConnectEnded(error) => Begun::new(work, event, "network.Connect").finish(
+                work.table,
+                time,
+                errno::failure(-error),
+            ),
+            Step::PeerAnswered { is_read_by_asker } => {
+                let mut wait = Begun::new(work, event, "network.Wait");
+                // A pool's writer keeps the context of whichever request started it.
+                wait.request.take_if(|_| !is_read_by_asker);
+                wait.finish(work.table, time, None);
+            }
+            Step::Retransmitted(count) => {
+                if let Some(facts) = work.http.facts_of(work.table, event.connection) {
+                    facts.add(Attr::Retransmits, count);
+                }
+            }
+            Step::FlowDisturbed { out_of_order, window_full_ns } => {
+                if let Some(facts) = work.http.facts_of(work.table, event.connection) {
+                    facts.add(Attr::OutOfOrder, out_of_order);
+                    facts.add(Attr::WindowFull, window_full_ns);
+                }
+            }
+            Step::Accepted => {}
+        }
     }
 
-    fn begin_lookup(
-        &mut self,
-        event: &NetworkStep,
-        datagram: &[u8],
-        budget: &Budget,
-    ) -> Option<()> {
-        let query = Message::parse(datagram).filter(|it| !it.is_answer)?;
-        if self.lookups.0.len() >= MOST_LOOKUPS {
-            budget.losses.add(Loss::LookupTableFull, 1);
-            return None;
+    fn begin_lookup(&mut self, work: &Attribution, event: &NetworkStep, datagram: &[u8]) {
+        let Some(query) = Message::parse(datagram).filter(|it| !it.is_answer) else { return };
+        if self.lookups.len() >= MOST_LOOKUPS {
+            return work.table.losses().add(Loss::LookupTableFull, 1);
         }
-        let mut lookup = self.begin(event, name::LOOKUP);
-        lookup.leaf.more = Some(Attributes(vec![(Attr::Question, query.name.into())]).into());
+        let mut lookup = Begun::new(work, event, name::LOOKUP);
+        lookup.leaf.more.get_or_insert_default().set(Attr::Question, query.name);
         // A query that is sent again is the same lookup.
-        self.lookups.0.entry((event.connection, query.id)).or_insert(lookup);
-        Some(())
+        self.lookups.entry((event.connection, query.id)).or_insert(lookup);
     }
 
     fn end_lookups(
         &mut self,
+        table: &mut TraceTable,
         now: KernelTime,
-        budget: &mut Budget,
         is_over: impl Fn(u32, &Leaf) -> bool,
     ) {
-        let over = self.lookups.0.extract_if(|(descriptor, _), it| is_over(*descriptor, &it.leaf));
-        for (_, mut lookup) in over.collect::<Vec<_>>() {
-            lookup.leaf.failure = lookup.leaf.incomplete.is_none().then_some(NO_ANSWER);
-            self.finish(lookup, now, budget);
+        for (_, lookup) in
+            self.lookups.extract_if(|(descriptor, _), it| is_over(*descriptor, &it.leaf))
+        {
+            let failure = lookup.leaf.incomplete.is_none().then_some(NO_ANSWER);
+            lookup.finish(table, now, failure);
         }
     }
 
     /// Ends the lookups whose end will not be seen: all for a `reason`, or else the oldest.
-    pub fn sweep_lookups(
-        &mut self,
-        reason: Option<Incomplete>,
-        now: KernelTime,
-        budget: &mut Budget,
-    ) {
-        self.lookups.0.values_mut().for_each(|lookup| lookup.leaf.incomplete = reason);
-        self.end_lookups(now, budget, |_, it| {
+    pub fn sweep(&mut self, table: &mut TraceTable, reason: Option<Incomplete>, now: KernelTime) {
+        self.lookups.values_mut().for_each(|lookup| lookup.leaf.incomplete = reason);
+        self.end_lookups(table, now, |_, it| {
             reason.is_some() || now.since(it.start) > LONGEST_LOOKUP
         });
     }

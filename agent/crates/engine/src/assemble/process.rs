@@ -1,159 +1,298 @@
-//! The open traces of one process, and when each closes.
+//! One traced process. It hands each event to the part that follows that kind of work.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
-
-use borehole_model::{
-    bounded_map::BoundedMap,
-    event::{Draw, UnfinishedCall},
-    hop::Hop,
-    loss::Loss,
-    server::Server,
-    time::KernelTime,
-};
-use foldhash::{HashMap, HashSet};
+use borehole_model::event::{Body, Event, Passage, Tick, network::Step};
+use borehole_protocol::products::InternodeCall;
 
 use super::{
-    blocks::Blocks,
+    attribution::Attribution,
     budget::Budget,
-    calls::Channels,
-    clues::Clues,
-    dialled::Dialled,
-    draft::{Draft, DraftId, Group, Origin},
-    drives::Drives,
-    evidence::Journals,
-    interest::Interest,
+    draft::{Draft, DraftId, Group, Root},
+    drive_load,
+    file_io::FileIo,
+    functions,
+    http::Http,
+    internode::ServedCalls,
     lineage::Lineage,
-    network::Lookups,
-    outgoing::{Open, Outgoing},
-    requests::Served,
-    unread::UnreadSockets,
-    waits::Waits,
-    work::group_of,
+    network::Network,
+    outbound::Outbound,
+    reports::{Reporter, Unanswered},
+    rpc::{Channels, Output},
+    scheduler::{self, Scheduler},
+    table::TraceTable,
+    time_budget::ProcessWaits,
+    unread::{self, UnreadSockets},
 };
+use borehole_model::event::Context;
+use borehole_model::event::Draw;
+use borehole_model::event::DriveLoad;
+use borehole_model::event::FunctionCall;
+use borehole_model::event::SocketAction;
+use borehole_model::event::SocketCall;
+use borehole_model::event::Total;
+use borehole_model::event::UnreadSocket;
+use borehole_model::hop::Hop;
+use borehole_model::server::Server;
 use borehole_model::span::Incomplete;
+use borehole_model::span::Trace;
+use borehole_model::time::KernelTime;
+use foldhash::HashSet;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
 
-const BLOCK_PATIENCE: Duration = Duration::from_secs(5);
-const MAX_ACCEPTED: usize = 16_384;
+const SWEEP_PERIOD: Duration = Duration::from_secs(1);
 
 pub struct Process {
     pub server: Arc<Server>,
-    pub interest: Interest,
-    pub lineage: Lineage,
-    pub drives: Drives,
-    pub blocks: Blocks,
-    pub drafts: BTreeMap<DraftId, Box<Draft>>,
-    pub background: HashMap<Group, DraftId>,
-    pub connections: HashMap<u32, Served>,
-    pub outgoing: Outgoing,
-    pub dialled: Dialled,
-    pub lookups: Lookups,
-    pub waits: Waits,
-    /// Nanoseconds in the accept queue, by connection, until its first request or its end.
-    pub accept_waits: BoundedMap<u32, u64, MAX_ACCEPTED>,
-    pub unread_sockets: UnreadSockets,
-    /// Those at which the other nodes of its cluster are called.
-    pub cluster_ports: HashSet<u16>,
-    /// The multiplexed calls that it serves, by their draws.
-    pub served_calls: HashMap<u64, DraftId>,
-    pub channels: Channels,
-    pub clues: Clues,
-    pub journals: Journals,
-    pub random: fastrand::Rng,
-    pub shares_threads: bool,
-    pub reads_tls: bool,
-    pub reads_rpc: bool,
-    /// How many unanswered requests each plain thread has read.
-    pub threads: HashMap<u64, u32>,
-    drafts_made: DraftId,
+    pub table: TraceTable,
+    lineage: Lineage,
+    http: Http,
+    rpc: Channels,
+    served_calls: ServedCalls,
+    outbound: Outbound,
+    file_io: FileIo,
+    scheduler: Scheduler,
+    network: Network,
+    unread: UnreadSockets,
     last_sweep: KernelTime,
 }
 
+/// Borrows the fields that an [`Attribution`] needs, and leaves the others free.
+macro_rules! attribution {
+    ($process:ident) => {
+        Attribution {
+            server: &$process.server,
+            table: &mut $process.table,
+            lineage: &mut $process.lineage,
+            http: &$process.http,
+            served_calls: &$process.served_calls,
+        }
+    };
+}
+
 impl Process {
-    pub fn new(server: Arc<Server>, interest: Interest, random: fastrand::Rng) -> Self {
+    pub fn new(server: Arc<Server>, budget: Rc<Budget>, random: fastrand::Rng) -> Self {
+        let waits = ProcessWaits { has_goroutines: server.has_goroutines, ..Default::default() };
         Self {
-            interest,
+            table: TraceTable::new(budget, waits, random),
             lineage: Lineage::default(),
-            drives: Drives::new(server.profile.map(|profile| &profile.paths)),
-            blocks: Blocks::default(),
-            drafts: BTreeMap::new(),
-            background: HashMap::default(),
-            connections: HashMap::default(),
-            outgoing: Outgoing::default(),
-            dialled: Dialled::default(),
-            lookups: Lookups::default(),
-            waits: Waits::new(server.has_goroutines),
-            accept_waits: BoundedMap::default(),
-            unread_sockets: UnreadSockets::default(),
-            cluster_ports: HashSet::default(),
-            served_calls: HashMap::default(),
-            channels: Channels::default(),
-            clues: Clues::default(),
-            journals: Journals::default(),
-            random,
-            shares_threads: server.shares_threads,
-            reads_tls: false,
-            reads_rpc: false,
-            threads: HashMap::default(),
-            drafts_made: 0,
+            http: Http::new(server.clone()),
+            rpc: Channels::default(),
+            served_calls: ServedCalls::default(),
+            outbound: Outbound::default(),
+            file_io: FileIo::new(&server),
+            scheduler: Scheduler::default(),
+            network: Network::default(),
+            unread: UnreadSockets::default(),
             last_sweep: KernelTime::default(),
             server,
         }
     }
 
-    pub fn open(
-        &mut self,
-        origin: Origin,
-        draw: Draw,
-        time: KernelTime,
-        budget: &mut Budget,
-    ) -> Option<DraftId> {
-        let draw = if self.reads_rpc { draw.in_detail() } else { draw };
-        budget.allows_draft().then(|| {
-            budget.drafts += 1;
-            self.drafts_made += 1;
-            self.drafts.insert(self.drafts_made, Draft::new(origin, draw, time).into());
-            self.drafts_made
-        })
+    pub fn set_reads(&mut self, tls: bool, rpc: bool) {
+        (self.http.reads_tls, self.table.reads_rpc) = (tls, rpc);
+    }
+
+    pub fn set_unread_sockets(&mut self, sockets: &[UnreadSocket]) {
+        self.unread.replace(sockets.iter().copied().filter(|socket| socket.pid == self.server.pid));
+    }
+
+    pub fn changed_copies(&mut self) -> impl Iterator<Item = (u32, bool)> {
+        self.rpc.changed_copies()
+    }
+
+    pub fn feed(&mut self, Event { time, lost_before, body, .. }: Event) {
+        match body {
+            Body::Socket(call) => self.socket_call(&call, time, lost_before),
+            Body::Content(content) => self.file_io.note_content(&content, self.table.losses()),
+            Body::File(call) => {
+                let sleep = self.scheduler.sleep_in(call.id);
+                self.file_io.file_call(&mut attribution!(self), call, time, sleep);
+            }
+            Body::Block(request) => self.file_io.block_request(&mut self.table, request, time),
+            Body::Spawn(spawn) => functions::spawned(&mut attribution!(self), &spawn, time),
+            Body::Function(call) => self.function_call(&call, time),
+            Body::Schedule(event) => self.scheduler.schedule(&mut attribution!(self), event, time),
+            Body::Pause(start) => scheduler::pause(&mut self.table, [start, time]),
+            Body::Network(event) => match event.step {
+                Step::Accepted => {
+                    let waited = time.since(event.start).as_nanos() as u64;
+                    self.http.note_accepted(event.connection, waited, self.table.losses());
+                }
+                // Each call that shares a connection to another node has a span of its own.
+                Step::PeerAnswered { .. } if self.outbound.is_cluster_port(event.peer.port()) => {}
+                _ => self.network.step(&mut attribution!(self), &event, time),
+            },
+        }
+    }
+
+    pub fn drive_load(&mut self, load: &DriveLoad) {
+        if load.servers.contains(&self.server.pid) {
+            drive_load::add(&mut self.table, load);
+        }
+    }
+
+    /// A connection of a server that speaks RPC is read as both RPC and HTTP, until one claims it.
+    fn socket_call(&mut self, call: &SocketCall, time: KernelTime, lost_before: u64) {
+        let (id, unseen) = (call.connection, Incomplete::ResponseUnseen);
+        if call.action == SocketAction::Closed {
+            self.http.forget_accepted(id);
+        }
+        if self.server.speaks_rpc {
+            let to = &mut Output { table: &mut self.table, scheduler: &mut self.scheduler };
+            if call.encrypted || self.http.has_had_request(id) {
+                self.rpc.end_connection(to, id, unseen, time);
+            } else if self.rpc.socket_call(to, &self.server, call, time) {
+                return self.http.end_connection(&mut self.table, id, unseen, time);
+            }
+        }
+        match call.dialled {
+            true => self.outbound.socket_call(&mut self.table, call, time),
+            false => self.http.socket_call(&mut self.table, call, time, lost_before),
+        }
+    }
+
+    fn function_call(&mut self, call: &FunctionCall, time: KernelTime) {
+        let (work, outbound) = (&mut attribution!(self), &mut self.outbound);
+        match call.passage {
+            Passage::Entered { set, argument } => {
+                functions::entered(work, call, set, argument, time)
+            }
+            Passage::Returned { set } => functions::returned(work, call, set, time),
+            Passage::StreamStarted => functions::stream_started(work, call, time),
+            Passage::RequestSent { method, host } => {
+                outbound.request_sent(work, call, method, host, time)
+            }
+            Passage::RequestConnected { connection, local_port, peer } => {
+                outbound.request_connected(call.task, connection, local_port, peer);
+            }
+            Passage::RequestAnswered { status } => {
+                outbound.request_answered(work, call, status, time);
+            }
+            Passage::CallQueued(queued) => {
+                outbound.call_queued(work, call, InternodeCall::of(queued), time)
+            }
+            Passage::CallAwaited(stream) => {
+                outbound.call_awaited(call.task, InternodeCall::of(stream).hop)
+            }
+            Passage::CallAnswered { size, error } => {
+                outbound.call_answered(work.table, call, size, error, time)
+            }
+            Passage::CallReceived(received) => {
+                let received = InternodeCall::of(received);
+                outbound.note_node(&received.peer);
+                self.served_calls.begin(&mut self.table, call.context.stream, received, time);
+            }
+            Passage::CallServed if call.context.connection == Context::SERVES_CALL => {
+                self.served_calls.end(&mut self.table, call.context.stream, time)
+            }
+            Passage::CallServed => {}
+        }
     }
 
     pub fn open_hops(&self, before: KernelTime) -> Vec<Hop> {
         let mut hops = Vec::new();
-        for draft in self.drafts.values().filter(|draft| draft.opened < before) {
+        for (_, draft) in self.table.iter().filter(|(_, draft)| draft.opened < before) {
             draft.list_hops(&mut hops);
         }
-        let is_awaited = |open: &&Open| {
-            open.leaf.start < before && open.draft.is_some_and(|id| self.drafts.contains_key(&id))
-        };
-        hops.extend(self.outgoing.all().filter(is_awaited).filter_map(|open| open.leaf.hop()));
+        let awaited = self
+            .outbound
+            .unanswered()
+            .filter(|(id, it)| it.start < before && self.table.is_open(*id));
+        hops.extend(awaited.filter_map(|(_, leaf)| leaf.hop()));
         hops
     }
 
-    /// Takes out the drafts that are complete at `now`.
-    pub fn due<'a>(
+    pub fn fetch_totals(
         &mut self,
+        slow: Duration,
         now: KernelTime,
-        in_flight: impl Iterator<Item = &'a UnfinishedCall>,
-        budget: &mut Budget,
-    ) -> Vec<Draft> {
-        if now.since(self.last_sweep) >= Duration::from_secs(1) {
-            self.last_sweep = now;
-            self.sweep_connections(now, budget);
-            self.sweep_channels(now, budget);
-            self.sweep_dialled();
-            self.sweep_lookups(None, now, budget);
-            self.end_served_calls(None, now);
+        fetch: impl Fn(Draw) -> Option<Vec<Total>>,
+    ) {
+        let unanswered: HashSet<_> = self.http.unanswered().map(|request| request.id).collect();
+        for (id, draft) in self.table.iter_mut().filter(|(_, draft)| !draft.draw.is_detailed()) {
+            let until =
+                draft.exchange().map(|it| it.end).or(unanswered.contains(&id).then_some(now));
+            if draft.totals.is_some()
+                && until.is_some_and(|until| until.since(draft.began()) >= slow)
+                && let Some(fresh) = fetch(draft.draw)
+            {
+                draft.totals = Some(fresh);
+            }
         }
-        let waiting = in_flight.filter_map(|call| {
-            let in_background = || {
-                self.background
-                    .get(&group_of(&self.lineage.last_place(call.task), call.task))
-                    .copied()
-            };
-            self.owner_of_unfinished(call).map(|(owner, _)| owner).or_else(in_background)
-        });
-        let waiting = waiting.chain(self.outgoing.all().filter_map(|open| open.draft));
-        let waiting: HashSet<_> = waiting.chain(self.blocks.awaited(now, BLOCK_PATIENCE)).collect();
-        self.take(now, budget, |id, draft| {
+    }
+
+    fn reporter(&mut self) -> Reporter<'_> {
+        Reporter { work: attribution!(self), outbound: &self.outbound, file_io: &mut self.file_io }
+    }
+
+    /// The unread sockets whose bytes begin a request that is not known yet.
+    fn unread_requests(&self) -> Vec<UnreadSocket> {
+        let holds_request = |it: &UnreadSocket| {
+            self.http.awaits_request(it.connection, it.since)
+                && self.rpc.last_event(it.connection).is_none_or(|time| time <= it.since)
+        };
+        self.unread.iter().filter(holds_request).collect()
+    }
+
+    pub fn stuck(
+        &mut self,
+        tick: &Tick,
+        limits: &[Duration],
+        random: &mut fastrand::Rng,
+    ) -> Vec<Trace> {
+        let mut reports = Vec::new();
+        for socket in self.unread_requests() {
+            if let Some(limit) = self.unread.newly_stuck(socket, limits) {
+                let report = unread::report(socket, &self.server, tick.now, random);
+                reports.push_mut(report).origin.stuck_for = Some(limit);
+            }
+        }
+        reports.extend(self.reporter().stuck(tick, limits, random));
+        reports
+    }
+
+    /// Returns the oldest unanswered requests, and how many there are.
+    pub fn unanswered(
+        &mut self,
+        tick: &Tick,
+        random: &mut fastrand::Rng,
+    ) -> (Vec<Unanswered>, usize) {
+        let ((mut shown, count), unread) =
+            (self.reporter().unanswered(tick, random), self.unread_requests());
+        shown.extend(unread.iter().map(|socket| Unanswered {
+            pid: socket.pid,
+            report: unread::report(*socket, &self.server, tick.now, random),
+            moved: socket.since,
+            is_unread: true,
+            is_received: false,
+            is_answering: false,
+            calls: Vec::new(),
+        }));
+        (shown, count + unread.len())
+    }
+
+    /// Closes the traces that are complete at this tick.
+    pub fn due(&mut self, tick: &Tick) -> Vec<Draft> {
+        let (now, table) = (tick.now.kernel, &mut self.table);
+        if now.since(self.last_sweep) >= SWEEP_PERIOD {
+            self.last_sweep = now;
+            self.http.sweep(table, now);
+            self.rpc.sweep(&mut Output { table, scheduler: &mut self.scheduler }, now);
+            self.outbound.sweep(table);
+            self.network.sweep(table, None, now);
+            self.served_calls.sweep(table, None, now);
+        }
+        let work = attribution!(self);
+        let in_calls =
+            tick.in_flight.iter().filter(|call| call.pid == work.server.pid).filter_map(|call| {
+                let group = || Group::of(&work.lineage.last_place(call.task), call.task);
+                let owner = self.file_io.owner_of_unfinished(&work, call);
+                owner.map(|(owner, _)| owner).or_else(|| work.table.background(group()))
+            });
+        let waiting = in_calls.chain(self.outbound.unanswered().map(|(id, _)| id));
+        let waiting: HashSet<_> = waiting.chain(self.file_io.awaiting_blocks(now)).collect();
+        self.close(now, |id, draft| {
             let waits = waiting.contains(&id) || draft.has_open_calls();
             let due = draft.is_due(now, waits);
             if due && waits {
@@ -163,62 +302,36 @@ impl Process {
         })
     }
 
-    /// Takes out every draft, because no more events will come.
-    pub fn end(mut self, reason: Incomplete, now: KernelTime, budget: &mut Budget) -> Vec<Draft> {
-        self.end_connections(reason, now, budget, |_| true);
-        self.end_channels(reason, now, budget);
-        self.end_served_calls(Some(reason), now);
-        self.end_outgoing(reason, now, budget);
-        self.sweep_lookups(Some(reason), now, budget);
-        self.take(now, budget, |_, _| true)
+    /// Closes every trace, because no more events will come.
+    pub fn end(mut self, reason: Incomplete, now: KernelTime) -> Vec<Draft> {
+        let table = &mut self.table;
+        self.http.end_all(table, reason, now);
+        self.rpc.end_all(&mut Output { table, scheduler: &mut self.scheduler }, reason, now);
+        self.served_calls.sweep(table, Some(reason), now);
+        self.outbound.end_all(table, reason, now);
+        self.network.sweep(table, Some(reason), now);
+        self.close(now, |_, _| true)
     }
 
-    fn take(
+    fn close(
         &mut self,
         now: KernelTime,
-        budget: &mut Budget,
         picks: impl Fn(DraftId, &mut Draft) -> bool,
     ) -> Vec<Draft> {
-        let mut taken: BTreeMap<_, _> =
-            self.drafts.extract_if(.., |id, draft| picks(*id, draft)).collect();
-        let mut closed = Vec::new();
-        // The newest first, since a draft is newer than the one that adopts it.
-        while let Some((id, mut draft)) = taken.pop_last() {
-            budget.drafts -= 1;
-            if self.blocks.give_up(id) {
+        let budget = self.table.budget.clone();
+        let closed = self.table.close(picks, |id, draft| {
+            if self.file_io.give_up_blocks(id) {
                 draft.incomplete.get_or_insert(Incomplete::BlockRequestUnseen);
             }
-            draft.clues.iter().for_each(|clue| self.let_go(id, *clue));
-            match draft.origin {
-                Origin::Background(group) if self.background.get(&group) == Some(&id) => {
-                    self.background.remove(&group);
+            match draft.root {
+                Root::Request { connection, stream, .. } => {
+                    self.http.forget_request(connection, stream, id, &budget)
                 }
-                Origin::Request { connection, stream } => {
-                    self.connections
-                        .entry(connection)
-                        .and_modify(|served| served.forget(id, stream));
-                    self.drop_if_done(connection, budget);
-                }
-                Origin::Call => _ = self.served_calls.remove(&draft.draw.0),
-                Origin::Background(_) | Origin::Shared | Origin::Withdrawn => {}
+                Root::Call(_) => self.served_calls.forget(draft.draw.0),
+                Root::Background(_) | Root::Shared | Root::Withdrawn => {}
             }
-            match draft
-                .adopter
-                .and_then(|it| taken.get_mut(&it.draft).or(self.drafts.get_mut(&it.draft)))
-            {
-                Some(adopter) => {
-                    adopter.awaited -= 1;
-                    adopter.adopted.push(*draft);
-                }
-                None => {
-                    budget.nodes -= draft.nodes();
-                    closed.extend(Some(*draft).filter(|draft| !self.interest.passes_over(draft)));
-                }
-            }
-        }
-        closed.reverse();
-        closed.iter_mut().for_each(|draft| draft.close_timeline(&self.waits, budget));
-        budget.losses.add(Loss::BlockUnmatched, self.blocks.sweep(now));
+        });
+        self.file_io.sweep(now, &budget.losses);
         closed
     }
 }

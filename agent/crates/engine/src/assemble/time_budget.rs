@@ -1,96 +1,97 @@
 //! Settles the timeline of a request: its budget goes on its span, and its long waits below that.
 
-use borehole_model::{time::KernelTime, trace_type::TraceType};
+use std::collections::VecDeque;
 
 use super::{
     budget::Budget,
-    draft::{Draft, DraftId, Origin},
-    process::Process,
+    draft::Draft,
     timeline::{State, Stretch, Timeline, Wait},
     tree::{Leaf, ROOT},
-    waits::Waits,
 };
 use borehole_model::span::Evidence;
+use borehole_model::time::KernelTime;
+use borehole_model::trace_type::TraceType;
 
-/// Each draft has an equal share of the first, but holds between the other two.
-const MOST_STRETCHES: (usize, usize, usize) = (1 << 19, 16, 2048);
+const MAX_STOPS: usize = 4096;
 /// A request that moves this soon after its process was throttled had been held up by that.
 const SOON: u64 = 10_000_000;
 
-impl Process {
-    pub fn add_stretch(&mut self, id: DraftId, stretch: Stretch, budget: &mut Budget) {
-        let Some(draft) = self.drafts.get_mut(&id).filter(|_| self.waits.are_traced) else {
-            return;
-        };
-        if stretch.end <= draft.began() || draft.ended().is_some_and(|end| stretch.start >= end) {
-            return;
+/// The times at which a whole process could not run, in order.
+#[derive(Default)]
+pub struct Stops(VecDeque<[KernelTime; 2]>);
+
+impl Stops {
+    pub fn add(&mut self, [mut start, mut end]: [KernelTime; 2]) {
+        let first = self.0.partition_point(|[_, to]| *to < start);
+        let after = self.0.partition_point(|[from, _]| *from <= end).max(first);
+        for [from, to] in self.0.drain(first..after) {
+            (start, end) = (start.min(from), end.max(to));
         }
-        let (shared, fewest, most) = MOST_STRETCHES;
-        let most = (shared / budget.drafts.max(1)).clamp(fewest, most);
-        // Background work is settled only if a call adopts it.
-        let is_served = matches!(draft.origin, Origin::Request { .. } | Origin::Call);
-        if is_served || self.reads_rpc && draft.timeline.stretches.len() < most {
-            draft.timeline.add(stretch);
-        }
-        if is_served && draft.timeline.stretches.len() > most {
-            let until = draft.ended().unwrap_or(draft.timeline.middle());
-            budget.nodes -= draft.tree.len();
-            draft.settle(until, &self.waits, budget);
-            budget.nodes += draft.tree.len();
-            draft.timeline.stretches.truncate(most);
-        }
+        self.0.insert(first, [start, end]);
+        self.0.drain(..self.0.len().saturating_sub(MAX_STOPS));
+    }
+
+    pub fn during(&self, [start, end]: [KernelTime; 2]) -> impl Iterator<Item = [KernelTime; 2]> {
+        let later = self.0.range(self.0.partition_point(|[_, to]| *to <= start)..);
+        later.copied().take_while(move |[from, _]| *from < end)
     }
 }
 
-impl Draft {
-    /// Gives its budget to each request or served call in it. No more events will come for them.
-    pub fn close_timeline(&mut self, waits: &Waits, budget: &Budget) {
-        self.adopted.iter_mut().for_each(|adopted| adopted.close_timeline(waits, budget));
-        let is_served = self.rpc().is_none_or(|rpc| rpc.ends.is_served());
-        let Some(end) = self.ended().filter(|_| is_served && waits.are_traced) else { return };
-        for adopted in &mut self.adopted {
-            match adopted.ended() {
-                Some(end) => {
-                    self.timeline.add(Stretch::new(State::AwaitingService, [adopted.opened, end]))
-                }
-                None => self.timeline.stretches.append(&mut adopted.timeline.stretches),
-            }
-        }
-        self.settle(end, waits, budget);
-        self.facts.0.extend(std::mem::take(&mut self.timeline).into_budget().0);
-    }
+/// What the time budgets of all of a process's requests depend on.
+#[derive(Default)]
+pub struct ProcessWaits {
+    pub are_traced: bool,
+    pub has_goroutines: bool,
+    pub pauses: Stops,
+    pub throttles: Stops,
+}
 
-    fn settle(&mut self, until: KernelTime, waits: &Waits, budget: &Budget) {
-        let (start, ended) = (self.began(), self.ended());
-        ended.inspect(|end| self.timeline.drop_unawaited(*end));
-        let times = [self.timeline.unsettled_since(start), until];
-        let pauses = waits.pauses.during(times).map(|it| (State::Paused, it));
-        let throttles =
-            waits.throttles.during(times).filter_map(|it| match waits.pauses.during(it).next() {
-                Some(_) => Some((State::Throttled, it)),
-                None => was_held(&self.timeline, it, until).then_some((State::Limited, it)),
-            });
-        let stops: Vec<_> = pauses.chain(throttles).collect();
-        for (state, [from, to]) in stops {
-            self.timeline.add(Stretch::new(state, [from.max(times[0]), to.min(until)]));
-        }
-        for Wait { name, stretch } in self.timeline.settle(start, until) {
-            if !self.has_room(budget) {
-                break;
+/// Gives a time budget to each request or served call in a trace. No more events will come for them.
+pub fn close(draft: &mut Draft, waits: &ProcessWaits, budget: &Budget) {
+    draft.adopted.iter_mut().for_each(|adopted| close(adopted, waits, budget));
+    let is_served = draft.rpc().is_none_or(|rpc| rpc.ends.is_served());
+    let Some(end) = draft.ended().filter(|_| is_served && waits.are_traced) else { return };
+    for adopted in &mut draft.adopted {
+        match adopted.ended() {
+            Some(end) => {
+                draft.timeline.add(Stretch::new(State::AwaitingService, [adopted.opened, end]))
             }
-            let link = match stretch.state {
-                State::Paused | State::Limited | State::Throttled => Evidence::Process,
-                State::Unread => Evidence::Connection,
-                State::Ready | State::Stalled => Evidence::Goroutine,
-                State::Asleep if waits.has_goroutines => Evidence::Goroutine,
-                _ => Evidence::Thread,
-            };
-            let site = stretch.site.as_deref();
-            let parent = site.and_then(|site| self.tree.known_node(&site.place)).unwrap_or(ROOT);
-            let leaf = Leaf::new(name, TraceType::Wait, link, stretch.start, stretch.end);
-            self.tree
-                .add(parent, Leaf { more: site.map(|it| it.attributes.clone().into()), ..leaf });
+            None => draft.timeline.stretches.append(&mut adopted.timeline.stretches),
         }
+    }
+    settle(draft, end, waits, budget);
+    draft.facts.0.extend(std::mem::take(&mut draft.timeline).into_budget().0);
+}
+
+pub fn settle(draft: &mut Draft, until: KernelTime, waits: &ProcessWaits, budget: &Budget) {
+    let (start, ended) = (draft.began(), draft.ended());
+    ended.inspect(|end| draft.timeline.drop_unawaited(*end));
+    let times = [draft.timeline.unsettled_since(start), until];
+    let pauses = waits.pauses.during(times).map(|it| (State::Paused, it));
+    let throttles =
+        waits.throttles.during(times).filter_map(|it| match waits.pauses.during(it).next() {
+            Some(_) => Some((State::Throttled, it)),
+            None => was_held(&draft.timeline, it, until).then_some((State::Limited, it)),
+        });
+    let stops: Vec<_> = pauses.chain(throttles).collect();
+    for (state, [from, to]) in stops {
+        draft.timeline.add(Stretch::new(state, [from.max(times[0]), to.min(until)]));
+    }
+    for Wait { name, stretch } in draft.timeline.settle(start, until) {
+        if !draft.has_room(budget) {
+            break;
+        }
+        let link = match stretch.state {
+            State::Paused | State::Limited | State::Throttled => Evidence::Process,
+            State::Unread => Evidence::Connection,
+            State::Ready | State::Stalled => Evidence::Goroutine,
+            State::Asleep if waits.has_goroutines => Evidence::Goroutine,
+            _ => Evidence::Thread,
+        };
+        let site = stretch.site.as_deref();
+        let parent = site.and_then(|site| draft.tree.known_node(&site.place)).unwrap_or(ROOT);
+        let leaf = Leaf::new(name, TraceType::Wait, link, stretch.start, stretch.end);
+        draft.tree.add(parent, Leaf { more: site.map(|it| it.attributes.clone().into()), ..leaf });
     }
 }
 

@@ -17,7 +17,7 @@ use foldhash::HashMap;
 use super::{
     errno::Failure,
     lineage::{Place, Scope},
-    outgoing::Sent,
+    sent::Sent,
 };
 use borehole_model::span::Evidence;
 

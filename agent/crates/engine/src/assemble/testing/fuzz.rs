@@ -50,7 +50,10 @@ impl Scene {
         let now = Moment { kernel: KernelTime(self.now), unix_nanos: self.now };
         traces.extend(self.assembler.remove_server(1, Incomplete::ServerExited, now));
         let budget = &self.assembler.budget;
-        assert_eq!([budget.drafts, budget.connections, budget.connection_memory], [0; 3]);
+        assert_eq!(
+            [budget.drafts.get(), budget.connections.get(), budget.connection_memory.get()],
+            [0; 3]
+        );
         traces
     }
 

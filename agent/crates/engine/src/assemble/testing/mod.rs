@@ -12,6 +12,7 @@ use borehole_model::{
 };
 
 use super::*;
+use borehole_model::event::SocketAction;
 
 pub const MILLISECOND: u64 = 1_000_000;
 /// Connections from this number on are those that the server made.

@@ -138,7 +138,12 @@ fn a_call_that_hangs_is_reported_with_its_write_and_leaves_nothing_behind() {
     );
     let (budget, process) = (&scene.assembler.budget, &scene.assembler.processes[&1]);
     assert_eq!(
-        [budget.connections, budget.connection_memory, budget.drafts, process.clues.len()],
+        [
+            budget.connections.get(),
+            budget.connection_memory.get(),
+            budget.drafts.get(),
+            process.table.has_clues().into()
+        ],
         [0; 4]
     );
 }

@@ -82,5 +82,5 @@ fn a_served_call_has_its_handlers_work_and_one_whose_end_was_lost_is_not_kept_fo
     assert_eq!(served.spans[2].attributes.text(Attr::FilePath), Some("/d1/.minio.sys/a"));
     let lost = [scene.after(16 * 60_000, &[]), scene.after(1000, &[])].concat();
     assert_eq!(lost[0].spans[0].attributes.incomplete(), Some(Incomplete::ResponseUnseen));
-    assert!(scene.assembler.processes[&1].served_calls.is_empty());
+    assert!(!scene.assembler.has_open_traces());
 }

@@ -246,14 +246,22 @@ fn tables_stop_at_their_bounds_and_empty_again() {
     for connection in 1..=1000 {
         scene.socket(Task::zeroed(), connection, SocketAction::Received, &endless_head);
     }
-    assert!(scene.assembler.budget.connection_memory <= 32 << 20);
+    assert!(scene.assembler.budget.connection_memory.get() <= 32 << 20);
     for connection in 1001..=70_000 {
         scene.socket(Task::zeroed(), connection, SocketAction::Sent, "x");
     }
     assert!(scene.losses.get(Loss::ConnectionTableFull) > 70_000 - 65_536);
     scene.after(3_600_000, &[]);
     let budget = &scene.assembler.budget;
-    assert_eq!([budget.connections, budget.connection_memory, budget.drafts, budget.nodes], [0; 4]);
+    assert_eq!(
+        [
+            budget.connections.get(),
+            budget.connection_memory.get(),
+            budget.drafts.get(),
+            budget.nodes.get()
+        ],
+        [0; 4]
+    );
 }
 
 #[test]
@@ -367,7 +375,7 @@ fn a_request_to_itself_is_adopted_by_its_connection_and_no_other_is() {
           └─ storage.CreateFile
              └─ os.write  /part  10 B
     ");
-    assert_eq!((scene.assembler.budget.drafts, scene.assembler.budget.nodes), (0, 0));
+    assert_eq!((scene.assembler.budget.drafts.get(), scene.assembler.budget.nodes.get()), (0, 0));
 }
 
 #[test]

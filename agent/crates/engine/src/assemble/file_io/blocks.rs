@@ -10,7 +10,7 @@ use borehole_model::{
 };
 use foldhash::HashMap;
 
-use super::{
+use crate::assemble::{
     draft::DraftId,
     errno::Failure,
     tree::{Leaf, NodeId},

@@ -1,23 +1,23 @@
 //! What the socket adds to a request between nodes: the key that names it, and its last byte,
 //! which can come long after the sender has its answer's head.
 
-use borehole_model::{
-    event::{SocketAction, SocketCall, Task},
-    time::KernelTime,
-};
 use borehole_protocol::{
     http::{Collected, HeadBuffer, REQUEST_STARTS, RequestHead, Stretch},
     products::RestCall,
 };
-use foldhash::HashMap;
 
-use super::{
-    budget::Budget,
+use super::pending::Outgoing;
+use crate::assemble::{
     draft::DraftId,
-    process::Process,
+    table::TraceTable,
     timeline::{self, State},
-    tree::{Leaf, NodeId},
+    tree::NodeId,
 };
+use borehole_model::event::SocketAction;
+use borehole_model::event::SocketCall;
+use borehole_model::event::Task;
+use borehole_model::time::KernelTime;
+use foldhash::HashMap;
 
 /// Where the span of a connection's request is.
 #[derive(Clone, Copy)]
@@ -55,29 +55,21 @@ impl Dialled {
     pub fn forget(&mut self, connection: u32) {
         self.0.remove(&connection);
     }
-}
 
-impl Process {
-    fn leaf_at(&mut self, holder: Holder) -> Option<&mut Leaf> {
-        match holder {
-            Holder::Waiting(task) => Some(&mut self.outgoing.of(task)?.leaf),
-            Holder::Answered(draft, node) => Some(self.drafts.get_mut(&draft)?.tree.leaf(node)),
-        }
-    }
-
-    pub fn dialled_traffic(
+    pub fn socket_call(
         &mut self,
+        table: &mut TraceTable,
+        outgoing: &mut Outgoing,
         call: &SocketCall,
         time: KernelTime,
-        budget: &mut Budget,
     ) -> Option<()> {
-        let wire = self.dialled.0.get_mut(&call.connection)?;
+        let wire = self.0.get_mut(&call.connection)?;
         let (holder, mut named) = (wire.holder, None);
         let direction = match call.action {
             SocketAction::Sent => 0,
             SocketAction::Received => 1,
             _ => {
-                self.dialled.forget(call.connection);
+                self.forget(call.connection);
                 return None;
             }
         };
@@ -95,7 +87,10 @@ impl Process {
                 }
             }
         }
-        let leaf = self.leaf_at(holder)?;
+        let leaf = match holder {
+            Holder::Waiting(task) => &mut outgoing.of(task)?.leaf,
+            Holder::Answered(draft, node) => table.get_mut(draft)?.tree.leaf(node),
+        };
         let sent = leaf.sent.as_mut()?;
         sent.sizes[direction] += u64::from(call.length);
         if let Some(RestCall { hop, method }) = named {
@@ -103,18 +98,18 @@ impl Process {
         }
         if let (Holder::Answered(draft, node), 1) = (holder, direction) {
             let waited = [call.waiting_since.unwrap_or(time), time];
-            self.add_stretch(draft, timeline::Stretch::new(State::AwaitingService, waited), budget);
-            let draft = self.drafts.get_mut(&draft)?;
+            table.add_stretch(draft, timeline::Stretch::new(State::AwaitingService, waited));
+            let draft = table.get_mut(draft)?;
             draft.touch(time);
             draft.tree.prolong(node, time);
         }
         Some(())
     }
 
-    pub fn sweep_dialled(&mut self) {
-        self.dialled.0.retain(|_, wire| match wire.holder {
-            Holder::Waiting(task) => self.outgoing.of(task).is_some(),
-            Holder::Answered(draft, _) => self.drafts.contains_key(&draft),
+    pub fn sweep(&mut self, table: &TraceTable, outgoing: &mut Outgoing) {
+        self.0.retain(|_, wire| match wire.holder {
+            Holder::Waiting(task) => outgoing.of(task).is_some(),
+            Holder::Answered(draft, _) => table.is_open(draft),
         });
     }
 }

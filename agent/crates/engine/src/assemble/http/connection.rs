@@ -8,7 +8,14 @@ use borehole_model::{
 };
 use borehole_protocol::session::{Exchange, Session};
 
-use super::{draft::DraftId, spans::Endpoints};
+use crate::assemble::{draft::DraftId, request_span::Endpoints};
+use borehole_model::event::SocketCall;
+use std::time::Duration;
+
+/// The first byte of a TLS record that changes the cipher, and of one of the handshake.
+const HANDSHAKE_RECORDS: [u8; 2] = [0x14, 0x16];
+/// A request that is read this soon after its TLS handshake was waiting for that handshake.
+const RIGHT_AFTER_HANDSHAKE: Duration = Duration::from_millis(100);
 
 /// The time during which new work on a connection belongs to one request. It lasts past the
 /// response, since a handler can go on after its last byte.
@@ -82,6 +89,28 @@ impl Served {
 
     pub fn last_draft(&self) -> Option<DraftId> {
         self.turns.back().map(|turn| turn.draft)
+    }
+
+    /// The latest request on it, while that request's trace is open.
+    pub fn latest_request(&self) -> Option<DraftId> {
+        self.last_draft().or(self.streams.values().next_back().copied())
+    }
+
+    /// Notes a read or write that may be part of a TLS handshake.
+    pub fn note_handshake(&mut self, call: &SocketCall, time: KernelTime) {
+        let is_handshake = call.data.first().is_some_and(|it| HANDSHAKE_RECORDS.contains(it));
+        if call.starts_call && !call.encrypted && is_handshake && !self.http.has_had_request() {
+            self.handshake.get_or_insert([time; 2])[1] = time;
+            self.handshake_arrived = self.handshake_arrived.or(call.arrived);
+        }
+    }
+
+    /// When the head that was `read` at this time had arrived, if it lay unread.
+    pub fn arrival_of_head(&self, read: KernelTime) -> Option<KernelTime> {
+        let handshake = self.handshake.filter(|[_, end]| read.since(*end) <= RIGHT_AFTER_HANDSHAKE);
+        let arrived = handshake.and(self.handshake_arrived).or(self.arrived)?;
+        // A pipelined request is not the server's to read until the one before it has ended.
+        Some(arrived.max(self.last_end))
     }
 
     pub fn has_turns(&self) -> bool {

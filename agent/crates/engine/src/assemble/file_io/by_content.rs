@@ -1,0 +1,192 @@
+//! Finds whose work a file call is when its thread does not say: by an id in its path, or in
+//! what it writes. A call that serves several requests is linked to each, and given to none.
+
+use borehole_model::{
+    bounded_map::BoundedMap,
+    profile::{FileRole, Profile},
+};
+use borehole_protocol::{Clue, products::journal};
+
+use crate::assemble::{
+    draft::{DraftId, Root},
+    table::{MOST_LINKS, TraceTable},
+};
+use borehole_model::event::Content;
+use borehole_model::event::Draw;
+use borehole_model::event::FileCall;
+use borehole_model::event::UnfinishedCall;
+use borehole_model::loss::Loss;
+use borehole_model::loss::Losses;
+use borehole_model::span::Evidence;
+use borehole_model::trace_type::TraceType;
+use std::collections::BTreeMap;
+
+const MAX_WRITERS: usize = 1024;
+const MAX_LOGS: usize = 1024;
+const MOST_UNSTORED: usize = 16_384;
+
+/// The work that a call does. Absent entries are commands that no open trace stands for.
+type Served = Vec<Option<DraftId>>;
+
+#[derive(Default)]
+pub struct Journals {
+    /// By thread, until its call is reported.
+    written: BoundedMap<u32, Vec<u8>, MAX_WRITERS>,
+    /// By path, what has been written to a log since its last sync.
+    unsynced: BoundedMap<String, Served, MAX_LOGS>,
+    /// By their place in the log, commands that have not reached the database.
+    unstored: BTreeMap<u64, Option<DraftId>>,
+}
+
+impl Journals {
+    pub fn note(&mut self, content: &Content, losses: &Losses) {
+        if content.starts_call {
+            self.written.insert(content.thread, content.data.into(), losses);
+        } else if let Some(written) = self.written.get_mut(&content.thread) {
+            written.extend(content.data);
+        }
+    }
+
+    /// The draft that a call belongs in, and the kind of evidence.
+    pub fn owner_of(
+        &mut self,
+        table: &mut TraceTable,
+        profile: Option<&Profile>,
+        call: &FileCall,
+    ) -> Option<(DraftId, Evidence)> {
+        let (written, path) = (self.written.remove(&call.id.thread), call.path.as_deref()?);
+        let Some(profile) = profile else {
+            return owner_of_object(table, call, path).map(|owner| (owner, Evidence::Path));
+        };
+        let served = match (profile.paths.role_of(path)?, written) {
+            (FileRole::Block(block), _) => {
+                return Some((owner_of_block(table, call, block)?, Evidence::Path));
+            }
+            (FileRole::RaftLog, Some(written)) => self.logged(table, path, &written),
+            (FileRole::WriteAheadLog, Some(written)) => self.stored(table, path, &written),
+            _ if call.call.syncs() => self.unsynced.remove(path)?,
+            _ if call.call.closes() => {
+                self.unsynced.remove(path);
+                return None;
+            }
+            _ => return None,
+        };
+        let owner = match served[..] {
+            [only] => only.filter(|id| table.is_open(*id)),
+            _ => share(table, &served, call),
+        };
+        Some((owner?, Evidence::Content))
+    }
+
+    /// The same for a call that has not returned.
+    pub fn owner_of_unfinished(
+        &self,
+        table: &TraceTable,
+        profile: &Profile,
+        call: &UnfinishedCall,
+    ) -> Option<DraftId> {
+        let path = call.path.as_deref()?;
+        match profile.paths.role_of(path)? {
+            FileRole::Block(block) => {
+                sole(table.holders(Clue::block_file(block), Some(call.start)))
+            }
+            _ => self
+                .unsynced
+                .get(path)
+                .filter(|it| it.len() == 1 && call.span_name.ends_with("sync"))?[0],
+        }
+    }
+
+    fn logged(&mut self, table: &mut TraceTable, path: &str, written: &[u8]) -> Served {
+        let mut served = Served::new();
+        for entry in journal::raft_entries(written) {
+            let owner = entry.clue.and_then(|clue| sole(table.holders(clue, None)));
+            if entry.is_stored_by_index {
+                let unstored = &mut self.unstored;
+                if unstored.len() >= MOST_UNSTORED {
+                    let is_awaited = unstored.pop_first().is_some_and(|(_, owner)| owner.is_some());
+                    table.losses().add(Loss::TableEvicted, is_awaited.into());
+                }
+                unstored.insert(entry.index, owner);
+                expect_more(table, owner, true);
+            }
+            served.push(owner);
+        }
+        self.note_unsynced(path, &served, table.losses());
+        served
+    }
+
+    fn stored(&mut self, table: &mut TraceTable, path: &str, written: &[u8]) -> Served {
+        let applied = journal::applied_index(written)
+            .map(|last| self.unstored.extract_if(..=last, |_, _| true));
+        let mut served: Served = applied.into_iter().flatten().map(|(_, owner)| owner).collect();
+        for row in journal::stored_blocks(written) {
+            // The commands for one block are applied in order.
+            let owner = table.holders(row, None).first().copied();
+            owner.inspect(|owner| table.let_go(*owner, row));
+            served.push(owner);
+        }
+        served.iter().for_each(|owner| expect_more(table, *owner, false));
+        self.note_unsynced(path, &served, table.losses());
+        served
+    }
+
+    fn note_unsynced(&mut self, path: &str, served: &Served, losses: &Losses) {
+        let unsynced = self.unsynced.entry(path.into(), losses);
+        unsynced.extend(served);
+        unsynced.drain(..unsynced.len().saturating_sub(MOST_LINKS));
+    }
+}
+
+fn sole(drafts: Vec<DraftId>) -> Option<DraftId> {
+    (drafts.len() == 1).then(|| drafts[0])
+}
+
+/// For a server that keeps each object in a file named after it.
+fn owner_of_object(table: &TraceTable, call: &FileCall, path: &str) -> Option<DraftId> {
+    let paths = [path].into_iter().chain(call.destination.as_deref()).filter(|_| table.has_clues());
+    let names = paths.flat_map(|path| path.match_indices('/').map(move |(at, _)| &path[at + 1..]));
+    sole(names.flat_map(|name| table.holders(Clue::object(name), Some(call.id.start))).collect())
+}
+
+fn owner_of_block(table: &TraceTable, call: &FileCall, block: u64) -> Option<DraftId> {
+    let could_make_it = |id: &DraftId| {
+        table.get(*id).and_then(|draft| draft.rpc()).is_some_and(|rpc| {
+            let command = &rpc.call.command;
+            let within = command.offset.and_then(|offset| call.position.checked_sub(offset));
+            let takes_whole_block = command.is_stream && command.writes;
+            let has_these_bytes =
+                takes_whole_block || within.is_some_and(|within| Some(within) < command.size);
+            match call.call.moves_bytes() {
+                true => has_these_bytes && command.writes == call.call.writes(),
+                false => command.offset.is_some() || takes_whole_block || !call.call.opens(),
+            }
+        })
+    };
+    let mut holders = table.holders(Clue::block_file(block), Some(call.id.start));
+    holders.retain(could_make_it);
+    sole(holders)
+}
+
+fn expect_more(table: &mut TraceTable, id: Option<DraftId>, expects_more: bool) {
+    if let Some(draft) = id.and_then(|id| table.get_mut(id)) {
+        draft.expects_more = expects_more;
+    }
+}
+
+/// Opens a trace for this one call, with links to and from the requests that it serves.
+fn share(table: &mut TraceTable, served: &Served, call: &FileCall) -> Option<DraftId> {
+    let has_room = |id: &DraftId| table.get(*id).is_some_and(|it| it.links.len() < MOST_LINKS);
+    let open: Vec<_> = served.iter().flatten().copied().filter(has_room).take(MOST_LINKS).collect();
+    open.first()?;
+    let draw = Draw(table.random.u64(..));
+    let shared = table.open(Root::Shared, draw, call.id.start)?;
+    let back = table.link_to(shared, TraceType::Os)?;
+    for id in open {
+        let link = table.link_to(id, TraceType::Rpc)?;
+        table.get_mut(id)?.touch(call.id.start);
+        table.link(id, back);
+        table.link(shared, link);
+    }
+    Some(shared)
+}

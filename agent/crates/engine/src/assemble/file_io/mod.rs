@@ -1,0 +1,170 @@
+//! Places a process's file calls and block requests in its traces.
+
+mod blocks;
+mod by_content;
+mod drives;
+
+use blocks::Blocks;
+use by_content::Journals;
+use drives::Drives;
+
+use super::{
+    attribution::{Attribution, link_through},
+    draft::DraftId,
+    errno,
+    table::TraceTable,
+    tree::{Leaf, NodeId},
+};
+use borehole_model::event::BlockRequest;
+use borehole_model::event::Content;
+use borehole_model::event::Draw;
+use borehole_model::event::FileCall;
+use borehole_model::event::UnfinishedCall;
+use borehole_model::loss::Loss;
+use borehole_model::loss::Losses;
+use borehole_model::server::Server;
+use borehole_model::span::Evidence;
+use borehole_model::span::Incomplete;
+use borehole_model::time::KernelTime;
+use borehole_model::trace_type::TraceType;
+use std::time::Duration;
+
+/// How long a trace stays open for a block request that one of its calls has queued.
+const BLOCK_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub struct FileIo {
+    drives: Drives,
+    blocks: Blocks,
+    journals: Journals,
+}
+
+impl FileIo {
+    pub fn new(server: &Server) -> Self {
+        let drives = Drives::new(server.profile.map(|profile| &profile.paths));
+        Self { drives, blocks: Blocks::default(), journals: Journals::default() }
+    }
+
+    pub fn note_content(&mut self, content: &Content, losses: &Losses) {
+        self.journals.note(content, losses);
+    }
+
+    /// `sleep` is the call's longest sleep in the kernel.
+    pub fn file_call(
+        &mut self,
+        work: &mut Attribution,
+        call: FileCall,
+        end: KernelTime,
+        sleep: Option<Leaf>,
+    ) {
+        let (id, queued) = (call.id, call.block_requests);
+        let place = self.place_call(work, call, end);
+        for below in self.blocks.claim(id, queued, place).into_iter().chain(sleep) {
+            place.and_then(|(draft, node)| work.table.add(draft, node, below));
+        }
+    }
+
+    pub fn block_request(
+        &mut self,
+        table: &mut TraceTable,
+        request: BlockRequest,
+        end: KernelTime,
+    ) {
+        if let Some((draft, node, request)) = self.blocks.finished(request, end) {
+            table.add(draft, node, request);
+        }
+    }
+
+    /// The traces that still wait for block requests.
+    pub fn awaiting_blocks(&self, now: KernelTime) -> impl Iterator<Item = DraftId> {
+        self.blocks.awaited(now, BLOCK_TIMEOUT)
+    }
+
+    /// Gives up on the block requests of a trace that closes, and returns whether it had any.
+    pub fn give_up_blocks(&mut self, id: DraftId) -> bool {
+        self.blocks.give_up(id)
+    }
+
+    pub fn sweep(&mut self, now: KernelTime, losses: &Losses) {
+        losses.add(Loss::BlockUnmatched, self.blocks.sweep(now));
+    }
+
+    /// The trace of a call that has not returned, and the evidence for that.
+    pub fn owner_of_unfinished(
+        &self,
+        work: &Attribution,
+        call: &UnfinishedCall,
+    ) -> Option<(DraftId, Evidence)> {
+        let by_task = work.request_of(call.task, call.context, call.start);
+        let by_path = || self.journals.owner_of_unfinished(work.table, work.server.profile?, call);
+        by_task
+            .map(|id| (id, link_through(call.task)))
+            .or_else(|| Some((by_path()?, Evidence::Path)))
+    }
+
+    /// How many bytes at the start of this path name a drive.
+    pub fn drive_length(&mut self, path: &str) -> Option<usize> {
+        self.drives.of(path).map(|drive| drive.len())
+    }
+
+    fn place_call(
+        &mut self,
+        work: &mut Attribution,
+        call: FileCall,
+        end: KernelTime,
+    ) -> Option<(DraftId, NodeId)> {
+        let start = call.id.start;
+        let (request, place) = work.locate(call.task, call.context, call.stack, start);
+        let (table, profile) = (&mut *work.table, work.server.profile);
+        let budget = table.budget.clone();
+        let (evidence, draw) =
+            (self.journals.owner_of(table, profile, &call), Draw(call.context.draw));
+        let owner = evidence.map(|(owner, _)| owner).or(request);
+        let id = table.draft_for(owner, &place, call.task, draw, start)?;
+
+        let path = call.path.as_deref();
+        let in_storage =
+            place.scope.as_ref().is_some_and(|scope| scope.trace_type == TraceType::Storage);
+        // A stream is opened by a Storage call and read by whoever it was handed to.
+        let opener = path
+            .filter(|_| !in_storage && !call.call.takes_path())
+            .and_then(|path| table.get(id)?.tree.opener_of(path));
+        let drive = path.and_then(|path| self.drives.of(path));
+        let parent = match opener {
+            Some(opener) => table.has_room(id).then_some(opener)?,
+            None => table.node_of(id, &place, drive.as_ref())?,
+        };
+        let tree = &mut table.get_mut(id)?.tree;
+        if let Some((drive, profile)) = drive.as_ref().zip(profile) {
+            let paths = path.into_iter().chain(call.destination.as_deref());
+            for object in
+                paths.filter_map(|path| profile.paths.object_at(path.strip_prefix(&**drive)?))
+            {
+                tree.note_object(parent, object, profile.paths.is_own_bucket(object.0));
+            }
+        }
+        if let Some(path) = path.filter(|_| in_storage && call.call.opens() && call.result >= 0) {
+            tree.note_opened(path, parent, &budget.losses);
+        } else if let Some(path) = path.filter(|_| call.call.closes()) {
+            tree.note_closed(path);
+        }
+        let leaf = Leaf {
+            name: call.call.span_name,
+            trace_type: TraceType::Os,
+            link: evidence
+                .map(|(_, link)| link)
+                .or(opener.map(|_| Evidence::Path))
+                .unwrap_or(link_through(call.task)),
+            start,
+            end,
+            bytes: u64::try_from(call.result).ok().filter(|_| call.call.moves_bytes()),
+            failure: errno::failure(call.result),
+            subject: call.path,
+            destination: call.destination,
+            drive_length: drive.map(|drive| drive.len()),
+            incomplete: call.path_cut.then_some(Incomplete::PathCut),
+            sent: None,
+            more: None,
+        };
+        Some((id, table.add(id, parent, leaf)?))
+    }
+}

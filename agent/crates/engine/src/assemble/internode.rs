@@ -1,0 +1,72 @@
+//! The multiplexed calls that a Go server serves for the other nodes of its cluster.
+
+use borehole_protocol::{
+    call::{Call, Command, Outcome, Reply},
+    products::InternodeCall,
+};
+use foldhash::HashMap;
+
+use super::{
+    LONGEST_SILENCE,
+    call_span::{Ends, Rpc},
+    draft::{DraftId, Root},
+    table::TraceTable,
+};
+use borehole_model::event::Draw;
+use borehole_model::span::Incomplete;
+use borehole_model::time::KernelTime;
+use borehole_model::trace_type::TraceType;
+
+/// The open traces of the calls, by the number that the kernel has put in their tasks' context.
+#[derive(Default)]
+pub struct ServedCalls(HashMap<u64, DraftId>);
+
+impl ServedCalls {
+    pub fn get(&self, number: u64) -> Option<DraftId> {
+        self.0.get(&number).copied()
+    }
+
+    pub fn forget(&mut self, number: u64) {
+        self.0.remove(&number);
+    }
+
+    pub fn begin(
+        &mut self,
+        table: &mut TraceTable,
+        number: u64,
+        received: InternodeCall,
+        start: KernelTime,
+    ) {
+        let InternodeCall { span_name, system, hop, peer, .. } = received;
+        let command = Command { name: span_name.into(), ..Command::default() };
+        let rpc = Rpc {
+            call: Call { command, system: Some(system), method: None, start, request_bytes: 0 },
+            trace_type: TraceType::Internal,
+            hop: Some(hop),
+            ends: Ends::Named(peer.into()),
+            outcome: None,
+        };
+        let id = table.open(Root::Call(rpc.into()), Draw(number), start);
+        self.0.extend(id.map(|id| (number, id)));
+    }
+
+    pub fn end(&self, table: &mut TraceTable, number: u64, time: KernelTime) {
+        let Some(draft) = self.get(number).and_then(|id| table.get_mut(id)) else { return };
+        draft.touch(time);
+        if let Some(rpc) = draft.rpc_mut() {
+            rpc.outcome = Some(Outcome::new(Reply::default(), time));
+        }
+    }
+
+    /// Ends the calls whose end will not be seen: all for a `reason`, or else the long silent ones.
+    pub fn sweep(&self, table: &mut TraceTable, reason: Option<Incomplete>, now: KernelTime) {
+        for id in self.0.values() {
+            let Some(draft) = table.get_mut(*id) else { continue };
+            let is_silent = now.since(draft.last_activity) > LONGEST_SILENCE;
+            let reason = reason.or(is_silent.then_some(Incomplete::ResponseUnseen));
+            if let Some((rpc, reason)) = draft.rpc_mut().zip(reason) {
+                rpc.outcome.get_or_insert_with(|| Outcome::unseen(reason, now));
+            }
+        }
+    }
+}

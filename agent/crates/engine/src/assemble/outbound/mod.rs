@@ -1,0 +1,239 @@
+//! The requests and calls that a Go server sends. When it sends one to itself, the trace of serving
+//! it becomes a child of the client span, on the evidence of the connection's two ports.
+
+mod pending;
+mod sockets;
+
+use borehole_model::{
+    profile::Mark,
+    trace_type::TraceType::{Bootstrap, Internal, Network, Object, Storage},
+};
+use borehole_protocol::products::{InternodeCall, REST_SYSTEM};
+use pending::{Open, Outgoing};
+use sockets::Dialled;
+
+use super::{
+    attribution::Attribution,
+    draft::DraftId,
+    errno::Failure,
+    lineage::Place,
+    sent::{Sent, split_host},
+    table::TraceTable,
+    tree::{Leaf, NodeId},
+};
+use borehole_model::event::Draw;
+use borehole_model::event::FunctionCall;
+use borehole_model::event::SocketCall;
+use borehole_model::event::Task;
+use borehole_model::hop::Hop;
+use borehole_model::loss::Loss;
+use borehole_model::span::Evidence;
+use borehole_model::span::Incomplete;
+use borehole_model::time::KernelTime;
+use foldhash::HashSet;
+use std::net::SocketAddr;
+
+const METHODS: [(&str, &str); 7] = [
+    ("GET", "http.GET"),
+    ("PUT", "http.PUT"),
+    ("POST", "http.POST"),
+    ("HEAD", "http.HEAD"),
+    ("DELETE", "http.DELETE"),
+    ("PATCH", "http.PATCH"),
+    ("OPTIONS", "http.OPTIONS"),
+];
+
+#[derive(Default)]
+pub struct Outbound {
+    outgoing: Outgoing,
+    dialled: Dialled,
+    /// The ports at which the other nodes of the server's cluster are called.
+    cluster_ports: HashSet<u64>,
+}
+
+impl Outbound {
+    /// Each span that waits for its answer, with the trace that it will be part of.
+    pub fn unanswered(&self) -> impl Iterator<Item = (DraftId, &Leaf)> {
+        self.outgoing.all().filter_map(|open| Some((open.draft?, &open.leaf)))
+    }
+
+    pub fn note_node(&mut self, host: &str) {
+        self.cluster_ports.extend(split_host(host).1.filter(|port| *port <= u16::MAX.into()));
+    }
+
+    pub fn is_cluster_port(&self, port: u16) -> bool {
+        self.cluster_ports.contains(&port.into())
+    }
+
+    /// Notes that the task now waits for an answer. `leaf` is given the place where it does.
+    fn send(
+        &mut self,
+        work: &mut Attribution,
+        call: &FunctionCall,
+        time: KernelTime,
+        leaf: impl FnOnce(&Place) -> Leaf,
+    ) {
+        let task = call.task;
+        if !self.outgoing.has_room_for(task) {
+            return work.table.losses().add(Loss::TaskTableFull, 1);
+        }
+        let (request, place) = work.locate(task, call.context, call.stack, time);
+        let draft = work.table.draft_for(request, &place, task, Draw(call.context.draw), time);
+        let leaf = leaf(&place);
+        self.outgoing.insert(Open {
+            task,
+            leaf,
+            place,
+            draft,
+            request,
+            connection: 0,
+            ports: None,
+        });
+    }
+
+    pub fn request_sent(
+        &mut self,
+        work: &mut Attribution,
+        call: &FunctionCall,
+        method: &[u8],
+        host: &[u8],
+        time: KernelTime,
+    ) {
+        // To Go, no method is GET.
+        let known =
+            METHODS.into_iter().find(|(known, _)| known.as_bytes() == method || method.is_empty());
+        let (method, mut name) = known.unwrap_or(("_OTHER", "http.Request"));
+        let mut own_type = None;
+        for mark in call
+            .stack
+            .outermost_first()
+            .flat_map(|address| work.server.symbols.marks_before(address))
+        {
+            if let Mark::Client { name: own, trace_type } = mark {
+                (name, own_type) = (own, trace_type.or(own_type));
+            }
+        }
+        let sent = Sent {
+            method: Some(method),
+            host: String::from_utf8_lossy(host).into(),
+            system: (own_type == Some(Internal) && work.server.has_internode_calls)
+                .then_some(REST_SYSTEM),
+            ..Sent::default()
+        };
+        self.send(work, call, time, |place| {
+            let mut around = place.outwards().map(|scope| scope.trace_type);
+            let of_work = around.find(|work| !matches!(work, Object | Storage | Bootstrap));
+            let trace_type = own_type.or(of_work).unwrap_or(Network);
+            Leaf {
+                sent: Some(sent.into()),
+                ..Leaf::new(name, trace_type, Evidence::Goroutine, time, time)
+            }
+        });
+    }
+
+    pub fn request_connected(
+        &mut self,
+        task: Task,
+        connection: u32,
+        local_port: u16,
+        peer: SocketAddr,
+    ) -> Option<()> {
+        self.dialled.forget(connection);
+        let open = self.outgoing.of(task)?;
+        open.ports = peer.ip().is_loopback().then_some([local_port, peer.port()]);
+        open.leaf.sent.as_ref()?.system?;
+        open.connection = connection;
+        self.dialled.begin(connection, task);
+        Some(())
+    }
+
+    pub fn request_answered(
+        &mut self,
+        work: &mut Attribution,
+        call: &FunctionCall,
+        status: Option<u16>,
+        time: KernelTime,
+    ) -> Option<()> {
+        let mut open = self.outgoing.finish(call.task)?;
+        open.leaf.sent.as_mut()?.status = status;
+        open.leaf.failure = match status {
+            None => Some(Failure { name: "no_response", is_fault: true }),
+            Some(500..) => Some(Failure { name: "5xx", is_fault: true }),
+            Some(_) => None,
+        };
+        let (start, connection, ports) = (open.leaf.start, open.connection, open.ports);
+        let span = add_answered(work.table, open, Draw(call.context.draw), time);
+        self.dialled.answered(connection, call.task, span);
+        let served = work.http.request_on_loopback(ports?)?;
+        work.table.get(served).filter(|served| served.opened >= start)?;
+        work.table.adopt(span?, served, Evidence::Connection);
+        Some(())
+    }
+
+    pub fn call_queued(
+        &mut self,
+        work: &mut Attribution,
+        call: &FunctionCall,
+        queued: InternodeCall,
+        time: KernelTime,
+    ) {
+        let InternodeCall { span_name, system, hop, peer: host, size } = queued;
+        self.note_node(&host);
+        let sent = Sent {
+            host,
+            system: Some(system),
+            hop: Some(hop),
+            sizes: [size, 0],
+            ..Sent::default()
+        };
+        let leaf = Leaf::new(span_name, Internal, Evidence::Goroutine, time, time);
+        self.send(work, call, time, |_| Leaf { sent: Some(sent.into()), ..leaf });
+    }
+
+    /// A task has taken over the wait for a stream that another has queued.
+    pub fn call_awaited(&mut self, task: Task, hop: Hop) {
+        self.outgoing.hand_over(hop, task);
+    }
+
+    pub fn call_answered(
+        &mut self,
+        table: &mut TraceTable,
+        call: &FunctionCall,
+        size: u64,
+        error: Option<&[u8]>,
+        time: KernelTime,
+    ) {
+        let Some(mut open) = self.outgoing.finish(call.task) else { return };
+        let failure = error.map(InternodeCall::error);
+        open.leaf.failure = failure.map(|(name, is_fault)| Failure { name, is_fault });
+        open.leaf.sent.iter_mut().for_each(|sent| sent.sizes[1] = size);
+        add_answered(table, open, Draw(call.context.draw), time);
+    }
+
+    pub fn socket_call(&mut self, table: &mut TraceTable, call: &SocketCall, time: KernelTime) {
+        self.dialled.socket_call(table, &mut self.outgoing, call, time);
+    }
+
+    pub fn sweep(&mut self, table: &TraceTable) {
+        self.dialled.sweep(table, &mut self.outgoing);
+    }
+
+    /// Gives a span to each call between nodes that will not be seen to end.
+    pub fn end_all(&mut self, table: &mut TraceTable, reason: Incomplete, now: KernelTime) {
+        for mut open in self.outgoing.take_all().filter(|open| open.leaf.hop().is_some()) {
+            if let Some(draw) = open.draft.and_then(|id| table.get(id)).map(|draft| draft.draw) {
+                open.leaf.incomplete = Some(reason);
+                add_answered(table, open, draw, now);
+            }
+        }
+    }
+}
+
+fn add_answered(
+    table: &mut TraceTable,
+    open: Open,
+    draw: Draw,
+    end: KernelTime,
+) -> Option<(DraftId, NodeId)> {
+    table.add_late(open.request, &open.place, open.task, draw, Leaf { end, ..open.leaf })
+}

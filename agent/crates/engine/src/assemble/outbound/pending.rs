@@ -1,0 +1,67 @@
+//! The requests and calls that have been sent and not answered.
+
+use std::collections::VecDeque;
+
+use crate::assemble::{draft::DraftId, lineage::Place, tree::Leaf};
+use borehole_model::event::Task;
+use borehole_model::hop::Hop;
+use foldhash::HashMap;
+
+const MOST_OPEN: usize = 16_384;
+const MOST_DISPLACED: usize = 256;
+
+pub struct Open {
+    pub task: Task,
+    pub leaf: Leaf,
+    pub place: Place,
+    pub draft: Option<DraftId>,
+    pub request: Option<DraftId>,
+    pub connection: u32,
+    /// Its own port and the server's, when it goes over loopback.
+    pub ports: Option<[u16; 2]>,
+}
+
+#[derive(Default)]
+pub struct Outgoing {
+    /// By the slot of the task that waits for the answer.
+    waiting: HashMap<u64, Open>,
+    /// Calls whose sender has gone on to another: streams, until a task takes them over.
+    displaced: VecDeque<Open>,
+}
+
+impl Outgoing {
+    pub fn all(&self) -> impl Iterator<Item = &Open> {
+        self.waiting.values()
+    }
+
+    pub fn of(&mut self, task: Task) -> Option<&mut Open> {
+        self.waiting.get_mut(&task.slot).filter(|open| open.task == task)
+    }
+
+    pub fn finish(&mut self, task: Task) -> Option<Open> {
+        self.of(task)?;
+        self.waiting.remove(&task.slot)
+    }
+
+    pub fn has_room_for(&self, task: Task) -> bool {
+        self.waiting.len() < MOST_OPEN || self.waiting.contains_key(&task.slot)
+    }
+
+    pub fn take_all(&mut self) -> impl Iterator<Item = Open> + use<> {
+        std::mem::take(&mut self.waiting).into_values()
+    }
+
+    pub fn insert(&mut self, open: Open) {
+        self.displaced.extend(self.waiting.insert(open.task.slot, open));
+        self.displaced.drain(..self.displaced.len().saturating_sub(MOST_DISPLACED));
+    }
+
+    pub fn hand_over(&mut self, hop: Hop, task: Task) -> Option<()> {
+        let is_it = |open: &Open| open.leaf.hop() == Some(hop);
+        let open = self.waiting.extract_if(|_, open| is_it(open)).next().map(|(_, open)| open);
+        let open =
+            open.or_else(|| self.displaced.remove(self.displaced.iter().position(is_it)?))?;
+        self.insert(Open { task, ..open });
+        Some(())
+    }
+}
