@@ -13,7 +13,7 @@ use crate::{
     config::Sources,
     control::Status,
     metrics::{
-        self, Ledger, Request,
+        self, Registry, Request,
         text::{Format, Page},
     },
     peer,
@@ -53,10 +53,10 @@ fn the_default_settings() {
 
 #[test]
 fn the_metrics_page() {
-    let mut ledger = Ledger::new(Arc::default());
+    let mut registry = Registry::new(Arc::default());
     let traces = traces_of_fixed_events();
-    traces.iter().filter_map(Request::of).take(2).for_each(|request| ledger.count(&request));
-    let mut families = ledger.families(&Redaction::default());
+    traces.iter().filter_map(Request::of).take(2).for_each(|request| registry.count(&request));
+    let mut families = registry.families(&Redaction::default());
     families.extend(metrics::health::families(&Status::default()));
     let page = Page(&families, Format::Prometheus).to_string();
     let varies = ["borehole_cpu_seconds", "borehole_resident_memory", "borehole_build_info"];

@@ -25,7 +25,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::{ConfigError, read_text};
 
-const SHORTEST: usize = 16;
+const MIN_LENGTH: usize = 16;
 /// Anyone who connects sees the public key, so each guess at the secret has to be costly.
 const ROUNDS: NonZeroU32 = NonZeroU32::new(100_000).unwrap();
 const SALT: &[u8] = b"borehole peer key 1";
@@ -47,7 +47,7 @@ impl Secret {
             read_text(path).map_err(|error| ConfigError(format!("--peer-secret: {error}")))?;
         Self::derive(&typed).ok_or_else(|| {
             ConfigError(format!(
-                "the secret in {path:?} has fewer than {SHORTEST} characters; {}",
+                "the secret in {path:?} has fewer than {MIN_LENGTH} characters; {}",
                 Self::ADVICE
             ))
         })
@@ -55,7 +55,7 @@ impl Secret {
 
     pub fn derive(typed: &str) -> Option<Self> {
         let (secret, mut seed) =
-            (Some(text::unquote(typed)).filter(|it| it.len() >= SHORTEST)?, [0; 32]);
+            (Some(text::unquote(typed)).filter(|it| it.len() >= MIN_LENGTH)?, [0; 32]);
         pbkdf2::derive(pbkdf2::PBKDF2_HMAC_SHA256, ROUNDS, SALT, secret.as_bytes(), &mut seed);
         Some(Self(seed))
     }

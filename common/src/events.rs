@@ -83,13 +83,13 @@ pub struct Context {
     /// When this line of goroutines was started; 0 in the task that the context was made for.
     pub branched: u64,
     /// The sampling of the work; see [`crate::policy`].
-    pub draw: u64,
+    pub sampling: u64,
 }
 
 impl Context {
-    /// In place of a connection: the task serves a multiplexed call, whose draw is its stream.
+    /// In place of a connection: the task serves a multiplexed call, whose sampling decision is its stream.
     pub const SERVES_CALL: u32 = u32::MAX;
-    pub const NONE: Self = Self { connection: 0, read_to: 0, stream: 0, branched: 0, draw: 0 };
+    pub const NONE: Self = Self { connection: 0, read_to: 0, stream: 0, branched: 0, sampling: 0 };
 }
 
 /// Followed by the bytes that were copied, which may be fewer than `length`.
@@ -99,7 +99,7 @@ pub struct SocketEvent {
     pub header: Header,
     pub task: Task,
     /// The sampling of the request that the connection is on.
-    pub draw: u64,
+    pub sampling: u64,
     /// Since when the process has been waiting for the peer to let this call through, or 0.
     pub waiting_since: u64,
     /// When the bytes of a read had arrived in the socket, if they lay there for long; or 0.

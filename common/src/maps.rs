@@ -193,7 +193,7 @@ pub struct Call {
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Queued {
     pub event: BlockEvent,
-    pub draw: u64,
+    pub sampling: u64,
     /// When the driver was given the request that this bio is the first of, or 0.
     pub request_issued: u64,
     /// For a part that the kernel split off, the address of the bio that was queued; otherwise 0.

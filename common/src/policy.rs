@@ -2,15 +2,15 @@
 
 use bytemuck::{Pod, Zeroable};
 
-/// The bits of a draw that hold the trace's random value.
+/// The bits of a sampling decision that hold the trace's random value.
 pub const RANDOM: u64 = (1 << 56) - 1;
-/// Set in a draw whose calls are all reported.
+/// Set in a sampling decision whose calls are all reported.
 pub const DETAILED: u64 = 1 << 63;
 
 /// The first letters of the methods that can have their own threshold.
 pub const METHOD_LETTERS: [u8; 4] = *b"GHPD";
 
-/// A draw is detailed when its random value reaches the threshold. All zeroes keeps everything.
+/// A request is detailed when its random value reaches the threshold. All zeroes keeps everything.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 pub struct Policy {
@@ -18,7 +18,7 @@ pub struct Policy {
     pub by_method: [u64; 4],
     pub unknown_method: u64,
     pub background: u64,
-    /// Makes the draws of background work differ between agents.
+    /// Makes the sampling decisions of background work differ between agents.
     pub salt: u64,
     /// Any call that takes this many nanoseconds is reported, and the others are added up. 0 is off.
     pub slow_call: u64,

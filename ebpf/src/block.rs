@@ -51,7 +51,7 @@ fn block_bio_queue(context: BtfTracePointContext) -> i32 {
         forget(bio);
         return 0;
     };
-    let mut queued = Queued { draw: call.context.draw, parts_left: 1, ..Queued::zeroed() };
+    let mut queued = Queued { sampling: call.context.sampling, parts_left: 1, ..Queued::zeroed() };
     let event = &mut queued.event;
     event.header.pid = call.pid;
     event.call_start = call.start;
@@ -195,12 +195,12 @@ fn complete(bio: u64, status: u32, issued: u64) -> Option<()> {
         whole.event.issued.wrapping_sub(1).min(issued.wrapping_sub(1)).wrapping_add(1);
     add_atomically(&mut whole.parts_left, u64::MAX);
     (fresh(&whole.parts_left) == 0).then_some(())?;
-    let (mut event, draw) = (whole.event, whole.draw);
+    let (mut event, sampling) = (whole.event, whole.sampling);
     // Two CPUs can both find no part left. Only one of them removes the entry.
     BIOS.remove(address).ok()?;
     event.header = ring::header(kind::BLOCK, event.header.pid, now());
     let (took, result) =
         (event.header.time - event.queued, if event.status == 0 { 0 } else { -EIO });
-    (draw & DETAILED != 0 || sampling::stands_out(sampling::policy()?, took, result))
+    (sampling & DETAILED != 0 || sampling::stands_out(sampling::policy()?, took, result))
         .then(|| ring::send(bytemuck::bytes_of(&event)))
 }

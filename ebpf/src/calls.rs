@@ -15,18 +15,17 @@ use borehole_common::{
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    arrival,
+    arrival, conn_state,
     descriptors::{Descriptor, classify, file_of, is_socket},
-    files, latency,
+    files, idle_threads, latency,
     memory::{fresh, kernel, now},
     processes::{Ids, current_thread},
-    resting, ring, sampling,
+    ring, sampling,
     settings::{member, setting, shape_of},
     sockets,
     stacks::Walk,
     tasks, tls, totals,
     trace_headers::Scan,
-    turns,
 };
 
 const MAX_THREADS: u32 = 16_384;
@@ -175,12 +174,12 @@ fn enter(registers: u64, number: u64) -> Option<()> {
     let ids = Ids::current();
     let (pid, process) = ids.selected()?;
     let thread = ids.thread();
-    if !resting::is_resting(thread) {
+    if !idle_threads::is_idle(thread) {
         // The exit of its last call was missed, or another thread has taken its slot.
         if let Some(call) = of(thread) {
             call.start = 0;
         }
-        resting::rest(thread);
+        idle_threads::mark_idle(thread);
     }
     let (policy, registers) = (sampling::policy()?, crate::memory::as_number(registers));
     let mut wants = process.wants;
@@ -188,9 +187,9 @@ fn enter(registers: u64, number: u64) -> Option<()> {
         0 if !uses_socket(&shape, registers) => return None,
         _ => tasks::current_with_context(pid, &process, registers),
     };
-    context.draw = sampling::draw_for(policy, &context, pid, wants, now);
+    context.sampling = sampling::decision_for(policy, &context, pid, wants, now);
     let at_any_rate = policy.slow_call | policy.routine_errors | policy.times_drives;
-    let is_wanted = context.draw & DETAILED | at_any_rate != 0;
+    let is_wanted = context.sampling & DETAILED | at_any_rate != 0;
     if wants & wants::FILES != 0 && !is_wanted {
         uses_socket(&shape, registers).then_some(())?;
         wants &= !wants::FILES;
@@ -247,7 +246,7 @@ fn begin(call: &mut Call, registers: u64) -> Option<()> {
             files::name_operands(call, &mut workspace.file);
         }
     }
-    resting::wake(call.thread);
+    idle_threads::wake(call.thread);
     call.start = now();
     Some(())
 }
@@ -271,7 +270,7 @@ pub fn note_descriptor(call: &mut Call, shape: &CallShape, index: usize, descrip
         }
         Descriptor::Connection { socket, inode, blocks, dialled }
             if shape.effect != effect::METADATA
-                && (!dialled || call.wants & wants::RPC != 0 || turns::is_followed(inode)) =>
+                && (!dialled || call.wants & wants::RPC != 0 || conn_state::is_followed(inode)) =>
         {
             call.socket = socket;
             call.connection = inode;
@@ -286,10 +285,10 @@ pub fn note_descriptor(call: &mut Call, shape: &CallShape, index: usize, descrip
 #[inline(always)]
 fn exit(context: &BtfTracePointContext) -> Option<()> {
     let thread = current_thread();
-    if resting::is_resting(thread) {
+    if idle_threads::is_idle(thread) {
         return None;
     }
-    resting::rest(thread);
+    idle_threads::mark_idle(thread);
     let call = of(thread)?;
     call.issuing_start = 0;
     if call.start == 0 {
@@ -336,7 +335,7 @@ pub fn finish_file(context: &BtfTracePointContext, call: &mut Call, workspace: &
 fn is_left_out(call: &mut Call) -> bool {
     let (nanoseconds, result) = (call.end - call.start, call.result);
     let Some(policy) = sampling::policy() else { return false };
-    if call.context.draw & DETAILED != 0 || sampling::stands_out(policy, nanoseconds, result) {
+    if call.context.sampling & DETAILED != 0 || sampling::stands_out(policy, nanoseconds, result) {
         return false;
     }
     if policy.slow_call != 0 && call.context.connection != 0 {

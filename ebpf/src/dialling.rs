@@ -14,13 +14,14 @@ use borehole_common::{
 };
 
 use crate::{
+    conn_state,
     descriptors::{AF_INET, AF_INET6, inode_of},
     memory::{as_number, entry, entry_or_new, kernel, now, user},
     network::{self, Returned},
     processes::{selected, user_registers},
     ring, sampling,
     settings::member,
-    tasks, turns,
+    tasks,
 };
 
 const ESTABLISHED: u32 = 1;
@@ -113,7 +114,7 @@ pub fn leave_out(connection: u32) -> Option<()> {
 #[inline(never)]
 pub fn moved(call: &Returned) -> Option<()> {
     let connection = inode_of(call.socket);
-    (call.process.wants & wants::RPC == 0 || turns::is_spared(connection)).then_some(())?;
+    (call.process.wants & wants::RPC == 0 || conn_state::is_not_copied(connection)).then_some(())?;
     if call.effect == effect::WRITE {
         let event = entry_or_new(&QUESTIONS, &connection)?;
         return (event.start != REPORTED_ELSEWHERE)
@@ -122,7 +123,7 @@ pub fn moved(call: &Returned) -> Option<()> {
     let event = entry(&QUESTIONS, &connection)?;
     (event.start != 0 && event.start != REPORTED_ELSEWHERE).then_some(())?;
     let time = now();
-    if event.context.draw & DETAILED != 0
+    if event.context.sampling & DETAILED != 0
         || sampling::stands_out(sampling::policy()?, time - event.start, 0)
     {
         let is_own = tasks::current(&call.process, call.registers) == event.task;

@@ -18,7 +18,7 @@ use crate::{
 };
 
 const PORT: u16 = 53;
-const LONGEST_DATAGRAM: usize = 2048;
+const MAX_DATAGRAM_LENGTH: usize = 2048;
 const MMSGHDR_SIZE: u64 = 64;
 
 /// The socket of each descriptor that has sent a query.
@@ -29,7 +29,7 @@ static ASKING: LruHashMap<TaskKey, u64> = LruHashMap::with_max_entries(1024, 0);
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct WithDatagram {
     event: NetworkEvent,
-    data: [u8; LONGEST_DATAGRAM],
+    data: [u8; MAX_DATAGRAM_LENGTH],
 }
 
 #[inline(always)]
@@ -66,8 +66,8 @@ fn copy(call: &Returned, address: u64, length: u64) {
     ring::send_filled(|WithDatagram { event, data }| {
         network::describe(event, call, step);
         event.connection = call.descriptor as u32;
-        event.tail_length = length.min(LONGEST_DATAGRAM as u64);
-        let last = (fresh(&event.tail_length) as usize).wrapping_sub(1) % LONGEST_DATAGRAM;
+        event.tail_length = length.min(MAX_DATAGRAM_LENGTH as u64);
+        let last = (fresh(&event.tail_length) as usize).wrapping_sub(1) % MAX_DATAGRAM_LENGTH;
         if length == 0 || !copy_user(&mut data[..=last], address) {
             event.tail_length = 0;
         }

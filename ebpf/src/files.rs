@@ -21,9 +21,9 @@ use crate::{
 
 /// Room for both paths of a call.
 const PATHS: usize = 4096;
-const LONGEST_ARGUMENT: usize = 2048;
-const LONGEST_NAME: usize = 256;
-const DEEPEST_PATH: usize = 64;
+const MAX_ARGUMENT_LENGTH: usize = 2048;
+const MAX_NAME_LENGTH: usize = 256;
+const MAX_PATH_DEPTH: usize = 64;
 const AT_FDCWD: i32 = -100;
 
 #[repr(C)]
@@ -31,7 +31,7 @@ const AT_FDCWD: i32 = -100;
 pub struct Record {
     event: FileEvent,
     // The verifier wants room for the largest copy at the largest offset.
-    data: [u8; PATHS + LONGEST_ARGUMENT],
+    data: [u8; PATHS + MAX_ARGUMENT_LENGTH],
     used: u64,
 }
 
@@ -76,10 +76,10 @@ fn name_operand(call: &Call, record: &mut Record, index: usize) -> bool {
     let filesystem: u64 = kernel(member!(current_task_struct(), task_fs));
     let mut from = member!(filesystem, fs_pwd);
     if operand.path != NO_ARGUMENT {
-        let room = record.room::<LONGEST_ARGUMENT>();
+        let room = record.room::<MAX_ARGUMENT_LENGTH>();
         let length = copy_user_string(room, argument(call, operand.path));
         let absolute = room[0] == b'/';
-        if !record.keep(length) || length == LONGEST_ARGUMENT as i64 {
+        if !record.keep(length) || length == MAX_ARGUMENT_LENGTH as i64 {
             return false;
         }
         if absolute {
@@ -102,7 +102,7 @@ fn climb(record: &mut Record, from: u64, root: u64) -> bool {
     let root_mount: u64 = kernel(member!(root, path_mnt));
     let mut dentry: u64 = kernel(member!(from, path_dentry));
     let mut vfsmount: u64 = kernel(member!(from, path_mnt));
-    for _ in steps(DEEPEST_PATH) {
+    for _ in steps(MAX_PATH_DEPTH) {
         if (dentry ^ root_dentry) | (vfsmount ^ root_mount) == 0 {
             return true;
         }
@@ -117,7 +117,7 @@ fn climb(record: &mut Record, from: u64, root: u64) -> bool {
             continue;
         }
         let name: u64 = kernel(member!(dentry, dentry_name));
-        let length = copy_kernel_string(record.room::<LONGEST_NAME>(), name);
+        let length = copy_kernel_string(record.room::<MAX_NAME_LENGTH>(), name);
         let parent: u64 = kernel(member!(dentry, dentry_parent));
         if !record.keep(length) || parent == dentry {
             return false;
@@ -146,7 +146,7 @@ pub fn finish(context: &BtfTracePointContext, call: &Call, workspace: &mut Works
     event.position = call.position;
     event.thread = call.thread;
     event.number = call.number;
-    event.bios = if call.context.draw & DETAILED != 0 { call.bios } else { 0 };
+    event.bios = if call.context.sampling & DETAILED != 0 { call.bios } else { 0 };
     let tail = fresh(&record.used) as usize % PATHS + fresh(&event.stack_length) as usize % 1024;
     ring::send(&bytemuck::bytes_of(record)[..size_of::<FileEvent>() + tail]);
 }

@@ -10,14 +10,14 @@ use borehole_common::{
 };
 
 use crate::{
-    calls,
+    calls, conn_state,
     descriptors::{Descriptor, classify, endpoints},
     go_values::{argument, descriptor_under, field, layout_of, words},
     grid,
     memory::{cookie, copy_user, fresh, now, user},
     preemption::forbid_private_stack,
     processes::selected,
-    ring, sampling, tasks, turns,
+    ring, sampling, tasks,
 };
 
 // At a function's entry once its frame pointer is set, or at one of its returns. The cookie says which.
@@ -37,7 +37,7 @@ fn report(probe: &ProbeContext) -> Option<()> {
     let (task, mut context) = tasks::current_with_context(pid, &process, registers);
     if hook == hooks::STREAM_STARTED {
         context = stream_context(layout, registers)?;
-        (context.branched, context.draw) = (time, sampling::draw(policy.unknown_method));
+        (context.branched, context.sampling) = (time, sampling::decide(policy.unknown_method));
         tasks::bind(pid, &task, context);
     } else if grid::is_endless(&layout.grid, registers, hook) {
         if hook == hooks::CALL_RECEIVED {
@@ -46,21 +46,21 @@ fn report(probe: &ProbeContext) -> Option<()> {
         return None;
     } else if hook == hooks::CALL_RECEIVED {
         // The handler is the next goroutine that this one starts.
-        let draw = sampling::draw(if policy.hop_path == 0 { policy.background } else { 0 });
+        let sampling = sampling::decide(if policy.hop_path == 0 { policy.background } else { 0 });
         context = Context {
             connection: Context::SERVES_CALL,
             read_to: 0,
-            stream: draw,
+            stream: sampling,
             branched: time,
-            draw,
+            sampling,
         };
         tasks::bind(pid, &task, context);
     } else if hook == hooks::UNIT_ENTERED && context.connection == 0 && context.branched == 0 {
         // A piece of background work is sampled whole, as a request is.
-        context.draw = sampling::draw(policy.background);
+        context.sampling = sampling::decide(policy.background);
         tasks::bind(pid, &task, context);
     }
-    context.draw = sampling::draw_of(policy, &context, pid, || time);
+    context.sampling = sampling::decision_of(policy, &context, pid, || time);
     // The callee of a request that is not wanted has to be told so.
     let is_hop = matches!(
         hook,
@@ -71,7 +71,7 @@ fn report(probe: &ProbeContext) -> Option<()> {
     );
     let is_wanted = hook == hooks::STREAM_STARTED
         || context.connection == 0
-        || context.draw & DETAILED != 0
+        || context.sampling & DETAILED != 0
         || (is_hop && policy.hop_path != 0 && layout.grid.is_known());
     let mut dialled = [0; 2];
     if hook == hooks::REQUEST_CONNECTED {
@@ -89,7 +89,7 @@ fn note_connection(layout: &GoLayout, registers: u64, is_wanted: bool, into: &mu
     {
         *into = [socket, inode.into()];
         crate::dialling::leave_out(inode);
-        turns::follow(inode, is_wanted && layout.grid.is_known());
+        conn_state::follow(inode, is_wanted && layout.grid.is_known());
     }
 }
 

@@ -9,7 +9,7 @@ use crate::{
 };
 
 /// How many wrappers may lie around a TCP connection.
-const DEEPEST_WRAPPING: usize = 5;
+const MAX_WRAPPING_DEPTH: usize = 5;
 
 #[map]
 static GO_LAYOUTS: HashMap<u32, GoLayout> = HashMap::with_max_entries(MAX_PROCESSES, 0);
@@ -40,7 +40,7 @@ pub fn field(object: u64, offset: u32) -> u64 {
 /// connection that they wrap in their first field.
 #[inline(never)]
 pub fn descriptor_under(layout: &GoLayout, mut address: u64) -> i64 {
-    for _ in 0..DEEPEST_WRAPPING {
+    for _ in 0..MAX_WRAPPING_DEPTH {
         let [table, value]: [u64; 2] = user(address);
         if table != 0 && user::<u64>(table + 8) == layout.tcp_connection_type {
             return user(user::<u64>(value) + u64::from(layout.descriptor));

@@ -67,7 +67,7 @@ fn end_pause(pid: u32) -> Option<()> {
 #[inline(always)]
 fn follow(pid: u32, process: &Process, registers: u64) -> Option<()> {
     let known = tasks::entry(pid, argument(registers, 0))?;
-    if known.context.connection == 0 || known.context.draw & DETAILED == 0 {
+    if known.context.connection == 0 || known.context.sampling & DETAILED == 0 {
         known.since = [0; 3];
         return None;
     }

@@ -12,6 +12,7 @@
 mod arrival;
 mod block;
 mod calls;
+mod conn_state;
 mod descriptors;
 mod dialling;
 mod dns;
@@ -22,12 +23,12 @@ mod functions;
 mod go_values;
 mod goroutines;
 mod grid;
+mod idle_threads;
 mod latency;
 mod memory;
 mod network;
 mod preemption;
 mod processes;
-mod resting;
 mod ring;
 mod sampling;
 mod settings;
@@ -39,7 +40,6 @@ mod threads;
 mod tls;
 mod totals;
 mod trace_headers;
-mod turns;
 mod uring;
 
 #[cfg(target_arch = "bpf")]

@@ -47,7 +47,7 @@ pub fn describe(event: &mut NetworkEvent, call: &Returned, step: u32) {
     (event.task, event.context) =
         tasks::current_with_context(call.pid, &call.process, call.registers);
     if let Some(policy) = sampling::policy() {
-        event.context.draw = sampling::draw_of(policy, &event.context, call.pid, || time);
+        event.context.sampling = sampling::decision_of(policy, &event.context, call.pid, || time);
     }
     event.connection = inode_of(call.socket);
     endpoints(call.socket, &mut event.endpoints);

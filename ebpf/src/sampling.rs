@@ -20,54 +20,59 @@ pub fn policy() -> Option<&'static Policy> {
 }
 
 #[inline(always)]
-fn judged(random: u64, threshold: u64) -> u64 {
+fn detail_flag(random: u64, threshold: u64) -> u64 {
     if random >= threshold { random | DETAILED } else { random }
 }
 
 #[inline(always)]
-pub fn draw(threshold: u64) -> u64 {
+pub fn decide(threshold: u64) -> u64 {
     // SAFETY: the helper takes no arguments.
     let half = || u64::from(unsafe { bpf_get_prandom_u32() });
-    judged((half() << 32 | half()) & RANDOM, threshold)
+    detail_flag((half() << 32 | half()) & RANDOM, threshold)
 }
 
 #[inline(always)]
-pub fn draw_request(policy: &Policy, first_letter: u8) -> u64 {
+pub fn decide_request(policy: &Policy, first_letter: u8) -> u64 {
     let mut threshold = policy.unknown_method;
     for (letter, own) in METHOD_LETTERS.into_iter().zip(&policy.by_method) {
         if letter == first_letter {
             threshold = crate::memory::fresh(own);
         }
     }
-    draw(threshold)
+    decide(threshold)
 }
 
-/// The draw that a task's work goes by. Background work that has no known beginning to draw at
-/// shares one draw for about four seconds.
+/// The sampling decision for a task's work. Background work that has no known beginning
+/// shares one sampling decision for about four seconds.
 #[inline(always)]
-pub fn draw_of(policy: &Policy, context: &Context, pid: u32, time: impl FnOnce() -> u64) -> u64 {
-    if context.connection != 0 || context.draw != 0 {
+pub fn decision_of(
+    policy: &Policy,
+    context: &Context,
+    pid: u32,
+    time: impl FnOnce() -> u64,
+) -> u64 {
+    if context.connection != 0 || context.sampling != 0 {
         // Judged again, so that a higher rate reaches work that outlives its request.
-        return context.draw | judged(context.draw & RANDOM, policy.background);
+        return context.sampling | detail_flag(context.sampling & RANDOM, policy.background);
     }
     let mut mixed = policy.salt ^ (time() >> 32 << 24) ^ u64::from(pid);
     for _ in 0..2 {
         mixed = (mixed ^ mixed >> 31).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     }
-    judged(mixed >> 8, policy.background)
+    detail_flag(mixed >> 8, policy.background)
 }
 
 /// The agent finds out whose work an RPC server's call is, so it needs them all.
 #[inline(always)]
-pub fn draw_for(
+pub fn decision_for(
     policy: &Policy,
     context: &Context,
     pid: u32,
     wants: u32,
     time: impl FnOnce() -> u64,
 ) -> u64 {
-    let draw = draw_of(policy, context, pid, time);
-    if wants & wants::RPC != 0 { draw | DETAILED } else { draw }
+    let sampling = decision_of(policy, context, pid, time);
+    if wants & wants::RPC != 0 { sampling | DETAILED } else { sampling }
 }
 
 /// Takes one from this second's allowance. CPUs can race, which lets a few more through.

@@ -11,19 +11,19 @@ use bytemuck::{Pod, Zeroable};
 use crate::{
     arrival,
     calls::{Workspace, argument},
+    conn_state::{self, Traffic},
     descriptors::endpoints,
     memory::{copy_user, fresh, kernel, user},
     ring,
     settings::{member, shape_of},
     steps::steps,
     tasks,
-    turns::{self, Traffic},
 };
 
 /// The most bytes in one record, and how much of a call is copied once the window has passed.
 const PIECE: usize = 4096;
 /// The most buffers and pieces that one program follows a call through.
-const MOST_STEPS: usize = 96;
+const MAX_STEPS: usize = 96;
 /// How many pieces of a write to a file are copied.
 const CONTENT_PIECES: usize = 8;
 
@@ -88,7 +88,7 @@ pub fn finish(call: &mut Call, workspace: &mut Workspace) {
         return;
     }
     workspace.scan.run();
-    settle_draw(call, workspace);
+    settle_sampling(call, workspace);
     copy(&mut workspace.socket);
 }
 
@@ -134,7 +134,7 @@ fn describe(call: &mut Call, workspace: &mut Workspace) {
         return;
     }
     arrival::note_after_read(call);
-    if !turns::place(call, &mut record.event, end, result) {
+    if !conn_state::place(call, &mut record.event, end, result) {
         return;
     }
     let event = &mut record.event;
@@ -157,44 +157,44 @@ fn describe(call: &mut Call, workspace: &mut Workspace) {
         aim(call, record, shape.buffer, length);
         let contiguous = fresh(&record.source_length).min(length.into());
         let traffic = Traffic { length, address: record.source, contiguous };
-        let (draw, mut window) =
-            turns::advance(call, &traffic, &mut workspace.scan).unwrap_or_default();
-        record.event.draw = draw;
+        let (sampling, mut window) =
+            conn_state::advance(call, &traffic, &mut workspace.scan).unwrap_or_default();
+        record.event.sampling = sampling;
         record.unreported = length.into();
         // The answer can be read, on another thread, before the call that asked has returned.
-        if window == turns::WHOLE && sends && call.blocks == 0 {
+        if window == conn_state::WHOLE && sends && call.blocks == 0 {
             record.event.header.time = call.start;
         }
-        if window == turns::WHOLE && length > PIECE as u32 && ring::is_crowded() {
+        if window == conn_state::WHOLE && length > PIECE as u32 && ring::is_crowded() {
             ring::count_loss(loss::RING_CROWDED);
             window = 0;
         }
-        if window != turns::NOTHING
+        if window != conn_state::NOTHING
             && matches!(shape.buffer, buffer::FLAT | buffer::VECTOR | buffer::MESSAGE)
         {
             record.wanted = length.min(window.max(PIECE as u32)).into();
         }
     } else if shape.effect == effect::CLOSE {
-        turns::forget(call.connection);
+        conn_state::forget(call.connection);
     }
 }
 
 #[inline(never)]
-fn settle_draw(call: &Call, workspace: &mut Workspace) {
+fn settle_sampling(call: &Call, workspace: &mut Workspace) {
     let Record { event, unreported, .. } = &mut workspace.socket;
     if workspace.scan.may_be_wanted()
-        && let Some(draw) = turns::follow_caller(call.connection, event.header.time)
+        && let Some(sampling) = conn_state::follow_caller(call.connection, event.header.time)
     {
-        event.draw = draw;
+        event.sampling = sampling;
     }
     if event.action == action::RECEIVED && call.dialled == 0 {
-        claim(call, *unreported as u32, event.draw);
+        claim(call, *unreported as u32, event.sampling);
     }
 }
 
 #[inline(never)]
 pub fn copy(record: &mut Record) {
-    for _ in steps(MOST_STEPS) {
+    for _ in steps(MAX_STEPS) {
         if !record.has_more_to_copy() {
             break;
         }
@@ -212,10 +212,10 @@ fn moved(call: &Call) -> u32 {
 
 /// Makes the task this connection's reader, unless it only reads on the reader's behalf.
 #[inline(always)]
-fn claim(call: &Call, length: u32, draw: u64) {
+fn claim(call: &Call, length: u32, sampling: u64) {
     if call.context.connection != call.connection || call.context.branched == 0 {
         let read_to = call.read_at.wrapping_add(length);
-        let context = Context { connection: call.connection, read_to, draw, ..Context::NONE };
+        let context = Context { connection: call.connection, read_to, sampling, ..Context::NONE };
         tasks::bind(call.pid, &call.task, context);
     }
 }

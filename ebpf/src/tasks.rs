@@ -143,14 +143,14 @@ fn goroutine_started(probe: ProbeContext) -> u32 {
     let mut context = context_of(pid, &parent);
     // The clock is read once at most, and not for the later goroutines of an unwanted request.
     let mut time = 0;
-    if context.connection == 0 && context.draw == 0 {
+    if context.connection == 0 && context.sampling == 0 {
         let _ = TASKS.remove(key(pid, child.slot));
     } else {
         if context.branched == 0 {
             time = now();
             context.branched = time;
         }
-        if time == 0 && process.wants & wants::WAITS != 0 && context.draw & DETAILED != 0 {
+        if time == 0 && process.wants & wants::WAITS != 0 && context.sampling & DETAILED != 0 {
             time = now();
         }
         if let Some(known) = bind(pid, &child, context) {
@@ -158,7 +158,7 @@ fn goroutine_started(probe: ProbeContext) -> u32 {
         }
     }
     // Background goroutines can live for long, so their ancestry is always worth having.
-    let detailed = |policy| sampling::draw_of(policy, &context, pid, now) & DETAILED != 0;
+    let detailed = |policy| sampling::decision_of(policy, &context, pid, now) & DETAILED != 0;
     if process.wants & wants::STACKS != 0
         && (context.connection == 0 || sampling::policy().is_some_and(detailed))
         && let Some(workspace) = calls::workspace()

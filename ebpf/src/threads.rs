@@ -31,7 +31,7 @@ use crate::{
 /// A sleep of this many nanoseconds is reported with its place.
 pub const LONG_WAIT: u64 = 1_000_000;
 /// A thread that is away for less than this counts as running.
-const SHORTEST_WAIT: u64 = 50_000;
+const MIN_WAIT: u64 = 50_000;
 const UNINTERRUPTIBLE: u32 = 2;
 /// The frames of this program, and of the tracepoint that calls it.
 const OWN_FRAMES: u64 = 3;
@@ -137,9 +137,9 @@ fn leave(context: &BtfTracePointContext) -> Option<()> {
     let is_in_call = fresh(&call.is_some());
     absence.is_wanted = (has_work || is_in_call).into();
     if process.wants & wants::RPC != 0 {
-        absence.context.draw |= DETAILED;
+        absence.context.sampling |= DETAILED;
     } else if let Some(call) = &call {
-        absence.context.draw = call.context.draw;
+        absence.context.sampling = call.context.sampling;
     }
     if state != 0 && (is_in_call || has_work && state & UNINTERRUPTIBLE != 0) {
         let sleep = entry_or_new(&KERNEL_SLEEPS, &ids.thread())?;
@@ -182,10 +182,10 @@ fn note_sleep(context: &BtfTracePointContext, sleep: &mut KernelSleep, call: Opt
 fn come_back(task: u64, absence: &mut Absence) {
     let (time, since) = (now(), core::mem::take(&mut absence.since));
     let ready_since = if absence.ready_since == 0 { time } else { absence.ready_since };
-    let is_kept = absence.context.draw & DETAILED != 0
+    let is_kept = absence.context.sampling & DETAILED != 0
         || sampling::policy().is_some_and(|policy| sampling::stands_out(policy, time - since, 0));
     let is_wanted = absence.is_wanted != 0 && is_kept;
-    if time - since < SHORTEST_WAIT || !is_wanted && absence.is_throttled == 0 {
+    if time - since < MIN_WAIT || !is_wanted && absence.is_throttled == 0 {
         return;
     }
     let event = ScheduleEvent {

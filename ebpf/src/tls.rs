@@ -13,7 +13,7 @@ use borehole_common::{
 };
 
 use crate::{
-    calls,
+    calls, conn_state,
     descriptors::{Descriptor, classify},
     go_values,
     memory::{cookie, kernel, now, user},
@@ -23,7 +23,6 @@ use crate::{
     settings::setting,
     sockets,
     tasks::{self, key},
-    turns,
 };
 
 /// The read or write that a goroutine or thread is in.
@@ -120,7 +119,7 @@ fn report(probe: &ProbeContext) -> Option<()> {
     (call.is_plain_text, call.wants, call.blocks) = (1, 0, 0);
     sockets::note_positions(call);
     sockets::note_endpoints(call, &mut workspace.socket);
-    turns::place_plain_text(call, length)?;
+    conn_state::place_plain_text(call, length)?;
     (call.end, call.result) = (now(), length.into());
     sockets::finish(call, workspace);
     sockets::flush(&mut workspace.socket);
@@ -136,7 +135,7 @@ fn go_write_began(call: &mut Call, registers: u64) -> u32 {
     let Some(layout) = go_values::layout_of(call.pid) else { return 0 };
     let descriptor = go_values::descriptor_under(layout, session);
     let length = aim(call, descriptor as u64, buffer, length as u32);
-    if length != 0 && turns::is_http2(call.connection) {
+    if length != 0 && conn_state::is_http2(call.connection) {
         return length;
     }
     let write = LibraryCall { session, buffer, count: 0 };
@@ -188,7 +187,7 @@ fn aim(call: &mut Call, descriptor: u64, buffer: u64, length: u32) -> u32 {
     let Descriptor::Connection { socket, inode, dialled, .. } = classify(descriptor) else {
         return 0;
     };
-    if dialled && !turns::is_followed(inode) {
+    if dialled && !conn_state::is_followed(inode) {
         return 0;
     }
     call.dialled = dialled.into();

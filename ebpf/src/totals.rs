@@ -11,13 +11,13 @@ use crate::{
     memory::{add_atomically, fresh},
 };
 
-// Keyed by the request's draw. The agent reads a slow request's entry while it is still recent.
+// Keyed by the request's sampling decision. The agent reads a slow request's entry while it is still recent.
 #[map]
 static TOTALS: LruHashMap<u64, Totals> = LruHashMap::with_max_entries(4096, 0);
 
 #[inline(always)]
 pub fn add(call: &Call, nanoseconds: u64, bytes: u64) -> Option<()> {
-    let key = call.context.draw;
+    let key = call.context.sampling;
     let totals = match TOTALS.get_ptr_mut(key) {
         Some(totals) => totals,
         None => {

@@ -9,9 +9,9 @@ use crate::{
     steps::steps,
 };
 
-const LONGEST: usize = 4096;
+const MAX_LENGTH: usize = 4096;
 /// A step passes eight bytes or one line break.
-const MOST_STEPS: usize = 300;
+const MAX_STEPS: usize = 300;
 const EACH_BYTE: u64 = 0x0101_0101_0101_0101;
 const LOWER_CASE: u64 = 0x20 * EACH_BYTE;
 
@@ -24,7 +24,7 @@ pub struct Scan {
     length: u64,
     verdict: u64,
     /// With room to look past the end.
-    text: [u8; LONGEST + 128],
+    text: [u8; MAX_LENGTH + 128],
 }
 
 const UNDECIDED: u64 = 0;
@@ -35,17 +35,17 @@ impl Scan {
     /// Says which bytes `run` is to look through. A length of 0 makes it do nothing.
     #[inline(always)]
     pub fn aim(&mut self, address: u64, length: u64) {
-        (self.address, self.length) = (address, length.min(LONGEST as u64));
+        (self.address, self.length) = (address, length.min(MAX_LENGTH as u64));
         (self.at, self.verdict) = (0, if length == 0 { UNWANTED } else { UNDECIDED });
     }
 
     #[inline(never)]
     pub fn run(&mut self) {
-        let last = (fresh(&self.length) as usize).wrapping_sub(1) % LONGEST;
+        let last = (fresh(&self.length) as usize).wrapping_sub(1) % MAX_LENGTH;
         if fresh(&self.verdict) != UNDECIDED || !copy_user(&mut self.text[..=last], self.address) {
             return;
         }
-        for _ in steps(MOST_STEPS) {
+        for _ in steps(MAX_STEPS) {
             step(self);
             if fresh(&self.verdict) != UNDECIDED {
                 return;
@@ -75,7 +75,8 @@ pub fn is_zero(value: u64) -> u64 {
 #[inline(always)]
 fn step(scan: &mut Scan) {
     let at = fresh(&scan.at);
-    let zero_at_breaks = word(&scan.text[at as usize % LONGEST..]) ^ (u64::from(b'\n') * EACH_BYTE);
+    let zero_at_breaks =
+        word(&scan.text[at as usize % MAX_LENGTH..]) ^ (u64::from(b'\n') * EACH_BYTE);
     let breaks = (zero_at_breaks.wrapping_sub(EACH_BYTE) & !zero_at_breaks) >> 7 & EACH_BYTE;
     // Counts the bytes up to and with the first break, or all eight.
     scan.at = at + (((breaks ^ breaks.wrapping_sub(1)) & EACH_BYTE).wrapping_mul(EACH_BYTE) >> 56);
@@ -85,7 +86,7 @@ fn step(scan: &mut Scan) {
     if breaks == 0 {
         return;
     }
-    let line = &scan.text[fresh(&scan.at) as usize % LONGEST..];
+    let line = &scan.text[fresh(&scan.at) as usize % MAX_LENGTH..];
     let name = word(line) | LOWER_CASE;
     let is_name = |wanted: &[u8; 8]| is_zero(name ^ word(wanted));
     let is_byte = |index: usize, wanted: u8| is_zero((line[index] ^ wanted).into());

@@ -9,13 +9,14 @@ use borehole_common::{
 };
 
 use crate::{
-    calls,
+    calls, conn_state,
     descriptors::{Descriptor, classify_file, file_of},
+    idle_threads,
     memory::{as_number, kernel, now},
     processes::{current_thread, selected},
-    resting, ring, sampling,
+    ring, sampling,
     settings::{member, shape_of},
-    sockets, tasks, turns,
+    sockets, tasks,
 };
 
 /// A request's low flags are those of its submission, which are a stable interface.
@@ -51,7 +52,7 @@ fn io_uring_file_get(context: BtfTracePointContext) -> i32 {
         && let Some(own) = calls::of_or_new(current_thread())
     {
         (own.issuing, own.issuing_start) = (id, calls::of(id).map_or(0, |call| call.start));
-        resting::wake(current_thread());
+        idle_threads::wake(current_thread());
     }
     0
 }
@@ -116,8 +117,8 @@ fn submit(request: u64) -> Option<()> {
     call.task = Task { slot: current_thread().into(), goid: 0 };
     call.context = tasks::context_of(pid, &call.task);
     call.start = now();
-    call.context.draw =
-        sampling::draw_for(sampling::policy()?, &call.context, pid, call.wants, || call.start);
+    call.context.sampling =
+        sampling::decision_for(sampling::policy()?, &call.context, pid, call.wants, || call.start);
     Some(())
 }
 
@@ -132,7 +133,7 @@ fn complete(context: &BtfTracePointContext, request: u64, call: &mut Call) -> Op
     calls::finish_file(context, call, workspace);
     if call.socket != 0 {
         sockets::note_endpoints(call, &mut workspace.socket);
-        turns::place_operation(call, call.result.max(0) as u32);
+        conn_state::place_operation(call, call.result.max(0) as u32);
         sockets::finish(call, workspace);
         sockets::flush(&mut workspace.socket);
     } else if call.files != 0 {

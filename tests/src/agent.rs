@@ -13,12 +13,8 @@ use crate::{
 /// `$BOREHOLE_BIN`, or the one that was built beside the running test or xtask.
 pub fn binary() -> Result<PathBuf> {
     let own = env::current_exe()?;
-    let beside = own
-        .ancestors()
-        .skip(1)
-        .take(2)
-        .map(|folder| folder.join("borehole"))
-        .find(|path| path.is_file());
+    let beside =
+        own.ancestors().skip(1).take(2).map(|dir| dir.join("borehole")).find(|path| path.is_file());
     let path = env::var_os("BOREHOLE_BIN").map(PathBuf::from).or(beside);
     path.ok_or_else(|| {
         anyhow::anyhow!("borehole is not built; run the tests with `cargo xtask test`")

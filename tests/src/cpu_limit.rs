@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 const PERIOD_IN_MICROSECONDS: u64 = 100_000;
 
 pub struct CpuLimit {
-    folder: PathBuf,
+    dir: PathBuf,
     /// The cgroup that the process goes back to.
     home: PathBuf,
     pid: u32,
@@ -40,16 +40,16 @@ impl CpuLimit {
                 (home, root.into(), "cpu.max", format!("{quota} {PERIOD_IN_MICROSECONDS}"))
             }
         };
-        let made = Self { folder: parent.join(name), home, pid };
-        fs::create_dir(&made.folder)?;
-        fs::write(made.folder.join(file), limit)?;
-        fs::write(made.folder.join("cgroup.procs"), pid.to_string())?;
+        let made = Self { dir: parent.join(name), home, pid };
+        fs::create_dir(&made.dir)?;
+        fs::write(made.dir.join(file), limit)?;
+        fs::write(made.dir.join("cgroup.procs"), pid.to_string())?;
         Ok(made)
     }
 
     /// As the kernel has counted it, for all CPUs together.
     pub fn throttled(&self) -> Result<Duration> {
-        let counts = fs::read_to_string(self.folder.join("cpu.stat"))?;
+        let counts = fs::read_to_string(self.dir.join("cpu.stat"))?;
         let count = |name| counts.lines().find_map(|line| line.strip_prefix(name)?.parse().ok());
         let old = count("throttled_time ").map(Duration::from_nanos);
         old.or(count("throttled_usec ").map(Duration::from_micros)).context("it has no count")
@@ -59,6 +59,6 @@ impl CpuLimit {
 impl Drop for CpuLimit {
     fn drop(&mut self) {
         let _ = fs::write(self.home.join("cgroup.procs"), self.pid.to_string());
-        let _ = fs::remove_dir(&self.folder);
+        let _ = fs::remove_dir(&self.dir);
     }
 }

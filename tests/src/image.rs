@@ -34,11 +34,11 @@ pub fn install(root: &Path, name: &str, program: &Path) -> Result<()> {
     copy(program, &root.join("usr/bin").join(name))
 }
 
-fn tar(folder: &Path, to: &Path) -> Result<()> {
+fn tar(dir: &Path, to: &Path) -> Result<()> {
     let mut names: Vec<_> =
-        fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name())).collect::<Result<_>>()?;
+        fs::read_dir(dir)?.map(|entry| Ok(entry?.file_name())).collect::<Result<_>>()?;
     names.sort();
-    output(Command::new("tar").args(TAR.split(' ')).arg(to).arg("-C").arg(folder).args(names))
+    output(Command::new("tar").args(TAR.split(' ')).arg(to).arg("-C").arg(dir).args(names))
         .map(drop)
 }
 
@@ -53,12 +53,12 @@ pub struct Image<'a> {
 impl Image<'_> {
     /// An archive that containerd, Podman and Docker load.
     pub fn write(&self, to: &Path) -> Result<()> {
-        let folder = tempfile::tempdir()?;
-        fs::create_dir_all(folder.path().join("blobs/sha256"))?;
+        let dir = tempfile::tempdir()?;
+        fs::create_dir_all(dir.path().join("blobs/sha256"))?;
         let add = |kind: &str, bytes: &[u8]| -> Result<(Value, String)> {
             let (kind, hash) = (format!("application/vnd.oci.image.{kind}"), Sha256::digest(bytes));
             let path = format!("blobs/sha256/{hash:x}");
-            fs::write(folder.path().join(&path), bytes)?;
+            fs::write(dir.path().join(&path), bytes)?;
             Ok((
                 json!({ "mediaType": kind, "digest": format!("sha256:{hash:x}"), "size": bytes.len() }),
                 path,
@@ -89,9 +89,9 @@ impl Image<'_> {
             ("index.json", json!({ "schemaVersion": 2, "manifests": [manifest] })),
             ("manifest.json", for_docker),
         ] {
-            fs::write(folder.path().join(name), content.to_string())?;
+            fs::write(dir.path().join(name), content.to_string())?;
         }
-        tar(folder.path(), to)
+        tar(dir.path(), to)
     }
 }
 

@@ -18,11 +18,11 @@ pub struct Jaeger {
     pub grpc_url: String,
     storage_address: String,
     processes: Vec<Running>,
-    _folder: TempDir,
+    _dir: TempDir,
 }
 
 impl Jaeger {
-    /// With a folder that holds `server.pem`, `server.key` and `ca.pem`, OTLP needs mutual TLS.
+    /// With a directory that holds `server.pem`, `server.key` and `ca.pem`, OTLP needs mutual TLS.
     pub fn start(tls: Option<&Path>) -> Result<Self> {
         Self::start_at("127.0.0.1", tls)
     }
@@ -33,10 +33,10 @@ impl Jaeger {
         let (query, http, grpc) = (address()?, format!("{host}:{}", free_port()?), address()?);
         let receiver = |endpoint: &str| match tls {
             None => json!({ "endpoint": endpoint }),
-            Some(folder) => json!({ "endpoint": endpoint, "tls": {
-                "cert_file": folder.join("server.pem"),
-                "key_file": folder.join("server.key"),
-                "client_ca_file": folder.join("ca.pem"),
+            Some(dir) => json!({ "endpoint": endpoint, "tls": {
+                "cert_file": dir.join("server.pem"),
+                "key_file": dir.join("server.key"),
+                "client_ca_file": dir.join("ca.pem"),
             }}),
         };
         let settings = json!({
@@ -57,8 +57,8 @@ impl Jaeger {
             "receivers": { "otlp": { "protocols": { "http": receiver(&http), "grpc": receiver(&grpc) } } },
             "exporters": { "jaeger_storage_exporter": { "trace_storage": "memory" } },
         });
-        let folder = tempfile::tempdir()?;
-        let file = folder.path().join("jaeger.yaml");
+        let dir = tempfile::tempdir()?;
+        let file = dir.path().join("jaeger.yaml");
         fs::write(&file, settings.to_string())?;
         let mut command = Command::new(tools::jaeger()?);
         // Jaeger would otherwise trace its own queries, to a port that is not ours.
@@ -75,7 +75,7 @@ impl Jaeger {
             grpc_url: format!("{scheme}://{grpc}"),
             storage_address,
             processes: vec![process],
-            _folder: folder,
+            _dir: dir,
         })
     }
 

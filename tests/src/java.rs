@@ -16,7 +16,7 @@ pub fn class_path(artifact: &str, versions: Option<&str>) -> Result<String> {
         let tags: String = tags.map(|(tag, value)| format!("<{tag}>{value}</{tag}>")).collect();
         format!("<dependencies><dependency>{tags}{more}</dependency></dependencies>")
     };
-    let folder = tools::cached(&artifact.replace(':', "-"), |folder| {
+    let dir = tools::cached(&artifact.replace(':', "-"), |dir| {
         let maven = tools::on_path("mvn").context("install Maven and Java 17")?;
         let managed = versions.map(|it| dependency(it, "<type>pom</type><scope>import</scope>"));
         let project = format!(
@@ -26,13 +26,13 @@ pub fn class_path(artifact: &str, versions: Option<&str>) -> Result<String> {
             managed.unwrap_or_default(),
             dependency(artifact, "")
         );
-        fs::create_dir_all(folder)?;
-        fs::write(folder.join("pom.xml"), project)?;
+        fs::create_dir_all(dir)?;
+        fs::write(dir.join("pom.xml"), project)?;
         let goal = "--batch-mode --quiet dependency:build-classpath -DincludeScope=runtime -Dmdep.outputFile=class-path";
         let jars = format!("-Dmaven.repo.local={}", tools::cache()?.join("maven").display());
-        run(Command::new(maven).args(goal.split(' ')).arg(jars).current_dir(folder))
+        run(Command::new(maven).args(goal.split(' ')).arg(jars).current_dir(dir))
     })?;
-    Ok(fs::read_to_string(folder.join("class-path"))?)
+    Ok(fs::read_to_string(dir.join("class-path"))?)
 }
 
 /// `settings` are `name=value` words. A later one replaces an earlier.

@@ -13,31 +13,31 @@ use crate::{
 /// Hadoop connects from the address in its principal.
 pub const PRINCIPAL: &str = "storage/10.9.0.1@RIG.TEST";
 
-/// What makes a program use the realm in `folder`.
-pub fn environment(folder: &Path) -> Vec<(&'static str, String)> {
-    let (folder, settings) = (folder.display(), folder.join("krb5.conf").display().to_string());
+/// What makes a program use the realm in `dir`.
+pub fn environment(dir: &Path) -> Vec<(&'static str, String)> {
+    let (dir, settings) = (dir.display(), dir.join("krb5.conf").display().to_string());
     vec![
         ("JAVA_TOOL_OPTIONS", format!("-Djava.security.krb5.conf={settings}")),
-        ("KRB5CCNAME", format!("{folder}/ticket")),
+        ("KRB5CCNAME", format!("{dir}/ticket")),
         ("KRB5_KDC_PROFILE", settings.clone()),
         ("KRB5_CONFIG", settings),
     ]
 }
 
-/// The key table is `keytab` in `folder`.
-pub fn start(folder: &Path) -> Result<Running> {
+/// The key table is `keytab` in `dir`.
+pub fn start(dir: &Path) -> Result<Running> {
     let settings = format!(
         "[libdefaults]\ndefault_realm = RIG.TEST\ndns_lookup_kdc = false\nrdns = false\n\
          [realms]\nRIG.TEST = {{\nkdc = 127.0.0.1:88\ndatabase_name = {0}/principals\nkey_stash_file = {0}/stash\n}}\n\
          [logging]\ndefault = STDERR\n",
-        folder.display()
+        dir.display()
     );
-    fs::write(folder.join("krb5.conf"), settings)?;
+    fs::write(dir.join("krb5.conf"), settings)?;
     let command = |program: &str, arguments: &str| {
         let mut command = Command::new(
             tools::on_path(program).context("install krb5-kdc and krb5-admin-server")?,
         );
-        command.args(arguments.split(' ')).current_dir(folder).envs(environment(folder));
+        command.args(arguments.split(' ')).current_dir(dir).envs(environment(dir));
         anyhow::Ok(command)
     };
     output(&mut command("kdb5_util", "create -s -P rig")?)?;

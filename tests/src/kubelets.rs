@@ -47,14 +47,14 @@ impl Cluster {
     /// Every node has these image archives loaded.
     pub fn start(names: &[&str], images: &[PathBuf]) -> Result<Self> {
         let network = Network::start(names)?;
-        let (api, folder) = (Kubernetes::start()?, network.folder.path().to_owned());
+        let (api, dir) = (Kubernetes::start()?, network.dir.path().to_owned());
         // With no kube-proxy, the API's service address is simply one of the switch's.
         ip(&[], &format!("address add {}/32 dev switch", kubernetes::SERVICE))?;
         Relay::default()
             .carry(&format!("{}:443", kubernetes::SERVICE), kubernetes::ADDRESS.into())?;
         fs::write("/proc/sys/net/ipv4/ip_forward", "1")?;
-        api.write_kubeconfig(&folder)?;
-        let pause = folder.join("pause.tar");
+        api.write_kubeconfig(&dir)?;
+        let pause = dir.join("pause.tar");
         let busybox = tools::on_path("busybox").context("busybox is missing")?;
         image::of_program(PAUSE, &busybox, &["sleep", "1d"], &pause)?;
 
@@ -66,14 +66,14 @@ impl Cluster {
         ] {
             let mut command = Command::new(tools::kubernetes(name)?);
             command.args(["--kubeconfig=kubeconfig", "--leader-elect=false", "--secure-port=0"]);
-            programs.push(Running::start(command.args(flags).current_dir(&folder))?);
+            programs.push(Running::start(command.args(flags).current_dir(&dir))?);
         }
         let images = [images, &[pause]].concat();
         for (number, node) in (1..).zip(&network.nodes) {
             let pods = format!("10.11.{number}.0/24");
             ip(&[], &format!("route add {pods} via {}", node.address))?;
             ip(&node.wrapper, &format!("route add default via {SWITCH}"))?;
-            let home = folder.join(format!("{}.d", node.name));
+            let home = dir.join(format!("{}.d", node.name));
             write_settings(&home, &pods, &cgroups.of(&node.name))?;
             programs.push(start_node(node, &home, &images)?);
         }
@@ -90,9 +90,9 @@ impl Cluster {
 
     /// helm or kubectl as the administrator, with `arguments` split at spaces.
     pub fn client(&self, program: &Path, arguments: &str) -> Result<String> {
-        let folder = self.network.folder.path();
+        let dir = self.network.dir.path();
         let mut command = Command::new(program);
-        command.env("KUBECONFIG", folder.join("kubeconfig")).env("HOME", folder);
+        command.env("KUBECONFIG", dir.join("kubeconfig")).env("HOME", dir);
         output(command.args(arguments.split_whitespace()).current_dir(crate::workspace()))
     }
 
@@ -164,10 +164,10 @@ fn start_node(node: &Node, home: &Path, images: &[PathBuf]) -> Result<Running> {
 struct Cgroups(String);
 
 impl Cgroups {
-    fn folders(&self) -> Vec<PathBuf> {
+    fn dirs(&self) -> Vec<PathBuf> {
         let mounts = fs::read_to_string("/proc/self/mounts").unwrap_or_default();
         let hierarchy = |line: &str| match line.split(' ').collect::<Vec<_>>()[..] {
-            [_, folder, "cgroup" | "cgroup2", ..] => Some(Path::new(folder).join(&self.0)),
+            [_, dir, "cgroup" | "cgroup2", ..] => Some(Path::new(dir).join(&self.0)),
             _ => None,
         };
         mounts.lines().filter_map(hierarchy).collect()
@@ -175,12 +175,12 @@ impl Cgroups {
 
     fn make(nodes: &[&str]) -> Result<Self> {
         let cgroups = Self(format!("borehole-test-{}", std::process::id()));
-        for folder in cgroups.folders() {
-            nodes.iter().try_for_each(|node| fs::create_dir_all(folder.join(node)))?;
+        for dir in cgroups.dirs() {
+            nodes.iter().try_for_each(|node| fs::create_dir_all(dir.join(node)))?;
             // Version 2 passes controllers down only when asked to.
-            let offered = fs::read_to_string(folder.join("cgroup.controllers")).unwrap_or_default();
+            let offered = fs::read_to_string(dir.join("cgroup.controllers")).unwrap_or_default();
             for name in offered.split_whitespace() {
-                fs::write(folder.join("cgroup.subtree_control"), format!("+{name}"))?;
+                fs::write(dir.join("cgroup.subtree_control"), format!("+{name}"))?;
             }
         }
         Ok(cgroups)
@@ -194,8 +194,8 @@ impl Cgroups {
 impl Drop for Cgroups {
     fn drop(&mut self) {
         let mut find = Command::new("find");
-        find.args(self.folders()).args(["-depth", "-type", "d", "-delete"]);
-        let is_gone = || self.folders().iter().all(|folder| !folder.exists());
+        find.args(self.dirs()).args(["-depth", "-type", "d", "-delete"]);
+        let is_gone = || self.dirs().iter().all(|dir| !dir.exists());
         let _ = wait_for("the pods to end", || {
             Ok((output(&mut find).is_ok() || is_gone()).then_some(()))
         });

@@ -10,7 +10,7 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use crate::{
-    memory_folder::MemoryFolder,
+    memory_dir::MemoryDir,
     process::{Running, output, wait_for},
     tls, tools,
 };
@@ -23,24 +23,24 @@ const AGENT_TOKEN: &str = "agent-token";
 
 pub struct Kubernetes {
     _processes: [Running; 2],
-    folder: MemoryFolder,
+    dir: MemoryDir,
 }
 
 impl Kubernetes {
     pub fn start() -> Result<Self> {
-        let folder = MemoryFolder::mount()?;
-        tls::certify(folder.path())?;
+        let dir = MemoryDir::mount()?;
+        tls::certify(dir.path())?;
         let users = format!("admin-token,admin,1,system:masters\n{AGENT_TOKEN},agent,2\n");
-        fs::write(folder.path().join("tokens"), users)?;
-        let etcd = Running::start(Command::new(tools::etcd()?).current_dir(folder.path()))?;
+        fs::write(dir.path().join("tokens"), users)?;
+        let etcd = Running::start(Command::new(tools::etcd()?).current_dir(dir.path()))?;
         let flags = "--etcd-servers=http://127.0.0.1:2379 --bind-address=127.0.0.1 --advertise-address=10.9.0.254 \
             --cert-dir=. --allow-privileged --kubelet-preferred-address-types=InternalIP --token-auth-file=tokens \
             --service-account-key-file=public.crt --service-account-signing-key-file=private.key \
             --service-account-issuer=test --authorization-mode=RBAC --service-cluster-ip-range=10.10.0.0/24";
         let mut command = Command::new(tools::kubernetes("kube-apiserver")?);
         let server =
-            Running::start(command.args(flags.split_whitespace()).current_dir(folder.path()))?;
-        let kubernetes = Self { _processes: [etcd, server], folder };
+            Running::start(command.args(flags.split_whitespace()).current_dir(dir.path()))?;
+        let kubernetes = Self { _processes: [etcd, server], dir };
         wait_for("the API server", || {
             Ok(kubernetes.ask("GET", "/api/v1/namespaces/default", &Value::Null).ok())
         })?;
@@ -48,14 +48,14 @@ impl Kubernetes {
     }
 
     /// Gives a command to start a program through, so that it finds the user `agent` as its service account.
-    pub fn as_pod(&self, folder: &Path) -> Result<Vec<String>> {
-        let files = folder.join("secrets/kubernetes.io/serviceaccount");
+    pub fn as_pod(&self, dir: &Path) -> Result<Vec<String>> {
+        let files = dir.join("secrets/kubernetes.io/serviceaccount");
         fs::create_dir_all(&files)?;
         fs::copy(self.authority(), files.join("ca.crt"))?;
         fs::write(files.join("token"), AGENT_TOKEN)?;
         let variables = "KUBERNETES_SERVICE_HOST=127.0.0.1 KUBERNETES_SERVICE_PORT=6443";
         let script =
-            format!(r#"mount --bind {} /var/run && {variables} exec "$0" "$@""#, folder.display());
+            format!(r#"mount --bind {} /var/run && {variables} exec "$0" "$@""#, dir.display());
         Ok(["unshare", "--mount", "sh", "-c", &script].map(String::from).into())
     }
 
@@ -77,8 +77,8 @@ impl Kubernetes {
     }
 
     /// Writes the administrator's `kubeconfig`, for the service's address.
-    pub fn write_kubeconfig(&self, folder: &Path) -> Result<()> {
-        fs::copy(self.authority(), folder.join("ca.crt"))?;
+    pub fn write_kubeconfig(&self, dir: &Path) -> Result<()> {
+        fs::copy(self.authority(), dir.join("ca.crt"))?;
         let cluster =
             json!({ "server": format!("https://{SERVICE}"), "certificate-authority": "ca.crt" });
         let settings = json!({
@@ -89,11 +89,11 @@ impl Kubernetes {
             "contexts": [{ "name": "test", "context": { "cluster": "test", "user": "admin" } }],
             "current-context": "test",
         });
-        Ok(fs::write(folder.join("kubeconfig"), settings.to_string())?)
+        Ok(fs::write(dir.join("kubeconfig"), settings.to_string())?)
     }
 
     fn authority(&self) -> PathBuf {
-        self.folder.path().join("apiserver.crt")
+        self.dir.path().join("apiserver.crt")
     }
 
     /// As the administrator.

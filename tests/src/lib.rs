@@ -18,7 +18,7 @@ pub mod java;
 pub mod kerberos;
 pub mod kubelets;
 pub mod kubernetes;
-pub mod memory_folder;
+pub mod memory_dir;
 pub mod minio;
 pub mod minio_cluster;
 pub mod name_server;

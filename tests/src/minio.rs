@@ -6,7 +6,7 @@ use anyhow::Result;
 use tempfile::TempDir;
 
 use crate::{
-    memory_folder::MemoryFolder,
+    memory_dir::MemoryDir,
     process::{Running, free_port, output, wrapped},
     s3_client::{S3Client, run_script},
     tls, tools,
@@ -17,7 +17,7 @@ pub const PASSWORD: &str = "borehole-password";
 pub const BUCKET: &str = "photos";
 pub const DOMAIN: &str = "s3.test";
 
-/// Drives may be plain folders, and nothing may leave the machine.
+/// Drives may be plain directories, and nothing may leave the machine.
 pub const ENVIRONMENT: [(&str, &str); 5] = [
     ("MINIO_ROOT_USER", USER),
     ("MINIO_ROOT_PASSWORD", PASSWORD),
@@ -31,7 +31,7 @@ pub struct Options {
     pub wrapper: Vec<String>,
     pub host: &'static str,
     pub port: Option<u16>,
-    /// The folder that holds `d1` to `d4`, as the server sees it.
+    /// The directory that holds `d1` to `d4`, as the server sees it.
     pub drives: Option<PathBuf>,
     /// Without `drives`: whether they are in memory, where they never stall.
     pub in_memory: bool,
@@ -73,11 +73,11 @@ pub struct Minio {
     pub process: Running,
     pub address: String,
     pub drives: PathBuf,
-    pub folder: TempDir,
+    pub dir: TempDir,
     /// Where boto3 and s5cmd send their requests, which can be a proxy.
     pub endpoint: String,
     scheme: &'static str,
-    _memory: Option<MemoryFolder>,
+    _memory: Option<MemoryDir>,
 }
 
 impl Minio {
@@ -87,19 +87,19 @@ impl Minio {
 
     /// Returns once it has a bucket that anyone may use.
     pub fn start_with(options: &Options) -> Result<Self> {
-        let folder = tempfile::Builder::new().prefix("minio").tempdir()?;
-        let memory = options.in_memory.then(MemoryFolder::mount).transpose()?;
-        let own = memory.as_ref().map_or(folder.path(), MemoryFolder::path);
+        let dir = tempfile::Builder::new().prefix("minio").tempdir()?;
+        let memory = options.in_memory.then(MemoryDir::mount).transpose()?;
+        let own = memory.as_ref().map_or(dir.path(), MemoryDir::path);
         let drives = options.drives.clone().unwrap_or_else(|| own.to_owned());
         let address = format!("{}:{}", options.host, options.port.map_or_else(free_port, Ok)?);
         if options.tls {
-            tls::certify(&folder.path().join("certs"))?;
+            tls::certify(&dir.path().join("certs"))?;
         }
         let mut command =
             wrapped(&options.wrapper, options.program.clone().map_or_else(tools::minio, Ok)?);
         command
             .args(["server", "--address", &address, "--certs-dir"])
-            .arg(folder.path().join("certs"))
+            .arg(dir.path().join("certs"))
             .args(options.arguments.iter().filter(|argument| argument.starts_with("--")))
             .arg(drives.join("d{1...4}"))
             .args(options.arguments.iter().filter(|argument| !argument.starts_with("--")));
@@ -111,7 +111,7 @@ impl Minio {
             endpoint: format!("{scheme}://{address}"),
             address,
             drives,
-            folder,
+            dir,
             scheme,
             _memory: memory,
         };
@@ -136,12 +136,12 @@ impl Minio {
 
     /// Makes a file for clients to upload by this name.
     pub fn local_file(&self, name: &str, bytes: usize) -> Result<()> {
-        Ok(fs::write(self.folder.path().join(name), vec![b'x'; bytes])?)
+        Ok(fs::write(self.dir.path().join(name), vec![b'x'; bytes])?)
     }
 
     fn client(&self, program: PathBuf) -> Command {
         let mut command = Command::new(program);
-        command.current_dir(&self.folder).envs([
+        command.current_dir(&self.dir).envs([
             (
                 "MC_HOST_local",
                 format!("{}://{USER}:{PASSWORD}@{}", self.scheme, self.address).as_str(),
@@ -194,11 +194,10 @@ impl Minio {
     pub fn put_many(&self, prefix: &str, count: usize) -> Result<()> {
         self.put(&format!("{prefix}/0"), 10)?;
         for drive in ["d1", "d2", "d3", "d4"] {
-            let folder =
-                |index: usize| self.drives.join(format!("{drive}/{BUCKET}/{prefix}/{index}"));
+            let dir = |index: usize| self.drives.join(format!("{drive}/{BUCKET}/{prefix}/{index}"));
             for index in 1..count {
-                fs::create_dir(folder(index))?;
-                fs::hard_link(folder(0).join("xl.meta"), folder(index).join("xl.meta"))?;
+                fs::create_dir(dir(index))?;
+                fs::hard_link(dir(0).join("xl.meta"), dir(index).join("xl.meta"))?;
             }
         }
         Ok(())

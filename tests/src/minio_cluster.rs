@@ -11,7 +11,7 @@ use std::{
 use anyhow::Result;
 
 use crate::{
-    memory_folder::MemoryFolder,
+    memory_dir::MemoryDir,
     minio::{self, BUCKET, Logged},
     network::{Network, Node, ip},
     process::{Running, output, wait_for, wrapped},
@@ -42,7 +42,7 @@ pub struct MinioCluster {
     pub slow_drive: Option<SlowDrive>,
     scheme: &'static str,
     written: AtomicUsize,
-    folder: MemoryFolder,
+    dir: MemoryDir,
 }
 
 /// Gets what a cluster needs, while the network is still there.
@@ -50,30 +50,30 @@ pub fn fetch() -> Result<()> {
     [tools::minio, tools::mc, tools::python].into_iter().try_for_each(|fetch| fetch().map(drop))
 }
 
-fn drive_in(folder: &Path, node: &str) -> PathBuf {
-    folder.join(node).join("drive")
+fn drive_in(dir: &Path, node: &str) -> PathBuf {
+    dir.join(node).join("drive")
 }
 
 impl MinioCluster {
     /// Gives the calling thread a network of its own. Returns once there is a bucket.
     pub fn start(options: Options) -> Result<Self> {
         fetch()?;
-        let (folder, relay) = (MemoryFolder::mount()?, Relay::default());
+        let (dir, relay) = (MemoryDir::mount()?, Relay::default());
         let slow_drive =
-            options.slow_drive.map(|node| SlowDrive::mount(&drive_in(folder.path(), NODES[node])));
+            options.slow_drive.map(|node| SlowDrive::mount(&drive_in(dir.path(), NODES[node])));
         let (slow_drive, network) = (slow_drive.transpose()?, Network::start(&NODES)?);
         if let Some(relayed) = options.relayed {
             put_behind(&relay, &network, NODES[relayed])?;
         }
         let (scheme, certs) =
-            (if options.tls { "https" } else { "http" }, folder.path().join("certs"));
+            (if options.tls { "https" } else { "http" }, dir.path().join("certs"));
         if options.tls {
             let names = network.nodes.iter().map(|it| format!("DNS:{},IP:{}", it.name, it.address));
             tls::certify_as(&certs, &names.collect::<Vec<_>>().join(","))?;
         }
         let program = options.program.map_or_else(tools::minio, Ok)?;
         let drives = NODES.map(|node| {
-            format!("{scheme}://{node}:{PORT}{}", drive_in(folder.path(), node).display())
+            format!("{scheme}://{node}:{PORT}{}", drive_in(dir.path(), node).display())
         });
         let start = |node: &Node| {
             let mut command = wrapped(&node.wrapper, &program);
@@ -82,7 +82,7 @@ impl MinioCluster {
         };
         let servers = network.nodes.iter().map(start).collect::<Result<_>>()?;
         let mut cluster =
-            Self { servers, network, relay, slow_drive, scheme, written: 0.into(), folder };
+            Self { servers, network, relay, slow_drive, scheme, written: 0.into(), dir };
         for node in 0..NODES.len() {
             let mut ready = cluster.mc_command(node, "admin info local")?;
             let is_whole =
@@ -102,7 +102,7 @@ impl MinioCluster {
     }
 
     pub fn drive(&self, node: usize) -> PathBuf {
-        drive_in(self.folder.path(), NODES[node])
+        drive_in(self.dir.path(), NODES[node])
     }
 
     pub fn url(&self, node: usize) -> String {
@@ -116,7 +116,7 @@ impl MinioCluster {
 
     fn client(&self, program: PathBuf) -> Command {
         let (mut command, certificate) =
-            (Command::new(program), self.folder.path().join("certs/public.crt"));
+            (Command::new(program), self.dir.path().join("certs/public.crt"));
         command.envs(S3Client::new("").environment());
         let trust = ["AWS_CA_BUNDLE", "SSL_CERT_FILE"].map(|name| (name, &certificate));
         command.envs(trust.into_iter().filter(|_| self.scheme == "https"));
@@ -128,9 +128,7 @@ impl MinioCluster {
         let login = format!("://{}:{}@", minio::USER, minio::PASSWORD);
         let mut command = self.client(tools::mc()?);
         command.env("MC_HOST_local", self.url(node).replace("://", &login));
-        command
-            .env("MC_CONFIG_DIR", self.folder.path().join("mc"))
-            .args(arguments.split_whitespace());
+        command.env("MC_CONFIG_DIR", self.dir.path().join("mc")).args(arguments.split_whitespace());
         Ok(command)
     }
 
@@ -153,7 +151,7 @@ impl MinioCluster {
 
     /// One request and no other, which mc would not keep to.
     pub fn start_put(&self, node: usize, key: &str, bytes: usize) -> Result<Running> {
-        let file = self.folder.path().join(format!("{node}-{key}"));
+        let file = self.dir.path().join(format!("{node}-{key}"));
         fs::write(&file, vec![b'x'; bytes])?;
         let mut curl = self.client("curl".into());
         curl.args(
@@ -178,7 +176,7 @@ impl MinioCluster {
     /// The nodes that have this key on their drives.
     pub fn holders(&self, key: &str) -> Vec<&'static str> {
         let has_it = |node: &&str| {
-            fs::exists(drive_in(self.folder.path(), node).join(BUCKET).join(key).join("xl.meta"))
+            fs::exists(drive_in(self.dir.path(), node).join(BUCKET).join(key).join("xl.meta"))
                 .unwrap_or(false)
         };
         NODES.into_iter().filter(has_it).collect()

@@ -26,7 +26,7 @@ pub struct Node {
 pub struct Network {
     pub nodes: Vec<Node>,
     /// Holds `secret`, for the agents.
-    pub folder: TempDir,
+    pub dir: TempDir,
 }
 
 pub fn ip(wrapper: &[String], arguments: &str) -> Result<()> {
@@ -44,10 +44,10 @@ impl Network {
         ] {
             ip(&[], step)?;
         }
-        let mut network = Self { nodes: Vec::new(), folder: tempfile::tempdir()? };
+        let mut network = Self { nodes: Vec::new(), dir: tempfile::tempdir()? };
         fs::write(network.secret(), "a secret that only these nodes have\n")?;
         for (number, name) in (1..).zip(names) {
-            network.nodes.push(Node::start(number, name, network.folder.path().join(name))?);
+            network.nodes.push(Node::start(number, name, network.dir.path().join(name))?);
         }
         network.name_nodes(|_, seen| seen.address.clone())?;
         Ok(network)
@@ -66,7 +66,7 @@ impl Network {
     }
 
     pub fn secret(&self) -> PathBuf {
-        self.folder.path().join("secret")
+        self.dir.path().join("secret")
     }
 
     /// The flags that make an agent a peer of every node's.

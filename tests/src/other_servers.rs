@@ -26,7 +26,7 @@ pub struct Server {
     /// The one that serves S3 comes last.
     processes: Vec<Running>,
     pub s3: S3Client,
-    folder: TempDir,
+    dir: TempDir,
 }
 
 impl Product {
@@ -48,8 +48,8 @@ impl Product {
         let program = self.program()?;
         tools::python()?;
         isolate_network()?;
-        let (s3, folder) = (S3Client::new("http://127.0.0.1:8333"), tempfile::tempdir()?);
-        let mut server = Server { processes: Vec::new(), s3, folder };
+        let (s3, dir) = (S3Client::new("http://127.0.0.1:8333"), tempfile::tempdir()?);
+        let mut server = Server { processes: Vec::new(), s3, dir };
         let program = program.to_str().context("an odd path")?;
         match self {
             Self::SeaweedFs => server.spawn(&format!(
@@ -58,7 +58,7 @@ impl Product {
             )),
             Self::Garage => server.start_garage(program),
             Self::UnknownTokio => {
-                let copy = server.folder.path().join("unknown");
+                let copy = server.dir.path().join("unknown");
                 output(Command::new("cp").arg(program).arg(&copy))?;
                 server.start_garage(&copy.to_string_lossy())
             }
@@ -80,7 +80,7 @@ impl Server {
     fn command(&self, line: &str) -> Command {
         let mut words = line.split_whitespace();
         let mut command = Command::new(words.next().unwrap_or_default());
-        command.args(words).current_dir(&self.folder);
+        command.args(words).current_dir(&self.dir);
         command.envs([("GARAGE_CONFIG_FILE", "garage.toml"), ("CEPH_CONF", "ceph.conf")]);
         command
     }
@@ -102,7 +102,7 @@ impl Server {
              rpc_bind_addr = '127.0.0.1:3901'\nrpc_public_addr = '127.0.0.1:3901'\nrpc_secret = '{secret}'\n\
              [s3_api]\ns3_region = 'us-east-1'\napi_bind_addr = '127.0.0.1:8333'\n"
         );
-        fs::write(self.folder.path().join("garage.toml"), settings)?;
+        fs::write(self.dir.path().join("garage.toml"), settings)?;
         self.spawn(&format!("{garage} server"))?;
         wait_for("Garage to answer", || Ok(self.run(&format!("{garage} status")).ok()))?;
         let node = self.run(&format!("{garage} node id --quiet"))?;
@@ -122,18 +122,18 @@ impl Server {
     /// A monitor, one OSD that keeps its data in memory, and the gateway.
     fn start_ceph(&mut self, gateway: &str) -> Result<()> {
         const CLUSTER: &str = "00000000-0000-4000-8000-000000000001";
-        let folder = self.folder.path().display();
+        let dir = self.dir.path().display();
         let settings = format!(
-            "[global]\nfsid = {CLUSTER}\nmon host = 127.0.0.1\npublic addr = 127.0.0.1\nrun dir = {folder}\n\
+            "[global]\nfsid = {CLUSTER}\nmon host = 127.0.0.1\npublic addr = 127.0.0.1\nrun dir = {dir}\n\
              auth cluster required = none\nauth service required = none\nauth client required = none\n\
-             log file = {folder}/$name.log\nmon cluster log file = /dev/null\nadmin socket =\ncrash dir = {folder}\n\
-             mon data = {folder}/mon\nosd data = {folder}/osd\nrgw data = {folder}\nmon data avail crit = 1\n\
+             log file = {dir}/$name.log\nmon cluster log file = /dev/null\nadmin socket =\ncrash dir = {dir}\n\
+             mon data = {dir}/mon\nosd data = {dir}/osd\nrgw data = {dir}\nmon data avail crit = 1\n\
              osd objectstore = memstore\nmemstore device bytes = 8G\nosd crush chooseleaf type = 0\n\
              osd pool default size = 1\nosd pool default pg num = 4\nosd pool default pg autoscale mode = off\n\
              ms mon client mode = crc\nrgw frontends = beast endpoint=127.0.0.1:8333\n"
         );
-        fs::write(self.folder.path().join("ceph.conf"), settings)?;
-        fs::create_dir(self.folder.path().join("osd"))?;
+        fs::write(self.dir.path().join("ceph.conf"), settings)?;
+        fs::create_dir(self.dir.path().join("osd"))?;
         self.run("ceph-mon --id a --mkfs")?;
         self.spawn("ceph-mon --id a --foreground")?;
         self.run("ceph --connect-timeout 100 osd create")?;

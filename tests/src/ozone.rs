@@ -70,7 +70,7 @@ pub struct Ozone {
     pub datanodes: u16,
     settings: String,
     environment: Vec<(&'static str, String)>,
-    folder: PathBuf,
+    dir: PathBuf,
     /// Present when each role has a node of its own.
     network: Option<Network>,
 }
@@ -81,7 +81,7 @@ fn web_port(datanode: u16) -> u16 {
 
 impl Ozone {
     /// `settings` are more `name=value` words.
-    pub fn unstarted(folder: &Path, datanodes: u16, settings: &str) -> Self {
+    pub fn unstarted(dir: &Path, datanodes: u16, settings: &str) -> Self {
         let s3 = S3Client::new("http://127.0.0.1:9878");
         Self {
             processes: Vec::new(),
@@ -89,24 +89,24 @@ impl Ozone {
             datanodes,
             settings: settings.into(),
             environment: Vec::new(),
-            folder: folder.into(),
+            dir: dir.into(),
             network: None,
         }
     }
 
-    pub fn start(folder: &Path, datanodes: u16, settings: &str) -> Result<Self> {
-        Self::unstarted(folder, datanodes, settings).launched()
+    pub fn start(dir: &Path, datanodes: u16, settings: &str) -> Result<Self> {
+        Self::unstarted(dir, datanodes, settings).launched()
     }
 
     /// With three datanodes and a bucket, and a node for each role. The calling thread is the switch.
-    pub fn start_on_nodes(folder: &Path) -> Result<Self> {
+    pub fn start_on_nodes(dir: &Path) -> Result<Self> {
         fetch()?;
         let network =
             Network::start(&["gateway", "manager", "scm", "datanode1", "datanode2", "datanode3"])?;
         let settings = "ozone.scm.names=scm ozone.scm.client.address=scm ozone.scm.block.client.address=scm ozone.om.address=manager";
         let s3 = S3Client::new(&format!("http://{}:9878", network.nodes[0].address));
-        let ozone = Self { s3, network: Some(network), ..Self::unstarted(folder, 3, settings) }
-            .launched()?;
+        let ozone =
+            Self { s3, network: Some(network), ..Self::unstarted(dir, 3, settings) }.launched()?;
         ozone.await_bucket().map(|()| ozone)
     }
 
@@ -123,8 +123,8 @@ impl Ozone {
         Ok((self.network.as_ref().context("its roles share a node")?, members.collect()))
     }
 
-    /// With one datanode, SASL privacy and TLS. `folder` has to hold a Kerberos realm.
-    pub fn start_secure(folder: &Path) -> Result<Self> {
+    /// With one datanode, SASL privacy and TLS. `dir` has to hold a Kerberos realm.
+    pub fn start_secure(dir: &Path) -> Result<Self> {
         // Its certificates leave out 127.0.0.1.
         const ADDRESS: &str = "10.9.0.1";
         output(Command::new("busybox").args(["ip", "address", "add", ADDRESS, "dev", "lo"]))?;
@@ -135,12 +135,12 @@ impl Ozone {
             ozone.scm.block.client.address={ADDRESS}"
         );
         for role in ["hdds.scm", "hdds.datanode", "ozone.om", "ozone.s3g"] {
-            let (principal, folder) = (kerberos::PRINCIPAL, folder.display());
+            let (principal, dir) = (kerberos::PRINCIPAL, dir.display());
             settings += &format!(
-                " {role}.kerberos.principal={principal} {role}.kerberos.keytab.file={folder}/keytab"
+                " {role}.kerberos.principal={principal} {role}.kerberos.keytab.file={dir}/keytab"
             );
         }
-        Self { environment: kerberos::environment(folder), ..Self::unstarted(folder, 1, &settings) }
+        Self { environment: kerberos::environment(dir), ..Self::unstarted(dir, 1, &settings) }
             .launched()
     }
 
@@ -182,7 +182,7 @@ impl Ozone {
     }
 
     pub fn home(&self, role: Role) -> PathBuf {
-        self.folder.join(format!("{role:?}").replace(['(', ')'], "").to_lowercase())
+        self.dir.join(format!("{role:?}").replace(['(', ')'], "").to_lowercase())
     }
 
     pub fn command(&self, role: Role) -> Result<Command> {

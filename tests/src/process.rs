@@ -15,7 +15,7 @@ use rustix::process::{Pid, kill_process};
 use tempfile::NamedTempFile;
 
 /// Generous, because it only matters when something is broken.
-const PATIENCE: Duration = Duration::from_secs(120);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Polls until `probe` gives a value.
 pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Result<Option<T>>) -> Result<T> {
@@ -24,7 +24,7 @@ pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Result<Option<T>>) -> 
         if let Some(value) = probe()? {
             return Ok(value);
         }
-        ensure!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+        ensure!(start.elapsed() < WAIT_TIMEOUT, "gave up waiting for {what}");
         sleep(Duration::from_millis(25));
     }
 }

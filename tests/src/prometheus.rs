@@ -14,24 +14,24 @@ use crate::{
 pub struct Prometheus {
     url: String,
     _process: Running,
-    _folder: TempDir,
+    _dir: TempDir,
 }
 
 impl Prometheus {
     /// Returns once it has taken a page.
     pub fn scraping(target: &str) -> Result<Self> {
-        let (folder, address) = (tempfile::tempdir()?, format!("127.0.0.1:{}", free_port()?));
+        let (dir, address) = (tempfile::tempdir()?, format!("127.0.0.1:{}", free_port()?));
         let settings = json!({ "scrape_configs": [{
             "job_name": "borehole",
             "scrape_interval": "1s",
             "static_configs": [{ "targets": [target] }],
         }] });
-        fs::write(folder.path().join("prometheus.yml"), settings.to_string())?;
+        fs::write(dir.path().join("prometheus.yml"), settings.to_string())?;
         let flags = ["--enable-feature=exemplar-storage", "--web.listen-address", &address];
         let mut command = Command::new(tools::prometheus()?);
-        let mut process = Running::start(command.args(flags).current_dir(&folder))?;
+        let mut process = Running::start(command.args(flags).current_dir(&dir))?;
         process.wait_until("Prometheus was ready", |it| it.stderr().contains("Server is ready"))?;
-        let it = Self { url: format!("http://{address}"), _process: process, _folder: folder };
+        let it = Self { url: format!("http://{address}"), _process: process, _dir: dir };
         it.await_sum("up", 1.0).map(|()| it)
     }
 

@@ -16,14 +16,14 @@ use crate::{
 
 pub struct Recording {
     pub path: PathBuf,
-    pub folder: TempDir,
+    pub dir: TempDir,
 }
 
 impl Recording {
     /// A name that no file has yet.
     pub fn reserve() -> Result<Self> {
-        let folder = tempfile::tempdir()?;
-        Ok(Self { path: folder.path().join("recording.jsonl.gz"), folder })
+        let dir = tempfile::tempdir()?;
+        Ok(Self { path: dir.path().join("recording.jsonl.gz"), dir })
     }
 
     /// Records a process while `traffic` runs.

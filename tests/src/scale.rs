@@ -81,7 +81,7 @@ pub struct Cost {
 pub fn measure(recording: &Recording) -> Result<Cost> {
     // A child starts with its parent's peak, so that is reset.
     std::fs::write("/proc/self/clear_refs", "5")?;
-    let (result, start) = (recording.folder.path().join("result"), Instant::now());
+    let (result, start) = (recording.dir.path().join("result"), Instant::now());
     let mut command = agent::command(&[], &format!("analyze --json {recording}"))?;
     let pid = command.stdout(File::create(&result)?).stderr(Stdio::null()).spawn()?.id();
     // SAFETY: all zeroes is a valid `rusage`, and both pointers outlive the call.

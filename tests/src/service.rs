@@ -13,26 +13,26 @@ use crate::{
 
 pub struct Service {
     pub agent: Agent,
-    /// Its working folder, which holds its socket.
-    pub folder: TempDir,
+    /// Its working directory, which holds its socket.
+    pub dir: TempDir,
     command: Command,
 }
 
 impl Service {
     /// Returns once it answers.
-    pub fn start(folder: TempDir, arguments: &str, environment: &[(&str, &str)]) -> Result<Self> {
-        Self::start_in(&[], folder, arguments, environment)
+    pub fn start(dir: TempDir, arguments: &str, environment: &[(&str, &str)]) -> Result<Self> {
+        Self::start_in(&[], dir, arguments, environment)
     }
 
     pub fn start_in(
         wrapper: &[String],
-        folder: TempDir,
+        dir: TempDir,
         arguments: &str,
         environment: &[(&str, &str)],
     ) -> Result<Self> {
         let mut command = agent::command(wrapper, &format!("run --control control {arguments}"))?;
-        command.current_dir(&folder).envs(environment.iter().copied());
-        let mut service = Self { agent: Agent(Running::start(&mut command)?), folder, command };
+        command.current_dir(&dir).envs(environment.iter().copied());
+        let mut service = Self { agent: Agent(Running::start(&mut command)?), dir, command };
         service.await_answer()?;
         Ok(service)
     }
@@ -51,7 +51,7 @@ impl Service {
     }
 
     pub fn socket(&self) -> PathBuf {
-        self.folder.path().join("control")
+        self.dir.path().join("control")
     }
 
     /// A `config` or `status` command for it.

@@ -19,7 +19,7 @@ use fuser::{
 };
 use tempfile::NamedTempFile;
 
-use crate::{memory_folder::MemoryFolder, process::output, tools};
+use crate::{memory_dir::MemoryDir, process::output, tools};
 
 const SIZE: u64 = 2 << 30;
 
@@ -37,12 +37,12 @@ pub struct SlowDrive {
     _fuse: BackgroundSession,
     /// The file that FUSE serves.
     pub served: NamedTempFile,
-    _memory: MemoryFolder,
+    _memory: MemoryDir,
 }
 
 impl SlowDrive {
     pub fn mount(at: &Path) -> Result<Self> {
-        let memory = MemoryFolder::mount()?;
+        let memory = MemoryDir::mount()?;
         let image = NamedTempFile::new_in(memory.path())?;
         image.as_file().set_len(SIZE)?;
         let mkfs = tools::on_path("mkfs.xfs").context("mkfs.xfs is missing; install xfsprogs")?;

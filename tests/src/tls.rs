@@ -10,18 +10,18 @@ use anyhow::{Result, ensure};
 
 use crate::process::{Running, free_port, output};
 
-/// Makes `public.crt` and `private.key` in `folder`.
-pub fn certify(folder: &Path) -> Result<()> {
-    certify_as(folder, "IP:127.0.0.1")
+/// Makes `public.crt` and `private.key` in `dir`.
+pub fn certify(dir: &Path) -> Result<()> {
+    certify_as(dir, "IP:127.0.0.1")
 }
 
 /// `names` are as OpenSSL lists them.
-pub fn certify_as(folder: &Path, names: &str) -> Result<()> {
-    std::fs::create_dir_all(folder)?;
+pub fn certify_as(dir: &Path, names: &str) -> Result<()> {
+    std::fs::create_dir_all(dir)?;
     let arguments = format!(
         "req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost -addext subjectAltName={names} -keyout private.key -out public.crt"
     );
-    output(Command::new("openssl").args(arguments.split(' ')).current_dir(folder)).map(drop)
+    output(Command::new("openssl").args(arguments.split(' ')).current_dir(dir)).map(drop)
 }
 
 /// nghttpx. It takes plain HTTP/1.1, and sends all requests on as streams over TLS.

@@ -27,48 +27,48 @@ const JAEGER: &str = "github.com/jaegertracing/jaeger";
 const JAEGER_VERSION: &str = "v1.75.0";
 const COLLECTOR_VERSION: &str = "v0.165.0";
 
-/// `$BOREHOLE_CACHE`, or `borehole` in the user's cache folder.
+/// `$BOREHOLE_CACHE`, or `borehole` in the user's cache directory.
 pub fn cache() -> Result<PathBuf> {
     let variable = |name| env::var_os(name).map(PathBuf::from);
     let user_cache = variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
-    let folder = variable("BOREHOLE_CACHE").or_else(|| Some(user_cache?.join("borehole")));
-    folder.context("there is no home folder; set BOREHOLE_CACHE")
+    let dir = variable("BOREHOLE_CACHE").or_else(|| Some(user_cache?.join("borehole")));
+    dir.context("there is no home folder; set BOREHOLE_CACHE")
 }
 
 pub fn on_path(name: &str) -> Option<PathBuf> {
     let path = env::var_os("PATH")?;
-    let folders = env::split_paths(&path).chain(["/usr/sbin".into(), "/sbin".into()]);
-    folders.map(|folder| folder.join(name)).find(|file| file.is_file())
+    let dirs = env::split_paths(&path).chain(["/usr/sbin".into(), "/sbin".into()]);
+    dirs.map(|dir| dir.join(name)).find(|file| file.is_file())
 }
 
-/// The cache's folder `name`, which `fill` makes unless it has done so to the end before.
+/// The cache's directory `name`, which `fill` makes unless it has done so to the end before.
 pub fn cached(name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
     let (cache, done) = (cache()?, ".complete");
-    let folder = cache.join(name);
-    if folder.join(done).exists() {
-        return Ok(folder);
+    let dir = cache.join(name);
+    if dir.join(done).exists() {
+        return Ok(dir);
     }
     fs::create_dir_all(&cache)
         .with_context(|| format!("cannot create {cache:?}; set BOREHOLE_CACHE"))?;
     let lock = fs::File::create(cache.join(format!("{name}.lock")))?;
     lock.lock()?;
-    if !folder.join(done).exists() {
-        eprintln!("Getting {name} into {}", folder.display());
-        if folder.exists() {
-            fs::remove_dir_all(&folder)?;
+    if !dir.join(done).exists() {
+        eprintln!("Getting {name} into {}", dir.display());
+        if dir.exists() {
+            fs::remove_dir_all(&dir)?;
         }
-        fill(&folder).with_context(|| format!("cannot get {name}"))?;
-        fs::write(folder.join(done), "")?;
+        fill(&dir).with_context(|| format!("cannot get {name}"))?;
+        fs::write(dir.join(done), "")?;
     }
-    Ok(folder)
+    Ok(dir)
 }
 
-/// A command that installs conda-forge packages into `folder`, if a conda client is at hand.
-pub fn conda_create(folder: &Path) -> Option<Command> {
+/// A command that installs conda-forge packages into `dir`, if a conda client is at hand.
+pub fn conda_create(dir: &Path) -> Option<Command> {
     let mut command = Command::new(["micromamba", "mamba", "conda"].into_iter().find_map(on_path)?);
     command
         .args(["create", "--yes", "--override-channels", "--channel", "conda-forge", "--prefix"])
-        .arg(folder);
+        .arg(dir);
     Some(command)
 }
 
@@ -83,16 +83,16 @@ fn go_program(name: &str, conda_package: &str, go_package: &str) -> Result<PathB
     if let Some(path) = on_path(name).filter(is_ours) {
         return Ok(path);
     }
-    let folder = cached(conda_package, |folder| match (conda_create(folder), on_path("go")) {
+    let dir = cached(conda_package, |dir| match (conda_create(dir), on_path("go")) {
         (Some(mut conda), _) => run(conda.arg(conda_package)),
-        (None, Some(go)) => run(Command::new(go)
-            .args(["install", "-v", go_package])
-            .env("GOBIN", folder.join("bin"))),
+        (None, Some(go)) => {
+            run(Command::new(go).args(["install", "-v", go_package]).env("GOBIN", dir.join("bin")))
+        }
         (None, None) => {
             bail!("put {name} on PATH, or install Go or micromamba so that it can be fetched")
         }
     })?;
-    Ok(folder.join("bin").join(name))
+    Ok(dir.join("bin").join(name))
 }
 
 pub fn minio() -> Result<PathBuf> {
@@ -101,30 +101,30 @@ pub fn minio() -> Result<PathBuf> {
 
 /// The release of February 2026, which comes only as source.
 pub fn newest_minio() -> Result<PathBuf> {
-    let folder = cached("minio-2026-02", |folder| {
+    let dir = cached("minio-2026-02", |dir| {
         let go = on_path("go").context("install Go, so that the newest MinIO can be built")?;
-        run(Command::new(go).args(["install", "-ldflags=-s -w", NEWEST_MINIO]).env("GOBIN", folder))
+        run(Command::new(go).args(["install", "-ldflags=-s -w", NEWEST_MINIO]).env("GOBIN", dir))
     })?;
-    Ok(folder.join("minio"))
+    Ok(dir.join("minio"))
 }
 
 /// conda-forge's build of the release of this date.
 pub fn minio_release(date: &str) -> Result<PathBuf> {
-    let folder = cached(&format!("minio-{date}"), |folder| {
-        let mut conda = conda_create(folder).context("install micromamba, for older MinIOs")?;
+    let dir = cached(&format!("minio-{date}"), |dir| {
+        let mut conda = conda_create(dir).context("install micromamba, for older MinIOs")?;
         run(conda.arg(format!("minio-server={date}")))
     })?;
-    Ok(folder.join("bin/minio"))
+    Ok(dir.join("bin/minio"))
 }
 
 /// The newest MinIO and the mc that it depends on, for another architecture than this machine's.
 pub fn foreign_minio(architecture: &str) -> Result<[PathBuf; 2]> {
-    let folder = cached(&format!("minio-and-mc-2026-02-{architecture}"), |folder| {
+    let dir = cached(&format!("minio-and-mc-2026-02-{architecture}"), |dir| {
         let go = on_path("go").context("install Go, so that MinIO can be built")?;
-        fs::create_dir_all(folder)?;
+        fs::create_dir_all(dir)?;
         let go = |arguments: &[&str]| {
             let target = [("GOARCH", architecture), ("CGO_ENABLED", "0")];
-            run(Command::new(&go).args(arguments).envs(target).current_dir(folder))
+            run(Command::new(&go).args(arguments).envs(target).current_dir(dir))
         };
         go(&["mod", "init", "servers"])?;
         go(&["mod", "edit", "-require", NEWEST_MINIO])?;
@@ -132,7 +132,7 @@ pub fn foreign_minio(architecture: &str) -> Result<[PathBuf; 2]> {
             .into_iter()
             .try_for_each(|package| go(&["build", "-mod=mod", "-ldflags=-s -w", package]))
     })?;
-    Ok(["minio", "mc"].map(|name| folder.join(name)))
+    Ok(["minio", "mc"].map(|name| dir.join(name)))
 }
 
 /// From `PATH`, else conda-forge's build.
@@ -140,11 +140,11 @@ fn conda_program(name: &str, package: &str, version: &str) -> Result<PathBuf> {
     if let Some(path) = on_path(name) {
         return Ok(path);
     }
-    let folder = cached(package, |folder| {
+    let dir = cached(package, |dir| {
         let missing = format!("put {name} ({version} or later) on PATH, or install micromamba");
-        run(conda_create(folder).context(missing)?.arg(format!("{package}={version}")))
+        run(conda_create(dir).context(missing)?.arg(format!("{package}={version}")))
     })?;
-    Ok(folder.join("bin").join(name))
+    Ok(dir.join("bin").join(name))
 }
 
 pub fn seaweedfs() -> Result<PathBuf> {
@@ -188,12 +188,11 @@ pub fn s5cmd() -> Result<PathBuf> {
 
 /// A Python that has boto3, PyIceberg and OpenTelemetry's SDK.
 pub fn python() -> Result<PathBuf> {
-    let folder =
-        cached(&format!("python-{:.8x}", Sha256::digest(PYTHON_PACKAGES.concat())), |folder| {
-            run(Command::new("python3").args(["-m", "venv"]).arg(folder))?;
-            run(Command::new(folder.join("bin/pip")).arg("install").args(PYTHON_PACKAGES))
-        })?;
-    Ok(folder.join("bin/python"))
+    let dir = cached(&format!("python-{:.8x}", Sha256::digest(PYTHON_PACKAGES.concat())), |dir| {
+        run(Command::new("python3").args(["-m", "venv"]).arg(dir))?;
+        run(Command::new(dir.join("bin/pip")).arg("install").args(PYTHON_PACKAGES))
+    })?;
+    Ok(dir.join("bin/python"))
 }
 
 /// Jaeger, built with the few parts that the tests use.
@@ -201,19 +200,19 @@ pub fn jaeger() -> Result<PathBuf> {
     if let Some(path) = on_path("jaeger") {
         return Ok(path);
     }
-    let folder = cached(&format!("jaeger-{JAEGER_VERSION}"), |folder| {
+    let dir = cached(&format!("jaeger-{JAEGER_VERSION}"), |dir| {
         let go = on_path("go")
             .context("put jaeger (version 2) on PATH, or install Go so that it can be built")?;
         eprintln!("Jaeger is built from source, once. That takes several minutes.");
-        fs::create_dir_all(folder)?;
-        let go = |arguments: &[&str]| run(Command::new(&go).args(arguments).current_dir(folder));
-        fs::write(folder.join("main.go"), include_str!("jaeger.go"))?;
+        fs::create_dir_all(dir)?;
+        let go = |arguments: &[&str]| run(Command::new(&go).args(arguments).current_dir(dir));
+        fs::write(dir.join("main.go"), include_str!("jaeger.go"))?;
         // Only a package below Jaeger's own command may import its parts.
         go(&["mod", "init", &format!("{JAEGER}/cmd/jaeger/tests")])?;
         go(&["mod", "edit", "-require", &format!("{JAEGER}@{JAEGER_VERSION}")])?;
         go(&["build", "-mod=mod", "-ldflags=-s -w", "-o", "jaeger"])
     })?;
-    Ok(folder.join("jaeger"))
+    Ok(dir.join("jaeger"))
 }
 
 /// The OpenTelemetry Collector, built with the few parts that the tests use.
@@ -221,7 +220,7 @@ pub fn otel_collector() -> Result<PathBuf> {
     if let Some(path) = on_path("otelcol-contrib") {
         return Ok(path);
     }
-    let folder = cached(&format!("otelcol-fleet-{COLLECTOR_VERSION}"), |folder| {
+    let dir = cached(&format!("otelcol-fleet-{COLLECTOR_VERSION}"), |dir| {
         let go = on_path("go")
             .context("put otelcol-contrib on PATH, or install Go so that it can be built")?;
         let (core, contrib) = (
@@ -230,18 +229,18 @@ pub fn otel_collector() -> Result<PathBuf> {
         );
         let part = |module, name| serde_json::json!({ "gomod": format!("{module}/{name} {COLLECTOR_VERSION}") });
         let parts = serde_json::json!({
-            "dist": { "name": "otelcol", "output_path": folder },
+            "dist": { "name": "otelcol", "output_path": dir },
             "receivers": [part(core, "receiver/otlpreceiver"), part(contrib, "receiver/filelogreceiver")],
             "connectors": [part(contrib, "connector/otlpjsonconnector")],
             "processors": [part(core, "processor/memorylimiterprocessor")],
             "exporters": [part(core, "exporter/otlphttpexporter"), part(contrib, "exporter/fileexporter")],
         });
-        fs::create_dir_all(folder)?;
-        fs::write(folder.join("parts.yaml"), parts.to_string())?;
+        fs::create_dir_all(dir)?;
+        fs::write(dir.join("parts.yaml"), parts.to_string())?;
         let builder = format!("{core}/cmd/builder@{COLLECTOR_VERSION}");
-        run(Command::new(go).args(["run", &builder, "--config", "parts.yaml"]).current_dir(folder))
+        run(Command::new(go).args(["run", &builder, "--config", "parts.yaml"]).current_dir(dir))
     })?;
-    Ok(folder.join("otelcol"))
+    Ok(dir.join("otelcol"))
 }
 
 /// conda-forge's Jaeger is older than OTLP, but it has the web interface.

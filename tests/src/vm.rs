@@ -46,12 +46,12 @@ pub const OLDEST: Machine = Machine { architecture: "amd64", linux: "6.1" };
 impl Machine {
     /// The file of the package that `pattern` names, which `found` matches.
     fn unpacked(self, name: &str, pattern: &str, found: &str) -> Result<PathBuf> {
-        let folder = tools::cached(&format!("{name}-{}", self.architecture), |folder| {
-            fs::create_dir_all(folder)?;
+        let dir = tools::cached(&format!("{name}-{}", self.architecture), |dir| {
+            fs::create_dir_all(dir)?;
             let arguments = ["-c", UNPACK, self.architecture, pattern, found, name];
-            run(Command::new("sh").args(arguments).current_dir(folder))
+            run(Command::new("sh").args(arguments).current_dir(dir))
         })?;
-        Ok(folder.join(name))
+        Ok(dir.join(name))
     }
 
     /// For the oldest machine, `$BOREHOLE_TEST_KERNEL` if it is set.
@@ -73,7 +73,7 @@ impl Machine {
         format!(r"^linux-image-{version}\..*-cloud-{}-unsigned$", self.architecture)
     }
 
-    /// The folder of its kernel's modules.
+    /// The directory of its kernel's modules.
     pub fn modules(self) -> Result<PathBuf> {
         let name = format!("modules-{}", self.linux);
         self.unpacked(&name, &self.kernel_package(), "lib/modules/*/kernel")
@@ -88,8 +88,8 @@ impl Machine {
 
     /// Returns what the console showed. The drive starts with what is in `data`.
     pub fn run(self, programs: &[(&str, PathBuf)], data: &Path, script: &str) -> Result<String> {
-        let folder = tempfile::tempdir()?;
-        let root = folder.path().join("root");
+        let dir = tempfile::tempdir()?;
+        let root = dir.path().join("root");
         for (name, program) in [&[("busybox", self.busybox()?)], programs].concat() {
             image::install(&root, name, &program)?;
         }
@@ -98,7 +98,7 @@ impl Machine {
         fs::set_permissions(root.join("init"), fs::Permissions::from_mode(0o755))?;
         let inside = |program: PathBuf| {
             let mut command = Command::new(program);
-            command.current_dir(&folder);
+            command.current_dir(&dir);
             command
         };
         output(

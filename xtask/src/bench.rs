@@ -56,8 +56,8 @@ pub fn accuracy(servers: Servers, requests: usize) -> Result<()> {
 
 fn of_ozone(objects: usize) -> Result<Vec<String>> {
     ozone::prepare()?;
-    let (folder, mut shortfalls) = (tempfile::tempdir()?, Vec::new());
-    let ozone = Ozone::start(folder.path(), 3, "")?;
+    let (dir, mut shortfalls) = (tempfile::tempdir()?, Vec::new());
+    let ozone = Ozone::start(dir.path(), 3, "")?;
     ozone.await_bucket()?;
     for (with_strace, how) in [(false, "at full speed"), (true, "under strace")] {
         println!("== Ozone, 3 datanodes, {} writers, {how}", accuracy::ozone::WRITERS);
@@ -89,7 +89,7 @@ fn of_minio(requests: usize) -> Result<Vec<String>> {
 pub fn analyze(spans: usize) -> Result<()> {
     const GOAL: (f64, u64) = (15.0, 1 << 30);
     /// "About ten times", for ten times the spans.
-    const MOST_GROWTH: f64 = 12.0;
+    const MAX_GROWTH: f64 = 12.0;
     prepare()?;
     let mut misses = Vec::new();
     for types in ["all", "s3"] {
@@ -117,7 +117,7 @@ pub fn analyze(spans: usize) -> Result<()> {
         let growth = medians[1].0 / medians[0].0;
         println!("--type {types}: ten times the spans take {growth:.1} times as long");
         misses.extend(
-            (medians[1].0 >= GOAL.0 || medians[1].1 >= GOAL.1 || growth > MOST_GROWTH)
+            (medians[1].0 >= GOAL.0 || medians[1].1 >= GOAL.1 || growth > MAX_GROWTH)
                 .then_some(types),
         );
     }

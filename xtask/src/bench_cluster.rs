@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use borehole_tests::{
     accuracy::{self, CLIENTS},
     hop_cost::{self, Cost},
-    memory_folder::MemoryFolder,
+    memory_dir::MemoryDir,
     minio_cluster::{MinioCluster, Options},
     ozone::{self, Ozone},
     tools,
@@ -43,8 +43,8 @@ pub fn run(part: Part, objects: usize) -> Result<()> {
         }
     }
     if wanted(Part::Ozone) {
-        let folder = MemoryFolder::mount()?;
-        let ozone = Ozone::start_on_nodes(folder.path())?;
+        let dir = MemoryDir::mount()?;
+        let ozone = Ozone::start_on_nodes(dir.path())?;
         for (first, (rate, objects)) in [0, objects].into_iter().zip(rates) {
             println!("== Ozone, 6 nodes, {CLIENTS} clients, rate {rate}");
             let (score, _) = accuracy::cluster::of_ozone(&ozone, first, objects, rate)?;

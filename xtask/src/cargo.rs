@@ -25,7 +25,7 @@ pub fn cargo(arguments: &str) -> Command {
     command
 }
 
-pub fn target_folder() -> Result<PathBuf> {
+pub fn target_dir() -> Result<PathBuf> {
     env::current_exe()?
         .ancestors()
         .nth(2)
@@ -35,5 +35,5 @@ pub fn target_folder() -> Result<PathBuf> {
 
 pub fn build_release() -> Result<PathBuf> {
     run(&mut cargo("build --release --locked --package borehole"))?;
-    Ok(target_folder()?.join("release/borehole"))
+    Ok(target_dir()?.join("release/borehole"))
 }

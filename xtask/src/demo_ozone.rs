@@ -17,8 +17,8 @@ pub fn run() -> Result<()> {
         "Starting SCM, three datanodes, the Ozone Manager and the S3 gateway; that takes a minute"
     );
     ozone::prepare()?;
-    let folder = tempfile::tempdir()?;
-    let ozone = Ozone::start(folder.path(), 3, "")?;
+    let dir = tempfile::tempdir()?;
+    let ozone = Ozone::start(dir.path(), 3, "")?;
     ozone.await_bucket()?;
     // The first requests load classes, whose reads would fill their traces.
     ozone.s3.boto3("marked_load.py", "run 2 1")?;

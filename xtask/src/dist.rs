@@ -14,7 +14,7 @@ use borehole_tests::{
 };
 
 use crate::{
-    cargo::{cargo, target_folder},
+    cargo::{cargo, target_dir},
     packages,
     test::{apt_install, install_missing},
     toolchain,
@@ -30,23 +30,23 @@ pub fn processor(architecture: &str) -> &'static str {
     if architecture == "arm64" { "aarch64" } else { "x86_64" }
 }
 
-pub fn folder() -> Result<PathBuf> {
-    Ok(target_folder()?.join("dist"))
+pub fn dir() -> Result<PathBuf> {
+    Ok(target_dir()?.join("dist"))
 }
 
 pub fn program(architecture: &str) -> Result<PathBuf> {
-    Ok(folder()?.join(format!("borehole-{VERSION}-linux-{architecture}")))
+    Ok(dir()?.join(format!("borehole-{VERSION}-linux-{architecture}")))
 }
 
 pub fn image(architecture: &str) -> Result<PathBuf> {
-    Ok(folder()?.join(format!("borehole-{VERSION}-{architecture}.oci.tar")))
+    Ok(dir()?.join(format!("borehole-{VERSION}-{architecture}.oci.tar")))
 }
 
 pub fn run_for(architectures: &[String]) -> Result<()> {
     install_missing(&[("rpmbuild", "rpm"), ("dpkg-deb", "dpkg")])?;
-    let (folder, shared) = (folder()?, tempfile::tempdir()?);
-    if folder.exists() {
-        fs::remove_dir_all(&folder)?;
+    let (dir, shared) = (dir()?, tempfile::tempdir()?);
+    if dir.exists() {
+        fs::remove_dir_all(&dir)?;
     }
     packages::stage_shared(shared.path(), &build(OWN_ARCHITECTURE)?)?;
     for architecture in architectures {
@@ -55,16 +55,14 @@ pub fn run_for(architectures: &[String]) -> Result<()> {
         write_image(architecture)?;
     }
     let mut chart = Command::new(tools::helm()?);
-    output(chart.arg("package").arg(workspace().join("deploy/chart")).current_dir(&folder))?;
-    copy(&workspace().join("deploy/borehole.yaml"), &folder.join("borehole.yaml"))?;
+    output(chart.arg("package").arg(workspace().join("deploy/chart")).current_dir(&dir))?;
+    copy(&workspace().join("deploy/borehole.yaml"), &dir.join("borehole.yaml"))?;
     let mut summary = Command::new("sh");
-    run(summary
-        .args(["-c", "sha256sum borehole* > SHA256SUMS && pwd && ls -sh1"])
-        .current_dir(folder))
+    run(summary.args(["-c", "sha256sum borehole* > SHA256SUMS && pwd && ls -sh1"]).current_dir(dir))
 }
 
 fn build(architecture: &str) -> Result<PathBuf> {
-    let (processor, home) = (processor(architecture), target_folder()?.join("static"));
+    let (processor, home) = (processor(architecture), target_dir()?.join("static"));
     let target = format!("{processor}-unknown-linux-gnu");
     let mut command =
         cargo(&format!("build --release --locked --package borehole --target {target}"));

@@ -9,7 +9,7 @@ use object::{Object, ObjectSection, ObjectSymbol};
 use sha2::{Digest, Sha256};
 
 use crate::{
-    cargo::{cargo, target_folder},
+    cargo::{cargo, target_dir},
     test::apt_install,
     toolchain::{allow_build_std, rustc},
 };
@@ -58,8 +58,8 @@ fn loaded_parts(object: &[u8]) -> Result<Vec<Vec<u8>>> {
 
 fn stamp() -> Result<String> {
     let mut files = vec![workspace().join(OBJECT), workspace().join("ebpf/Cargo.toml")];
-    for folder in ["common/src", "ebpf/src"] {
-        for entry in fs::read_dir(workspace().join(folder))? {
+    for dir in ["common/src", "ebpf/src"] {
+        for entry in fs::read_dir(workspace().join(dir))? {
             files.push(entry?.path());
         }
     }
@@ -80,7 +80,7 @@ fn build() -> Result<Vec<u8>> {
     command.env("CARGO_TARGET_BPFEL_UNKNOWN_NONE_LINKER", linker()?);
     allow_build_std(&mut command)?;
     run(&mut command)?;
-    Ok(fs::read(target_folder()?.join("bpfel-unknown-none/ebpf/borehole-ebpf"))?)
+    Ok(fs::read(target_dir()?.join("bpfel-unknown-none/ebpf/borehole-ebpf"))?)
 }
 
 fn linker() -> Result<PathBuf> {
@@ -93,7 +93,7 @@ fn linker() -> Result<PathBuf> {
         .nth(1)
         .and_then(|version| version.split('.').next())
         .context("rustc has no LLVM")?;
-    let folder = tools::cached(&format!("bpf-linker-{LINKER_VERSION}-llvm-{llvm}"), |folder| {
+    let dir = tools::cached(&format!("bpf-linker-{LINKER_VERSION}-llvm-{llvm}"), |dir| {
         let home = PathBuf::from(format!("/usr/lib/llvm-{llvm}"));
         if !home.join("lib/libPolly.a").exists() {
             apt_install(&[&format!("llvm-{llvm}-dev"), &format!("libpolly-{llvm}-dev")])?;
@@ -102,7 +102,7 @@ fn linker() -> Result<PathBuf> {
         let install = format!(
             "install bpf-linker@{LINKER_VERSION} --locked --no-default-features --features llvm-{llvm} --root"
         );
-        run(cargo(&install).arg(folder).env("PATH", path))
+        run(cargo(&install).arg(dir).env("PATH", path))
     })?;
-    Ok(folder.join("bin/bpf-linker"))
+    Ok(dir.join("bin/bpf-linker"))
 }

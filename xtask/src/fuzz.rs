@@ -5,7 +5,7 @@ use std::{env::consts::ARCH, fs, path::PathBuf, process::Command};
 use anyhow::{Context, Result, ensure};
 use borehole_tests::process::output;
 
-use crate::cargo::{cargo, target_folder};
+use crate::cargo::{cargo, target_dir};
 
 pub const PARSERS: [&str; 8] =
     ["http", "http2", "hadoop-rpc", "grpc", "grid", "binaries", "recordings", "peer"];
@@ -19,14 +19,14 @@ pub fn run(parsers: &[String], seconds: u32) -> Result<()> {
     let (fuzzer, mut failed) = (build()?, Vec::new());
     println!("| parser | inputs | edges reached | most memory | outcome |\n|---|---|---|---|---|");
     for parser in parsers {
-        let folder = target_folder()?.join("fuzzing").join(parser);
-        fs::create_dir_all(folder.join("corpus"))?;
-        let log = folder.join("log");
+        let dir = target_dir()?.join("fuzzing").join(parser);
+        fs::create_dir_all(dir.join("corpus"))?;
+        let log = dir.join("log");
         let status = Command::new(&fuzzer)
             .args(LIMITS)
             .args([&format!("-max_total_time={seconds}"), "corpus"])
             .env("BOREHOLE_FUZZ", parser)
-            .current_dir(&folder)
+            .current_dir(&dir)
             .stderr(fs::File::create(&log)?)
             .status()?;
         let text = String::from_utf8_lossy(&fs::read(&log)?).into_owned();

@@ -29,11 +29,11 @@ const COMPLETIONS: [(&str, &str); 4] = [
 ];
 
 pub fn deb(architecture: &str) -> Result<PathBuf> {
-    Ok(dist::folder()?.join(format!("borehole_{VERSION}_{architecture}.deb")))
+    Ok(dist::dir()?.join(format!("borehole_{VERSION}_{architecture}.deb")))
 }
 
 pub fn rpm(architecture: &str) -> Result<PathBuf> {
-    Ok(dist::folder()?.join(format!("borehole-{VERSION}-1.{}.rpm", dist::processor(architecture))))
+    Ok(dist::dir()?.join(format!("borehole-{VERSION}-1.{}.rpm", dist::processor(architecture))))
 }
 
 /// All but the program. `own` is one that runs here.
@@ -52,11 +52,11 @@ pub fn stage_shared(root: &Path, own: &Path) -> Result<()> {
 }
 
 pub fn write_both(shared: &Path, architecture: &str) -> Result<()> {
-    let folder = tempfile::tempdir()?;
-    let root = folder.path().join("root");
+    let dir = tempfile::tempdir()?;
+    let root = dir.path().join("root");
     output(Command::new("cp").arg("-a").args([shared, &root]))?;
     copy(&dist::program(architecture)?, &root.join("usr/bin/borehole"))?;
-    write_rpm(folder.path(), architecture)?;
+    write_rpm(dir.path(), architecture)?;
     write_deb(&root, architecture)
 }
 
@@ -81,7 +81,7 @@ fn write_deb(root: &Path, architecture: &str) -> Result<()> {
         .map(drop)
 }
 
-fn write_rpm(folder: &Path, architecture: &str) -> Result<()> {
+fn write_rpm(dir: &Path, architecture: &str) -> Result<()> {
     let (after, before, [toml, flags]) = (script("postinst")?, script("prerm")?, SETTINGS);
     let completions = COMPLETIONS.map(|(_, path)| format!("/usr/share/{path}\n")).concat();
     let spec = format!(
@@ -91,10 +91,10 @@ fn write_rpm(folder: &Path, architecture: &str) -> Result<()> {
         %files\n%dir /etc/borehole\n%config(noreplace) {toml}\n%config(noreplace) {flags}\n/usr/bin/borehole\n\
         /usr/lib/systemd/system/borehole.service\n%doc /usr/share/doc/borehole\n/usr/share/man/man1/*\n{completions}"
     );
-    write(&folder.join("borehole.spec"), &spec)?;
+    write(&dir.join("borehole.spec"), &spec)?;
     let (mut build, processor) = (Command::new("rpmbuild"), dist::processor(architecture));
     build.args(["-bb", "borehole.spec", "--target", processor, "--define", "_buildhost localhost"]);
-    output(build.args(["--define", &format!("_topdir {}", folder.display())]).current_dir(folder))?;
+    output(build.args(["--define", &format!("_topdir {}", dir.display())]).current_dir(dir))?;
     let to = rpm(architecture)?;
-    copy(&folder.join("RPMS").join(processor).join(to.file_name().unwrap_or_default()), &to)
+    copy(&dir.join("RPMS").join(processor).join(to.file_name().unwrap_or_default()), &to)
 }

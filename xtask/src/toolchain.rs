@@ -37,10 +37,10 @@ fn core_source() -> Result<Option<PathBuf>> {
         return Ok(None);
     }
     let version = rustc("-V")?.split(' ').nth(1).context("rustc has no version")?.to_owned();
-    let folder = tools::cached(&format!("rust-src-{version}"), |folder| {
-        let mut conda = tools::conda_create(folder)
+    let dir = tools::cached(&format!("rust-src-{version}"), |dir| {
+        let mut conda = tools::conda_create(dir)
             .context("run `rustup component add rust-src`, or install micromamba")?;
         run(conda.args(["--no-deps", &format!("rust-src={version}")]))
     })?;
-    Ok(Some(folder.join(LIBRARY)))
+    Ok(Some(dir.join(LIBRARY)))
 }

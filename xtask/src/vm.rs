@@ -83,12 +83,12 @@ fn install_packages() -> Result<String> {
         run(wrapped(&wrapper, env::current_exe()?).args(["vm", "packages"]))?;
         return Ok("checked as root".into());
     }
-    let debian = tools::cached("debian-12-systemd", |folder| {
+    let debian = tools::cached("debian-12-systemd", |dir| {
         let parts = ["--arch=amd64", "--variant=minbase", "--include=systemd,rpm", "bookworm"];
-        output(Command::new("debootstrap").args(parts).arg(folder)).map(drop)
+        output(Command::new("debootstrap").args(parts).arg(dir)).map(drop)
     })?;
-    let folder = tempfile::tempdir()?;
-    let system = folder.path().join("system");
+    let dir = tempfile::tempdir()?;
+    let system = dir.path().join("system");
     output(Command::new("cp").arg("-a").args([&debian, &system]))?;
     for (from, to) in [
         (deb, "root/borehole.deb"),

@@ -38,7 +38,7 @@ pub fn run(Analyze { files, against, report, json, html }: Analyze) -> Result<()
         log::info!("wrote {:?}", page.path);
     }
     match (json, report) {
-        (true, _) => print(&(text::inert_json(&serde_json::to_string_pretty(&overview)?) + "\n")),
+        (true, _) => print(&(text::escape_json(&serde_json::to_string_pretty(&overview)?) + "\n")),
         (_, false) if has_page => Ok(()),
         (_, false) if is_interactive => {
             let stop = signals::flag(&[signals::SIGINT, signals::SIGTERM])?;

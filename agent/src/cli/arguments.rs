@@ -128,7 +128,7 @@ pub enum Command {
     },
     /// Write the manual pages into a folder
     #[command(hide = true)]
-    ManualPages { folder: PathBuf },
+    ManualPages { dir: PathBuf },
     /// Check whether this host and its servers can be traced, and say how to fix what cannot
     Doctor {
         #[command(flatten)]

@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Result, anyhow, bail, ensure};
-use borehole_model::figures::counted;
+use borehole_model::humanize::counted;
 use tokio::{runtime::Runtime, task::JoinSet};
 
 use crate::{

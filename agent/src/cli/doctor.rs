@@ -2,7 +2,7 @@
 
 use std::{fmt::Display, io::Write, process::ExitCode};
 
-use borehole_model::{text::Inert, trace_type::Depth};
+use borehole_model::{text::Escaped, trace_type::Depth};
 use borehole_otlp::export::{self, Signal};
 use borehole_probe::{
     binary::{BinaryError, Missing, Purpose},
@@ -20,10 +20,10 @@ struct Report {
 }
 
 impl Report {
-    fn line(&self, verdict: &str, topic: &str, text: impl Display) {
+    fn line(&self, decision: &str, topic: &str, text: impl Display) {
         // A closed pipe must not turn into a panic.
         let _ =
-            writeln!(std::io::stdout(), "{verdict:<5} {topic:<13} {}", Inert(&text.to_string()));
+            writeln!(std::io::stdout(), "{decision:<5} {topic:<13} {}", Escaped(&text.to_string()));
     }
 
     fn check<T>(

@@ -14,7 +14,7 @@ use super::{analyze::print, output_file::OutputFile};
 use crate::{
     config::{Entry, Key, Scope},
     control::{self, Answer, Request},
-    sinks::{FlightRecorder, Shelf},
+    sinks::{DumpDirectory, FlightRecorder},
 };
 
 /// A trace lingers, and then waits for the next flush.
@@ -57,10 +57,10 @@ impl Options {
     }
 
     pub fn recorder(&self, state: &Path, losses: Arc<Losses>) -> Result<Arc<FlightRecorder>> {
-        let folder = self.flight_dir.clone().unwrap_or_else(|| state.with_file_name("flights"));
-        let (most_files, most_bytes) = (self.flight_max_files.into(), self.flight_max_size);
-        let shelf = Shelf { folder: std::path::absolute(folder)?, most_files, most_bytes };
-        Ok(FlightRecorder::new(self.flight_history, shelf, losses))
+        let dir = self.flight_dir.clone().unwrap_or_else(|| state.with_file_name("flights"));
+        let (max_files, max_bytes) = (self.flight_max_files.into(), self.flight_max_size);
+        let directory = DumpDirectory { dir: std::path::absolute(dir)?, max_files, max_bytes };
+        Ok(FlightRecorder::new(self.flight_history, directory, losses))
     }
 }
 

@@ -19,17 +19,17 @@ use super::{
 use crate::{
     config::{ConfigError, Key, Shown, Target},
     daemon::{agent::Options, notices::LossReporter, targets, trace::Plan},
-    peer::{Chunk, Connection, Opening},
+    peer::{CaptureRequest, Chunk, Connection},
     signals,
 };
 
 const STEP: Duration = Duration::from_millis(100);
 /// How long the agents get to send their last spans.
-const LONGEST_FLUSH: Duration = Duration::from_secs(20);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(20);
 
 async fn listen(
     (address, agent): (SocketAddr, Connection),
-    opening: watch::Receiver<Opening>,
+    opening: watch::Receiver<CaptureRequest>,
     to: mpsc::Sender<(SocketAddr, Result<Chunk, String>)>,
 ) {
     let all = async {
@@ -70,7 +70,7 @@ pub fn run(
     let is_given = |it: &&Shown| {
         it.key.shapes_spans() && it.key != Key::RedactSecret && it.source != "default"
     };
-    let (opening, opened) = watch::channel(Opening {
+    let (opening, opened) = watch::channel(CaptureRequest {
         id: fastrand::u64(..),
         settings: shown
             .iter()
@@ -88,7 +88,7 @@ pub fn run(
     drop(to);
     let (mut started, mut stopped, mut delivered) = (None::<Instant>, None::<Instant>, 0);
     let (mut reporter, mut heard) = (LossReporter::new(), BTreeSet::new());
-    while stopped.is_none_or(|stopped| stopped.elapsed() < LONGEST_FLUSH) {
+    while stopped.is_none_or(|stopped| stopped.elapsed() < FLUSH_TIMEOUT) {
         let left = duration
             .map(|all| all.saturating_sub(started.map(|it| it.elapsed()).unwrap_or_default()));
         let goes_on = match observe.as_mut().filter(|_| started.is_some()) {
@@ -124,16 +124,16 @@ pub fn run(
             (Some(recorder), _) => {
                 delivered += recorder.add(&chunk.data, chunk.traces, chunk.spans)
             }
-            (None, Some((outlet, _))) => {
-                outlet.send(vec![Encoded { body: chunk.data.into(), spans: chunk.spans as usize }])
+            (None, Some((sender, _))) => {
+                sender.send(vec![Encoded { body: chunk.data.into(), spans: chunk.spans as usize }])
             }
             (None, None) => {}
         }
         recorder.iter_mut().for_each(|recorder| recorder.note_losses());
     }
     recorder.iter_mut().for_each(|recorder| recorder.close());
-    if let Some((outlet, _redirect)) = exporter {
-        delivered += outlet.finish(Instant::now() + targets::LONGEST_FLUSH);
+    if let Some((sender, _redirect)) = exporter {
+        delivered += sender.finish(Instant::now() + targets::FLUSH_TIMEOUT);
     }
     if !chunks.is_closed() {
         log::warn!("an agent did not send its last spans in time, so they are missing");

@@ -23,7 +23,7 @@ use anyhow::Context;
 use arguments::{Capture, Command, CommandLine, Export};
 use borehole_model::{
     profile::{self, Profile},
-    text::{self, Inert},
+    text::{self, Escaped},
     trace_type::TypeSet,
 };
 use clap::{CommandFactory, error::ErrorKind};
@@ -81,10 +81,8 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
             clap_complete::generate(shell, &mut CommandLine::command(), "borehole", &mut script);
             analyze::print(&String::from_utf8_lossy(&script))?
         }
-        Command::ManualPages { folder } => {
-            clap_mangen::generate_to(CommandLine::command(), &folder)
-                .with_context(|| format!("cannot write into {folder:?}"))?
-        }
+        Command::ManualPages { dir } => clap_mangen::generate_to(CommandLine::command(), &dir)
+            .with_context(|| format!("cannot write into {dir:?}"))?,
         Command::Config { agent, action } => remote::config(&agent.control, action)?,
         Command::Status { agent, json } => remote::status(&agent.control, json)?,
         Command::Watch { capture, limit } => {
@@ -187,12 +185,12 @@ fn run_agent(
         .recorder(state.as_deref().unwrap_or(DEFAULT_STATE.as_ref()), plan.losses.clone())?;
     let manager = Manager::new(sources, state, flights.clone())?;
     let targets = manager.settings.targets.clone();
-    let (orders, answerer) = manager.start(listener.as_ref())?;
-    let (orders, answerer) = (Some(orders), Some(answerer));
+    let (commands, answerer) = manager.start(listener.as_ref())?;
+    let (commands, answerer) = (Some(commands), Some(answerer));
     trace::run_and_report(
         capture.options(),
         targets,
-        Plan { orders, answerer, flights: Some(flights), ..plan },
+        Plan { commands, answerer, flights: Some(flights), ..plan },
     )
 }
 
@@ -222,12 +220,12 @@ fn start_logging() {
             let message = record.args().to_string();
             write!(out, "{}", progress::eraser())?;
             match record.level() {
-                log::Level::Error => writeln!(out, "borehole: error: {}", Inert(&message)),
-                log::Level::Warn => writeln!(out, "borehole: warning: {}", Inert(&message)),
-                log::Level::Info => writeln!(out, "borehole: {}", Inert(&message)),
+                log::Level::Error => writeln!(out, "borehole: error: {}", Escaped(&message)),
+                log::Level::Warn => writeln!(out, "borehole: warning: {}", Escaped(&message)),
+                log::Level::Info => writeln!(out, "borehole: {}", Escaped(&message)),
                 _ => message
                     .lines()
-                    .try_for_each(|line| writeln!(out, "borehole: debug: {}", Inert(line))),
+                    .try_for_each(|line| writeln!(out, "borehole: debug: {}", Escaped(line))),
             }
         })
         .init();

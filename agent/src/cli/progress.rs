@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use borehole_model::text::{self, Inert};
+use borehole_model::text::{self, Escaped};
 
 const REDRAW: Duration = Duration::from_millis(200);
 const REPEAT: Duration = Duration::from_secs(2);
@@ -43,7 +43,7 @@ impl Progress {
         }
         let columns = rustix::termios::tcgetwinsize(stderr()).map_or(0, |size| size.ws_col);
         let width = if columns == 0 { 79 } else { usize::from(columns) - 1 };
-        let _ = write!(stderr(), "\r{}\x1b[K", text::fit(&Inert(&line()).to_string(), width));
+        let _ = write!(stderr(), "\r{}\x1b[K", text::fit(&Escaped(&line()).to_string(), width));
         IS_DRAWN.store(true, Relaxed);
     }
 }

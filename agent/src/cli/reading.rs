@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, sync::atomic::Ordering::Relaxed};
 
-use borehole_model::figures;
+use borehole_model::humanize;
 use borehole_otlp::recording::{Lines, ReadError};
 
 pub struct Inputs {
@@ -22,7 +22,7 @@ impl Inputs {
         let counters: Vec<_> = self.files.iter().map(|lines| lines.consumed.clone()).collect();
         Box::new(move || match counters.iter().map(|counter| counter.load(Relaxed)).sum() {
             read if read <= total && total > 0 => format!("{}%", 100 * read / total),
-            read => figures::size(read),
+            read => humanize::size(read),
         })
     }
 }

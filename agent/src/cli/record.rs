@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Result, anyhow, bail};
-use borehole_model::{figures, loss::Losses};
+use borehole_model::{humanize, loss::Losses};
 use borehole_probe::host;
 
 use super::{
@@ -61,15 +61,15 @@ pub fn run(
     let (mut progress, mut began) = (Progress::new(), None);
     let sizes = || {
         let (traces, bytes) = (tally.traces.load(Relaxed), tally.bytes.load(Relaxed));
-        format!("{}, {}", figures::counted(traces, "trace"), figures::size(bytes))
+        format!("{}, {}", humanize::counted(traces, "trace"), humanize::size(bytes))
     };
     let mut observe = |left: Option<Duration>| {
         output.keep()?;
         let elapsed = began.get_or_insert_with(Instant::now).elapsed();
         progress.show(|| {
             let time = match left {
-                Some(left) => format!("{} left", figures::clock(left)),
-                None => format!("{} so far, Ctrl-C ends it", figures::clock(elapsed)),
+                Some(left) => format!("{} left", humanize::clock(left)),
+                None => format!("{} so far, Ctrl-C ends it", humanize::clock(elapsed)),
             };
             format!("recording: {time}, {}; lost: {}", sizes(), losses.in_words())
         });
@@ -93,8 +93,8 @@ pub fn run(
     };
     log::info!(
         "recorded {} in {} to {path:?}: {}; lost: {}",
-        figures::counted(spans, "span"),
-        figures::clock(began.elapsed()),
+        humanize::counted(spans, "span"),
+        humanize::clock(began.elapsed()),
         sizes(),
         losses.in_words()
     );
@@ -104,7 +104,7 @@ pub fn run(
         }
         Some(Full::SizeLimit) => log::warn!(
             "stopped at --max-size {}; raise it, or lower --sample-rate",
-            figures::size(recording.max_size)
+            humanize::size(recording.max_size)
         ),
         None if path.as_os_str() != "-" => log::info!("read it with: borehole analyze {path:?}"),
         None => {}

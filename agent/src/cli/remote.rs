@@ -3,7 +3,7 @@
 use std::{fmt::Write as _, io::Write as _, path::Path};
 
 use anyhow::{Result, bail, ensure};
-use borehole_model::{figures::duration, text::Inert, trace_type::TraceType};
+use borehole_model::{humanize::duration, text::Escaped, trace_type::TraceType};
 
 use super::{arguments::ConfigAction, cluster::Cluster};
 use crate::{
@@ -22,8 +22,9 @@ fn ask(socket: &Path, request: &Request) -> Result<Answer> {
 
 /// A closed pipe is the reader's business, not an error.
 fn print(text: &str) {
-    let _ =
-        text.lines().try_for_each(|line| writeln!(std::io::stdout(), "{}", Inert(line.trim_end())));
+    let _ = text
+        .lines()
+        .try_for_each(|line| writeln!(std::io::stdout(), "{}", Escaped(line.trim_end())));
 }
 
 pub fn config(socket: &Path, action: ConfigAction) -> Result<()> {
@@ -66,7 +67,7 @@ fn get(socket: &Path, scope: Option<Scope>, keys: &[Key], json: bool) -> Result<
     for group in shown.chunk_by(|a, b| a.scope == b.scope) {
         writeln!(text, "{}", group[0].scope)?;
         for Shown { key, value, source, .. } in group {
-            writeln!(text, "  {:<52} # {source}", format!("{}={}", key.name(), Inert(value)))?;
+            writeln!(text, "  {:<52} # {source}", format!("{}={}", key.name(), Escaped(value)))?;
         }
     }
     print(&text);
@@ -77,7 +78,7 @@ fn print_json(value: &impl serde::Serialize) -> Result<()> {
     let _ = writeln!(
         std::io::stdout(),
         "{}",
-        borehole_model::text::inert_json(&serde_json::to_string_pretty(value)?)
+        borehole_model::text::escape_json(&serde_json::to_string_pretty(value)?)
     );
     Ok(())
 }
@@ -100,7 +101,7 @@ fn describe(status: &Status) -> Result<String, std::fmt::Error> {
         status.version, status.pid, status.events
     );
     if let Some(problem) = &status.settings_problem {
-        writeln!(text, "keeping the old settings: {}", Inert(problem))?;
+        writeln!(text, "keeping the old settings: {}", Escaped(problem))?;
     }
     if let Some(ceiling) = status.rate_ceiling {
         writeln!(text, "over --max-cpu, so no rate is above {ceiling:.4}")?;
@@ -110,7 +111,7 @@ fn describe(status: &Status) -> Result<String, std::fmt::Error> {
         writeln!(
             text,
             "  {} (pid {}): {}",
-            Inert(&server.name),
+            Escaped(&server.name),
             server.pid,
             if server.traced { "traced" } else { "not traced" }
         )?;
@@ -148,7 +149,7 @@ fn describe(status: &Status) -> Result<String, std::fmt::Error> {
             target.spans_delivered, target.spans_queued
         )?;
         if let Some(problem) = &target.problem {
-            writeln!(text, "    failing: {}", Inert(problem))?;
+            writeln!(text, "    failing: {}", Escaped(problem))?;
         }
     }
     if !status.peers.is_empty() {
@@ -156,7 +157,7 @@ fn describe(status: &Status) -> Result<String, std::fmt::Error> {
     }
     for peer in &status.peers {
         let state = match (&peer.problem, peer.clock_ahead_ns.zip(peer.clock_error_ns)) {
-            (Some(problem), _) => format!("not joined: {}", Inert(problem)),
+            (Some(problem), _) => format!("not joined: {}", Escaped(problem)),
             (None, Some((ahead, error))) if ahead.unsigned_abs() > error => {
                 let side = if ahead > 0 { "ahead" } else { "behind" };
                 format!("joined; its clock is {} {side}", duration(ahead.unsigned_abs()))

@@ -10,17 +10,22 @@ use std::{
 };
 
 use anyhow::{Result, bail, ensure};
-use borehole_model::{figures::counted, trace_type::TypeSet};
+use borehole_model::{humanize::counted, trace_type::TypeSet};
 use borehole_otlp::{
     batcher::{Batch, Batcher},
-    export::{Courier, Link, Receipt},
+    export::{BlockingExporter, ExportResult, OtlpEndpoint},
     recording::{Line, Rewrite, Survey, json},
 };
 
 use super::{progress::Progress, reading::Inputs};
 use crate::signals;
 
-pub fn run(files: &[PathBuf], link: Link, types: TypeSet, shift_to_now: bool) -> Result<()> {
+pub fn run(
+    files: &[PathBuf],
+    link: OtlpEndpoint,
+    types: TypeSet,
+    shift_to_now: bool,
+) -> Result<()> {
     let rewrite = match types != TypeSet::ALL || shift_to_now {
         true => survey(files, types)?.rewrite(shift_to_now.then(now).transpose()?),
         false => Rewrite::default(),
@@ -28,7 +33,7 @@ pub fn run(files: &[PathBuf], link: Link, types: TypeSet, shift_to_now: bool) ->
     let mut inputs = Inputs::open(files)?;
     let endpoint = link.destination.endpoint.to_string();
     let mut sender = Sender {
-        courier: Courier::new(link)?,
+        blocking: BlockingExporter::new(link)?,
         progress: Progress::new(),
         share: inputs.share_read(),
         stop: signals::stop_or_hangup()?,
@@ -99,7 +104,7 @@ fn send_all(inputs: &mut Inputs, rewrite: &Rewrite, sender: &mut Sender) -> Resu
 }
 
 struct Sender {
-    courier: Courier,
+    blocking: BlockingExporter,
     progress: Progress,
     share: Box<dyn Fn() -> String + Send + Sync>,
     stop: Arc<AtomicBool>,
@@ -115,18 +120,18 @@ impl Sender {
         let state =
             format!("replaying: {}, {} sent", (self.share)(), counted(self.accepted, "span"));
         self.progress.show(|| state.clone());
-        let receipt = self.courier.deliver(&batch.request, batch.spans, |cause| {
+        let receipt = self.blocking.deliver(&batch.request, batch.spans, |cause| {
             self.progress.show(|| format!("{state}; waiting: {cause}"));
             !self.stop.load(Relaxed)
         });
         let refused = match receipt {
-            Receipt::Accepted => 0,
-            Receipt::Refused { spans, cause } => {
+            ExportResult::Accepted => 0,
+            ExportResult::Refused { spans, cause } => {
                 self.first_refusal.get_or_insert(cause);
                 spans
             }
-            Receipt::Undelivered(_) if self.stop.load(Relaxed) => bail!(INTERRUPTED),
-            Receipt::Undelivered(advice) => bail!(advice),
+            ExportResult::Undelivered(_) if self.stop.load(Relaxed) => bail!(INTERRUPTED),
+            ExportResult::Undelivered(advice) => bail!(advice),
         };
         self.refused += refused as u64;
         self.accepted += (batch.spans - refused) as u64;

@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, Result};
 use borehole_engine::sample::Redaction;
 use borehole_model::text;
-use borehole_probe::discover::{Blocked, Lookout};
+use borehole_probe::discover::{Blocked, BlockedThreadScanner};
 use ratatui::{
     DefaultTerminal,
     crossterm::event::{self, Event, KeyCode, KeyModifiers},
@@ -35,10 +35,10 @@ pub fn run(arguments: Top) -> Result<()> {
     let (target, _) = local_target(capture.entries())?;
     let is_interactive =
         !(arguments.once || arguments.json) && stdin().is_terminal() && stdout().is_terminal();
-    let (lookout, redaction, mut last, mut screen) =
-        (Lookout::start(), target.redaction.clone(), None, None);
+    let (blocked_threads, redaction, mut last, mut screen) =
+        (BlockedThreadScanner::start(), target.redaction.clone(), None, None);
     let mut look = |agent: &mut Agent| {
-        let blocked = lookout.exchange(agent.servers.keys().copied().collect());
+        let blocked = blocked_threads.exchange(agent.servers.keys().copied().collect());
         agent.pipeline.iter_mut().for_each(|pipeline| pipeline.shows_in_flight = true);
         if is_interactive && screen.is_none() {
             screen = Some(Screen::open()?);
@@ -52,7 +52,7 @@ pub fn run(arguments: Top) -> Result<()> {
             take_frame(agent, blocked, period, &redaction).context("no probe is attached")?;
         let text = match &mut screen {
             Some(screen) => return screen.draw(&frame).and_then(|()| screen.takes_keys()),
-            None if arguments.json => text::inert_json(&serde_json::to_string(&frame)?),
+            None if arguments.json => text::escape_json(&serde_json::to_string(&frame)?),
             None => top::lines(&frame, COLUMNS, ROWS).join("\n") + "\n",
         };
         Ok(writeln!(stdout(), "{text}").is_ok() && !arguments.once)
@@ -73,10 +73,11 @@ fn take_frame(
 ) -> Option<Frame> {
     let in_flight = agent.pipeline.as_mut()?.in_flight();
     agent.count_file_calls();
-    let paces = metrics::paces(&agent.targets.meters.watch(true)?, period, redaction);
+    let rate_summaries =
+        metrics::rate_summaries(&agent.targets.meters.watch(true)?, period, redaction);
     Some(Frame {
         losses: agent.losses.iter().collect(),
-        ..in_flight.frame(blocked, paces, redaction)
+        ..in_flight.frame(blocked, rate_summaries, redaction)
     })
 }
 

@@ -7,7 +7,7 @@ use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 
 pub const DEFAULT_TARGET: &str = "default";
-const LONGEST_NAME: usize = 64;
+const MAX_NAME_LENGTH: usize = 64;
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
@@ -151,7 +151,7 @@ impl FromStr for Key {
             let names: Vec<_> = Self::ALL.iter().map(|key| key.name()).collect();
             ConfigError(format!(
                 "unknown key {:?}; the keys are {}",
-                text::bounded(typed.as_bytes(), LONGEST_NAME),
+                text::bounded(typed.as_bytes(), MAX_NAME_LENGTH),
                 names.join(", ")
             ))
         })
@@ -174,7 +174,7 @@ impl Scope {
     pub fn target(typed: &str) -> Result<Self, ConfigError> {
         match text::unquote(typed).to_ascii_lowercase() {
             name if name.is_empty() || name == "_" => Ok(Self::default_target()),
-            name if name.len() <= LONGEST_NAME
+            name if name.len() <= MAX_NAME_LENGTH
                 && name
                     .bytes()
                     .all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte)) =>
@@ -182,7 +182,7 @@ impl Scope {
                 Ok(Self::Target(name))
             }
             _ => Err(ConfigError(format!(
-                "a target's name can have up to {LONGEST_NAME} letters, digits, hyphens and underscores"
+                "a target's name can have up to {MAX_NAME_LENGTH} letters, digits, hyphens and underscores"
             ))),
         }
     }

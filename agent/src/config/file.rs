@@ -6,7 +6,7 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use super::ConfigError;
 
-const LARGEST: u64 = 1 << 20;
+const MAX_SIZE: u64 = 1 << 20;
 
 pub fn read_text(path: &Path) -> Result<String, ConfigError> {
     let error = |cause: &dyn std::fmt::Display| {
@@ -20,9 +20,9 @@ pub fn read_text(path: &Path) -> Result<String, ConfigError> {
     }
     let mut bytes = Vec::new();
     File::open(path)
-        .and_then(|file| file.take(LARGEST + 1).read_to_end(&mut bytes))
+        .and_then(|file| file.take(MAX_SIZE + 1).read_to_end(&mut bytes))
         .map_err(unreadable)?;
-    if bytes.len() as u64 > LARGEST {
+    if bytes.len() as u64 > MAX_SIZE {
         return Err(error(&"it is larger than 1 MiB; is it the right file?"));
     }
     let mut text = String::new();

@@ -95,15 +95,14 @@ impl Live {
 
     /// Replaces the file in one step. It is private, because headers hold tokens.
     pub fn save(&self, path: &Path) -> io::Result<()> {
-        let folder =
-            path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        fs::create_dir_all(folder)?;
+        let dir = path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        fs::create_dir_all(dir)?;
         let new = path.with_added_extension("new");
         let _ = fs::remove_file(&new);
         let mut file = File::options().write(true).create_new(true).mode(0o600).open(&new)?;
         file.write_all(&serde_json::to_vec_pretty(self)?)?;
         file.sync_all()?;
         fs::rename(new, path)?;
-        File::open(folder)?.sync_all()
+        File::open(dir)?.sync_all()
     }
 }

@@ -4,16 +4,16 @@ use std::{
     borrow::Cow, collections::BTreeSet, fmt::Display, str::FromStr, sync::LazyLock, time::Duration,
 };
 
-use borehole_engine::sample::{Filter, Redaction, Selection};
+use borehole_engine::sample::{Filter, Redaction, Sampler};
 use borehole_model::text::{self, switch};
-use borehole_otlp::export::{Destination, Link, Protocol, Signal, Tls};
+use borehole_otlp::export::{Destination, OtlpEndpoint, Protocol, Signal, Tls};
 use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 
 use super::{ConfigError, DEFAULT_TARGET, Entry, Key, Scope, environment::MINIO_PREFIX};
 
 /// Each enabled one has two threads and a queue.
-const MOST_TARGETS: usize = 256;
+const MAX_TARGETS: usize = 256;
 const METRICS_PERIOD: Duration = Duration::from_secs(60);
 const FLIGHT_THRESHOLD: Duration = Duration::from_secs(2);
 const STUCK_AFTER: Duration = Duration::from_secs(10);
@@ -41,12 +41,12 @@ pub struct Target {
     /// It exists only while a `--cluster` command asks for its spans.
     pub is_remote: bool,
     /// Present in an enabled target, unless its spans go to the terminal or a file.
-    pub link: Option<Link>,
+    pub link: Option<OtlpEndpoint>,
     /// Where its metrics go, and how often.
-    pub metrics: Option<(Link, Duration)>,
+    pub metrics: Option<(OtlpEndpoint, Duration)>,
     /// Its spans go to the flight recorder, which saves them when a request takes this long.
     pub flight: Option<(Duration, Vec<Shown>)>,
-    pub selection: Selection,
+    pub sampler: Sampler,
     pub redaction: Redaction,
     /// Attributes for every resource.
     pub resource: Vec<(String, String)>,
@@ -68,8 +68,8 @@ pub fn resolve(entries: &[Entry]) -> Result<Settings, ConfigError> {
         _ => None,
     });
     let named: BTreeSet<_> = named.collect();
-    if named.len() >= MOST_TARGETS {
-        return Err(ConfigError(format!("there can be {MOST_TARGETS} targets; remove some")));
+    if named.len() >= MAX_TARGETS {
+        return Err(ConfigError(format!("there can be {MAX_TARGETS} targets; remove some")));
     }
     let mut settings = Settings { targets: Vec::new(), shown: Vec::new() };
     for name in [DEFAULT_TARGET].into_iter().chain(named) {
@@ -190,9 +190,9 @@ impl Values {
             .unwrap_or(&*RUN_SECRET);
         let redaction = self.read(Key::Redact, |fields| Redaction::parse(fields, secret))?;
         let metrics = self.metrics(is_on)?;
-        let mut selection = self.selection()?;
+        let mut sampler = self.sampler()?;
         // A request that is to save the history must be in it, whatever `keep_slow` says.
-        selection.keep_slow = selection.keep_slow.into_iter().chain(flight).min();
+        sampler.keep_slow = sampler.keep_slow.into_iter().chain(flight).min();
         Ok(Target {
             name: name.into(),
             enabled,
@@ -200,7 +200,7 @@ impl Values {
             link,
             metrics,
             flight: flight.filter(|_| enabled).map(|after| (after, self.all_shown().collect())),
-            selection,
+            sampler,
             redaction,
             resource: self.resource()?,
         })
@@ -210,13 +210,13 @@ impl Values {
         self.entries.iter().any(|entry| entry.key == key)
     }
 
-    fn link(&self, destination: Destination) -> Result<Link, ConfigError> {
-        Link::new(destination).map_err(|error| {
+    fn link(&self, destination: Destination) -> Result<OtlpEndpoint, ConfigError> {
+        OtlpEndpoint::new(destination).map_err(|error| {
             ConfigError(format!("invalid TLS settings for {}: {error}", self.scope))
         })
     }
 
-    fn metrics(&self, is_on: bool) -> Result<Option<(Link, Duration)>, ConfigError> {
+    fn metrics(&self, is_on: bool) -> Result<Option<(OtlpEndpoint, Duration)>, ConfigError> {
         let period = self.read(Key::Metrics, metrics_period)?.filter(|_| is_on);
         let Some((mut destination, period)) = self.destination(Signal::Metrics)?.zip(period) else {
             return Ok(None);
@@ -230,8 +230,8 @@ impl Values {
         Ok(Some((self.link(destination)?, period)))
     }
 
-    fn selection(&self) -> Result<Selection, ConfigError> {
-        Ok(Selection {
+    fn sampler(&self) -> Result<Sampler, ConfigError> {
+        Ok(Sampler {
             types: self.read(Key::Type, str::parse)?,
             rate: self.read(Key::SampleRate, str::parse)?,
             rules: self.list(Key::SpanSampling)?,

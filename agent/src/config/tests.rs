@@ -64,7 +64,7 @@ impl Given {
                 target.name,
                 target.enabled,
                 target.link.map(|link| link.destination),
-                target.selection
+                target.sampler
             )
         };
         self.resolve().unwrap().targets.into_iter().map(describe).collect()
@@ -123,7 +123,7 @@ fn flags_go_to_the_default_target_or_else_to_the_flight_recorder_or_are_refused(
     let given = |flags, file| Given { flags, ..toml(file) };
     let rates = |given: Given| {
         let enabled = given.start().unwrap().targets.into_iter().filter(|it| it.enabled);
-        enabled.map(|it| it.selection.rate.share).collect::<Vec<_>>()
+        enabled.map(|it| it.sampler.rate.share).collect::<Vec<_>>()
     };
     assert_eq!(rates(given(&["sample_rate=0.01"], FLIGHT)), [0.01]);
     assert_eq!(rates(given(&["sample_rate=0.01", "endpoint=http://a"], FLIGHT)), [0.01, 0.1]);
@@ -148,8 +148,8 @@ fn flags_go_to_the_default_target_or_else_to_the_flight_recorder_or_are_refused(
 fn the_flight_recorder_keeps_what_saves_it_whatever_callers_and_keep_slow_say() {
     let entry = |pair| Entry::typed(&Scope::default_target(), pair, "test").unwrap();
     let settings = resolve::resolve(&["flight=500ms", "keep_slow=2s"].map(entry)).unwrap();
-    let selection = &settings.targets[0].selection;
-    assert_eq!((selection.keep_slow.unwrap().as_millis(), selection.follows()), (500, false));
+    let sampler = &settings.targets[0].sampler;
+    assert_eq!((sampler.keep_slow.unwrap().as_millis(), sampler.follows()), (500, false));
 }
 
 #[test]
@@ -172,7 +172,7 @@ fn minios_variables_keep_minios_defaults() {
 fn each_signal_goes_by_its_own_variables_and_then_by_the_general_ones() {
     let sent = |given: &'static [&'static str]| {
         let target = variables(given).resolve().unwrap().targets.remove(0);
-        let describe = |link: &borehole_otlp::export::Link, path| {
+        let describe = |link: &borehole_otlp::export::OtlpEndpoint, path| {
             let headers = link.destination.headers.iter().map(|header| format!(" {}", header.0));
             let uri = link.destination.endpoint.uri_with_default(path);
             format!("{uri}{}", headers.collect::<String>())
@@ -236,9 +236,9 @@ fn opentelemetrys_variables_reach_the_default_target_only() {
     assert_eq!((first.headers[0].1.as_bytes(), other.headers.len()), (&b"a b,"[..], 0));
     assert_eq!(
         (
-            targets[0].selection.rate.share,
-            targets[0].selection.follow_caller,
-            targets[1].selection.rate.share
+            targets[0].sampler.rate.share,
+            targets[0].sampler.follow_caller,
+            targets[1].sampler.rate.share
         ),
         (0.25, false, 1.0)
     );

@@ -17,8 +17,8 @@ use serde::{Serialize, de::DeserializeOwned};
 use super::{Answer, Request};
 
 pub const DEFAULT_PATH: &str = "/run/borehole/control.sock";
-const LARGEST_REQUEST: u64 = 64 << 10;
-const LARGEST_ANSWER: u64 = 64 << 20;
+const MAX_REQUEST_SIZE: u64 = 64 << 10;
+const MAX_ANSWER_SIZE: u64 = 64 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ControlError {
@@ -43,10 +43,10 @@ fn send(mut stream: &UnixStream, message: &impl Serialize) -> io::Result<()> {
 fn receive<T: DeserializeOwned>(
     stream: &UnixStream,
     limit: u64,
-    patience: Duration,
+    timeout: Duration,
 ) -> io::Result<T> {
-    stream.set_read_timeout(Some(patience))?;
-    stream.set_write_timeout(Some(patience))?;
+    stream.set_read_timeout(Some(timeout))?;
+    stream.set_write_timeout(Some(timeout))?;
     let mut line = String::new();
     BufReader::new(stream.take(limit)).read_line(&mut line)?;
     Ok(serde_json::from_str(&line)?)
@@ -59,7 +59,7 @@ pub fn ask(path: &Path, request: &Request) -> Result<Answer, ControlError> {
     })?;
     // A request that is too long is refused before all of it has been written.
     let _ = send(&stream, request);
-    receive(&stream, LARGEST_ANSWER, Duration::from_secs(30)).map_err(ControlError::Silent)
+    receive(&stream, MAX_ANSWER_SIZE, Duration::from_secs(30)).map_err(ControlError::Silent)
 }
 
 /// rustix's form fails for a client outside the agent's PID namespace, whose pid is given as 0.
@@ -118,7 +118,7 @@ impl Listener {
                 };
                 let _ = send(
                     &stream,
-                    &receive(&stream, LARGEST_REQUEST, Duration::from_secs(2))
+                    &receive(&stream, MAX_REQUEST_SIZE, Duration::from_secs(2))
                         .map_or_else(unreadable, &answer),
                 );
             }

@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use borehole_engine::sample::CpuBudget;
 use borehole_model::{event::Pid, loss::Losses, span::Trace};
 use borehole_probe::{
-    capture::{DriveChoice, bell},
+    capture::{DriveChoice, waker},
     clock::Clock,
     discover::Found,
 };
@@ -19,17 +19,17 @@ use borehole_probe::{
 use super::{
     joining::Joining,
     meters::Meters,
-    pipeline::{IDLE_TICK, Pipeline, TICK, Yield},
+    pipeline::{IDLE_TICK, Pipeline, PollResult, TICK},
     scanner::Scanner,
     servers::ServerChoice,
-    taps::Tapped,
+    taps::RemoteTarget,
     targets::Targets,
     throttle::Throttle,
 };
 use crate::{
     config::Target,
     control::{Answer, ServerStatus, Status},
-    metrics::Port,
+    metrics::MetricsServer,
     peer::{self, Mesh},
     sinks::Recorder,
 };
@@ -40,7 +40,7 @@ const GRACE: Duration = Duration::from_millis(600);
 const TRIM_PERIOD: Duration = Duration::from_secs(10);
 
 /// What the settings' manager asks of the loop.
-pub enum Order {
+pub enum DaemonCommand {
     Apply(Vec<Target>, Sender<Result<(), String>>),
     Report(Sender<Status>),
     ListPeers(Sender<Answer>),
@@ -66,7 +66,7 @@ pub struct Agent {
     pub targets: Targets,
     /// The operator's targets, and those of `--cluster` commands.
     pub configured: Vec<Target>,
-    pub tapped: Vec<Tapped>,
+    pub remote_targets: Vec<RemoteTarget>,
     pub joining: Joining,
     throttle: Option<Throttle>,
     changed: Instant,
@@ -83,9 +83,9 @@ impl Agent {
         recorder: Option<Recorder>,
         losses: Arc<Losses>,
     ) -> Result<Self> {
-        let clock = Clock::new();
+        let clock = Clock::default();
         let open = |address| {
-            Port::open(address).with_context(|| {
+            MetricsServer::open(address).with_context(|| {
                 format!("cannot serve metrics on {address}; give --metrics-listen a free port of this machine")
             })
         };
@@ -98,7 +98,7 @@ impl Agent {
             pipeline: None,
             targets: Targets::new(losses.clone(), recorder, meters),
             configured: Vec::new(),
-            tapped: Vec::new(),
+            remote_targets: Vec::new(),
             joining: Joining::new(mesh, losses.clone(), clock.now().kernel),
             throttle: options.max_cpu.map(Throttle::new),
             changed: Instant::now(),
@@ -119,13 +119,13 @@ impl Agent {
         self.targets.finish(&status)
     }
 
-    pub fn follow(&mut self, order: Order) {
-        match order {
-            Order::Apply(targets, done) => {
+    pub fn follow(&mut self, command: DaemonCommand) {
+        match command {
+            DaemonCommand::Apply(targets, done) => {
                 _ = done.send(self.apply(targets).map_err(|error| error.to_string()))
             }
-            Order::Report(reply) => _ = reply.send(self.status()),
-            Order::ListPeers(reply) => {
+            DaemonCommand::Report(reply) => _ = reply.send(self.status()),
+            DaemonCommand::ListPeers(reply) => {
                 let list = |mesh: &Mesh| Answer::Peers {
                     own: mesh.own_address,
                     others: mesh.addresses(),
@@ -138,10 +138,13 @@ impl Agent {
     }
 
     pub fn all_targets(&self, configured: &[Target]) -> Vec<Target> {
-        let mut all: Vec<_> =
-            configured.iter().chain(self.tapped.iter().map(|it| &it.target)).cloned().collect();
+        let mut all: Vec<_> = configured
+            .iter()
+            .chain(self.remote_targets.iter().map(|it| &it.target))
+            .cloned()
+            .collect();
         if let Some(throttle) = &self.throttle {
-            all.iter_mut().for_each(|target| throttle.hold_down(&mut target.selection));
+            all.iter_mut().for_each(|target| throttle.hold_down(&mut target.sampler));
         }
         all
     }
@@ -210,9 +213,9 @@ impl Agent {
     pub fn step(&mut self, longest: Duration) -> Result<()> {
         let longest = longest.min(if self.joining.mesh.is_some() { TICK } else { IDLE_TICK });
         if self.pipeline.is_none() {
-            bell::sleep(longest, None);
+            waker::sleep(longest, None);
         }
-        let Yield { traces, mut departed, started, events } =
+        let PollResult { traces, mut departed, started, events } =
             self.pipeline.as_mut().map(|pipeline| pipeline.step(longest)).unwrap_or_default();
         self.events += events;
         self.send(traces.into_iter().flatten());
@@ -224,7 +227,7 @@ impl Agent {
         if self.last_trim.elapsed() >= TRIM_PERIOD {
             self.trim_memory();
         }
-        let asked = self.configured.iter().chain(self.tapped.iter().map(|it| &it.target));
+        let asked = self.configured.iter().chain(self.remote_targets.iter().map(|it| &it.target));
         if self.throttle.as_mut().is_some_and(|throttle| throttle.adjust(asked)) {
             self.reapply()?;
         }

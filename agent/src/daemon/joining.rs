@@ -6,7 +6,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use borehole_engine::join::{Joiner, Notice, PATIENCE, REMINDER_PERIOD, Reach, Ready, Skew};
+use borehole_engine::join::{
+    DECISION_TIMEOUT, DecisionMessage, Joiner, REMINDER_PERIOD, Reach, Ready, Skew,
+};
 use borehole_model::{
     hop::{Callee, Hop},
     loss::{Loss, Losses},
@@ -18,13 +20,13 @@ use super::{pipeline::Pipeline, targets::Targets};
 use crate::peer::{Mesh, Route};
 
 const TICK: Duration = Duration::from_millis(250);
-/// How long an agent that stops waits for the word of its peers, who may be stopping too.
-const LAST_WORDS: Duration = Duration::from_secs(2);
+/// How long an agent that stops waits for the decision of its peers, who may be stopping too.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Joining {
     pub joiner: Joiner,
     pub mesh: Option<Mesh>,
-    outbox: Vec<(Callee, Notice)>,
+    outgoing: Vec<(Callee, DecisionMessage)>,
     last_tick: KernelTime,
     last_reminder: KernelTime,
     /// Until when this agent stood still for so long that its callees gave up.
@@ -37,7 +39,7 @@ impl Joining {
         Self {
             joiner: Joiner::new(losses.clone()),
             mesh,
-            outbox: Vec::new(),
+            outgoing: Vec::new(),
             last_tick: now,
             last_reminder: now,
             stalled_until: KernelTime::default(),
@@ -53,32 +55,32 @@ impl Joining {
         now: KernelTime,
     ) {
         self.joiner.reach = pipeline.map_or(self.joiner.reach, Pipeline::reach);
-        if now.since(self.last_reminder) > PATIENCE {
+        if now.since(self.last_reminder) > DECISION_TIMEOUT {
             self.stalled_until = now;
         }
-        for (notice, skew) in self.mesh.iter().flat_map(Mesh::received) {
-            self.joiner.hear(notice, skew, now);
+        for (message, skew) in self.mesh.iter().flat_map(Mesh::received) {
+            self.joiner.hear(message, skew, now);
         }
         let trusts_callers = targets.trust_callers();
         for trace in traces {
             self.joiner.offer(trace, trusts_callers, now);
-            self.judge(targets, now);
+            self.route(targets, now);
         }
         if now.since(self.last_reminder) >= REMINDER_PERIOD {
             self.remind(pipeline, now);
         }
-        self.judge(targets, now);
+        self.route(targets, now);
         if now.since(self.last_tick) >= TICK {
             self.last_tick = now;
             self.joiner.tick(now);
-            self.judge(targets, now);
+            self.route(targets, now);
             self.mesh.iter().for_each(|mesh| mesh.announce(self.joiner.callees()));
         }
         self.flush(targets);
     }
 
     fn flush(&mut self, targets: &mut Targets) {
-        self.mesh.iter().for_each(|mesh| mesh.send(std::mem::take(&mut self.outbox)));
+        self.mesh.iter().for_each(|mesh| mesh.send(std::mem::take(&mut self.outgoing)));
         targets.flush();
     }
 
@@ -88,37 +90,39 @@ impl Joining {
         if self.joiner.reach != Reach::Nobody {
             let open = pipeline.into_iter().flat_map(|pipeline| pipeline.open_hops(before));
             for hop in open.chain(self.joiner.open_hops()).collect::<Vec<_>>() {
-                self.tell(hop.callee, Notice::Pending(hop.key), now);
+                self.tell(hop.callee, DecisionMessage::Pending(hop.key), now);
             }
         }
     }
 
-    fn route(&self, callee: Callee) -> Option<Route> {
+    fn peer_route(&self, callee: Callee) -> Option<Route> {
         self.mesh.as_ref().map(|mesh| mesh.route(callee))
     }
 
-    fn tell(&mut self, callee: Callee, notice: Notice, now: KernelTime) {
-        let (is_own, route) = (self.joiner.serves(callee), self.route(callee));
-        let is_known = route.is_some_and(|route| route.is_known);
+    fn tell(&mut self, callee: Callee, message: DecisionMessage, now: KernelTime) {
+        let (is_own, peer_route) = (self.joiner.serves(callee), self.peer_route(callee));
+        let is_known = peer_route.is_some_and(|peer_route| peer_route.is_known);
         if is_own || !is_known {
-            self.joiner.hear(notice.clone(), Skew::default(), now);
+            self.joiner.hear(message.clone(), Skew::default(), now);
         }
-        if route.is_some() && (is_known || !is_own) {
-            self.outbox.push((callee, notice));
+        if peer_route.is_some() && (is_known || !is_own) {
+            self.outgoing.push((callee, message));
         }
     }
 
-    fn judge(&mut self, targets: &mut Targets, now: KernelTime) {
+    fn route(&mut self, targets: &mut Targets, now: KernelTime) {
         while let Some(mut ready) = self.joiner.next_ready() {
             if self.joiner.reach == Reach::Peers {
                 self.link_the_unreachable(&mut ready);
             }
             let linked_as = ready.linked_as;
-            let (verdicts, fate) = targets.judge(ready);
-            fate.into_iter().for_each(|fate| self.joiner.settle(linked_as, fate, now));
-            for (Hop { key, callee }, verdict) in verdicts {
+            let (decisions, link_target) = targets.route(ready);
+            link_target
+                .into_iter()
+                .for_each(|link_target| self.joiner.settle(linked_as, link_target, now));
+            for (Hop { key, callee }, decision) in decisions {
                 if self.joiner.reach != Reach::Nobody {
-                    self.tell(callee, Notice::Decided(key, verdict), now);
+                    self.tell(callee, DecisionMessage::Decided(key, decision), now);
                 }
             }
         }
@@ -131,7 +135,8 @@ impl Joining {
             let Some(hop) = span.hop.filter(|hop| !self.joiner.serves(hop.callee)) else {
                 continue;
             };
-            if is_late || self.route(hop.callee).is_some_and(|route| !route.is_open) {
+            if is_late || self.peer_route(hop.callee).is_some_and(|peer_route| !peer_route.is_open)
+            {
                 let (trace, root) = hop.key.fallback();
                 span.links.push(Link { trace, span: root, trace_type: span.trace_type });
                 self.losses.add(Loss::HopUnsent, 1);
@@ -143,17 +148,17 @@ impl Joining {
     pub fn finish(&mut self, targets: &mut Targets, now: KernelTime) {
         let since = Instant::now();
         while self.joiner.reach == Reach::Peers
-            && self.joiner.has_halves()
-            && since.elapsed() < LAST_WORDS
+            && self.joiner.has_subtraces()
+            && since.elapsed() < SHUTDOWN_TIMEOUT
         {
             std::thread::sleep(TICK / 10);
             self.step(Vec::new(), None, targets, now);
         }
         for number in self.joiner.held_in_order() {
             self.joiner.give_up(number);
-            self.judge(targets, now);
+            self.route(targets, now);
         }
         self.flush(targets);
-        self.mesh.iter().for_each(|mesh| mesh.drain(LAST_WORDS));
+        self.mesh.iter().for_each(|mesh| mesh.drain(SHUTDOWN_TIMEOUT));
     }
 }

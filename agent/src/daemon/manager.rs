@@ -11,7 +11,7 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use super::agent::Order;
+use super::agent::DaemonCommand;
 use crate::{
     config::{ConfigError, Entry, Files, Live, Settings, Sources},
     control::{Answer, Listener, Request, Status},
@@ -23,7 +23,7 @@ use crate::{
 /// Between looks at the files, and after one that found them changed. Together they are under a second.
 const POLL_PERIOD: Duration = Duration::from_millis(600);
 const SETTLING: Duration = Duration::from_millis(200);
-/// The folder may be on the drive that is sick, and `config` waits behind a dump.
+/// The directory may be on the drive that is sick, and `config` waits behind a dump.
 const DUMP_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Manager {
@@ -89,8 +89,8 @@ impl Manager {
     pub fn start(
         mut self,
         listener: Option<&Listener>,
-    ) -> std::io::Result<(Receiver<Order>, Answerer)> {
-        let (orders, followed) = mpsc::channel();
+    ) -> std::io::Result<(Receiver<DaemonCommand>, Answerer)> {
+        let (commands, followed) = mpsc::channel();
         let (forward, requests) = mpsc::channel::<(Request, Sender<Answer>)>();
         let own = forward.clone();
         let answer = move |request| {
@@ -105,26 +105,30 @@ impl Manager {
                 match requests.recv_timeout(if is_changing { SETTLING } else { POLL_PERIOD }) {
                     Ok((request, reply)) => {
                         _ = reply.send(
-                            self.answer(request, &orders)
+                            self.answer(request, &commands)
                                 .unwrap_or_else(|error| Answer::Refused(error.0)),
                         )
                     }
                     Err(RecvTimeoutError::Timeout) => {}
                     Err(RecvTimeoutError::Disconnected) => return,
                 }
-                self.expire(&orders);
-                self.watch_files(&orders);
+                self.expire(&commands);
+                self.watch_files(&commands);
             }
         });
         Ok((followed, Arc::new(answer)))
     }
 
-    fn answer(&mut self, request: Request, orders: &Sender<Order>) -> Result<Answer, ConfigError> {
+    fn answer(
+        &mut self,
+        request: Request,
+        commands: &Sender<DaemonCommand>,
+    ) -> Result<Answer, ConfigError> {
         let mut live = self.live.at(now());
         let summary = match request {
             Request::Get => return Ok(Answer::Settings(self.settings.shown.clone())),
             Request::Status => {
-                let status = round_trip(orders, Order::Report)
+                let status = round_trip(commands, DaemonCommand::Report)
                     .ok_or_else(|| ConfigError(STOPPING.into()))?;
                 return Ok(Answer::Status(Status {
                     settings_problem: self.problem.clone(),
@@ -133,7 +137,7 @@ impl Manager {
             }
             Request::Dump => return Ok(dump(&self.flights)),
             Request::Peers => {
-                return round_trip(orders, Order::ListPeers)
+                return round_trip(commands, DaemonCommand::ListPeers)
                     .ok_or_else(|| ConfigError(STOPPING.into()));
             }
             Request::Set { scope, pairs, lasting } => {
@@ -151,7 +155,7 @@ impl Manager {
                 "reset live changes".into()
             }
         };
-        self.adopt(self.files.clone(), live, orders)?;
+        self.adopt(self.files.clone(), live, commands)?;
         log::info!("{summary}");
         Ok(Answer::Changed { warning: self.save() })
     }
@@ -161,7 +165,7 @@ impl Manager {
         &mut self,
         files: Files,
         live: Live,
-        orders: &Sender<Order>,
+        commands: &Sender<DaemonCommand>,
     ) -> Result<(), ConfigError> {
         let settings = self.sources.resolve(&files, &live)?;
         for deadline in live.deadlines().collect::<std::collections::BTreeSet<_>>() {
@@ -169,7 +173,8 @@ impl Manager {
                 .resolve(&files, &live.at(deadline))
                 .map_err(|error| ConfigError(format!("once a temporary change ends: {error}")))?;
         }
-        let applied = round_trip(orders, |done| Order::Apply(settings.targets.clone(), done));
+        let applied =
+            round_trip(commands, |done| DaemonCommand::Apply(settings.targets.clone(), done));
         applied.unwrap_or(Err(STOPPING.into())).map_err(ConfigError)?;
         (self.files, self.live, self.settings) = (files, live, settings);
         Ok(())
@@ -187,12 +192,12 @@ impl Manager {
         Some(warning)
     }
 
-    fn expire(&mut self, orders: &Sender<Order>) {
+    fn expire(&mut self, commands: &Sender<DaemonCommand>) {
         let live = self.live.at(now());
         if live == self.live {
             return;
         }
-        match self.adopt(self.files.clone(), live.clone(), orders) {
+        match self.adopt(self.files.clone(), live.clone(), commands) {
             Ok(()) => log::info!("a temporary change has ended"),
             Err(error) => self.note_problem(error.0),
         }
@@ -200,7 +205,7 @@ impl Manager {
         self.save();
     }
 
-    fn watch_files(&mut self, orders: &Sender<Order>) {
+    fn watch_files(&mut self, commands: &Sender<DaemonCommand>) {
         let asked = self.hangup.swap(false, Relaxed);
         let seen = self.sources.read_files().map_err(|error| error.0);
         // A file that differs from one look to the next may be half written.
@@ -209,9 +214,9 @@ impl Manager {
             return;
         }
         self.last_tried = seen.clone();
-        match seen
-            .and_then(|files| self.adopt(files, self.live.clone(), orders).map_err(|error| error.0))
-        {
+        match seen.and_then(|files| {
+            self.adopt(files, self.live.clone(), commands).map_err(|error| error.0)
+        }) {
             Ok(()) => {
                 self.problem = None;
                 log::info!("reloaded the settings");
@@ -232,7 +237,7 @@ const STOPPING: &str = "the agent is stopping";
 fn round_trip<M, R>(to: &Sender<M>, message: impl FnOnce(Sender<R>) -> M) -> Option<R> {
     let (reply, replied) = mpsc::channel();
     to.send(message(reply)).ok()?;
-    borehole_probe::capture::bell::ring();
+    borehole_probe::capture::waker::wake();
     replied.recv().ok()
 }
 

@@ -1,4 +1,4 @@
-//! Keeps a ledger for the metrics port, one for `top`, and one for each target that takes metrics.
+//! Keeps a registry for the metrics port, one for `top`, and one for each target that takes metrics.
 
 use std::{
     collections::BTreeMap,
@@ -9,18 +9,18 @@ use std::{
 
 use borehole_engine::sample::Redaction;
 use borehole_model::{event::Pid, loss::Losses, span::Trace};
-use borehole_otlp::export::{Link, Pusher};
+use borehole_otlp::export::{OtlpEndpoint, Pusher};
 use borehole_probe::{capture::DriveTime, clock::wall_clock, discover::mounts_of};
 
 use crate::{
     config::Target,
     control::Status,
-    metrics::{Drive, Ledger, Port, Request, health, otlp},
+    metrics::{Drive, MetricsServer, Registry, Request, health, otlp},
 };
 
 struct Scraped {
-    port: Port,
-    ledger: Ledger,
+    port: MetricsServer,
+    registry: Registry,
     redaction: Redaction,
     /// The target whose traces the exemplars point to.
     keeper: Option<String>,
@@ -28,7 +28,7 @@ struct Scraped {
 
 struct Pushed {
     target: Target,
-    ledger: Ledger,
+    registry: Registry,
     pusher: Pusher,
     /// Since the Unix epoch.
     began: u64,
@@ -37,29 +37,29 @@ struct Pushed {
 
 pub struct Meters {
     scraped: Option<Scraped>,
-    watched: Option<Ledger>,
+    watched: Option<Registry>,
     pushed: BTreeMap<String, Pushed>,
     losses: Arc<Losses>,
 }
 
-fn schedule(target: &Target) -> Option<(&Link, Duration)> {
+fn schedule(target: &Target) -> Option<(&OtlpEndpoint, Duration)> {
     target.metrics.as_ref().map(|(link, period)| (link, *period))
 }
 
 impl Meters {
-    pub fn new(port: Option<Port>, losses: Arc<Losses>) -> Self {
+    pub fn new(port: Option<MetricsServer>, losses: Arc<Losses>) -> Self {
         let scraped = port.map(|port| Scraped {
             port,
-            ledger: Ledger::new(losses.clone()),
+            registry: Registry::new(losses.clone()),
             redaction: Redaction::default(),
             keeper: None,
         });
         Self { scraped, watched: None, pushed: BTreeMap::new(), losses }
     }
 
-    /// Begins a new ledger for `top`, or none, and gives the one before.
-    pub fn watch(&mut self, is_on: bool) -> Option<Ledger> {
-        std::mem::replace(&mut self.watched, is_on.then(|| Ledger::new(self.losses.clone())))
+    /// Begins a new registry for `top`, or none, and gives the one before.
+    pub fn watch(&mut self, is_on: bool) -> Option<Registry> {
+        std::mem::replace(&mut self.watched, is_on.then(|| Registry::new(self.losses.clone())))
     }
 
     pub fn are_on_with(&self, targets: &[Target]) -> bool {
@@ -86,9 +86,10 @@ impl Meters {
                 continue;
             }
             let pusher = Pusher::start(self.losses.clone())?;
-            let (ledger, began, last) =
-                (Ledger::new(self.losses.clone()), wall_clock(), Instant::now());
-            self.pushed.insert(target.name.clone(), Pushed { target, ledger, pusher, began, last });
+            let (registry, began, last) =
+                (Registry::new(self.losses.clone()), wall_clock(), Instant::now());
+            self.pushed
+                .insert(target.name.clone(), Pushed { target, registry, pusher, began, last });
         }
         Ok(())
     }
@@ -100,19 +101,22 @@ impl Meters {
 
     pub fn count(&mut self, trace: &Trace) {
         let Some(request) = self.request_of(trace) else { return };
-        self.scraped.iter_mut().for_each(|scraped| scraped.ledger.count(&request));
-        self.watched.iter_mut().for_each(|ledger| ledger.count(&request));
+        self.scraped.iter_mut().for_each(|scraped| scraped.registry.count(&request));
+        self.watched.iter_mut().for_each(|registry| registry.count(&request));
         let passed =
-            self.pushed.values_mut().filter(|it| it.target.selection.filter.passes(request.root));
-        passed.for_each(|pushed| pushed.ledger.count(&request));
+            self.pushed.values_mut().filter(|it| it.target.sampler.filter.passes(request.root));
+        passed.for_each(|pushed| pushed.registry.count(&request));
     }
 
     /// Takes a target's copy of the trace that was last counted, before it is redacted.
     pub fn note_kept(&mut self, target: &str, copy: &Trace) {
         let Some(request) = self.request_of(copy) else { return };
         let scraped = self.scraped.iter_mut().filter(|it| it.keeper.as_deref() == Some(target));
-        let own = self.pushed.get_mut(target).map(|pushed| &mut pushed.ledger);
-        scraped.map(|it| &mut it.ledger).chain(own).for_each(|ledger| ledger.point_to(&request));
+        let own = self.pushed.get_mut(target).map(|pushed| &mut pushed.registry);
+        scraped
+            .map(|it| &mut it.registry)
+            .chain(own)
+            .for_each(|registry| registry.point_to(&request));
     }
 
     pub fn count_calls(
@@ -132,9 +136,10 @@ impl Meters {
             }
             let mount_point = mount.map(|mount| mount.point.clone()).unwrap_or_default();
             let drive = Drive { device: device.name(), mount_point, operation };
-            let scraped = self.scraped.iter_mut().map(|it| &mut it.ledger).chain(&mut self.watched);
-            for ledger in scraped.chain(self.pushed.values_mut().map(|it| &mut it.ledger)) {
-                ledger.count_calls(&drive, &latencies);
+            let scraped =
+                self.scraped.iter_mut().map(|it| &mut it.registry).chain(&mut self.watched);
+            for registry in scraped.chain(self.pushed.values_mut().map(|it| &mut it.registry)) {
+                registry.count_calls(&drive, &latencies);
             }
         }
     }
@@ -146,9 +151,9 @@ impl Meters {
     }
 
     pub fn publish(&mut self, status: &Status) {
-        if let Some(Scraped { port, ledger, redaction, .. }) = &mut self.scraped {
+        if let Some(Scraped { port, registry, redaction, .. }) = &mut self.scraped {
             port.answer(|| {
-                ledger.families(redaction).into_iter().chain(health::families(status)).collect()
+                registry.families(redaction).into_iter().chain(health::families(status)).collect()
             });
         }
         self.pushed.values_mut().filter(|it| it.is_due()).for_each(|pushed| pushed.push(status));
@@ -168,7 +173,7 @@ impl Pushed {
 
     fn push(&mut self, status: &Status) {
         let Some((link, _)) = schedule(&self.target) else { return };
-        let mut families = self.ledger.families(&self.target.redaction);
+        let mut families = self.registry.families(&self.target.redaction);
         families.extend(health::families(status));
         let request = otlp::request(&families, &self.target.resource, [self.began, wall_clock()]);
         self.pusher.push(link.clone(), request);

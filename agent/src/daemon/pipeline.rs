@@ -10,7 +10,7 @@ use std::{
 
 use borehole_common::policy::Policy;
 use borehole_engine::{
-    assemble::{Assembler, Interest},
+    assemble::{Assembler, PreFilter},
     join::Reach,
     sample::depth_for,
 };
@@ -26,7 +26,7 @@ use borehole_model::{
 use borehole_probe::{
     binary::{BinaryError, Purpose},
     capture::{Coverage, DriveChoice, DriveTime, Probes, Reader},
-    discover::{Found, Stacks, UnreadScanner},
+    discover::{DeviceTopology, Found, UnreadScanner},
     error::CaptureError,
 };
 use borehole_protocol::products::STORAGE_PATH;
@@ -41,15 +41,15 @@ pub const IDLE_TICK: Duration = Duration::from_millis(800);
 const ALERT: Duration = Duration::from_millis(500);
 
 /// What the targets need to be captured.
-pub struct Needs {
+pub struct CaptureSpec {
     pub types: TypeSet,
     pub policy: Policy,
-    pub interest: Interest,
+    pub pre_filter: PreFilter,
     /// In rising order.
     pub stuck_after: Vec<Duration>,
 }
 
-impl Needs {
+impl CaptureSpec {
     fn depth(&self) -> Depth {
         depth_for(self.types)
     }
@@ -86,10 +86,10 @@ impl Needs {
 }
 
 pub struct Pipeline {
-    needs: Needs,
+    needs: CaptureSpec,
     has_peers: bool,
     drives: DriveChoice,
-    stacks: Rc<RefCell<Stacks>>,
+    topology: Rc<RefCell<DeviceTopology>>,
     /// Runs only while its findings are wanted.
     unread_scanner: Option<UnreadScanner>,
     /// Whether [`Pipeline::in_flight`] is going to be called.
@@ -106,7 +106,7 @@ pub struct Pipeline {
 
 /// What one step brought.
 #[derive(Default)]
-pub struct Yield {
+pub struct PollResult {
     pub traces: Option<Box<dyn Iterator<Item = Trace>>>,
     pub departed: Vec<Pid>,
     /// Processes that have started a program.
@@ -116,7 +116,7 @@ pub struct Yield {
 
 impl Pipeline {
     pub fn start(
-        needs: Needs,
+        needs: CaptureSpec,
         searches: bool,
         has_peers: bool,
         drives: DriveChoice,
@@ -130,7 +130,7 @@ impl Pipeline {
             needs,
             has_peers,
             drives,
-            stacks: Rc::default(),
+            topology: Rc::default(),
             unread_scanner: None,
             shows_in_flight: false,
             reach: Reach::Nobody,
@@ -146,11 +146,11 @@ impl Pipeline {
 
     pub fn configure<'a>(
         &mut self,
-        needs: Needs,
+        needs: CaptureSpec,
         servers: impl Iterator<Item = &'a Found>,
     ) -> Result<(), CaptureError> {
         let before = std::mem::replace(&mut self.needs, needs);
-        let probed = |needs: &Needs| (needs.types, needs.coverage(&self.drives));
+        let probed = |needs: &CaptureSpec| (needs.types, needs.coverage(&self.drives));
         self.update(probed(&before) != probed(&self.needs), servers)
     }
 
@@ -171,13 +171,13 @@ impl Pipeline {
         let reach = match self.assembler.servers().filter(has_hops).count() {
             1.. if self.has_peers => Reach::Peers,
             2.. => Reach::ThisNode,
-            // The last halves of a server that has gone are still to be joined.
+            // The last subtraces of a server that has gone are still to be joined.
             _ if !probes_differ => self.reach,
             _ => Reach::Nobody,
         };
         let hop_path = if reach == Reach::Nobody { 0 } else { u64::from_le_bytes(STORAGE_PATH) };
         self.probes.set_policy(Policy { hop_path, ..self.needs.policy })?;
-        self.assembler.set_interest(Interest { hops: hop_path != 0, ..self.needs.interest });
+        self.assembler.set_pre_filter(PreFilter { hops: hop_path != 0, ..self.needs.pre_filter });
         if std::mem::replace(&mut self.reach, reach) != reach || probes_differ {
             self.probes.cover(self.needs.coverage(&self.drives))?;
             // One that has just left must not be put back.
@@ -218,7 +218,7 @@ impl Pipeline {
             log::warn!("traces may not be joined across processes: {error}");
         }
         if self.attach(found) {
-            self.stacks.borrow_mut().add(server.pid, |pid| self.traces(pid));
+            self.topology.borrow_mut().add(server.pid, |pid| self.traces(pid));
             log::info!("tracing {} (pid {})", server.name, server.pid);
             return true;
         }
@@ -304,7 +304,7 @@ impl Pipeline {
     }
 
     /// Waits for no more than `longest`, and takes in what has happened.
-    pub fn step(&mut self, longest: Duration) -> Yield {
+    pub fn step(&mut self, longest: Duration) -> PollResult {
         self.reader.wait(self.pause().min(longest));
         let started = self.reader.started();
         if !started.is_empty() {
@@ -333,11 +333,12 @@ impl Pipeline {
             self.probes.set_copied_whole(connection, is_whole);
         }
         if !ticks {
-            return Yield { events, started, ..Yield::default() };
+            return PollResult { events, started, ..PollResult::default() };
         }
         self.last_tick = Instant::now();
-        if let Some(slow) = self.needs.interest.slow {
-            self.assembler.fetch_totals(slow, tick.now.kernel, |draw| self.reader.totals(draw));
+        if let Some(slow) = self.needs.pre_filter.slow {
+            self.assembler
+                .fetch_totals(slow, tick.now.kernel, |sampling| self.reader.totals(sampling));
         }
         for load in self.reader.drive_users.take(tick.now.kernel) {
             self.assembler.drive_load(load);
@@ -349,10 +350,10 @@ impl Pipeline {
             last.extend(self.remove(*pid, Incomplete::ServerExited, tick.now));
             log::info!("process {pid} has exited or restarted");
         }
-        let stacks = self.stacks.clone();
+        let topology = self.topology.clone();
         let traces = stuck.into_iter().chain(due).chain(last);
-        let traces = traces.map(move |trace| stacks.borrow_mut().describe(trace));
-        Yield { traces: Some(Box::new(traces)), departed, started, events }
+        let traces = traces.map(move |trace| topology.borrow_mut().describe(trace));
+        PollResult { traces: Some(Box::new(traces)), departed, started, events }
     }
 
     fn scan_unread_sockets(&mut self) {
@@ -392,16 +393,16 @@ impl Pipeline {
     /// Detaches every probe, and closes every trace.
     pub fn stop(mut self, reason: Incomplete) -> Vec<Trace> {
         self.count_skipped_runs();
-        let Self { probes, mut reader, mut assembler, losses, needs, stacks, .. } = self;
+        let Self { probes, mut reader, mut assembler, losses, needs, topology, .. } = self;
         drop(probes);
         let tick = reader.drain(false, &losses, |event| assembler.feed(event));
-        if let Some(slow) = needs.interest.slow {
-            assembler.fetch_totals(slow, tick.now.kernel, |draw| reader.totals(draw));
+        if let Some(slow) = needs.pre_filter.slow {
+            assembler.fetch_totals(slow, tick.now.kernel, |sampling| reader.totals(sampling));
         }
         let mut traces: Vec<_> = assembler.tick(&tick).collect();
         for pid in assembler.servers().map(|server| server.pid).collect::<Vec<_>>() {
             traces.extend(assembler.remove_server(pid, reason, tick.now));
         }
-        traces.into_iter().map(|trace| stacks.borrow_mut().describe(trace)).collect()
+        traces.into_iter().map(|trace| topology.borrow_mut().describe(trace)).collect()
     }
 }

@@ -11,11 +11,11 @@ use std::{
 
 use borehole_model::event::Pid;
 use borehole_probe::{
-    capture::bell,
+    capture::waker,
     discover::{Discovery, Found, SCAN_PERIOD},
 };
 
-pub enum News {
+pub enum DiscoveryEvent {
     Found(Found),
     /// Its pod is no longer chosen.
     Dropped(Pid),
@@ -32,7 +32,7 @@ enum Hint {
 }
 
 pub struct Scanner {
-    pub news: Receiver<News>,
+    pub discovery_events: Receiver<DiscoveryEvent>,
     hints: Sender<Hint>,
     /// Keeps the queue of hints short while a dead mount holds the thread up.
     is_hinted: Arc<AtomicBool>,
@@ -40,12 +40,12 @@ pub struct Scanner {
 
 impl Scanner {
     pub fn start(mut discovery: Discovery) -> Self {
-        let (tell, news) = mpsc::sync_channel(64);
+        let (tell, discovery_events) = mpsc::sync_channel(64);
         let (hints, hinted) = mpsc::channel();
         let is_hinted = Arc::<AtomicBool>::default();
         let has_hint = is_hinted.clone();
         std::thread::spawn(move || {
-            let (mut first, mut next_scan) = (Some(News::Scanned), Instant::now());
+            let (mut first, mut next_scan) = (Some(DiscoveryEvent::Scanned), Instant::now());
             loop {
                 let hint = hinted.recv_timeout(next_scan.saturating_duration_since(Instant::now()));
                 has_hint.fetch_and(!matches!(hint, Ok(Hint::Started(_))), Relaxed);
@@ -71,20 +71,22 @@ impl Scanner {
                 if !found.is_empty() {
                     mimalloc::collect(true);
                 }
-                let exhausted = discovery.is_exhausted().then_some(News::Exhausted);
+                let exhausted = discovery.is_exhausted().then_some(DiscoveryEvent::Exhausted);
                 if found
                     .into_iter()
-                    .map(News::Found)
-                    .chain(discovery.dropped().into_iter().map(News::Dropped))
+                    .map(DiscoveryEvent::Found)
+                    .chain(discovery.dropped().into_iter().map(DiscoveryEvent::Dropped))
                     .chain(first.take())
                     .chain(exhausted)
-                    .any(|news| tell.send(news).map(|()| bell::ring()).is_err())
+                    .any(|discovery_events| {
+                        tell.send(discovery_events).map(|()| waker::wake()).is_err()
+                    })
                 {
                     return;
                 }
             }
         });
-        Self { news, hints, is_hinted }
+        Self { discovery_events, hints, is_hinted }
     }
 
     pub fn forget(&self, pid: Pid) {

@@ -1,7 +1,7 @@
 //! Which servers the user has asked for.
 
 use anyhow::{Error, Result};
-use borehole_probe::discover::{Discovery, Selectors, cgroup_folder};
+use borehole_probe::discover::{Discovery, Selectors, cgroup_dir};
 
 use crate::kubernetes::{Choice, Placement};
 
@@ -24,7 +24,7 @@ impl ServerChoice {
     /// What to tell the user when no server matches.
     pub fn nothing_found(&self) -> String {
         let selectors = &self.selectors;
-        match selectors.cgroups.iter().find(|cgroup| cgroup_folder(cgroup).is_none()) {
+        match selectors.cgroups.iter().find(|cgroup| cgroup_dir(cgroup).is_none()) {
         Some(cgroup) => format!("no server found: there is no cgroup {cgroup:?} (give its folder, or its path in /proc/PID/cgroup)"),
         None if !self.pods.takes_all() => "no server found in the chosen pods (check the --pod flags, and that borehole shares the host's PID namespace)".into(),
         None if selectors.is_empty() => "no server found (start MinIO or Ozone, or select another with --pid, --exe, --port or --cgroup)".into(),

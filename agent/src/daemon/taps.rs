@@ -10,17 +10,17 @@ use borehole_probe::discover::Found;
 use super::agent::Agent;
 use crate::{
     config::{ConfigError, Entry, Key, Scope, Target, local_target},
-    peer::{Mesh, Opening},
-    sinks::Tapper,
+    peer::{CaptureRequest, Mesh},
+    sinks::RemoteSink,
 };
 
-pub struct Tapped {
+pub struct RemoteTarget {
     pub target: Target,
     is_over: Arc<AtomicBool>,
 }
 
 /// It hides at least what the agent's `own` default target does.
-fn target_for(opening: &Opening, own: &Target) -> Result<Target, ConfigError> {
+fn target_for(opening: &CaptureRequest, own: &Target) -> Result<Target, ConfigError> {
     let entry = |pair: &String| Entry::typed(&Scope::default_target(), pair, "--cluster");
     let mut entries = opening.settings.iter().map(entry).collect::<Result<Vec<_>, _>>()?;
     entries.retain(|entry| entry.key.shapes_spans() && entry.key != Key::RedactSecret);
@@ -38,7 +38,12 @@ fn target_for(opening: &Opening, own: &Target) -> Result<Target, ConfigError> {
 impl Agent {
     /// A new tap waits for the first scan, so that it can be told of the servers.
     pub fn follow_taps(&mut self, has_scanned: bool) {
-        if self.tapped.extract_if(.., |tapped| tapped.is_over.load(Relaxed)).count() > 0 {
+        if self
+            .remote_targets
+            .extract_if(.., |remote_targets| remote_targets.is_over.load(Relaxed))
+            .count()
+            > 0
+        {
             self.reapply().unwrap_or_else(|error| log::warn!("{error}"));
         }
         let mesh = self.joining.mesh.as_ref().filter(|_| has_scanned);
@@ -52,16 +57,16 @@ impl Agent {
             };
             log::info!("{} has begun to capture from this agent", tap.from.ip());
             let (name, added) = (target.name.clone(), target.resource.clone());
-            self.tapped.push(Tapped { target, is_over: tap.is_over.clone() });
+            self.remote_targets.push(RemoteTarget { target, is_over: tap.is_over.clone() });
             if let Err(error) = self.prepare(&self.all_targets(&self.configured)) {
-                self.tapped.pop();
+                self.remote_targets.pop();
                 tap.refuse(error.to_string());
                 continue;
             }
             let named = |found: &Found| format!("{} (pid {})", found.server.name, found.server.pid);
             self.targets.add_remote_sink(
                 name,
-                Tapper {
+                RemoteSink {
                     as_recording: tap.opening.as_recording,
                     added,
                     servers: self.servers.values().map(named).collect(),

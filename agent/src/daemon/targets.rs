@@ -1,4 +1,4 @@
-//! Hands each trace to the targets that want it. A trace is judged by the settings that held when
+//! Hands each trace to the targets that want it. A trace is sampled by the settings that held when
 //! it began, so a change loses nothing in flight. It is delivered and redacted by the newest.
 
 use std::{
@@ -9,8 +9,8 @@ use std::{
 };
 
 use borehole_engine::{
-    join::{Fate, Ready, TargetId, Verdict},
-    sample::{Allowance, Choice, Redaction, Selection, interest, kernel_policy},
+    join::{LinkTarget, Ready, RemoteDecision, TargetId},
+    sample::{Redaction, Sampled, Sampler, TokenBucket, kernel_policy, pre_filter},
 };
 use borehole_model::{
     hop::Hop,
@@ -19,34 +19,34 @@ use borehole_model::{
     time::KernelTime,
     trace_type::TypeSet,
 };
-use borehole_otlp::export::{self, Redirect};
+use borehole_otlp::export::{self, EndpointUpdater};
 
-use super::{meters::Meters, pipeline::Needs};
+use super::{meters::Meters, pipeline::CaptureSpec};
 use crate::{
     config::{Target, recorded_settings},
     control::{Status, TargetStatus},
-    sinks::{Brief, FlightRecorder, Outbox, Recorder, Tapper, terminal},
+    sinks::{FlightConfig, FlightRecorder, Recorder, RemoteSink, SinkBuffer, terminal},
 };
 
-pub const LONGEST_FLUSH: Duration = Duration::from_secs(10);
+pub const FLUSH_TIMEOUT: Duration = Duration::from_secs(10);
 /// Earlier settings are forgotten after this long or this many changes, even if a trace is open.
-const LONGEST_MEMORY: Duration = Duration::from_secs(300);
-const MOST_ERAS: usize = 1024;
+const RETENTION: Duration = Duration::from_secs(300);
+const MAX_EPOCHS: usize = 1024;
 /// Events are at most this old when the agent gets them, unless it is overrun.
 const EVENT_DELAY: Duration = Duration::from_secs(1);
 /// How long a `--cluster` command that has ended still gets the traces that were in flight.
 const LAST_CALL: Duration = Duration::from_secs(4);
 
 /// The time from one change to the next.
-struct Era {
+struct ConfigEpoch {
     since: KernelTime,
-    selections: Vec<(String, Selection)>,
+    samplers: Vec<(String, Sampler)>,
     /// The same targets, in the same order.
     ids: Arc<[TargetId]>,
 }
 
 enum SinkKind {
-    Collector(Redirect),
+    Collector(EndpointUpdater),
     Flight,
     /// A `--cluster` command on some node.
     Remote,
@@ -55,24 +55,24 @@ enum SinkKind {
 }
 
 struct Sink {
-    outbox: Outbox,
+    buffer: SinkBuffer,
     kind: SinkKind,
     redaction: Redaction,
-    allowance: Allowance,
+    token_bucket: TokenBucket,
     losses: Arc<Losses>,
     last_wanted: Instant,
 }
 
 impl Sink {
-    fn new(outbox: Outbox, kind: SinkKind, losses: Arc<Losses>) -> Self {
-        let (redaction, allowance) = Default::default();
-        Self { outbox, kind, redaction, allowance, losses, last_wanted: Instant::now() }
+    fn new(buffer: SinkBuffer, kind: SinkKind, losses: Arc<Losses>) -> Self {
+        let (redaction, token_bucket) = Default::default();
+        Self { buffer, kind, redaction, token_bucket, losses, last_wanted: Instant::now() }
     }
 }
 
 pub struct Targets {
     current: Vec<Target>,
-    eras: VecDeque<Era>,
+    epochs: VecDeque<ConfigEpoch>,
     sinks: BTreeMap<String, Sink>,
     losses: Arc<Losses>,
     /// By sinks that are gone.
@@ -92,7 +92,7 @@ impl Targets {
             recorder,
             flights: None,
             current: Vec::new(),
-            eras: VecDeque::new(),
+            epochs: VecDeque::new(),
             sinks: BTreeMap::new(),
             losses,
             delivered: 0,
@@ -108,31 +108,31 @@ impl Targets {
 
     /// Whether standard output, as the only destination, has been closed.
     pub fn is_broken(&self) -> bool {
-        self.sinks.values().any(|sink| sink.outbox.is_broken())
+        self.sinks.values().any(|sink| sink.buffer.is_broken())
     }
 
     /// What `next`, and the traces in flight, need of the kernel. Without `next`, what is in force.
-    pub fn needs(&self, next: Option<&[Target]>) -> Needs {
+    pub fn needs(&self, next: Option<&[Target]>) -> CaptureSpec {
         let current = next.unwrap_or(&self.current).iter().filter(|target| target.enabled);
-        let current: Vec<_> = current.map(|target| &target.selection).collect();
+        let current: Vec<_> = current.map(|target| &target.sampler).collect();
         let earlier: Vec<_> = self
-            .eras
+            .epochs
             .iter()
-            .flat_map(|era| &era.selections)
-            .map(|(_, selection)| selection)
+            .flat_map(|epoch| &epoch.samplers)
+            .map(|(_, sampler)| sampler)
             .collect();
         let all = || current.iter().chain(&earlier);
-        let mut stuck_after: Vec<_> = all().filter_map(|selection| selection.stuck_after).collect();
+        let mut stuck_after: Vec<_> = all().filter_map(|sampler| sampler.stuck_after).collect();
         stuck_after.sort();
         stuck_after.dedup();
-        let mut needs = Needs {
-            types: all().fold(TypeSet::NONE, |types, selection| types.union(selection.types)),
+        let mut needs = CaptureSpec {
+            types: all().fold(TypeSet::NONE, |types, sampler| types.union(sampler.types)),
             policy: kernel_policy(&current, &earlier, self.salt),
-            interest: interest(&all().copied().collect::<Vec<_>>()),
+            pre_filter: pre_filter(&all().copied().collect::<Vec<_>>()),
             stuck_after,
         };
         if self.meters.are_on_with(next.unwrap_or(&self.current)) {
-            (needs.interest.threshold, needs.policy.times_drives) = (0, 1);
+            (needs.pre_filter.threshold, needs.policy.times_drives) = (0, 1);
         }
         needs
     }
@@ -140,16 +140,16 @@ impl Targets {
     /// Traces that begin from `since` go by these targets.
     pub fn change(&mut self, targets: Vec<Target>, since: KernelTime) -> std::io::Result<()> {
         self.meters.change(&targets)?;
-        self.flights.iter().for_each(|flights| flights.set(targets.iter().find_map(brief)));
+        self.flights.iter().for_each(|flights| flights.set(targets.iter().find_map(flight_config)));
         for target in &targets {
             let is_flight = target.flight.is_some();
             if target.enabled
                 && let Entry::Occupied(sink) = self.sinks.entry(target.name.clone())
                 && matches!(sink.get().kind, SinkKind::Flight) != is_flight
             {
-                let Sink { outbox, .. } = sink.remove();
-                self.delivered += outbox.progress().delivered;
-                std::thread::spawn(|| outbox.finish(Instant::now() + LONGEST_FLUSH));
+                let Sink { buffer, .. } = sink.remove();
+                self.delivered += buffer.progress().delivered;
+                std::thread::spawn(|| buffer.finish(Instant::now() + FLUSH_TIMEOUT));
             }
             if target.enabled && !self.sinks.contains_key(&target.name) {
                 let sink = self.start_sink(target)?;
@@ -157,18 +157,16 @@ impl Targets {
             }
             if let Some(sink) = self.sinks.get_mut(&target.name) {
                 sink.redaction = target.redaction.clone();
-                if let (SinkKind::Collector(redirect), Some(link)) = (&sink.kind, &target.link) {
-                    redirect.to(link);
+                if let (SinkKind::Collector(updater), Some(link)) = (&sink.kind, &target.link) {
+                    updater.to(link);
                 }
             }
         }
         let enabled = targets.iter().filter(|target| target.enabled);
-        self.eras.push_back(Era {
+        self.epochs.push_back(ConfigEpoch {
             since,
             ids: enabled.clone().map(|target| TargetId::named(&target.name)).collect(),
-            selections: enabled
-                .map(|target| (target.name.clone(), target.selection.clone()))
-                .collect(),
+            samplers: enabled.map(|target| (target.name.clone(), target.sampler.clone())).collect(),
         });
         self.current = targets;
         Ok(())
@@ -176,9 +174,9 @@ impl Targets {
 
     fn start_sink(&mut self, target: &Target) -> std::io::Result<Sink> {
         let losses = Arc::new(Losses::part_of(self.losses.clone()));
-        let (outbox, kind) = if let Some(link) = &target.link {
-            let (outlet, redirect) = export::start(link.clone(), losses.clone())?;
-            (Outbox::Packed(outlet, Default::default()), SinkKind::Collector(redirect))
+        let (buffer, kind) = if let Some(link) = &target.link {
+            let (sender, updater) = export::start(link.clone(), losses.clone())?;
+            (SinkBuffer::Packed(sender, Default::default()), SinkKind::Collector(updater))
         } else if let Some(flights) = self.flights.clone().filter(|_| target.flight.is_some()) {
             (flights.start(losses.clone()).into(), SinkKind::Flight)
         } else if let Some(recorder) = self.recorder.take() {
@@ -186,102 +184,110 @@ impl Targets {
         } else {
             (terminal::start(losses.clone()).into(), SinkKind::Local)
         };
-        Ok(Sink::new(outbox, kind, losses))
+        Ok(Sink::new(buffer, kind, losses))
     }
 
     /// Adds the sink of a `--cluster` command. Its target has to come with the next change.
-    pub fn add_remote_sink(&mut self, name: String, tapper: Tapper) {
+    pub fn add_remote_sink(&mut self, name: String, remote_sink: RemoteSink) {
         let losses = Arc::new(Losses::part_of(self.losses.clone()));
-        let outbox = tapper.start(losses.clone()).into();
-        self.sinks.insert(name, Sink::new(outbox, SinkKind::Remote, losses));
+        let buffer = remote_sink.start(losses.clone()).into();
+        self.sinks.insert(name, Sink::new(buffer, SinkKind::Remote, losses));
     }
 
     /// Whether every target joins a caller whose context is on the wire.
     pub fn trust_callers(&self) -> bool {
-        self.current.iter().all(|target| !target.enabled || target.selection.application_aware)
+        self.current.iter().all(|target| !target.enabled || target.sampler.application_aware)
     }
 
     /// Gives each target its copy. Returns what the callees have to hear, and what became of the
     /// root if shared work links to it.
-    pub fn judge(&mut self, ready: Ready) -> (Vec<(Hop, Verdict)>, Option<Fate>) {
+    pub fn route(&mut self, ready: Ready) -> (Vec<(Hop, RemoteDecision)>, Option<LinkTarget>) {
         let (trace, root) = (&ready.trace, &ready.trace.spans[0]);
         self.meters.count(trace);
-        let era = self.eras.partition_point(|era| era.since <= trace.origin.began);
-        let Some(era) = self.eras.get(era.saturating_sub(1)) else { return Default::default() };
-        let blank = |(hop, call): (Hop, &Span)| {
-            let (judges, times) = (era.ids.clone(), [call.start, call.end]);
-            (hop, Verdict { judges, adoptions: Vec::new(), times, shift: ready.shift })
+        let epoch = self.epochs.partition_point(|epoch| epoch.since <= trace.origin.began);
+        let Some(epoch) = self.epochs.get(epoch.saturating_sub(1)) else {
+            return Default::default();
         };
-        let mut verdicts: Vec<_> = trace.calls().map(blank).collect();
+        let blank = |(hop, call): (Hop, &Span)| {
+            let (deciders, times) = (epoch.ids.clone(), [call.start, call.end]);
+            (
+                hop,
+                RemoteDecision { deciders, parent_contexts: Vec::new(), times, shift: ready.shift },
+            )
+        };
+        let mut decisions: Vec<_> = trace.calls().map(blank).collect();
         let is_linked_to = root.kind == SpanKind::Server && !root.links.is_empty();
-        let mut fate = is_linked_to.then(|| Fate { span: root.id, traces: Vec::new() });
-        let rulings: Vec<_> = era.ids.iter().map(|id| (*id, ready.ruling(*id))).collect();
-        let (mut trace, last) = (Some(ready.trace), era.ids.last().copied());
-        for ((name, selection), (id, ruling)) in era.selections.iter().zip(rulings) {
+        let mut link_target =
+            is_linked_to.then(|| LinkTarget { span: root.id, traces: Vec::new() });
+        let inherited_by_target: Vec<_> =
+            epoch.ids.iter().map(|id| (*id, ready.inherited(*id))).collect();
+        let (mut trace, last) = (Some(ready.trace), epoch.ids.last().copied());
+        for ((name, sampler), (id, inherited)) in epoch.samplers.iter().zip(inherited_by_target) {
             let owned = trace.take_if(|_| Some(id) == last).map(Cow::Owned);
             let lent = owned.or(trace.as_ref().map(Cow::Borrowed));
             let Some((sink, lent)) = self.sinks.get_mut(name).zip(lent) else { continue };
-            let choice = selection.select(lent, ruling, &mut sink.allowance, &sink.losses);
-            let Some(Choice { copy, root, callees }) = choice else { continue };
-            for ((_, verdict), adoption) in verdicts.iter_mut().zip(callees) {
-                verdict.adoptions.push((id, adoption));
+            let choice = sampler.select(lent, inherited, &mut sink.token_bucket, &sink.losses);
+            let Some(Sampled { copy, root, callees }) = choice else { continue };
+            for ((_, decision), parent_context) in decisions.iter_mut().zip(callees) {
+                decision.parent_contexts.push((id, parent_context));
             }
-            if let Some(fate) = fate.as_mut().filter(|_| root.is_sampled) {
-                fate.traces.push((id, root.trace));
+            if let Some(link_target) = link_target.as_mut().filter(|_| root.is_sampled) {
+                link_target.traces.push((id, root.trace));
             }
             if let Some(mut copy) = copy {
                 self.meters.note_kept(name, &copy);
                 sink.redaction.apply(&mut copy);
-                sink.outbox.add(copy);
+                sink.buffer.add(copy);
             }
         }
-        (verdicts, fate)
+        (decisions, link_target)
     }
 
     pub fn flush(&mut self) {
-        self.sinks.values_mut().for_each(|sink| sink.outbox.flush());
+        self.sinks.values_mut().for_each(|sink| sink.buffer.flush());
     }
 
     /// Forgets the settings that no open trace began under, and the sinks that only those had.
     /// Returns whether any settings went.
     pub fn tidy(&mut self, oldest_open: Option<KernelTime>, now: KernelTime) -> bool {
-        let before = self.eras.len();
-        while let Some(next) = self.eras.get(1)
+        let before = self.epochs.len();
+        while let Some(next) = self.epochs.get(1)
             && (oldest_open.unwrap_or(now).since(next.since) > EVENT_DELAY
-                || now.since(next.since) > LONGEST_MEMORY
-                || self.eras.len() > MOST_ERAS)
+                || now.since(next.since) > RETENTION
+                || self.epochs.len() > MAX_EPOCHS)
         {
-            self.eras.pop_front();
+            self.epochs.pop_front();
         }
         let is_over = |name: &String, sink: &mut Sink| {
             let is_tap = matches!(sink.kind, SinkKind::Remote);
-            let is_wanted = |era: &Era| era.selections.iter().any(|(owner, _)| owner == name);
-            if self.eras.iter().rev().take(if is_tap { 1 } else { usize::MAX }).any(is_wanted) {
+            let is_wanted =
+                |epoch: &ConfigEpoch| epoch.samplers.iter().any(|(owner, _)| owner == name);
+            if self.epochs.iter().rev().take(if is_tap { 1 } else { usize::MAX }).any(is_wanted) {
                 sink.last_wanted = Instant::now();
             }
-            sink.last_wanted.elapsed() > if is_tap { LAST_CALL } else { LONGEST_FLUSH }
+            sink.last_wanted.elapsed() > if is_tap { LAST_CALL } else { FLUSH_TIMEOUT }
         };
-        for (_, Sink { outbox, kind, .. }) in self.sinks.extract_if(.., is_over) {
+        for (_, Sink { buffer, kind, .. }) in self.sinks.extract_if(.., is_over) {
             if matches!(kind, SinkKind::Remote) {
-                std::thread::spawn(|| outbox.finish(Instant::now() + LONGEST_FLUSH));
+                std::thread::spawn(|| buffer.finish(Instant::now() + FLUSH_TIMEOUT));
             } else {
-                self.delivered += outbox.finish(Instant::now());
+                self.delivered += buffer.finish(Instant::now());
             }
         }
-        self.eras.len() != before
+        self.epochs.len() != before
     }
 
     pub fn status(&self) -> Vec<TargetStatus> {
         let status = |target: &Target| {
             let sink = self.sinks.get(&target.name);
-            let progress = sink.map(|sink| sink.outbox.progress()).unwrap_or_default();
+            let progress = sink.map(|sink| sink.buffer.progress()).unwrap_or_default();
             TargetStatus {
                 name: target.name.clone(),
                 enabled: target.enabled,
                 endpoint: target.link.as_ref().map(|link| link.destination.endpoint.to_string()),
                 flight: target.flight.is_some(),
-                types: target.selection.types.names(),
-                sample_rate: target.selection.rate.share,
+                types: target.sampler.types.names(),
+                sample_rate: target.sampler.rate.share,
                 spans_delivered: progress.delivered,
                 spans_queued: progress.held as u64,
                 problem: progress.problem,
@@ -295,15 +301,15 @@ impl Targets {
 
     /// Flushes every target, and returns how many spans were delivered in all.
     pub fn finish(mut self, status: &Status) -> u64 {
-        let (deadline, pushers) = (Instant::now() + LONGEST_FLUSH, self.meters.close(status));
-        let flushed: u64 = self.sinks.into_values().map(|sink| sink.outbox.finish(deadline)).sum();
+        let (deadline, pushers) = (Instant::now() + FLUSH_TIMEOUT, self.meters.close(status));
+        let flushed: u64 = self.sinks.into_values().map(|sink| sink.buffer.finish(deadline)).sum();
         pushers.into_iter().for_each(|pusher| pusher.finish(deadline));
         self.delivered + flushed
     }
 }
 
-fn brief(target: &Target) -> Option<Brief> {
+fn flight_config(target: &Target) -> Option<FlightConfig> {
     let (threshold, shown) = target.flight.clone()?;
     let settings = recorded_settings(shown, target.redaction.hides_any()).collect();
-    Some(Brief { threshold, added: target.resource.clone(), settings })
+    Some(FlightConfig { threshold, added: target.resource.clone(), settings })
 }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use borehole_engine::sample::{CpuBudget, Governor, Selection};
+use borehole_engine::sample::{AdaptiveRate, CpuBudget, Sampler};
 use borehole_probe::clock::own_cpu_time;
 
 use crate::config::Target;
@@ -11,7 +11,7 @@ use crate::config::Target;
 const PERIOD: Duration = Duration::from_secs(2);
 
 pub struct Throttle {
-    governor: Governor,
+    adaptive_rate: AdaptiveRate,
     last_look: (Instant, Duration),
 }
 
@@ -21,11 +21,11 @@ fn look() -> (Instant, Duration) {
 
 impl Throttle {
     pub fn new(budget: CpuBudget) -> Self {
-        Self { governor: Governor::new(budget), last_look: look() }
+        Self { adaptive_rate: AdaptiveRate::new(budget), last_look: look() }
     }
 
     pub fn ceiling(&self) -> Option<f64> {
-        Some(self.governor.ceiling.share).filter(|share| *share < 1.0)
+        Some(self.adaptive_rate.ceiling.share).filter(|share| *share < 1.0)
     }
 
     /// Leaves out of the account what has just been spent once, such as on reading a server's program.
@@ -42,8 +42,8 @@ impl Throttle {
             (std::mem::replace(&mut self.last_look, look()), self.ceiling().is_some());
         let used = (self.last_look.1 - before.1).div_duration_f64(self.last_look.0 - before.0);
         let rates =
-            targets.filter(|target| target.enabled).map(|target| target.selection.highest_rate());
-        let has_moved = self.governor.adjust(used, rates.fold(0.0, f64::max));
+            targets.filter(|target| target.enabled).map(|target| target.sampler.highest_rate());
+        let has_moved = self.adaptive_rate.adjust(used, rates.fold(0.0, f64::max));
         match (was_held, self.ceiling().is_some()) {
             (false, true) => log::warn!(
                 "over --max-cpu at {:.1}% of a core, so fewer traces are kept",
@@ -55,7 +55,7 @@ impl Throttle {
         has_moved
     }
 
-    pub fn hold_down(&self, selection: &mut Selection) {
-        selection.hold_below(self.governor.ceiling);
+    pub fn hold_down(&self, sampler: &mut Sampler) {
+        sampler.hold_below(self.adaptive_rate.ceiling);
     }
 }

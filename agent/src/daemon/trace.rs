@@ -10,9 +10,9 @@ use borehole_model::loss::Losses;
 use borehole_probe::host;
 
 use super::{
-    agent::{Agent, Options, Order},
+    agent::{Agent, DaemonCommand, Options},
     notices::{self, LossReporter},
-    scanner::News,
+    scanner::DiscoveryEvent,
 };
 use crate::{
     config::Target,
@@ -30,7 +30,7 @@ type Looker<'a> = &'a mut dyn FnMut(&mut Agent) -> Result<bool>;
 #[derive(Default)]
 pub struct Plan<'a> {
     pub duration: Option<Duration>,
-    pub orders: Option<Receiver<Order>>,
+    pub commands: Option<Receiver<DaemonCommand>>,
     pub answerer: Option<Answerer>,
     pub recorder: Option<Recorder>,
     pub flights: Option<Arc<FlightRecorder>>,
@@ -49,9 +49,9 @@ pub fn run_and_report(options: Options, targets: Vec<Target>, plan: Plan) -> Res
 
 /// Returns how many spans were delivered.
 pub fn run(options: Options, targets: Vec<Target>, plan: Plan) -> Result<u64> {
-    let Plan { duration, orders, answerer, recorder, flights, mut look, mut observe, losses } =
+    let Plan { duration, commands, answerer, recorder, flights, mut look, mut observe, losses } =
         plan;
-    let stop = match orders {
+    let stop = match commands {
         // `run` takes a hangup as the order to reload its settings.
         Some(_) => signals::flag(&[signals::SIGINT, signals::SIGTERM])?,
         None => signals::stop_or_hangup()?,
@@ -80,20 +80,20 @@ pub fn run(options: Options, targets: Vec<Target>, plan: Plan) -> Result<u64> {
         || agent.targets.is_broken()
         || exhausted && agent.servers.is_empty())
     {
-        while let Ok(news) = agent.scanner.news.try_recv() {
-            match news {
-                News::Found(found) => found_any |= agent.add(found),
-                News::Dropped(pid) => agent.let_go(pid),
-                News::Scanned => {
+        while let Ok(discovery_events) = agent.scanner.discovery_events.try_recv() {
+            match discovery_events {
+                DiscoveryEvent::Found(found) => found_any |= agent.add(found),
+                DiscoveryEvent::Dropped(pid) => agent.let_go(pid),
+                DiscoveryEvent::Scanned => {
                     started = Some(Instant::now());
                     if !found_any {
                         log::warn!("{nothing_found}; waiting for one to start");
                     }
                 }
-                News::Exhausted => exhausted = true,
+                DiscoveryEvent::Exhausted => exhausted = true,
             }
         }
-        orders.iter().flat_map(Receiver::try_iter).for_each(|order| agent.follow(order));
+        commands.iter().flat_map(Receiver::try_iter).for_each(|command| agent.follow(command));
         if let Some(observe) = observe.as_mut().filter(|_| found_any)
             && !observe(left(started))?
         {
@@ -109,7 +109,7 @@ pub fn run(options: Options, targets: Vec<Target>, plan: Plan) -> Result<u64> {
         agent.step(left(started).unwrap_or(Duration::MAX))?;
         reporter.report(agent.pipeline.as_mut(), &losses);
     }
-    drop(orders);
+    drop(commands);
     let delivered = agent.finish();
     ensure!(found_any || stop.load(Relaxed), "stopped without finding a server");
     Ok(delivered)

@@ -6,7 +6,7 @@ use std::{
 };
 
 static IN_USE: AtomicUsize = AtomicUsize::new(0);
-static MOST: AtomicUsize = AtomicUsize::new(usize::MAX);
+static MAX_COUNT: AtomicUsize = AtomicUsize::new(usize::MAX);
 
 struct Limited;
 
@@ -15,13 +15,13 @@ struct Limited;
 static ALLOCATOR: Limited = Limited;
 
 pub fn limit(bytes: usize) {
-    MOST.store(bytes, Relaxed);
+    MAX_COUNT.store(bytes, Relaxed);
 }
 
 // SAFETY: the system's allocator does the work, and null is a valid refusal.
 unsafe impl GlobalAlloc for Limited {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        if IN_USE.fetch_add(layout.size(), Relaxed) + layout.size() > MOST.load(Relaxed) {
+        if IN_USE.fetch_add(layout.size(), Relaxed) + layout.size() > MAX_COUNT.load(Relaxed) {
             // The report needs memory too.
             limit(usize::MAX);
             return std::ptr::null_mut();

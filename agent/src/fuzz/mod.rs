@@ -17,16 +17,16 @@ pub struct Parser {
     /// Gives the number of things that it understood.
     read: fn(&[u8]) -> usize,
     /// Far above what any input of the fuzzer's size has a right to.
-    most_mebibytes: usize,
+    max_mebibytes: usize,
 }
 
 const fn parser(
     name: &'static str,
     seeds: fn() -> Vec<Vec<u8>>,
     read: fn(&[u8]) -> usize,
-    most_mebibytes: usize,
+    max_mebibytes: usize,
 ) -> Parser {
-    Parser { name, seeds, read, most_mebibytes }
+    Parser { name, seeds, read, max_mebibytes }
 }
 
 static PARSERS: [Parser; 8] = [
@@ -55,7 +55,7 @@ fn chosen() -> &'static Parser {
     for (index, seed) in (parser.seeds)().iter().enumerate() {
         std::fs::write(format!("corpus/seed-{index}"), seed).unwrap();
     }
-    heap::limit(parser.most_mebibytes << 20);
+    heap::limit(parser.max_mebibytes << 20);
     parser
 }
 

@@ -16,8 +16,8 @@ use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 
 const ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
-pub const LARGEST_ANSWER: usize = 16 << 20;
-const PATIENCE: Duration = Duration::from_secs(10);
+pub const MAX_ANSWER_SIZE: usize = 16 << 20;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 pub const SILENT: &str = "the API server does not answer";
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;
@@ -58,7 +58,7 @@ impl Account {
 
     /// `needed` is the advice for an account that is refused.
     pub async fn open(&self, path: &str, needed: &str) -> Result<Incoming, String> {
-        let response = timeout(PATIENCE, self.send(path)).await.map_err(|_| SILENT)?;
+        let response = timeout(REQUEST_TIMEOUT, self.send(path)).await.map_err(|_| SILENT)?;
         let response = response.map_err(|error| with_causes(error.as_ref()))?;
         match response.status().as_u16() {
             200 => Ok(response.into_body()),
@@ -68,8 +68,8 @@ impl Account {
     }
 
     pub async fn get<T: DeserializeOwned>(&self, path: &str, needed: &str) -> Result<T, String> {
-        let body = Limited::new(self.open(path, needed).await?, LARGEST_ANSWER).collect();
-        let body = timeout(PATIENCE, body).await.map_err(|_| SILENT)?;
+        let body = Limited::new(self.open(path, needed).await?, MAX_ANSWER_SIZE).collect();
+        let body = timeout(REQUEST_TIMEOUT, body).await.map_err(|_| SILENT)?;
         let body = body.map_err(|error| with_causes(error.as_ref()))?.to_bytes();
         serde_json::from_slice(&body).map_err(|error| error.to_string())
     }

@@ -12,12 +12,12 @@ use tokio::{
 
 use super::{
     Choice,
-    api::{Account, LARGEST_ANSWER, SILENT},
+    api::{Account, MAX_ANSWER_SIZE, SILENT},
     pod::{Metadata, Object, Pod},
 };
 use borehole_otlp::runtime::runtime;
 
-const MOST_PODS: usize = 4096;
+const MAX_PODS: usize = 4096;
 const NEEDED: &str = "a ClusterRole that may list and watch pods";
 const OUTSIDE: &str = "--k8s-node needs a pod with a service account; leave it out elsewhere";
 /// The start waits this long for the first list, so that the first spans have their pods.
@@ -119,15 +119,15 @@ impl Watcher {
         if std::mem::take(&mut self.is_away) {
             log::info!("watching this node's pods again");
         }
-        let patience = Duration::from_secs(seconds) + PAUSES[1];
-        while let Some(frame) = timeout(patience, body.frame()).await.map_err(|_| SILENT)? {
+        let longest_silence = Duration::from_secs(seconds) + PAUSES[1];
+        while let Some(frame) = timeout(longest_silence, body.frame()).await.map_err(|_| SILENT)? {
             let frame = frame.map_err(|error| with_causes(&error))?;
             unread.extend_from_slice(frame.data_ref().map_or(&[], |data| data));
             while let Some(end) = memchr::memchr(b'\n', &unread) {
                 let change = serde_json::from_slice(unread.drain(..=end).as_slice());
                 self.apply(change.map_err(|error| error.to_string())?);
             }
-            if unread.len() > LARGEST_ANSWER {
+            if unread.len() > MAX_ANSWER_SIZE {
                 return Err("the API server sent a pod of more than 16 MiB".into());
             }
         }
@@ -143,10 +143,10 @@ impl Watcher {
     }
 
     fn put(&self, table: &mut Table, object: Object) {
-        if table.len() < MOST_PODS || table.contains_key(&object.metadata.uid) {
+        if table.len() < MAX_PODS || table.contains_key(&object.metadata.uid) {
             table.insert(object.metadata.uid.clone(), Pod::new(object, &self.choice));
         } else {
-            log::warn!("this node has more than {MOST_PODS} pods, so one is left out");
+            log::warn!("this node has more than {MAX_PODS} pods, so one is left out");
         }
     }
 }

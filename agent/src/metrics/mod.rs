@@ -4,15 +4,15 @@
 mod family;
 pub mod health;
 mod histogram;
-mod ledger;
 pub mod otlp;
-mod pace;
 mod port;
+mod rate_summary;
+mod registry;
 #[cfg(test)]
 mod tests;
 pub mod text;
 
 pub use family::Family;
-pub use ledger::{Drive, Ledger, Request};
-pub use pace::{Pace, paces};
-pub use port::Port;
+pub use port::MetricsServer;
+pub use rate_summary::{RateSummary, rate_summaries};
+pub use registry::{Drive, Registry, Request};

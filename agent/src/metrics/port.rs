@@ -10,7 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use borehole_probe::capture::bell;
+use borehole_probe::capture::waker;
 use bytes::Bytes;
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use http_body_util::Full;
@@ -30,18 +30,18 @@ use super::{
 use borehole_otlp::runtime::runtime;
 
 /// One more ends the oldest, so that idle ones cannot keep a probe out.
-const MOST_CONNECTIONS: usize = 16;
-const LONGEST_CONNECTION: Duration = Duration::from_secs(30);
-const LONGEST_HEAD: usize = 16 << 10;
+const MAX_CONNECTIONS: usize = 16;
+const MAX_CONNECTION_AGE: Duration = Duration::from_secs(30);
+const MAX_HEAD_LENGTH: usize = 16 << 10;
 /// A page is given again for this long.
 const FRESH: Duration = Duration::from_millis(200);
-const PATIENCE: Duration = Duration::from_secs(5);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 /// The capture thread counts as stuck after this long.
-const LONGEST_STEP: Duration = Duration::from_secs(30);
+const MAX_STEP_LENGTH: Duration = Duration::from_secs(30);
 
 type Scrape = oneshot::Sender<Vec<Family>>;
 
-pub struct Port {
+pub struct MetricsServer {
     scrapes: mpsc::Receiver<Scrape>,
     asked: Option<Scrape>,
     pulse: watch::Sender<Pulse>,
@@ -60,7 +60,7 @@ struct Site {
     pages: Mutex<[Option<(Instant, Bytes)>; 2]>,
 }
 
-impl Port {
+impl MetricsServer {
     pub fn open(address: SocketAddr) -> io::Result<Self> {
         let runtime = runtime()?;
         let listener = runtime.block_on(TcpListener::bind(address))?;
@@ -98,7 +98,7 @@ async fn accept(listener: TcpListener, site: Arc<Site>) {
             continue;
         };
         open.retain(|connection| !connection.is_finished());
-        if open.len() == MOST_CONNECTIONS {
+        if open.len() == MAX_CONNECTIONS {
             open.pop_front().iter().for_each(JoinHandle::abort);
         }
         let site = site.clone();
@@ -109,9 +109,9 @@ async fn accept(listener: TcpListener, site: Arc<Site>) {
         let served = http1::Builder::new()
             .keep_alive(false)
             .half_close(true)
-            .max_buf_size(LONGEST_HEAD)
+            .max_buf_size(MAX_HEAD_LENGTH)
             .serve_connection(TokioIo::new(socket), service);
-        open.push_back(tokio::spawn(timeout(LONGEST_CONNECTION, served)));
+        open.push_back(tokio::spawn(timeout(MAX_CONNECTION_AGE, served)));
         // Lets it be answered before a burst of others ends it.
         tokio::task::yield_now().await;
     }
@@ -133,7 +133,7 @@ impl Site {
             _ if ![Method::GET, Method::HEAD].contains(request.method()) => {
                 (StatusCode::METHOD_NOT_ALLOWED, "use GET\n")
             }
-            "/healthz" | "/readyz" if pulse.at.elapsed() > LONGEST_STEP => STUCK,
+            "/healthz" | "/readyz" if pulse.at.elapsed() > MAX_STEP_LENGTH => STUCK,
             "/readyz" if !pulse.is_ready => {
                 (StatusCode::SERVICE_UNAVAILABLE, "the agent is starting or stopping\n")
             }
@@ -144,7 +144,7 @@ impl Site {
                     Some(Ok(it)) if it.contains("openmetrics-text") => Format::OpenMetrics,
                     _ => Format::Prometheus,
                 };
-                match timeout(PATIENCE, self.page(format)).await {
+                match timeout(REQUEST_TIMEOUT, self.page(format)).await {
                     Ok(Some(page)) => return response(StatusCode::OK, format.content_type(), page),
                     _ => STUCK,
                 }
@@ -163,7 +163,7 @@ impl Site {
                 scrape = back;
                 tokio::time::sleep(FRESH).await;
             }
-            bell::ring();
+            waker::wake();
             let page = Page(&families.await.ok()?, format).to_string();
             *slot = Some((Instant::now(), page.into()));
         }

@@ -9,8 +9,8 @@ use borehole_model::{
 use proptest::prelude::*;
 
 use super::{
-    Ledger, Request,
-    ledger::MOST_SERIES,
+    Registry, Request,
+    registry::MAX_SERIES,
     text::{Format, Page},
 };
 
@@ -24,19 +24,19 @@ fn request(bucket: &str, status: u64, milliseconds: u64) -> Trace {
     trace
 }
 
-fn ledger_of(traces: &[Trace], losses: Arc<Losses>) -> Ledger {
-    let mut ledger = Ledger::new(losses);
-    traces.iter().filter_map(Request::of).for_each(|request| ledger.count(&request));
-    ledger
+fn registry_of(traces: &[Trace], losses: Arc<Losses>) -> Registry {
+    let mut registry = Registry::new(losses);
+    traces.iter().filter_map(Request::of).for_each(|request| registry.count(&request));
+    registry
 }
 
-fn page(ledger: &Ledger, redact: &str, format: Format) -> String {
-    Page(&ledger.families(&Redaction::parse(redact, b"").unwrap()), format).to_string()
+fn page(registry: &Registry, redact: &str, format: Format) -> String {
+    Page(&registry.families(&Redaction::parse(redact, b"").unwrap()), format).to_string()
 }
 
 /// The rest of each line that starts with a metric's name.
 fn lines(traces: &[Trace], redact: &str, metric: &str) -> Vec<String> {
-    let page = page(&ledger_of(traces, Arc::default()), redact, Format::Prometheus);
+    let page = page(&registry_of(traces, Arc::default()), redact, Format::Prometheus);
     let start = format!("borehole_request_{metric}{{operation=\"s3.Get\"");
     page.lines().filter_map(|line| Some(line.strip_prefix(&start)?.to_owned())).collect()
 }
@@ -86,22 +86,22 @@ fn dropped_buckets_are_added_up_and_hashed_ones_are_as_in_spans() {
 
 #[test]
 fn past_the_bound_a_request_is_counted_without_its_bucket() {
-    let traces: Vec<_> = (0..MOST_SERIES + 7).map(|it| request(&it.to_string(), 200, 1)).collect();
+    let traces: Vec<_> = (0..MAX_SERIES + 7).map(|it| request(&it.to_string(), 200, 1)).collect();
     let (counts, losses) = (lines(&traces, "", COUNT), Arc::<Losses>::default());
-    ledger_of(&traces, losses.clone());
-    assert_eq!((counts.len(), &*counts[0]), (MOST_SERIES + 1, "} 7"));
+    registry_of(&traces, losses.clone());
+    assert_eq!((counts.len(), &*counts[0]), (MAX_SERIES + 1, "} 7"));
     assert_eq!(losses.get(Loss::SeriesTableFull), 7);
 }
 
 #[test]
 fn only_open_metrics_has_exemplars() {
     let traces = [request("b", 200, 2)];
-    let mut ledger = ledger_of(&traces, Arc::default());
-    ledger.point_to(&Request::of(&traces[0]).unwrap());
+    let mut registry = registry_of(&traces, Arc::default());
+    registry.point_to(&Request::of(&traces[0]).unwrap());
     let ids = format!("trace_id=\"{:032x}\",span_id=\"{:016x}\"", 1, 1);
     let line = format!("le=\"0.0025\"}} 1 # {{{ids}}} 0.002 0.002\n");
-    assert!(page(&ledger, "", Format::OpenMetrics).contains(&line));
-    assert!(!page(&ledger, "", Format::Prometheus).contains("trace_id"));
+    assert!(page(&registry, "", Format::OpenMetrics).contains(&line));
+    assert!(!page(&registry, "", Format::Prometheus).contains("trace_id"));
 }
 
 proptest! {

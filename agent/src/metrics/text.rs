@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use borehole_model::text::Inert;
+use borehole_model::text::Escaped;
 
 use super::{
     family::{Family, Labels, Series, Unit},
@@ -28,7 +28,7 @@ pub struct Page<'a>(pub &'a [Family], pub Format);
 
 fn pairs(labels: &Labels) -> Vec<String> {
     let pair = |(name, value): &(&str, String)| {
-        let escaped = Inert(value).to_string().replace('\\', r"\\").replace('"', r#"\""#);
+        let escaped = Escaped(value).to_string().replace('\\', r"\\").replace('"', r#"\""#);
         format!("{name}=\"{escaped}\"")
     };
     labels.iter().filter(|(_, value)| !value.is_empty()).map(pair).collect()

@@ -12,16 +12,16 @@ use tokio_stream::Stream;
 use tonic::{Code, Request, Status, Streaming, body::Body, client::Grpc};
 use tonic_prost::ProstCodec;
 
-use super::wire::{self, Chunk, Json, Letter, Opening, Receipt};
+use super::wire::{self, CaptureRequest, Chunk, DecisionBatch, Json, Receipt};
 use crate::{
     control::{Answer, Request as Control},
     peer_secret::{Secret, Tls},
 };
 
-pub const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(5);
+pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 /// A connection is given up after twice this much silence.
 pub const KEEP_ALIVE: Duration = Duration::from_secs(15);
-const LARGEST_ANSWER: usize = 64 << 20;
+const MAX_ANSWER_SIZE: usize = 64 << 20;
 
 pub struct Connection {
     address: SocketAddr,
@@ -56,10 +56,10 @@ impl Connection {
     /// For a command. Also returns the agent's id, which tells when two addresses are one agent's.
     pub async fn greet(address: SocketAddr, secret: &Secret) -> Result<(Self, u64), String> {
         let connection = Self::open(address, &secret.tls()).await?;
-        let greeting = Letter { asked_at: Some(0), ..Letter::default() };
+        let greeting = DecisionBatch { asked_at: Some(0), ..DecisionBatch::default() };
         let receipt =
             async { connection.exchange(tokio_stream::once(greeting)).await?.message().await };
-        match tokio::time::timeout(HANDSHAKE_PATIENCE, receipt).await {
+        match tokio::time::timeout(HANDSHAKE_TIMEOUT, receipt).await {
             Ok(Ok(Some(receipt))) => Ok((connection, receipt.agent)),
             Ok(Err(status)) => Err(explain(&status)),
             _ => Err("it does not answer".into()),
@@ -85,7 +85,7 @@ impl Connection {
             tokio::spawn(driver);
             Ok(Self { address, sender })
         };
-        let opened = tokio::time::timeout(HANDSHAKE_PATIENCE, open).await;
+        let opened = tokio::time::timeout(HANDSHAKE_TIMEOUT, open).await;
         opened.unwrap_or_else(|_| {
             Err("it does not answer; check the address and the firewall".into())
         })
@@ -100,7 +100,7 @@ impl Connection {
         let origin = format!("https://{}", self.address).parse().unwrap_or_default();
         let service = tower::service_fn(move |request| sender.send_request(request));
         let mut client =
-            Grpc::with_origin(service, origin).max_decoding_message_size(LARGEST_ANSWER);
+            Grpc::with_origin(service, origin).max_decoding_message_size(MAX_ANSWER_SIZE);
         let path = http::uri::PathAndQuery::from_static(path);
         Ok(client
             .streaming(Request::new(requests), path, ProstCodec::default())
@@ -110,7 +110,7 @@ impl Connection {
 
     pub(super) async fn exchange(
         &self,
-        letters: impl Stream<Item = Letter> + Send + 'static,
+        letters: impl Stream<Item = DecisionBatch> + Send + 'static,
     ) -> Result<Streaming<Receipt>, Status> {
         self.call(wire::EXCHANGE, letters).await
     }
@@ -128,7 +128,7 @@ impl Connection {
     /// The capture ends a moment after `openings` does.
     pub async fn capture(
         &self,
-        openings: impl Stream<Item = Opening> + Send + 'static,
+        openings: impl Stream<Item = CaptureRequest> + Send + 'static,
     ) -> Result<Chunks, String> {
         self.call(wire::CAPTURE, openings).await.map(Chunks).map_err(|status| explain(&status))
     }

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use borehole_engine::join::MOST_CALLEES;
+use borehole_engine::join::MAX_CALLEES;
 use borehole_model::hop::Callee;
 use prost::Message;
 use tokio::{
@@ -20,7 +20,7 @@ use super::{
     clocks::Clocks,
     dial::explain,
     mesh::Shared,
-    wire::{Letter, Receipt},
+    wire::{DecisionBatch, Receipt},
 };
 use crate::control::PeerStatus;
 
@@ -33,7 +33,7 @@ const RETRY: (Duration, Duration) = (Duration::from_millis(100), Duration::from_
 const QUEUED_LETTERS: usize = 64;
 
 /// A letter, and its share of the room that all queues have together.
-pub type Posted = (Letter, Option<OwnedSemaphorePermit>);
+pub type Posted = (DecisionBatch, Option<OwnedSemaphorePermit>);
 
 #[derive(Default)]
 pub struct Link {
@@ -58,7 +58,7 @@ impl Link {
     }
 
     /// Returns whether the letter is on its way.
-    pub fn post(&self, letter: Letter, shared: &Shared) -> bool {
+    pub fn post(&self, letter: DecisionBatch, shared: &Shared) -> bool {
         let room = shared.room.clone().try_acquire_many_owned(letter.encoded_len() as u32);
         let outbox = self.outbox.as_ref().filter(|_| self.is_live());
         outbox
@@ -103,7 +103,7 @@ async fn converse(address: SocketAddr, shared: &Shared) -> Result<(), String> {
     let (outbox, queued) = mpsc::channel::<Posted>(QUEUED_LETTERS);
     let clock = shared.clock;
     // The time is read last, so that a wait in the queue does not count as distance.
-    let letters = ReceiverStream::new(queued).map(move |(letter, _room)| Letter {
+    let letters = ReceiverStream::new(queued).map(move |(letter, _room)| DecisionBatch {
         asked_at: letter.asked_at.map(|_| clock()),
         ..letter
     });
@@ -114,7 +114,7 @@ async fn converse(address: SocketAddr, shared: &Shared) -> Result<(), String> {
             receipt = receipts.message() => receipt.map_err(|status| explain(&status))?,
             () = tokio::time::sleep_until(next_ping.into()) => {
                 next_ping = Instant::now() + ping_period(shared.lock().links.len());
-                let _ = outbox.try_send((Letter { asked_at: Some(0), ..Letter::default() }, None));
+                let _ = outbox.try_send((DecisionBatch { asked_at: Some(0), ..DecisionBatch::default() }, None));
                 continue;
             }
         };
@@ -149,7 +149,7 @@ fn note(
     if !receipt.callees.is_empty() {
         table.set_callees(
             address,
-            receipt.callees.iter().take(MOST_CALLEES).copied().map(Callee).collect(),
+            receipt.callees.iter().take(MAX_CALLEES).copied().map(Callee).collect(),
         );
     }
     Some(())

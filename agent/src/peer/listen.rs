@@ -24,15 +24,15 @@ use tonic::{Request, Response, Status, Streaming, body::Body, server::Grpc};
 use tonic_prost::ProstCodec;
 
 use super::{
-    dial::{HANDSHAKE_PATIENCE, KEEP_ALIVE},
-    mesh::{MOST_PEERS, Shared},
-    wire::{self, Chunk, Json, Letter, Opening, Receipt},
+    dial::{HANDSHAKE_TIMEOUT, KEEP_ALIVE},
+    mesh::{MAX_PEERS, Shared},
+    wire::{self, CaptureRequest, Chunk, DecisionBatch, Json, Receipt},
 };
 use crate::control::{Answer, Request as Control};
 
 /// Strangers can use up these, and no more.
-const MOST_HANDSHAKES: usize = 256;
-const MOST_TAPS: usize = 8;
+const MAX_HANDSHAKES: usize = 256;
+const MAX_TAPS: usize = 8;
 const COMPLAINT_PERIOD: Duration = Duration::from_secs(60);
 
 /// Answers a request to change the settings.
@@ -40,14 +40,14 @@ pub type Answerer = Arc<dyn Fn(Control) -> Answer + Send + Sync>;
 type Answers<A> = mpsc::Sender<Result<A, Status>>;
 
 /// A command on some node asks for this agent's spans.
-pub struct Tap {
-    pub opening: Opening,
+pub struct RemoteCapture {
+    pub opening: CaptureRequest,
     pub from: SocketAddr,
     pub is_over: Arc<AtomicBool>,
     chunks: Answers<Chunk>,
 }
 
-impl Tap {
+impl RemoteCapture {
     pub fn refuse(self, reason: String) {
         let _ = self.chunks.try_send(Err(Status::invalid_argument(reason)));
     }
@@ -60,7 +60,7 @@ impl Tap {
 
 pub async fn accept(listener: TcpListener, shared: Arc<Shared>) {
     let [handshakes, connections] =
-        [MOST_HANDSHAKES, 2 * MOST_PEERS].map(|most| Arc::new(Semaphore::new(most)));
+        [MAX_HANDSHAKES, 2 * MAX_PEERS].map(|most| Arc::new(Semaphore::new(most)));
     loop {
         let permits =
             (handshakes.clone().acquire_owned().await, connections.clone().acquire_owned().await);
@@ -83,7 +83,7 @@ async fn serve(
 ) {
     let _ = socket.set_nodelay(true);
     let accepted = TlsAcceptor::from(shared.tls.server.clone()).accept(socket);
-    let Ok(Ok(stream)) = tokio::time::timeout(HANDSHAKE_PATIENCE, accepted).await else {
+    let Ok(Ok(stream)) = tokio::time::timeout(HANDSHAKE_TIMEOUT, accepted).await else {
         shared.losses.add(Loss::PeerRefused, 1);
         let last = &mut shared.lock().last_complaint;
         if last.is_none_or(|last| last.elapsed() > COMPLAINT_PERIOD) {
@@ -137,12 +137,12 @@ where
         std::future::ready(Ok::<_, Status>(Response::new(ReceiverStream::new(answers))))
     });
     let mut server =
-        Grpc::new(ProstCodec::default()).max_decoding_message_size(wire::LARGEST_REQUEST);
+        Grpc::new(ProstCodec::default()).max_decoding_message_size(wire::MAX_REQUEST_SIZE);
     server.streaming(service, request).await
 }
 
 async fn exchange(
-    mut letters: Streaming<Letter>,
+    mut letters: Streaming<DecisionBatch>,
     to: Answers<Receipt>,
     shared: Arc<Shared>,
 ) -> Option<()> {
@@ -176,16 +176,16 @@ async fn configure(
 }
 
 async fn capture(
-    mut requests: Streaming<Opening>,
+    mut requests: Streaming<CaptureRequest>,
     chunks: Answers<Chunk>,
     from: SocketAddr,
     shared: Arc<Shared>,
 ) -> Option<()> {
-    static TAPS: Semaphore = Semaphore::const_new(MOST_TAPS);
+    static TAPS: Semaphore = Semaphore::const_new(MAX_TAPS);
     let (opening, is_over) = (requests.message().await.ok()??, Arc::<AtomicBool>::default());
-    let tap = Tap { opening, from, is_over: is_over.clone(), chunks };
+    let tap = RemoteCapture { opening, from, is_over: is_over.clone(), chunks };
     let Ok(_place) = TAPS.try_acquire() else {
-        tap.refuse(format!("{MOST_TAPS} commands capture from it already; end one"));
+        tap.refuse(format!("{MAX_TAPS} commands capture from it already; end one"));
         return None;
     };
     shared.lock().taps.push(tap);

@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use borehole_engine::join::{Notice, Skew};
+use borehole_engine::join::{DecisionMessage, Skew};
 use borehole_model::{
     hop::Callee,
     loss::{Loss, Losses},
@@ -19,11 +19,11 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{runtime::Runtime, sync::Semaphore};
 
 use super::{
-    Answerer, Options, Source, Tap,
+    Answerer, Options, RemoteCapture, Source,
     clocks::WallClock,
     link::{self, Link},
     listen,
-    wire::Letter,
+    wire::DecisionBatch,
 };
 use crate::{
     control::PeerStatus,
@@ -31,11 +31,11 @@ use crate::{
 };
 use borehole_otlp::runtime::runtime;
 
-pub const MOST_PEERS: usize = 4096;
+pub const MAX_PEERS: usize = 4096;
 /// With up to this many peers, all are told of a callee that none has claimed.
 const FEW_PEERS: usize = 32;
-const MOST_QUEUED_BYTES: usize = 4 << 20;
-const MOST_RECEIVED: usize = 65_536;
+const MAX_QUEUED_BYTES: usize = 4 << 20;
+const MAX_RECEIVED: usize = 65_536;
 const LOOKUP_PERIOD: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
@@ -43,9 +43,9 @@ pub(super) struct Table {
     pub links: BTreeMap<SocketAddr, Link>,
     routes: HashMap<Callee, Vec<SocketAddr>>,
     pub own_callees: Vec<u64>,
-    received: Vec<(Notice, Skew)>,
+    received: Vec<(DecisionMessage, Skew)>,
     received_weight: usize,
-    pub taps: Vec<Tap>,
+    pub taps: Vec<RemoteCapture>,
     pub last_complaint: Option<Instant>,
 }
 
@@ -111,14 +111,14 @@ impl Shared {
         self.table.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn receive(&self, letter: &Letter) {
+    pub fn receive(&self, letter: &DecisionBatch) {
         let mut table = self.lock();
-        for notice in letter.unpack() {
-            if table.received_weight >= MOST_RECEIVED {
+        for message in letter.unpack() {
+            if table.received_weight >= MAX_RECEIVED {
                 self.losses.add(Loss::HopTableFull, 1);
             } else {
-                table.received_weight += notice.weight();
-                table.received.push((notice, letter.skew()));
+                table.received_weight += message.weight();
+                table.received.push((message, letter.skew()));
             }
         }
     }
@@ -131,7 +131,7 @@ impl Shared {
             table.set_callees(gone, Vec::new());
             table.links.remove(&gone);
         }
-        for address in addresses.iter().take(MOST_PEERS) {
+        for address in addresses.iter().take(MAX_PEERS) {
             let start = || tokio::spawn(link::keep_up(*address, self.clone())).abort_handle();
             table.links.entry(*address).or_default().task.get_or_insert_with(start);
         }
@@ -156,9 +156,9 @@ async fn look_up(sources: Vec<Source>, shared: Arc<Shared>) {
                 }
             }
             let all: BTreeSet<_> = found.iter().flatten().copied().collect();
-            if all.len() > MOST_PEERS {
+            if all.len() > MAX_PEERS {
                 problems.insert(format!(
-                    "there are more than {MOST_PEERS} peers, and the rest are left out"
+                    "there are more than {MAX_PEERS} peers, and the rest are left out"
                 ));
             }
             shared.set_peers(&all);
@@ -208,7 +208,7 @@ impl Mesh {
             tls: secret.tls(),
             clock,
             answerer,
-            room: Arc::new(Semaphore::new(MOST_QUEUED_BYTES)),
+            room: Arc::new(Semaphore::new(MAX_QUEUED_BYTES)),
             losses,
             table: Mutex::default(),
         });
@@ -216,7 +216,7 @@ impl Mesh {
         if let Some(listener) = listener {
             listener.set_nonblocking(true)?;
             // After a restart all peers connect at once.
-            rustix::net::listen(&listener, MOST_PEERS as i32)?;
+            rustix::net::listen(&listener, MAX_PEERS as i32)?;
             let listener =
                 runtime.block_on(async { tokio::net::TcpListener::from_std(listener) })?;
             runtime.spawn(listen::accept(listener, shared.clone()));
@@ -236,32 +236,32 @@ impl Mesh {
         Route { is_known, is_open: live > 0 && (is_known || live == hearers.len()) }
     }
 
-    pub fn send(&self, notices: Vec<(Callee, Notice)>) {
+    pub fn send(&self, messages: Vec<(Callee, DecisionMessage)>) {
         let (table, mut by_peer) = (self.shared.lock(), HashMap::<_, Vec<_>>::new());
-        for (callee, notice) in &notices {
+        for (callee, message) in &messages {
             table
                 .hearers(*callee)
                 .into_iter()
-                .for_each(|peer| by_peer.entry(peer).or_default().push(notice));
+                .for_each(|peer| by_peer.entry(peer).or_default().push(message));
         }
-        let links = by_peer.into_iter().map(|(peer, notices)| (&table.links[&peer], notices));
-        for (link, notices) in links.filter(|(link, _)| link.is_live()) {
-            for letter in Letter::pack(notices.into_iter(), link.clocks.skew()) {
-                let verdicts = letter.verdicts() as u64;
+        let links = by_peer.into_iter().map(|(peer, messages)| (&table.links[&peer], messages));
+        for (link, messages) in links.filter(|(link, _)| link.is_live()) {
+            for letter in DecisionBatch::pack(messages.into_iter(), link.clocks.skew()) {
+                let decisions = letter.decisions() as u64;
                 if !link.post(letter, &self.shared) {
-                    self.shared.losses.add(Loss::HopUnsent, verdicts);
+                    self.shared.losses.add(Loss::HopUnsent, decisions);
                 }
             }
         }
     }
 
-    pub fn received(&self) -> Vec<(Notice, Skew)> {
+    pub fn received(&self) -> Vec<(DecisionMessage, Skew)> {
         let mut table = self.shared.lock();
         table.received_weight = 0;
         std::mem::take(&mut table.received)
     }
 
-    pub fn new_taps(&self) -> Vec<Tap> {
+    pub fn new_taps(&self) -> Vec<RemoteCapture> {
         std::mem::take(&mut self.shared.lock().taps)
     }
 
@@ -277,8 +277,7 @@ impl Mesh {
     /// Waits for the queued letters to be written.
     pub fn drain(&self, longest: Duration) {
         let (since, step) = (Instant::now(), Duration::from_millis(20));
-        while self.shared.room.available_permits() < MOST_QUEUED_BYTES && since.elapsed() < longest
-        {
+        while self.shared.room.available_permits() < MAX_QUEUED_BYTES && since.elapsed() < longest {
             std::thread::sleep(step);
         }
         std::thread::sleep(step);

@@ -1,5 +1,5 @@
 //! How agents find and talk to each other: gRPC over TLS, keyed by a secret that they share.
-//! It carries notices, requests and captured spans, and knows nothing of how they come about.
+//! It carries decision messages, requests and captured spans, and knows nothing of how they come about.
 
 mod clocks;
 mod dial;
@@ -15,8 +15,8 @@ mod tests;
 mod wire;
 
 pub use dial::Connection;
-pub use listen::{Answerer, Tap};
+pub use listen::{Answerer, RemoteCapture};
 pub use mesh::{Mesh, Route, allow_many_connections};
 pub use options::{DEFAULT_PORT, Options, listening};
 pub use sources::Source;
-pub use wire::{Chunk, Opening};
+pub use wire::{CaptureRequest, Chunk};

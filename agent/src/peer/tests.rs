@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use borehole_engine::join::{Adoption, Notice, Skew, TargetId, Verdict};
+use borehole_engine::join::{DecisionMessage, ParentContext, RemoteDecision, Skew, TargetId};
 use borehole_model::{
     hop::{Callee, HopKey},
     loss::{Loss, Losses},
@@ -18,7 +18,7 @@ use prost::Message;
 
 use super::{
     clocks::WallClock,
-    wire::{LARGEST_REQUEST, Letter},
+    wire::{DecisionBatch, MAX_REQUEST_SIZE},
     *,
 };
 use crate::peer_secret::Secret;
@@ -57,8 +57,8 @@ fn start(
     )
 }
 
-fn decided(key: u64, judges: u64, adopters: u64) -> Notice {
-    let adoption = Adoption {
+fn decided(key: u64, deciders: u64, adopters: u64) -> DecisionMessage {
+    let parent_context = ParentContext {
         trace: u128::from_be_bytes(*b"a trace's own id").into(),
         parent: Some(9.into()),
         random: 1 << 55,
@@ -66,16 +66,22 @@ fn decided(key: u64, judges: u64, adopters: u64) -> Notice {
         is_whole: false,
         threshold: Some(0),
     };
-    let adoptions: Vec<_> = (0..adopters.min(judges)).map(|id| (TargetId(id), adoption)).collect();
-    let times = if adoptions.is_empty() { [0; 2] } else { [5, 7] };
-    Notice::Decided(
+    let parent_contexts: Vec<_> =
+        (0..adopters.min(deciders)).map(|id| (TargetId(id), parent_context)).collect();
+    let times = if parent_contexts.is_empty() { [0; 2] } else { [5, 7] };
+    DecisionMessage::Decided(
         HopKey(key),
-        Verdict { judges: (0..judges).map(TargetId).collect(), adoptions, times, shift: 0 },
+        RemoteDecision {
+            deciders: (0..deciders).map(TargetId).collect(),
+            parent_contexts,
+            times,
+            shift: 0,
+        },
     )
 }
 
 #[test]
-fn a_notice_goes_to_the_peer_that_has_the_callee_with_the_difference_of_the_clocks() {
+fn a_message_goes_to_the_peer_that_has_the_callee_with_the_difference_of_the_clocks() {
     let [(a, at_a), (b, at_b), (c, at_c)] = [(); 3].map(|()| listener());
     let (caller, _) = start(a, &[at_a, at_b, at_c], SECRET, wall_clock);
     // A file as an editor on Windows may save it.
@@ -85,8 +91,8 @@ fn a_notice_goes_to_the_peer_that_has_the_callee_with_the_difference_of_the_cloc
     until(|| (caller.route(Callee(7)).is_known && caller.route(Callee(8)).is_open).then_some(()));
     assert_eq!(caller.status().len(), 2);
     caller.send(vec![(Callee(7), decided(2, 1, 1))]);
-    let (notice, Skew { ahead, error }) = until(|| callee.received().pop());
-    assert_eq!(notice, decided(2, 1, 1));
+    let (message, Skew { ahead, error }) = until(|| callee.received().pop());
+    assert_eq!(message, decided(2, 1, 1));
     assert!(ahead.abs_diff(HOUR as i64) <= error && error < HOUR / 100);
     caller.send(vec![(Callee(8), decided(4, 1, 0))]);
     assert_eq!(until(|| other.received().pop()).0, decided(4, 1, 0));
@@ -136,7 +142,7 @@ fn a_stranger_is_refused_whether_or_not_it_trusts_the_agent() {
     let mut client = (*trusting.client).clone();
     client.client_auth_cert_resolver = theirs.tls().client.client_auth_cert_resolver.clone();
     trusting.client = client.into();
-    let letter = Letter { pending: vec![2], ..Letter::default() };
+    let letter = DecisionBatch { pending: vec![2], ..DecisionBatch::default() };
     let call = async {
         Connection::open(address, &trusting)
             .await
@@ -157,11 +163,16 @@ fn another_version_is_told_so_and_a_flood_is_bounded() {
     let (agent, losses) = start(own, &[], SECRET, wall_clock);
     tokio::runtime::Runtime::new().unwrap().block_on(async {
         let (connection, _) = Connection::greet(address, &agent.secret).await.unwrap();
-        let later = connection
-            .call::<Letter, Letter>("/borehole.peer.v2.Peer/Exchange", tokio_stream::empty());
+        let later = connection.call::<DecisionBatch, DecisionBatch>(
+            "/borehole.peer.v2.Peer/Exchange",
+            tokio_stream::empty(),
+        );
         assert!(dial::explain(&later.await.unwrap_err()).contains("another version"));
         for (keys, letters) in [(1_000_000, 1), (10_000, 10)] {
-            let flood = vec![Letter { declined: vec![2; keys], ..Letter::default() }; letters];
+            let flood = vec![
+                DecisionBatch { declined: vec![2; keys], ..DecisionBatch::default() };
+                letters
+            ];
             if let Ok(mut receipts) = connection.exchange(tokio_stream::iter(flood)).await {
                 let _ = receipts.message().await;
             }
@@ -177,26 +188,26 @@ proptest! {
     #![proptest_config(borehole_model::testing::seeded())]
 
     #[test]
-    fn letters_carry_every_notice_and_stay_small(shapes in prop::collection::vec((0..3u64, 0..3u64), 0..300), many in 1..260u64) {
-        let notice = |(key, (judges, adopters)): (u64, (u64, u64))| match judges {
-            0 => Notice::Pending(HopKey(key)),
-            _ => decided(key, [0, 1, many][judges as usize], adopters * many),
+    fn letters_carry_every_message_and_stay_small(shapes in prop::collection::vec((0..3u64, 0..3u64), 0..300), many in 1..260u64) {
+        let message = |(key, (deciders, adopters)): (u64, (u64, u64))| match deciders {
+            0 => DecisionMessage::Pending(HopKey(key)),
+            _ => decided(key, [0, 1, many][deciders as usize], adopters * many),
         };
-        let notices: Vec<_> = (0..).zip(shapes).map(notice).collect();
-        let encoded: Vec<_> = Letter::pack(notices.iter(), None).iter().map(Message::encode_to_vec).collect();
-        prop_assert!(encoded.iter().all(|bytes| bytes.len() < LARGEST_REQUEST / 2));
-        let mut read: Vec<_> = encoded.iter().flat_map(|it| Letter::decode(&it[..]).unwrap().unpack().collect::<Vec<_>>()).collect();
-        read.sort_by_key(|(Notice::Pending(key) | Notice::Decided(key, _))| *key);
-        prop_assert_eq!(read, notices);
+        let messages: Vec<_> = (0..).zip(shapes).map(message).collect();
+        let encoded: Vec<_> = DecisionBatch::pack(messages.iter(), None).iter().map(Message::encode_to_vec).collect();
+        prop_assert!(encoded.iter().all(|bytes| bytes.len() < MAX_REQUEST_SIZE / 2));
+        let mut read: Vec<_> = encoded.iter().flat_map(|it| DecisionBatch::decode(&it[..]).unwrap().unpack().collect::<Vec<_>>()).collect();
+        read.sort_by_key(|(DecisionMessage::Pending(key) | DecisionMessage::Decided(key, _))| *key);
+        prop_assert_eq!(read, messages);
     }
 
     #[test]
-    fn a_damaged_letter_names_only_its_own_judges(damage in prop::collection::vec((any::<prop::sample::Index>(), any::<u8>()), 1..4)) {
-        let mut bytes = Letter::pack([decided(2, 2, 2), decided(4, 2, 0)].iter(), None)[0].encode_to_vec();
+    fn a_damaged_letter_names_only_its_own_deciders(damage in prop::collection::vec((any::<prop::sample::Index>(), any::<u8>()), 1..4)) {
+        let mut bytes = DecisionBatch::pack([decided(2, 2, 2), decided(4, 2, 0)].iter(), None)[0].encode_to_vec();
         damage.into_iter().for_each(|(at, byte)| *at.get_mut(&mut bytes) = byte);
-        for notice in Letter::decode(&bytes[..]).iter().flat_map(Letter::unpack) {
-            if let Notice::Decided(_, it) = notice {
-                prop_assert!(it.times[0] <= it.times[1] && it.adoptions.iter().all(|(by, _)| it.judges.contains(by)));
+        for message in DecisionBatch::decode(&bytes[..]).iter().flat_map(DecisionBatch::unpack) {
+            if let DecisionMessage::Decided(_, it) = message {
+                prop_assert!(it.times[0] <= it.times[1] && it.parent_contexts.iter().all(|(by, _)| it.deciders.contains(by)));
             }
         }
     }

@@ -3,25 +3,25 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use borehole_engine::join::{Adoption, Notice, Skew, TargetId, Verdict};
+use borehole_engine::join::{DecisionMessage, ParentContext, RemoteDecision, Skew, TargetId};
 use borehole_model::hop::HopKey;
 use prost::Message;
 
-/// A stream of [`Letter`]s, and one of [`Receipt`]s.
+/// A stream of [`DecisionBatch`]s, and one of [`Receipt`]s.
 pub const EXCHANGE: &str = "/borehole.peer.v1.Peer/Exchange";
 /// One [`Json`] request of the control socket's, and its answer.
 pub const CONFIGURE: &str = "/borehole.peer.v1.Peer/Configure";
-/// One [`Opening`], and [`Chunk`]s until a while after the caller has ended its stream.
+/// One [`CaptureRequest`], and [`Chunk`]s until a while after the caller has ended its stream.
 pub const CAPTURE: &str = "/borehole.peer.v1.Peer/Capture";
 
-pub const LARGEST_REQUEST: usize = 256 << 10;
-/// A letter ends once it has this many keys and adoptions, which keeps it well below that size.
+pub const MAX_REQUEST_SIZE: usize = 256 << 10;
+/// A letter ends once it has this many keys and parent contexts, which keeps it well below that size.
 const LETTER_ITEMS: usize = 1024;
 /// More than an agent can have.
-const MOST_JUDGES: usize = 512;
+const MAX_DECIDERS: usize = 512;
 
 #[derive(Clone, PartialEq, Message)]
-pub struct Letter {
+pub struct DecisionBatch {
     /// The sender's time, when it wants a receipt.
     #[prost(fixed64, optional, tag = "1")]
     pub asked_at: Option<u64>,
@@ -32,9 +32,9 @@ pub struct Letter {
     pub error: Option<u64>,
     #[prost(fixed64, repeated, tag = "4")]
     pub pending: Vec<u64>,
-    /// The targets that have judged the rest.
+    /// The targets that have sampled the rest.
     #[prost(fixed64, repeated, tag = "5")]
-    pub judges: Vec<u64>,
+    pub deciders: Vec<u64>,
     #[prost(fixed64, repeated, tag = "6")]
     pub declined: Vec<u64>,
     #[prost(message, repeated, tag = "7")]
@@ -57,7 +57,7 @@ pub struct Kept {
 
 #[derive(Clone, PartialEq, Message)]
 struct KeptBy {
-    /// An index into the letter's judges.
+    /// An index into the letter's samples.
     #[prost(uint32, tag = "1")]
     judge: u32,
     #[prost(bytes = "vec", tag = "2")]
@@ -95,7 +95,7 @@ pub struct Json {
 }
 
 #[derive(Clone, PartialEq, Message)]
-pub struct Opening {
+pub struct CaptureRequest {
     /// The same on every node, so that they judge as one target.
     #[prost(fixed64, tag = "1")]
     pub id: u64,
@@ -126,14 +126,19 @@ pub struct Chunk {
     pub servers: Vec<String>,
 }
 
-impl Letter {
-    pub fn pack<'a>(notices: impl Iterator<Item = &'a Notice>, skew: Option<Skew>) -> Vec<Self> {
+impl DecisionBatch {
+    pub fn pack<'a>(
+        messages: impl Iterator<Item = &'a DecisionMessage>,
+        skew: Option<Skew>,
+    ) -> Vec<Self> {
         let (mut letters, mut items) = (Vec::<Self>::new(), 0);
-        for notice in notices {
-            let fits = |letter: &Self| match notice {
-                Notice::Decided(_, verdict) if letter.verdicts() > 0 => {
-                    letter.judges.iter().copied().eq(verdict.judges.iter().map(|judge| judge.0))
-                }
+        for message in messages {
+            let fits = |letter: &Self| match message {
+                DecisionMessage::Decided(_, decision) if letter.decisions() > 0 => letter
+                    .deciders
+                    .iter()
+                    .copied()
+                    .eq(decision.deciders.iter().map(|judge| judge.0)),
                 _ => true,
             };
             let letter = match letters.last_mut() {
@@ -144,26 +149,26 @@ impl Letter {
                     letters.push_mut(Self { ahead, error, ..Self::default() })
                 }
             };
-            items += notice.weight();
-            match notice {
-                Notice::Pending(key) => letter.pending.push(key.0),
-                Notice::Decided(key, verdict) => letter.add(*key, verdict),
+            items += message.weight();
+            match message {
+                DecisionMessage::Pending(key) => letter.pending.push(key.0),
+                DecisionMessage::Decided(key, decision) => letter.add(*key, decision),
             }
         }
         letters
     }
 
-    pub fn verdicts(&self) -> usize {
+    pub fn decisions(&self) -> usize {
         self.declined.len() + self.kept.len()
     }
 
-    fn add(&mut self, HopKey(key): HopKey, verdict: &Verdict) {
-        if self.verdicts() == 0 {
-            self.judges = verdict.judges.iter().map(|judge| judge.0).collect();
+    fn add(&mut self, HopKey(key): HopKey, decision: &RemoteDecision) {
+        if self.decisions() == 0 {
+            self.deciders = decision.deciders.iter().map(|judge| judge.0).collect();
         }
-        let kept_by = |(target, it): &(TargetId, Adoption)| {
+        let kept_by = |(target, it): &(TargetId, ParentContext)| {
             Some(KeptBy {
-                judge: verdict.judges.iter().position(|judge| judge == target)? as u32,
+                judge: decision.deciders.iter().position(|judge| judge == target)? as u32,
                 trace: it.trace.to_bytes().into(),
                 parent: it.parent.map_or(0, |parent| u64::from_be_bytes(parent.to_bytes())),
                 random: it.random,
@@ -172,8 +177,8 @@ impl Letter {
                 threshold: it.threshold,
             })
         };
-        let by: Vec<_> = verdict.adoptions.iter().filter_map(kept_by).collect();
-        let ([start, end], shift) = (verdict.times, verdict.shift);
+        let by: Vec<_> = decision.parent_contexts.iter().filter_map(kept_by).collect();
+        let ([start, end], shift) = (decision.times, decision.shift);
         match by.is_empty() {
             true => self.declined.push(key),
             false => {
@@ -187,28 +192,33 @@ impl Letter {
         Skew { ahead: self.ahead, error: self.error.unwrap_or(u64::MAX) }
     }
 
-    pub fn unpack(&self) -> impl Iterator<Item = Notice> {
-        let judges: Arc<[_]> =
-            self.judges.iter().take(MOST_JUDGES).copied().map(TargetId).collect();
-        let blank = Verdict { judges, adoptions: Vec::new(), times: [0; 2], shift: 0 };
+    pub fn unpack(&self) -> impl Iterator<Item = DecisionMessage> {
+        let deciders: Arc<[_]> =
+            self.deciders.iter().take(MAX_DECIDERS).copied().map(TargetId).collect();
+        let blank =
+            RemoteDecision { deciders, parent_contexts: Vec::new(), times: [0; 2], shift: 0 };
         let declined = blank.clone();
         let kept = self.kept.iter().map(move |kept| {
-            let adoptions =
-                kept.by.iter().take(MOST_JUDGES).filter_map(|it| it.read(&blank.judges));
-            let (adoptions, times) =
-                (adoptions.collect(), [kept.start, kept.start.saturating_add(kept.took)]);
-            (kept.key, Verdict { adoptions, times, shift: kept.shift, ..blank.clone() })
+            let parent_contexts =
+                kept.by.iter().take(MAX_DECIDERS).filter_map(|it| it.read(&blank.deciders));
+            let (parent_contexts, times) =
+                (parent_contexts.collect(), [kept.start, kept.start.saturating_add(kept.took)]);
+            (
+                kept.key,
+                RemoteDecision { parent_contexts, times, shift: kept.shift, ..blank.clone() },
+            )
         });
-        let verdicts = kept.chain(self.declined.iter().map(move |key| (*key, declined.clone())));
-        let pending = self.pending.iter().map(|key| Notice::Pending(HopKey(*key)));
-        pending.chain(verdicts.map(|(key, verdict)| Notice::Decided(HopKey(key), verdict)))
+        let decisions = kept.chain(self.declined.iter().map(move |key| (*key, declined.clone())));
+        let pending = self.pending.iter().map(|key| DecisionMessage::Pending(HopKey(*key)));
+        pending
+            .chain(decisions.map(|(key, decision)| DecisionMessage::Decided(HopKey(key), decision)))
     }
 }
 
 impl KeptBy {
-    fn read(&self, judges: &[TargetId]) -> Option<(TargetId, Adoption)> {
+    fn read(&self, deciders: &[TargetId]) -> Option<(TargetId, ParentContext)> {
         let trace = u128::from_be_bytes(self.trace[..].try_into().ok()?);
-        let adoption = Adoption {
+        let parent_context = ParentContext {
             trace: Some(trace).filter(|id| *id != 0)?.into(),
             parent: (self.parent != 0).then(|| self.parent.into()),
             random: self.random,
@@ -216,6 +226,6 @@ impl KeptBy {
             is_whole: self.is_whole,
             threshold: self.threshold.filter(|threshold| *threshold < 1 << 56),
         };
-        Some((*judges.get(self.judge as usize)?, adoption))
+        Some((*deciders.get(self.judge as usize)?, parent_context))
     }
 }

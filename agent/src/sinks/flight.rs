@@ -9,24 +9,24 @@ use std::{
     time::{Duration, Instant},
 };
 
-use borehole_engine::sample::Selection;
+use borehole_engine::sample::Sampler;
 use borehole_model::{
-    figures,
+    humanize,
     loss::{Loss, Losses},
     span::{SpanKind, Trace},
     trace_type::TraceType::{Rpc, S3, Tables},
 };
 use borehole_otlp::{
-    queue::{Outlet, Queue},
+    queue::{Queue, QueueSender},
     recording::members,
 };
 
 use super::{
-    Recorder, Shelf,
+    DumpDirectory, Recorder,
     recorder::{FLUSH_PERIOD, FLUSH_SPANS, Full},
 };
 
-const MOST_HELD_BYTES: usize = 32 << 20;
+const MAX_HELD_BYTES: usize = 32 << 20;
 /// The other requests that a stall held up end soon after the first.
 const AFTERMATH: Duration = Duration::from_secs(3);
 /// Enough for the first and the last note.
@@ -34,7 +34,7 @@ const NOTE_BYTES: u64 = 16 << 10;
 
 /// What its target's settings say.
 #[derive(Clone, PartialEq)]
-pub struct Brief {
+pub struct FlightConfig {
     pub threshold: Duration,
     pub added: Vec<(String, String)>,
     pub settings: Vec<(String, String)>,
@@ -53,7 +53,7 @@ struct Chunk {
 #[derive(Default)]
 struct History {
     /// Absent while it is off.
-    brief: Option<Brief>,
+    config: Option<FlightConfig>,
     chunks: VecDeque<Arc<Chunk>>,
     bytes: usize,
 }
@@ -62,13 +62,13 @@ pub struct FlightRecorder {
     length: Duration,
     /// Never held during I/O, so capture can take it.
     history: Mutex<History>,
-    shelf: Mutex<Shelf>,
+    directory: Mutex<DumpDirectory>,
     losses: Arc<Losses>,
 }
 
 impl FlightRecorder {
-    pub fn new(length: Duration, shelf: Shelf, losses: Arc<Losses>) -> Arc<Self> {
-        Self { length, history: Mutex::default(), shelf: shelf.into(), losses }.into()
+    pub fn new(length: Duration, directory: DumpDirectory, losses: Arc<Losses>) -> Arc<Self> {
+        Self { length, history: Mutex::default(), directory: directory.into(), losses }.into()
     }
 
     fn history(&self) -> MutexGuard<'_, History> {
@@ -76,19 +76,19 @@ impl FlightRecorder {
     }
 
     /// A change of redaction forgets the history, which has names that may now be hidden.
-    pub fn set(&self, brief: Option<Brief>) {
-        let redaction = |brief: &Option<Brief>| {
-            brief.as_ref()?.settings.iter().find(|(key, _)| key == "redact").cloned()
+    pub fn set(&self, config: Option<FlightConfig>) {
+        let redaction = |config: &Option<FlightConfig>| {
+            config.as_ref()?.settings.iter().find(|(key, _)| key == "redact").cloned()
         };
         let mut history = self.history();
-        if redaction(&history.brief) != redaction(&brief) {
+        if redaction(&history.config) != redaction(&config) {
             *history = History::default();
         }
-        history.brief = brief;
+        history.config = config;
     }
 
-    pub fn start(self: Arc<Self>, losses: Arc<Losses>) -> Outlet {
-        Outlet::spawn(losses, move |queue| {
+    pub fn start(self: Arc<Self>, losses: Arc<Losses>) -> QueueSender {
+        QueueSender::spawn(losses, move |queue| {
             // When the last file was saved, and when the next is to be.
             let (mut saved, mut due) = (None, None);
             loop {
@@ -122,15 +122,15 @@ impl FlightRecorder {
     fn add(&self, traces: &[Trace], lost_before: Vec<u64>, queue: &Queue) -> Option<bool> {
         let spans = traces.iter().map(|trace| trace.spans.len()).sum();
         queue.settle(spans, None);
-        let brief = self.history().brief.clone().filter(|_| spans > 0)?;
+        let config = self.history().config.clone().filter(|_| spans > 0)?;
         let is_slow = |trace: &Trace| {
             let root = &trace.spans[0];
             root.kind == SpanKind::Server
                 && matches!(root.trace_type, S3 | Tables | Rpc)
-                && Selection::is_slow(root, brief.threshold)
+                && Sampler::is_slow(root, config.threshold)
         };
         let has_slow_request = traces.iter().any(is_slow);
-        let members = members(traces, &brief.added).ok()?;
+        let members = members(traces, &config.added).ok()?;
         let (at, traces, spans) = (Instant::now(), traces.len() as u64, spans as u64);
         let mut history = self.history();
         history.bytes += members.len();
@@ -144,7 +144,7 @@ impl FlightRecorder {
     fn trim(&self, must_stay: impl Fn(&Chunk) -> bool) -> bool {
         let mut history = self.history();
         while let Some(oldest) = history.chunks.front().cloned()
-            && (history.bytes > MOST_HELD_BYTES || oldest.at.elapsed() > self.length)
+            && (history.bytes > MAX_HELD_BYTES || oldest.at.elapsed() > self.length)
         {
             if must_stay(&oldest) {
                 return false;
@@ -161,29 +161,29 @@ impl FlightRecorder {
     }
 
     fn save(&self, wants: impl Fn(&Chunk) -> bool) -> Result<PathBuf, String> {
-        let (brief, mut chunks) = {
+        let (config, mut chunks) = {
             let history = self.history();
             let chunks: VecDeque<_> =
                 history.chunks.iter().filter(|it| wants(it)).cloned().collect();
-            (history.brief.clone(), chunks)
+            (history.config.clone(), chunks)
         };
-        let brief = brief.ok_or("the flight recorder is off; turn it on with `borehole config set target:flight flight=on`")?;
-        let shelf = self.shelf.lock().unwrap_or_else(PoisonError::into_inner);
+        let config = config.ok_or("the flight recorder is off; turn it on with `borehole config set target:flight flight=on`")?;
+        let directory = self.directory.lock().unwrap_or_else(PoisonError::into_inner);
         let spans = |chunks: &VecDeque<Arc<Chunk>>| chunks.iter().map(|it| it.spans).sum::<u64>();
         let wanted = spans(&chunks);
         let outcome = {
             let mut size =
                 NOTE_BYTES + chunks.iter().map(|it| it.members.len() as u64).sum::<u64>();
-            while size > shelf.most_bytes
+            while size > directory.max_bytes
                 && let Some(oldest) = chunks.pop_front()
             {
                 size -= oldest.members.len() as u64;
             }
             let left_out = wanted - spans(&chunks);
-            let written = shelf.add(|file| self.write(file, &brief, &chunks, left_out));
-            let folder = &shelf.folder;
+            let written = directory.add(|file| self.write(file, &config, &chunks, left_out));
+            let dir = &directory.dir;
             written.map_err(|error| {
-                format!("{} cannot be written to {folder:?}: {error}; free some space, or give another --flight-dir", figures::size(size))
+                format!("{} cannot be written to {dir:?}: {error}; free some space, or give another --flight-dir", humanize::size(size))
             })
         };
         self.losses.add(Loss::FileFull, wanted - outcome.as_ref().map_or(0, |_| spans(&chunks)));
@@ -194,7 +194,7 @@ impl FlightRecorder {
     fn write(
         &self,
         file: std::fs::File,
-        brief: &Brief,
+        config: &FlightConfig,
         chunks: &VecDeque<Arc<Chunk>>,
         left_out: u64,
     ) -> io::Result<()> {
@@ -208,7 +208,7 @@ impl FlightRecorder {
         let (added, tally, noted) = Default::default();
         let mut recorder =
             Recorder { file, size_limit: u64::MAX, added, losses: losses.into(), tally, noted };
-        recorder.introduce(brief.settings.iter().cloned())?;
+        recorder.introduce(config.settings.iter().cloned())?;
         chunks.iter().for_each(|chunk| _ = recorder.add(&chunk.members, chunk.traces, chunk.spans));
         recorder.close();
         match recorder.tally.full.get() {

@@ -8,8 +8,8 @@ mod recorder;
 mod tap;
 pub mod terminal;
 
-pub use flight::{Brief, FlightRecorder};
-pub use flight_files::Shelf;
-pub use outbox::Outbox;
+pub use flight::{FlightConfig, FlightRecorder};
+pub use flight_files::DumpDirectory;
+pub use outbox::SinkBuffer;
 pub use recorder::{Full, Recorder, Tally, file_name};
-pub use tap::Tapper;
+pub use tap::RemoteSink;

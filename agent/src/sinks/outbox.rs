@@ -5,22 +5,22 @@ use std::time::Instant;
 use borehole_model::span::Trace;
 use borehole_otlp::{
     encode::{Packed, Packer},
-    queue::{Outlet, Progress},
+    queue::{Progress, QueueSender},
 };
 
-pub enum Outbox {
-    Whole(Outlet, Vec<Trace>),
+pub enum SinkBuffer {
+    Whole(QueueSender, Vec<Trace>),
     /// A collector's are encoded at once, while they are in the CPU's cache. They wait in less room, too.
-    Packed(Outlet<Packed>, Packer),
+    Packed(QueueSender<Packed>, Packer),
 }
 
-impl From<Outlet> for Outbox {
-    fn from(outlet: Outlet) -> Self {
-        Self::Whole(outlet, Vec::new())
+impl From<QueueSender> for SinkBuffer {
+    fn from(sender: QueueSender) -> Self {
+        Self::Whole(sender, Vec::new())
     }
 }
 
-impl Outbox {
+impl SinkBuffer {
     pub fn add(&mut self, trace: Trace) {
         match self {
             Self::Whole(_, traces) => traces.push(trace),
@@ -30,28 +30,28 @@ impl Outbox {
 
     pub fn flush(&mut self) {
         match self {
-            Self::Whole(outlet, traces) => outlet.send(std::mem::take(traces)),
-            Self::Packed(outlet, packer) => outlet.send(packer.take()),
+            Self::Whole(sender, traces) => sender.send(std::mem::take(traces)),
+            Self::Packed(sender, packer) => sender.send(packer.take()),
         }
     }
 
     pub fn progress(&self) -> Progress {
         match self {
-            Self::Whole(outlet, _) => outlet.progress(),
-            Self::Packed(outlet, _) => outlet.progress(),
+            Self::Whole(sender, _) => sender.progress(),
+            Self::Packed(sender, _) => sender.progress(),
         }
     }
 
     /// Whether its file or terminal has gone for good.
     pub fn is_broken(&self) -> bool {
-        matches!(self, Self::Whole(outlet, _) if outlet.is_broken())
+        matches!(self, Self::Whole(sender, _) if sender.is_broken())
     }
 
-    /// See [`Outlet::finish`].
+    /// See [`QueueSender::finish`].
     pub fn finish(self, deadline: Instant) -> u64 {
         match self {
-            Self::Whole(outlet, _) => outlet.finish(deadline),
-            Self::Packed(outlet, _) => outlet.finish(deadline),
+            Self::Whole(sender, _) => sender.finish(deadline),
+            Self::Packed(sender, _) => sender.finish(deadline),
         }
     }
 }

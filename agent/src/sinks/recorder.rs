@@ -15,7 +15,7 @@ use borehole_model::{
     span::{Trace, Value},
 };
 use borehole_otlp::{
-    queue::{Outlet, Queue},
+    queue::{Queue, QueueSender},
     recording::{compress, members, note_line, notes},
 };
 use borehole_probe::host;
@@ -74,8 +74,8 @@ impl Recorder {
         )?)
     }
 
-    pub fn start(mut self, losses: Arc<Losses>) -> Outlet {
-        Outlet::spawn(losses, move |queue| {
+    pub fn start(mut self, losses: Arc<Losses>) -> QueueSender {
+        QueueSender::spawn(losses, move |queue| {
             while let Some(traces) = queue.gather(FLUSH_SPANS, Instant::now() + FLUSH_PERIOD) {
                 self.flush(&traces, queue);
                 self.note_losses();

@@ -10,14 +10,14 @@ use borehole_model::{
     loss::{Loss, Losses},
     span::Trace,
 };
-use borehole_otlp::{encode, queue::Outlet, recording::members};
+use borehole_otlp::{encode, queue::QueueSender, recording::members};
 
 use crate::peer::Chunk;
 
 const PERIOD: Duration = Duration::from_millis(500);
 const CHUNK_SPANS: usize = 4096;
 
-pub struct Tapper {
+pub struct RemoteSink {
     /// Waits for room, and returns whether the command is still there.
     pub send: Box<dyn Fn(Chunk) -> bool + Send>,
     pub as_recording: bool,
@@ -28,9 +28,9 @@ pub struct Tapper {
     pub losses: Arc<Losses>,
 }
 
-impl Tapper {
-    pub fn start(mut self, own: Arc<Losses>) -> Outlet {
-        Outlet::spawn(own.clone(), move |queue| {
+impl RemoteSink {
+    pub fn start(mut self, own: Arc<Losses>) -> QueueSender {
+        QueueSender::spawn(own.clone(), move |queue| {
             (self.send)(Chunk { servers: std::mem::take(&mut self.servers), ..Chunk::default() });
             let mut told = self.counts(&own);
             while let Some(traces) = queue.gather(CHUNK_SPANS, Instant::now() + PERIOD) {

@@ -8,23 +8,23 @@ use std::{
 };
 
 use borehole_model::{
-    figures::{duration, time_of_day},
+    humanize::{duration, time_of_day},
     loss::{Loss, Losses},
     outline::outline,
     span::{Attr, Span, Trace, TraceId},
 };
-use borehole_otlp::queue::Outlet;
+use borehole_otlp::queue::QueueSender;
 use indexmap::IndexMap;
 
 const LABEL_WIDTH: usize = 88;
 
 /// How long a tree waits for more of its callees' spans.
-const PATIENCE: Duration = Duration::from_secs(2);
+const CALLEE_TIMEOUT: Duration = Duration::from_secs(2);
 const STEP: Duration = Duration::from_millis(100);
 
 /// Prints to standard output until that is closed.
-pub fn start(losses: Arc<Losses>) -> Outlet {
-    Outlet::spawn(losses, |queue| {
+pub fn start(losses: Arc<Losses>) -> QueueSender {
+    QueueSender::spawn(losses, |queue| {
         let mut growing = Growing::default();
         loop {
             let next = match growing.0.is_empty() {
@@ -35,7 +35,7 @@ pub fn start(losses: Arc<Losses>) -> Outlet {
             let mut traces: Vec<_> =
                 next.into_iter().flatten().filter_map(|it| growing.add(it)).collect();
             let is_due =
-                |_: &_, (_, since): &mut (_, Instant)| is_last || since.elapsed() > PATIENCE;
+                |_: &_, (_, since): &mut (_, Instant)| is_last || since.elapsed() > CALLEE_TIMEOUT;
             traces.extend(growing.0.extract_if(.., is_due).map(|(_, (trace, _))| trace));
             let text: String = traces.iter().map(render).collect();
             let written = std::io::stdout().write_all(text.as_bytes());

@@ -7,7 +7,7 @@ use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
 use borehole_engine::{assemble::Unanswered, sample::Redaction};
 use borehole_model::{
     event::{BlockRequest, Pid, Tick},
-    figures,
+    humanize,
     span::Attr,
     time::KernelTime,
 };
@@ -16,12 +16,12 @@ use borehole_protocol::credentials;
 use serde::Serialize;
 pub use view::lines;
 
-use crate::metrics::Pace;
+use crate::metrics::RateSummary;
 
 /// A request that has moved no byte for this long is waiting for something.
 const STALLED: Duration = Duration::from_millis(200);
-const MOST_NEIGHBOURS: usize = 8;
-const MOST_ROWS: usize = 1000;
+const MAX_NEIGHBOURS: usize = 8;
+const MAX_ROWS: usize = 1000;
 
 /// What capture and assembly know.
 pub struct InFlight {
@@ -38,8 +38,8 @@ pub struct Frame {
     pub requests: Vec<Request>,
     pub calls: Vec<Call>,
     pub blocks: Vec<Block>,
-    pub operations: Vec<Pace>,
-    pub drives: Vec<Pace>,
+    pub operations: Vec<RateSummary>,
+    pub drives: Vec<RateSummary>,
     pub losses: BTreeMap<&'static str, u64>,
 }
 
@@ -133,13 +133,13 @@ impl InFlight {
             .filter(|at| *at != index && object(*at) == Some(own))
             .collect();
         let has_writer = writes(index) || others.iter().any(|at| writes(*at));
-        others.into_iter().take(if has_writer { MOST_NEIGHBOURS } else { 0 }).collect()
+        others.into_iter().take(if has_writer { MAX_NEIGHBOURS } else { 0 }).collect()
     }
 
     pub fn frame(
         &self,
         blocked: Vec<Blocked>,
-        [operations, drives]: [Vec<Pace>; 2],
+        [operations, drives]: [Vec<RateSummary>; 2],
         redaction: &Redaction,
     ) -> Frame {
         let mut calls = self.calls(blocked);
@@ -185,9 +185,9 @@ impl InFlight {
             self.blocks.iter().filter(|it| starts.contains(&it.call.start)).map(block).collect();
         blocks.sort_by_key(|block| Reverse(block.age_ns));
         calls.sort_by_key(|call| Reverse((call.began_earlier, call.age_ns)));
-        blocks.truncate(MOST_ROWS);
-        calls.truncate(MOST_ROWS);
-        let time = figures::moment(self.tick.now.unix_nanos);
+        blocks.truncate(MAX_ROWS);
+        calls.truncate(MAX_ROWS);
+        let time = humanize::moment(self.tick.now.unix_nanos);
         Frame {
             time,
             request_count: self.request_count,

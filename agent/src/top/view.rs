@@ -2,12 +2,12 @@
 
 use borehole_analysis::present::table::Table;
 use borehole_model::{
-    figures::{count, counted, duration, size},
+    humanize::{count, counted, duration, size},
     text::fit,
 };
 
 use super::{Call, Frame, Request, Summary};
-use crate::metrics::Pace;
+use crate::metrics::RateSummary;
 
 fn object(request: &Summary) -> String {
     [&request.bucket, &request.key].into_iter().flatten().cloned().collect::<Vec<_>>().join("/")
@@ -35,8 +35,8 @@ fn call_row(call: &Call) -> [String; 4] {
     ]
 }
 
-fn paces(place: &'static str, paces: &[Pace]) -> Table {
-    let row = |it: &Pace| {
+fn rate_summaries(place: &'static str, rate_summaries: &[RateSummary]) -> Table {
+    let row = |it: &RateSummary| {
         let p99 = it.p99_below_ns.map_or("-".into(), duration);
         [
             it.place.clone(),
@@ -46,7 +46,10 @@ fn paces(place: &'static str, paces: &[Pace]) -> Table {
             p99,
         ]
     };
-    Table::new([place, "operation", ">a second", ">mean", ">p99 below"], paces.iter().map(row))
+    Table::new(
+        [place, "operation", ">a second", ">mean", ">p99 below"],
+        rate_summaries.iter().map(row),
+    )
 }
 
 /// Each table gets an even share of the rows, and what it does not need goes to the others.
@@ -75,8 +78,8 @@ pub fn lines(frame: &Frame, columns: usize, rows: usize) -> Vec<String> {
             frame.calls.iter().map(call_row),
         ),
         Table::new([">age", "block I/O", "device", ">size"], blocks),
-        paces("service", &frame.operations),
-        paces("drive", &frame.drives),
+        rate_summaries("service", &frame.operations),
+        rate_summaries("drive", &frame.drives),
     ];
     tables.retain(|table| !table.rows.is_empty());
     let height =

@@ -102,9 +102,9 @@ fn outgoing_calls(spans: &Spans, stored: &HashMap<String, String>) -> Tally {
     tally
 }
 
-/// The key whose marks are in each block file below a folder.
-pub(super) fn block_owners(folder: &Path) -> Result<HashMap<String, String>> {
-    let files = output(Command::new("find").arg(folder).args(["-name", "*.block"]))?;
+/// The key whose marks are in each block file below a directory.
+pub(super) fn block_owners(dir: &Path) -> Result<HashMap<String, String>> {
+    let files = output(Command::new("find").arg(dir).args(["-name", "*.block"]))?;
     let owner = |path: &str| {
         let mut start = [0; 512];
         File::open(path).and_then(|mut file| file.read_exact(&mut start)).ok()?;
@@ -133,7 +133,7 @@ fn writes(transfers: &[Transfer], spans: &Spans) -> [Tally; 3] {
         }
         let tally = match write.path.rsplit_once('/') {
             Some((_, name)) if name.starts_with("log_inprogress") => &mut logs,
-            Some((folder, name)) if folder.ends_with(".db") && name.ends_with(".log") => &mut rows,
+            Some((dir, name)) if dir.ends_with(".db") && name.ends_with(".log") => &mut rows,
             _ => continue,
         };
         let linked =

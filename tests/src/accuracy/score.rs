@@ -28,7 +28,7 @@ pub struct Score {
     pub right: u64,
     /// File calls under a request that their path or time contradicts.
     pub wrong: u64,
-    /// File calls under a request whose path names no object, such as a bucket's folder.
+    /// File calls under a request whose path names no object, such as a bucket's directory.
     pub unwitnessed: u64,
     /// File calls left out because the scanner was at the same object at that moment.
     pub contested: u64,

@@ -27,7 +27,7 @@ pub struct Strace(Running, TempDir);
 impl Strace {
     /// `calls` is a list for strace.
     pub fn attach(pids: &[u32], calls: &str) -> Result<Self> {
-        let folder = tempfile::tempdir()?;
+        let dir = tempfile::tempdir()?;
         let mut command = Command::new("strace");
         command.args([
             "-ff",
@@ -39,12 +39,12 @@ impl Strace {
             &format!("trace={calls}"),
             "-o",
         ]);
-        command.arg(folder.path().join("thread")).args(pids.iter().map(|pid| format!("-p{pid}")));
+        command.arg(dir.path().join("thread")).args(pids.iter().map(|pid| format!("-p{pid}")));
         let mut strace = Running::start(&mut command)?;
         strace.wait_until("strace attached", |it| {
             pids.iter().all(|pid| it.stderr().contains(&format!("Process {pid} attached")))
         })?;
-        Ok(Self(strace, folder))
+        Ok(Self(strace, dir))
     }
 
     pub fn finish(mut self) -> Result<Vec<Transfer>> {

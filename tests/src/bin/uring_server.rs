@@ -1,5 +1,5 @@
 //! An object server that does all its I/O through io_uring, one request at a time. It takes a port
-//! and a folder. The bucket picks the operations: `plain`, `vectors`, `registered` or `multishot`.
+//! and a directory. The bucket picks the operations: `plain`, `vectors`, `registered` or `multishot`.
 
 use std::{
     ffi::CString,
@@ -92,7 +92,7 @@ impl Ring {
         Ok(held)
     }
 
-    fn serve(&mut self, socket: RawFd, folder: &str) -> Result<()> {
+    fn serve(&mut self, socket: RawFd, dir: &str) -> Result<()> {
         self.0.submitter().register_files_update(0, &[socket])?;
         let mut way = String::new();
         loop {
@@ -107,15 +107,15 @@ impl Ring {
                 // SAFETY: it points to nothing. With no buffers provided, it ends at once.
                 let _ = unsafe { self.run(&[opcode::RecvMulti::new(Fd(socket), 9).build()]) };
             }
-            fs::create_dir_all(format!("{folder}/{way}"))?;
-            let held = self.store(&format!("{folder}{path}"), body.as_bytes())?;
+            fs::create_dir_all(format!("{dir}/{way}"))?;
+            let held = self.store(&format!("{dir}{path}"), body.as_bytes())?;
             self.answer(socket, &way, &held)?;
         }
     }
 }
 
 fn main() -> Result<()> {
-    let [_, port, folder] = &std::env::args().collect::<Vec<_>>()[..] else {
+    let [_, port, dir] = &std::env::args().collect::<Vec<_>>()[..] else {
         bail!("usage: uring_server PORT FOLDER")
     };
     let (listener, mut ring) =
@@ -124,7 +124,7 @@ fn main() -> Result<()> {
     println!("ready");
     for stream in listener.incoming() {
         let socket = stream?.into_raw_fd();
-        ring.serve(socket, folder)?;
+        ring.serve(socket, dir)?;
         ring.0.submitter().register_files_update(0, &[-1])?;
         // SAFETY: it points to nothing, and the descriptor has no other owner.
         unsafe { ring.run(&[opcode::Close::new(Fd(socket)).build()]) }?;

@@ -100,9 +100,7 @@ pub fn server_killed() -> Result<Account> {
     let mut other = wrapped(&wrapper, tools::python()?);
     let port = options.port.unwrap_or_default().to_string();
     let mut other = Running::start(
-        other
-            .args(["-m", "http.server", "-b", "127.0.0.1", &port])
-            .current_dir(&trial.minio.folder),
+        other.args(["-m", "http.server", "-b", "127.0.0.1", &port]).current_dir(&trial.minio.dir),
     )?;
     for _ in 0..20 {
         let get =

@@ -26,7 +26,7 @@ use crate::{
 };
 
 /// Half of what the chart and the systemd unit allow.
-const MOST_MEMORY: u64 = 512 << 20;
+const MAX_MEMORY: u64 = 512 << 20;
 /// The first gets one span for each request. A collector's fault spares the last.
 const TARGETS: [(&str, &str); 3] = [("requests", "s3"), ("all", "all"), ("spared", "all")];
 
@@ -75,7 +75,7 @@ impl Trial {
     /// With a `wrapper`, which must be a PID namespace, the agent looks for servers itself.
     /// `rate` is for the targets of all types. Only the spared collector listens yet.
     pub fn start_with(options: &Options, wrapper: &[String], rate: f64) -> Result<Self> {
-        let (minio, folder) = (Minio::start_with(options)?, tempfile::tempdir()?);
+        let (minio, dir) = (Minio::start_with(options)?, tempfile::tempdir()?);
         let ports = [free_port()?, free_port()?, free_port()?];
         let table = |((name, types), port)| {
             let rate = if types == "s3" { 1.0 } else { rate };
@@ -84,7 +84,7 @@ impl Trial {
             )
         };
         fs::write(
-            folder.path().join("settings"),
+            dir.path().join("settings"),
             TARGETS.into_iter().zip(ports).map(table).collect::<String>(),
         )?;
         // An agent ends with the last process that it was given.
@@ -93,7 +93,7 @@ impl Trial {
         let selector = if wrapper.is_empty() { &pids } else { "" };
         let collectors = vec![Collector::start_on(ports[2])?];
         let mut service =
-            Service::start_in(wrapper, folder, &format!("--config settings {selector}"), &[])?;
+            Service::start_in(wrapper, dir, &format!("--config settings {selector}"), &[])?;
         service.agent.await_tracing(if wrapper.is_empty() { 2 } else { 1 })?;
         let load = Load::against(&minio.address).into();
         let trial = Self {
@@ -186,7 +186,7 @@ impl Trial {
             status["losses"]
         );
         let most_memory = self.most_memory.load(Relaxed);
-        ensure!(most_memory < MOST_MEMORY, "the agent took {} MiB", most_memory >> 20);
+        ensure!(most_memory < MAX_MEMORY, "the agent took {} MiB", most_memory >> 20);
         let others = counters(&status["losses"]).filter(|(name, count)| {
             *count > 0 && !name.starts_with("export_") && *name != "queue_full"
         });

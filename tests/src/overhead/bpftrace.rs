@@ -37,9 +37,9 @@ pub fn program() -> Result<Command> {
     if version.split('.').nth(1).and_then(|minor| minor.parse::<u32>().ok()) >= Some(23) {
         return Ok(Command::new("bpftrace"));
     }
-    let root = tools::cached("bpftrace-debian-13", |folder| {
+    let root = tools::cached("bpftrace-debian-13", |dir| {
         let flags = ["--variant=minbase", "--include=bpftrace", "trixie"];
-        run(Command::new("debootstrap").args(flags).arg(folder))
+        run(Command::new("debootstrap").args(flags).arg(dir))
     })?;
     let libraries = root.join(format!("usr/lib/{ARCH}-linux-gnu"));
     let loader = if ARCH == "aarch64" { "ld-linux-aarch64.so.1" } else { "ld-linux-x86-64.so.2" };

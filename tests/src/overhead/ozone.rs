@@ -14,7 +14,7 @@ use super::{Attached, Load, Outcome, Subject, Tracer, Workload};
 use crate::{
     collector::Sink,
     jaeger::Jaeger,
-    memory_folder::MemoryFolder,
+    memory_dir::MemoryDir,
     ozone::{self, Ozone},
 };
 
@@ -24,7 +24,7 @@ const WARM_UP: Duration = Duration::from_secs(60);
 struct Site {
     ozone: Ozone,
     network: File,
-    _folder: MemoryFolder,
+    _dir: MemoryDir,
 }
 
 pub struct TwoOzones {
@@ -37,10 +37,10 @@ pub struct TwoOzones {
 
 impl Site {
     fn start(settings: &str) -> Result<Self> {
-        let folder = MemoryFolder::mount()?;
-        let ozone = Ozone::start(folder.path(), 1, settings)?;
+        let dir = MemoryDir::mount()?;
+        let ozone = Ozone::start(dir.path(), 1, settings)?;
         ozone.await_bucket()?;
-        Ok(Self { ozone, network: File::open("/proc/thread-self/ns/net")?, _folder: folder })
+        Ok(Self { ozone, network: File::open("/proc/thread-self/ns/net")?, _dir: dir })
     }
 }
 

@@ -26,13 +26,13 @@ struct Site {
     collector: Collector,
     /// Of the one MinIO that spans both nodes.
     pods: Vec<Value>,
-    folder: TempDir,
+    dir: TempDir,
 }
 
 impl Site {
     fn start() -> Result<Self> {
-        let folder = tempfile::tempdir()?;
-        let [minio, own] = ["minio.tar", "borehole.tar"].map(|name| folder.path().join(name));
+        let dir = tempfile::tempdir()?;
+        let [minio, own] = ["minio.tar", "borehole.tar"].map(|name| dir.path().join(name));
         image::of_program("localhost/minio:1", &tools::minio()?, &["minio"], &minio)?;
         let own = match env::var_os("BOREHOLE_IMAGE") {
             Some(path) => PathBuf::from(path),
@@ -62,7 +62,7 @@ impl Site {
             wait_for("the namespace's service account", || Ok(create().ok()))?;
         }
         let pods = cluster.await_pods("app=minio", 2)?;
-        let site = Self { cluster, collector: Collector::start_at(SWITCH, 4318)?, pods, folder };
+        let site = Self { cluster, collector: Collector::start_at(SWITCH, 4318)?, pods, dir };
         wait_for("MinIO's bucket", || Ok(site.mc("mb local/photos").ok()))?;
         site.mc("anonymous set public local/photos")?;
         Ok(site)
@@ -71,7 +71,7 @@ impl Site {
     fn mc(&self, arguments: &str) -> Result<String> {
         let mut mc = Command::new(tools::mc()?);
         mc.env("MC_HOST_local", format!("http://{USER}:{PASSWORD}@10.11.1.2:9000"));
-        output(mc.env("MC_CONFIG_DIR", self.folder.path()).args(arguments.split(' ')))
+        output(mc.env("MC_CONFIG_DIR", self.dir.path()).args(arguments.split(' ')))
     }
 
     fn put(&self, key: &str) -> Result<()> {

@@ -98,8 +98,8 @@ fn record_proxy_and_config_reach_every_node() -> Result<()> {
 
 #[test]
 fn a_mistake_in_the_peer_flags_is_named_with_its_fix() -> Result<()> {
-    let (folder, process) = (tempfile::tempdir()?, bystander()?);
-    std::fs::write(folder.path().join("short"), "hunter2\n")?;
+    let (dir, process) = (tempfile::tempdir()?, bystander()?);
+    std::fs::write(dir.path().join("short"), "hunter2\n")?;
     let watch = format!("watch --pid {}", process.pid());
     for (arguments, code, words) in [
         (format!("{watch} --peer 127.0.0.1"), 2, "peers need --peer-secret"),
@@ -115,12 +115,12 @@ fn a_mistake_in_the_peer_flags_is_named_with_its_fix() -> Result<()> {
         ("config set target type=s3 --peer 127.0.0.1".into(), 2, "add --cluster"),
         ("record --cluster --control none -o out".into(), 1, "or name the agents with --peer"),
     ] {
-        let (exit, said) = refusal(agent::command(&[], &arguments)?.current_dir(&folder))?;
+        let (exit, said) = refusal(agent::command(&[], &arguments)?.current_dir(&dir))?;
         assert!(
             exit == Some(code) && said.contains(words) && !said.contains("hunter2"),
             "{arguments}: {said}"
         );
     }
-    assert!(!folder.path().join("out").exists());
+    assert!(!dir.path().join("out").exists());
     Ok(())
 }

@@ -23,7 +23,7 @@ struct Cgroup(PathBuf);
 
 impl Drop for Cgroup {
     fn drop(&mut self) {
-        self.0.ancestors().take(2).for_each(|folder| _ = fs::remove_dir(folder));
+        self.0.ancestors().take(2).for_each(|dir| _ = fs::remove_dir(dir));
     }
 }
 

@@ -4,7 +4,7 @@ use std::{fs, os::unix::fs::FileExt, process::Command};
 
 use anyhow::Result;
 use borehole_tests::{
-    memory_folder::MemoryFolder,
+    memory_dir::MemoryDir,
     process::{Running, output},
     recording::Recording,
 };
@@ -23,7 +23,7 @@ impl Drop for LoopDevice {
 #[test]
 fn a_split_request_is_one_span_that_fails_if_any_part_does() -> Result<()> {
     // The device's file has a hole at its start, and its file system has no room to fill that.
-    let (memory, dir) = (MemoryFolder::mount()?, tempfile::tempdir()?);
+    let (memory, dir) = (MemoryDir::mount()?, tempfile::tempdir()?);
     let (image, input) = (memory.path().join("image"), dir.path().join("input"));
     fs::File::create(&image)?.write_all_at(&[1; 2 * WHOLE - PART], PART as u64)?;
     let size = format!("remount,size={}", 2 * WHOLE - PART);

@@ -66,11 +66,11 @@ fn traced_put(minio: &Minio, collector: &Collector, key: &str) -> Result<(String
 
 #[test]
 fn servers_are_found_when_they_start_and_restart() -> Result<()> {
-    let (namespace, collector, folder) =
+    let (namespace, collector, dir) =
         (Namespace::new()?, Collector::start()?, tempfile::tempdir()?);
     let mut agent = Agent(Running::start(&mut agent::command(
         &namespace.enter,
-        &format!("run --control {}/control --endpoint {}", folder.path().display(), collector.url),
+        &format!("run --control {}/control --endpoint {}", dir.path().display(), collector.url),
     )?)?);
     agent.0.wait_until("it found nothing", |agent| agent.stderr().contains("no server found"))?;
 
@@ -121,12 +121,12 @@ fn a_server_in_its_own_pid_and_mount_namespaces_is_seen_as_it_sees_itself() -> R
 
 #[test]
 fn each_selector_picks_its_server_and_no_other() -> Result<()> {
-    let (namespace, folder, port) = (Namespace::new()?, tempfile::tempdir()?, free_port()?);
+    let (namespace, dir, port) = (Namespace::new()?, tempfile::tempdir()?, free_port()?);
     let root = ["/sys/fs/cgroup/unified", "/sys/fs/cgroup"]
         .into_iter()
         .find(|root| Path::new(root).join("cgroup.procs").exists());
     let cgroup = tempfile::Builder::new().prefix("borehole-test").tempdir_in(root.unwrap())?.keep();
-    let copy = folder.path().join("chosen");
+    let copy = dir.path().join("chosen");
     fs::copy(tools::minio()?, &copy)?;
     let script =
         format!(r#"echo 0 > {}/cgroup.procs && exec {} "$@""#, cgroup.display(), copy.display());

@@ -110,16 +110,16 @@ fn start_tunnel(target: &str) -> Result<(String, mpsc::Receiver<String>)> {
 
 #[test]
 fn both_transports_speak_mutual_tls_and_trust_no_stranger() -> Result<()> {
-    let folder = tempfile::tempdir()?;
+    let dir = tempfile::tempdir()?;
     let signed = "-CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1,DNS:collector.test";
     for (name, options) in [("ca", ""), ("server", signed), ("client", signed)] {
         let arguments = format!(
             "req -x509 -newkey rsa:2048 -nodes -subj /CN={name} -keyout {name}.key -out {name}.pem {options}"
         );
-        output(Command::new("openssl").args(arguments.split_whitespace()).current_dir(&folder))?;
+        output(Command::new("openssl").args(arguments.split_whitespace()).current_dir(&dir))?;
     }
-    let (minio, jaeger) = (Minio::start()?, Jaeger::start(Some(folder.path()))?);
-    let at = folder.path().display();
+    let (minio, jaeger) = (Minio::start()?, Jaeger::start(Some(dir.path()))?);
+    let at = dir.path().display();
     for (protocol, url) in [("http", &jaeger.http_url), ("grpc", &jaeger.grpc_url)] {
         let target = format!("--pid {} --protocol {protocol} --endpoint {url}", minio.pid());
         let untrusting = agent::command(&[], &format!("doctor {target}"))?.output()?;

@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::Result;
 use borehole_tests::{
-    memory_folder::MemoryFolder,
+    memory_dir::MemoryDir,
     minio::{Minio, Options},
     process::{output, wait_for},
     recording::Recording,
@@ -24,19 +24,19 @@ use crate::raw_client::{RawClient, head};
 pub struct Rigged {
     pub minio: Minio,
     pub drive: SlowDrive,
-    _folder: MemoryFolder,
+    _dir: MemoryDir,
 }
 
 impl Rigged {
-    /// With this folder, among the drives or above them all, on a drive that can be made to misbehave.
-    pub fn start(folder: &str) -> Result<Self> {
-        let drives = MemoryFolder::mount()?;
-        let drive = SlowDrive::mount(&drives.path().join("drives").join(folder))?;
+    /// With this directory, among the drives or above them all, on a drive that can be made to misbehave.
+    pub fn start(dir: &str) -> Result<Self> {
+        let drives = MemoryDir::mount()?;
+        let drive = SlowDrive::mount(&drives.path().join("drives").join(dir))?;
         let minio = Minio::start_with(&Options {
             drives: Some(drives.path().join("drives")),
             ..Options::default()
         })?;
-        Ok(Self { minio, drive, _folder: drives })
+        Ok(Self { minio, drive, _dir: drives })
     }
 }
 

@@ -20,8 +20,7 @@ use borehole_tests::{
 use crate::findings::{Rigged, everyday_traffic, under_load};
 
 fn files(service: &Service) -> Vec<PathBuf> {
-    let entries =
-        fs::read_dir(service.folder.path().join("flights")).into_iter().flatten().flatten();
+    let entries = fs::read_dir(service.dir.path().join("flights")).into_iter().flatten().flatten();
     let mut files: Vec<_> =
         entries.map(|entry| entry.path()).filter(|it| it.extension().is_some()).collect();
     files.sort();

@@ -289,10 +289,10 @@ fn other_routes_are_not_s3_and_secrets_are_not_exported() -> Result<()> {
 
 #[test]
 fn a_thread_server_is_followed_through_vectors_sendfile_and_splice() -> Result<()> {
-    let (folder, port) = (tempfile::tempdir()?, free_port()?);
+    let (dir, port) = (tempfile::tempdir()?, free_port()?);
     let mut command = Command::new(env!("CARGO_BIN_EXE_odd_server"));
     let mut server =
-        Running::start(command.args([&port.to_string(), "opened-early"]).current_dir(&folder))?;
+        Running::start(command.args([&port.to_string(), "opened-early"]).current_dir(&dir))?;
     server.wait_until("it listened", |server| server.stdout().contains("ready"))?;
     let mut client = RawClient::connect(&format!("127.0.0.1:{port}"))?;
     let spans = capture(server.pid(), "--s3-domain example.test", || {
@@ -320,7 +320,7 @@ fn a_thread_server_is_followed_through_vectors_sendfile_and_splice() -> Result<(
         .of_type("OS")
         .map(|span| (spans.lineage(span), span.get("file.path"), span.get("borehole.link")))
         .collect();
-    let path = folder.path().join("opened-early");
+    let path = dir.path().join("opened-early");
     let under = |lineage: &str| (lineage.to_owned(), path.to_str().unwrap(), "thread");
     assert_eq!(
         calls,

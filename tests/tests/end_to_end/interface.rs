@@ -26,9 +26,9 @@ fn hostile_recording() -> Result<Recording> {
 #[test]
 fn the_interface_works_in_a_terminal_without_root() -> Result<()> {
     let recording = hostile_recording()?;
-    let program = recording.folder.path().join("borehole");
+    let program = recording.dir.path().join("borehole");
     fs::copy(agent::binary()?, &program)?;
-    fs::set_permissions(&recording.folder, PermissionsExt::from_mode(0o755))?;
+    fs::set_permissions(&recording.dir, PermissionsExt::from_mode(0o755))?;
     std::os::unix::fs::chown(&recording.path, Some(65534), None)?;
     let command = format!(
         "setpriv --reuid 65534 --regid 65534 --clear-groups {} analyze {recording}",
@@ -99,7 +99,7 @@ fn the_interface_works_in_a_terminal_without_root() -> Result<()> {
 #[test]
 fn the_page_stands_alone_in_a_browser_and_hostile_keys_stay_text_everywhere() -> Result<()> {
     let recording = hostile_recording()?;
-    let page = recording.folder.path().join("page.html");
+    let page = recording.dir.path().join("page.html");
     for form in ["--report", "--json"] {
         let (code, text, _) =
             outcome(&[], &format!("analyze {recording} {form} --html {}", page.display()))?;

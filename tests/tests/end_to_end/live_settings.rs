@@ -56,7 +56,7 @@ fn an_idle_agent_is_turned_on_survives_a_crash_and_turns_itself_off() -> Result<
     );
     for file in ["control", "control.state"] {
         assert_eq!(
-            fs::metadata(service.folder.path().join(file))?.permissions().mode() & 0o777,
+            fs::metadata(service.dir.path().join(file))?.permissions().mode() & 0o777,
             0o600
         );
     }
@@ -212,9 +212,9 @@ fn a_bad_change_is_refused_whole() -> Result<()> {
 
 #[test]
 fn files_are_reloaded_when_swapped_or_on_sighup_and_a_broken_one_changes_nothing() -> Result<()> {
-    let (process, folder) = (bystander()?, tempfile::tempdir()?);
-    let root = folder.path().to_owned();
-    // As the kubelet updates a ConfigMap: a new folder, and one rename of a link.
+    let (process, dir) = (bystander()?, tempfile::tempdir()?);
+    let root = dir.path().to_owned();
+    // As the kubelet updates a ConfigMap: a new directory, and one rename of a link.
     let publish = |version: &str, text: &str| {
         fs::create_dir(root.join(version))?;
         fs::write(root.join(version).join("settings.toml"), text)?;
@@ -224,7 +224,7 @@ fn files_are_reloaded_when_swapped_or_on_sighup_and_a_broken_one_changes_nothing
     publish("..1", "[target]\nsample_rate = 0.1")?;
     symlink("..data/settings.toml", root.join("settings.toml"))?;
     let mut service = Service::start(
-        folder,
+        dir,
         &format!("--pid {} --config settings.toml", process.pid()),
         &[("BOREHOLE_TARGET_SAMPLE_RATE", "0.9")],
     )?;

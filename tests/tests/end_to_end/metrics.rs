@@ -137,8 +137,8 @@ fn uploads(requests: &str, name: &str) -> Vec<[String; 2]> {
 
 #[test]
 fn each_target_gets_metrics_by_its_own_filters_and_redaction() -> Result<()> {
-    let (minio, folder) = (Minio::start()?, tempfile::tempdir()?);
-    let file = folder.path().join("metrics.json");
+    let (minio, dir) = (Minio::start()?, tempfile::tempdir()?);
+    let file = dir.path().join("metrics.json");
     let (collector, [http, grpc]) = OtelCollector::receiving_metrics(&file)?;
     let (mut service, address) = serving(minio.pid(), "--redact bucket=drop")?;
     for settings in [
@@ -191,8 +191,8 @@ fn the_port_answers_past_idle_clients_and_is_open_only_when_asked_for() -> Resul
 
 #[test]
 fn the_fleets_collector_passes_on_spans_and_metrics() -> Result<()> {
-    let (minio, jaeger, folder) = (Minio::start()?, Jaeger::start(None)?, tempfile::tempdir()?);
-    let file = folder.path().join("metrics.json");
+    let (minio, jaeger, dir) = (Minio::start()?, Jaeger::start(None)?, tempfile::tempdir()?);
+    let file = dir.path().join("metrics.json");
     let (_back_end, [metrics, _]) = OtelCollector::receiving_metrics(&file)?;
     let (fleet, endpoint) = OtelCollector::of_fleet(&jaeger.http_url, &metrics)?;
     let flags = format!("--pid {} --endpoint {endpoint} --protocol grpc", minio.pid());

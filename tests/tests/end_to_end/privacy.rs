@@ -38,7 +38,7 @@ fn secrets_never_leave_and_names_do_not_under_redaction() -> Result<()> {
     service.ask("config set target:dropped redact=all=drop")?;
     service.ask("config set target:plain redact=off")?;
 
-    std::fs::write(minio.folder.path().join("data"), "SECRET data ".repeat(1_500_000))?;
+    std::fs::write(minio.dir.path().join("data"), "SECRET data ".repeat(1_500_000))?;
     for command in [
         "mb local/planted-bucket",
         "admin user add local planted-user SECRET-password",
@@ -65,9 +65,8 @@ fn secrets_never_leave_and_names_do_not_under_redaction() -> Result<()> {
     minio.mc("rb --force local/planted-bucket")?;
     let said = service.ask("status")? + &service.ask("config get")? + &service.agent.stop()?;
 
-    let upload_folder =
-        format!("{:x}", Sha256::digest("planted-bucket/planted-folder/planted-key"));
-    for name in ["planted", USER, "127.0.0.1", &upload_folder] {
+    let upload_dir = format!("{:x}", Sha256::digest("planted-bucket/planted-folder/planted-key"));
+    for name in ["planted", USER, "127.0.0.1", &upload_dir] {
         assert!(
             plain.has_seen(name) && !hashed.has_seen(name) && !dropped.has_seen(name),
             "{name}"
@@ -106,10 +105,10 @@ fn secrets_never_leave_and_names_do_not_under_redaction() -> Result<()> {
 
 #[test]
 fn an_agent_that_crashes_leaves_no_core_dump_whatever_its_limit() -> Result<()> {
-    let (server, folder) = (bystander()?, tempfile::tempdir()?);
+    let (server, dir) = (bystander()?, tempfile::tempdir()?);
     let wrapper = ["prlimit".into(), "--core=unlimited".into()];
     let mut command = agent::command(&wrapper, &format!("watch --type s3 --pid {}", server.pid()))?;
-    let mut agent = Agent(Running::start(command.current_dir(&folder))?);
+    let mut agent = Agent(Running::start(command.current_dir(&dir))?);
     agent.await_tracing(1)?;
     agent.0.signal(Signal::ABORT)?;
     let status = agent.0.wait()?;
@@ -124,10 +123,9 @@ fn a_share_link_that_gets_no_answer_gives_no_signature_away() -> Result<()> {
     minio.put("shared", 10)?;
     let url = minio.mc("share download local/photos/shared")?;
     let url = url.split_whitespace().find(|word| word.contains("X-Amz-Signature=")).unwrap();
-    fs::write(minio.folder.path().join("url"), url)?;
+    fs::write(minio.dir.path().join("url"), url)?;
     let mut encode = std::process::Command::new("basenc");
-    let encoded =
-        output(encode.args(["--base64url", "--wrap=0", "url"]).current_dir(&minio.folder))?;
+    let encoded = output(encode.args(["--base64url", "--wrap=0", "url"]).current_dir(&minio.dir))?;
     let encoded = encoded.trim_end_matches('=');
 
     let (mut agent, collector) = Agent::proxy(minio.pid(), "")?;

@@ -55,7 +55,7 @@ fn an_iceberg_client_gives_tables_spans() -> Result<()> {
 fn an_entry_that_matches_nothing_is_reported_and_costs_only_itself() -> Result<()> {
     let minio = Minio::start()?;
     let (path, built_in) = (
-        minio.folder.path().join("own.toml"),
+        minio.dir.path().join("own.toml"),
         fs::read_to_string(workspace().join("agent/profiles/minio.toml"))?,
     );
     let edited = built_in.replace("\"CreateFile\"", "\"CreateFiel\"").replace('\n', "\r\n");

@@ -10,23 +10,20 @@ use borehole_tests::{
 };
 
 /// Starts nginx with one server. `rest` says how it answers.
-fn start_nginx(folder: &Path, listen: &str, rest: &str) -> Result<Running> {
+fn start_nginx(dir: &Path, listen: &str, rest: &str) -> Result<Running> {
     let settings = format!(
         "daemon off; master_process off; pid nginx.pid; events {{}}
         http {{ access_log off; client_body_temp_path a; proxy_temp_path b; fastcgi_temp_path c; uwsgi_temp_path d; scgi_temp_path e;
         server {{ listen {listen}; location / {{ {rest} }} }} }}"
     );
-    fs::write(folder.join("nginx.conf"), settings)?;
-    Running::start(
-        Command::new("nginx").args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(folder),
-    )
+    fs::write(dir.join("nginx.conf"), settings)?;
+    Running::start(Command::new("nginx").args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(dir))
 }
 
 #[test]
 fn a_proxy_protocol_header_does_not_cost_the_first_request() -> Result<()> {
-    let (folder, address) = (tempfile::tempdir()?, format!("127.0.0.1:{}", free_port()?));
-    let mut nginx =
-        start_nginx(folder.path(), &format!("{address} proxy_protocol"), "return 204;")?;
+    let (dir, address) = (tempfile::tempdir()?, format!("127.0.0.1:{}", free_port()?));
+    let mut nginx = start_nginx(dir.path(), &format!("{address} proxy_protocol"), "return 204;")?;
     let mut curl = Command::new("curl");
     curl.args([
         "--fail",
@@ -44,12 +41,12 @@ fn a_proxy_protocol_header_does_not_cost_the_first_request() -> Result<()> {
 
 #[test]
 fn only_a_trusted_proxy_names_the_client_and_a_client_cannot_choose_its_name() -> Result<()> {
-    let (minio, folder, port) = (Minio::start()?, tempfile::tempdir()?, free_port()?);
+    let (minio, dir, port) = (Minio::start()?, tempfile::tempdir()?, free_port()?);
     let forward = format!(
         "proxy_pass {}; proxy_bind 127.0.0.2; proxy_set_header X-Forwarded-For $proxy_add_x_forwarded_for;",
         minio.url()
     );
-    let mut nginx = start_nginx(folder.path(), &format!("127.0.0.1:{port}"), &forward)?;
+    let mut nginx = start_nginx(dir.path(), &format!("127.0.0.1:{port}"), &forward)?;
     let proxy = format!("http://127.0.0.1:{port}");
     nginx.wait_until("nginx was ready", |_| output(&mut minio.curl("", &proxy)).is_ok())?;
     let seen = |flags: &str| {

@@ -53,7 +53,7 @@ fn a_file_is_replaced_only_with_force_and_only_by_a_recording() -> Result<()> {
     let nobody = format!("{record} --force --cgroup /borehole-has-no-such-cgroup");
     assert_eq!(agent::command(&[], &nobody)?.output()?.status.code(), Some(1));
     assert_eq!(fs::read_to_string(&recording.path)?, "precious");
-    assert_eq!(fs::read_dir(&recording.folder)?.count(), 1);
+    assert_eq!(fs::read_dir(&recording.dir)?.count(), 1);
 
     let mut command = agent::command(&[], &format!("{record} --force --pid {}", process.pid()))?;
     output(command.env("SUDO_UID", "4321"))?;
@@ -106,7 +106,7 @@ fn a_size_limit_and_a_full_disk_each_leave_a_whole_file() -> Result<()> {
     let full = Recording::reserve()?;
     let script = format!(
         "mount -t tmpfs -o size=200k none {} && {} record --drive-users off --pid {} -o {full}; echo exit $? >&2; gzip -dc {full}",
-        full.folder.path().display(),
+        full.dir.path().display(),
         agent::binary()?.display(),
         minio.pid()
     );

@@ -131,7 +131,7 @@ fn replay_waits_for_a_busy_collector_and_counts_what_one_refuses() -> Result<()>
 fn the_opentelemetry_collector_reads_a_recording_and_borehole_reads_its_files() -> Result<()> {
     let minio = Minio::start()?;
     let recording = busy_recording(&minio)?;
-    let (recorded, file) = (recording.spans()?, |name: &str| recording.folder.path().join(name));
+    let (recorded, file) = (recording.spans()?, |name: &str| recording.dir.path().join(name));
     let collector = OtelCollector::reading(&recording.path, &file("read"))?;
     let read = wait_for("every span", || {
         let spans = spans_in(&fs::read_to_string(file("read")).unwrap_or_default()).ok();

@@ -7,7 +7,7 @@ use borehole_tests::{
     agent::{Agent, capture},
     collector::Collector,
     jaeger::Jaeger,
-    memory_folder::MemoryFolder,
+    memory_dir::MemoryDir,
     minio::{Minio, Options},
     process::{output, wait_for},
     service::Service,
@@ -128,7 +128,7 @@ fn the_kernel_drops_what_is_not_sampled_and_what_is_sampled_is_whole() -> Result
 #[test]
 fn at_one_percent_every_slow_request_comes_with_its_slow_call_and_a_stuck_one_is_reported()
 -> Result<()> {
-    let drives = MemoryFolder::mount()?;
+    let drives = MemoryDir::mount()?;
     let slow_path = drives.path().join("d3");
     let slow = SlowDrive::mount(&slow_path)?;
     let minio =
@@ -249,11 +249,11 @@ fn at_rate_0_errors_are_kept_and_nothing_else() -> Result<()> {
     RawClient::connect(&minio.address)?
         .send(&head("PUT /photos/abandoned", "Content-Length: 9\r\n"))?;
     collector.await_request("s3.PutObject", "abandoned")?;
-    let folder = minio.drives.join("d2/photos");
+    let dir = minio.drives.join("d2/photos");
     output(
         Command::new("nsenter")
             .args(["--mount", "--target", &minio.pid().to_string(), "mount", "--bind", "-o", "ro"])
-            .args([&folder, &folder]),
+            .args([&dir, &dir]),
     )?;
     minio.put("degraded", 10)?;
     let spans = collector.through("s3.PutObject", "degraded", &mut agent)?;
@@ -274,7 +274,7 @@ fn at_rate_0_errors_are_kept_and_nothing_else() -> Result<()> {
         .unwrap();
     assert!(
         failed.get("error.type") == "EROFS"
-            && failed.get("file.path").starts_with(folder.to_str().unwrap()),
+            && failed.get("file.path").starts_with(dir.to_str().unwrap()),
         "{failed:?}"
     );
     Ok(())
@@ -282,15 +282,15 @@ fn at_rate_0_errors_are_kept_and_nothing_else() -> Result<()> {
 
 #[test]
 fn an_instrumented_application_sees_one_trace_down_to_fdatasync_in_jaeger() -> Result<()> {
-    let (minio, jaeger, folder) = (Minio::start()?, Jaeger::start(None)?, tempfile::tempdir()?);
+    let (minio, jaeger, dir) = (Minio::start()?, Jaeger::start(None)?, tempfile::tempdir()?);
     // Tracing is off in Ozone's terms, which still follows callers, over gRPC.
     let property = format!("<name>ozone.tracing.endpoint</name><value>{}</value>", jaeger.grpc_url);
     std::fs::write(
-        folder.path().join("site.xml"),
+        dir.path().join("site.xml"),
         format!("<configuration><property>{property}</property></configuration>"),
     )?;
     let mut service =
-        Service::start(folder, &format!("--pid {} --ozone-site site.xml", minio.pid()), &[])?;
+        Service::start(dir, &format!("--pid {} --ozone-site site.xml", minio.pid()), &[])?;
     service.agent.await_tracing(1)?;
     minio.put("by-a-plain-client", 1)?;
     minio.boto3("instrumented_app.py", &format!("by-the-app {}", jaeger.http_url))?;

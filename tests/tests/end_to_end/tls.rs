@@ -150,19 +150,19 @@ fn connections_that_were_open_before_give_whole_or_honestly_incomplete_spans() -
 
 #[test]
 fn nginx_is_read_through_openssl_in_both_versions() -> Result<()> {
-    let (folder, port) = (tempfile::tempdir()?, free_port()?);
-    certify(folder.path())?;
-    fs::create_dir(folder.path().join("photos"))?;
+    let (dir, port) = (tempfile::tempdir()?, free_port()?);
+    certify(dir.path())?;
+    fs::create_dir(dir.path().join("photos"))?;
     (1..=4).try_for_each(|index| {
-        fs::write(folder.path().join(format!("photos/{index}")), vec![b'x'; index * 1_000_000])
+        fs::write(dir.path().join(format!("photos/{index}")), vec![b'x'; index * 1_000_000])
     })?;
     let settings = format!(
         "daemon off; master_process off; pid pid; events {{}} http {{ access_log access.log; server {{ root .;
          listen 127.0.0.1:{port} ssl http2; ssl_certificate public.crt; ssl_certificate_key private.key; }} }}"
     );
-    fs::write(folder.path().join("nginx.conf"), settings)?;
+    fs::write(dir.path().join("nginx.conf"), settings)?;
     let mut nginx = Running::start(
-        Command::new("nginx").args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(folder.path()),
+        Command::new("nginx").args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(dir.path()),
     )?;
     nginx.wait_until("nginx was ready", |_| TcpStream::connect(("127.0.0.1", port)).is_ok())?;
     let spans = capture(nginx.pid(), "", || {
@@ -196,7 +196,7 @@ fn nginx_is_read_through_openssl_in_both_versions() -> Result<()> {
     let logged =
         |line: &str| [0, 6, 7, 8, 9].map(|index| line.split(' ').nth(index).unwrap()).join(" ");
     let log: BTreeSet<_> =
-        fs::read_to_string(folder.path().join("access.log"))?.lines().map(logged).collect();
+        fs::read_to_string(dir.path().join("access.log"))?.lines().map(logged).collect();
     assert_eq!(
         (spans.of_type("S3").map(describe).collect::<BTreeSet<_>>(), 10),
         (log.clone(), log.len())
@@ -206,17 +206,17 @@ fn nginx_is_read_through_openssl_in_both_versions() -> Result<()> {
 
 #[test]
 fn openssl_is_found_when_it_is_loaded_later_and_its_absence_is_reported() -> Result<()> {
-    let (folder, port, collector) = (tempfile::tempdir()?, free_port()?, Collector::start()?);
-    certify(folder.path())?;
-    fs::create_dir(folder.path().join("photos"))?;
-    fs::write(folder.path().join("photos/cat"), "meow")?;
+    let (dir, port, collector) = (tempfile::tempdir()?, free_port()?, Collector::start()?);
+    certify(dir.path())?;
+    fs::create_dir(dir.path().join("photos"))?;
+    fs::write(dir.path().join("photos/cat"), "meow")?;
     let mut command = Command::new(tools::python()?);
     command.arg("-S").arg(workspace().join("tests/clients/tls_server.py")).args([
         &port.to_string(),
         "public.crt",
         "private.key",
     ]);
-    let mut server = Running::start(command.current_dir(&folder))?;
+    let mut server = Running::start(command.current_dir(&dir))?;
     server.wait_until("it waited", |server| server.stdout().contains("waiting"))?;
     let mut service = Service::start(
         tempfile::tempdir()?,
@@ -255,10 +255,10 @@ fn openssl_is_found_when_it_is_loaded_later_and_its_absence_is_reported() -> Res
 
 #[test]
 fn a_server_that_is_replaced_by_the_other_release_is_picked_up_again() -> Result<()> {
-    let (namespace, collector, folder) =
+    let (namespace, collector, dir) =
         (Namespace::new()?, Collector::start()?, tempfile::tempdir()?);
     let mut agent: Agent = namespace.run("", &collector)?;
-    let program = folder.path().join("minio");
+    let program = dir.path().join("minio");
     for (index, release) in
         [tools::minio()?, tools::newest_minio()?, tools::minio()?].into_iter().enumerate()
     {

@@ -27,8 +27,8 @@ pub fn row(top: &Agent, table: &str, holds: impl Fn(&Value) -> bool) -> Result<V
     found.map_err(|error| error.context(format!("{:#}", frames(top).pop().unwrap_or_default())))
 }
 
-fn is_below(row: &Value, folder: &str) -> bool {
-    row["path"].as_str().is_some_and(|path| path.contains(folder))
+fn is_below(row: &Value, dir: &str) -> bool {
+    row["path"].as_str().is_some_and(|path| path.contains(dir))
 }
 
 #[test]

@@ -7,7 +7,7 @@ use anyhow::Result;
 use borehole_tests::{
     accuracy,
     agent::{Agent, capture},
-    memory_folder::MemoryFolder,
+    memory_dir::MemoryDir,
     minio::{Minio, Options},
     process::Signal,
     slow_drive::SlowDrive,
@@ -25,7 +25,7 @@ fn under_mixed_load_the_spans_agree_with_every_witness() -> Result<()> {
 #[test]
 fn a_slow_drive_shows_in_its_storage_os_and_disk_spans() -> Result<()> {
     const DELAY: u64 = 400;
-    let drives = MemoryFolder::mount()?;
+    let drives = MemoryDir::mount()?;
     let slow_path = drives.path().join("d3");
     let slow = SlowDrive::mount(&slow_path)?;
     let minio =

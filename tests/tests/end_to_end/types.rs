@@ -115,7 +115,7 @@ impl Scene {
     }
 
     fn start_job(&self, yaml: &str) -> Result<()> {
-        fs::write(self.minio.folder.path().join("job.yaml"), yaml)?;
+        fs::write(self.minio.dir.path().join("job.yaml"), yaml)?;
         self.minio.mc("batch start local job.yaml").map(drop)
     }
 }
@@ -132,23 +132,23 @@ fn replicate_to(minio: &Minio, target: &Minio) -> Result<()> {
 
 /// Two pools, each on a file system of its own, of which only the first has objects.
 fn with_a_new_pool(options: Options, test: impl Fn(&Scene) -> Result<()>) -> Result<()> {
-    let (namespace, folder) = (Namespace::new()?, tempfile::tempdir()?);
+    let (namespace, dir) = (Namespace::new()?, tempfile::tempdir()?);
     let script =
         "for pool in old new; do mkdir $0/$pool; mount -t tmpfs -o size=300M none $0/$pool; done";
     output(
         borehole_tests::process::wrapped(&namespace.enter, "sh")
             .args(["-ec", script])
-            .arg(folder.path()),
+            .arg(dir.path()),
     )?;
     let mut options = Options {
         wrapper: namespace.enter.clone(),
-        drives: Some(folder.path().join("old")),
+        drives: Some(dir.path().join("old")),
         ..options
     };
     let first = Minio::start_with(&options)?;
     (0..3).try_for_each(|index| first.put(&format!("key-{index}"), 20 << 20))?;
     drop(first);
-    options.arguments.push(format!("{}/new/d{{1...4}}", folder.path().display()));
+    options.arguments.push(format!("{}/new/d{{1...4}}", dir.path().display()));
     test(&Scene::new(Minio::start_with(&options)?)?)
 }
 
@@ -491,14 +491,14 @@ fn ftp_and_sftp() -> Result<()> {
     // MinIO's FTP listens on every interface.
     isolate_network()?;
     in_both_releases(|options| {
-        let folder = tempfile::tempdir()?;
-        output(Command::new("openssl").args(["genrsa", "-out", "host.key"]).current_dir(&folder))?;
+        let dir = tempfile::tempdir()?;
+        output(Command::new("openssl").args(["genrsa", "-out", "host.key"]).current_dir(&dir))?;
         let (ftp, sftp) =
             (format!("127.0.0.1:{}", free_port()?), format!("127.0.0.1:{}", free_port()?));
         let arguments = vec![
             format!("--ftp=address={ftp}"),
             format!("--sftp=address={sftp}"),
-            format!("--sftp=ssh-private-key={}/host.key", folder.path().display()),
+            format!("--sftp=ssh-private-key={}/host.key", dir.path().display()),
         ];
         let scene = Scene::start(&Options { arguments, ..options() }, &[])?;
         scene.minio.local_file("file", 500_000)?;
@@ -518,7 +518,7 @@ fn ftp_and_sftp() -> Result<()> {
                 output(
                     curl.args(flags)
                         .arg(format!("{url}/photos/{key}"))
-                        .current_dir(&scene.minio.folder),
+                        .current_dir(&scene.minio.dir),
                 )
             };
             curl(&["--upload-file", "file"], put)?;

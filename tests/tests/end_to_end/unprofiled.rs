@@ -22,9 +22,9 @@ fn started(command: &mut Command) -> Result<Running> {
 
 #[test]
 fn io_uring_gives_the_same_spans_as_system_calls() -> Result<()> {
-    let (folder, port) = (tempfile::tempdir()?, free_port()?);
+    let (dir, port) = (tempfile::tempdir()?, free_port()?);
     let server = started(
-        Command::new(env!("CARGO_BIN_EXE_uring_server")).arg(port.to_string()).arg(folder.path()),
+        Command::new(env!("CARGO_BIN_EXE_uring_server")).arg(port.to_string()).arg(dir.path()),
     )?;
     let (mut agent, collector) = Agent::proxy(server.pid(), "")?;
     let ways = ["plain", "vectors", "registered", "multishot"];
@@ -42,7 +42,7 @@ fn io_uring_gives_the_same_spans_as_system_calls() -> Result<()> {
     let spans = collector.spans();
     let describe = |request: &Span| {
         let calls = spans.below(request).filter(|span| span.name.starts_with("os.uring_"));
-        let path = folder.path().join(request.get("aws.s3.bucket")).join("key");
+        let path = dir.path().join(request.get("aws.s3.bucket")).join("key");
         let calls = calls.inspect(|call| assert_eq!(call.get("file.path"), path.to_str().unwrap()));
         let own = request.line(&[
             "aws.s3.bucket",
@@ -73,13 +73,13 @@ fn io_uring_gives_the_same_spans_as_system_calls() -> Result<()> {
 
 #[test]
 fn a_pools_file_calls_are_placed_by_the_key_in_their_path() -> Result<()> {
-    let (folder, port) = (tempfile::tempdir()?, free_port()?);
+    let (dir, port) = (tempfile::tempdir()?, free_port()?);
     let script = workspace().join("tests/clients/pool_server.py");
     let server = started(
         Command::new(borehole_tests::tools::python()?)
             .arg(script)
             .arg(port.to_string())
-            .current_dir(&folder),
+            .current_dir(&dir),
     )?;
     let spans = capture(server.pid(), "", || {
         std::thread::scope(|scope| {
@@ -96,7 +96,7 @@ fn a_pools_file_calls_are_placed_by_the_key_in_their_path() -> Result<()> {
     })?;
     assert_eq!(spans.of_type("S3").count(), 160);
     for request in spans.of_type("S3") {
-        let path = folder.path().join("photos").join(request.get("aws.s3.key"));
+        let path = dir.path().join("photos").join(request.get("aws.s3.key"));
         let syncs = spans.below(request).filter(|span| span.name == "os.fsync");
         assert_eq!(
             syncs.map(|it| it.line(&["file.path", "borehole.link"])).collect::<Vec<_>>(),
@@ -109,10 +109,10 @@ fn a_pools_file_calls_are_placed_by_the_key_in_their_path() -> Result<()> {
 #[test]
 fn bulk_that_a_jvm_moves_in_another_protocol_is_not_copied_whole() -> Result<()> {
     const BULK: usize = 8 << 20;
-    let (folder, port, collector) = (tempfile::tempdir()?, free_port()?, Collector::start()?);
-    let java = folder.path().join("java");
+    let (dir, port, collector) = (tempfile::tempdir()?, free_port()?, Collector::start()?);
+    let java = dir.path().join("java");
     output(Command::new("cp").arg(env!("CARGO_BIN_EXE_odd_server")).arg(&java))?;
-    let server = started(Command::new(java).arg(port.to_string()).arg(folder.path().join("file")))?;
+    let server = started(Command::new(java).arg(port.to_string()).arg(dir.path().join("file")))?;
     let arguments = format!("--pid {} --endpoint {}", server.pid(), collector.url);
     let mut service = Service::start(tempfile::tempdir()?, &arguments, &[])?;
     service.agent.await_tracing(1)?;

@@ -11,7 +11,7 @@ use std::{
 use anyhow::Result;
 use borehole_tests::{
     cpu_limit::CpuLimit,
-    memory_folder::MemoryFolder,
+    memory_dir::MemoryDir,
     minio::{Minio, Options, PASSWORD, USER},
     process::{Running, Signal, cpu_time, output, wait_for},
     recording::Recording,
@@ -177,14 +177,14 @@ fn another_process_that_fills_the_drive_is_named_and_the_drive_is_not_blamed() -
 
 #[test]
 fn a_drive_on_a_fuse_mount_that_hangs_is_named_as_such() -> Result<()> {
-    let folder = MemoryFolder::mount()?;
-    let [behind, mount] = ["behind", "d4"].map(|name| folder.path().join(name));
+    let dir = MemoryDir::mount()?;
+    let [behind, mount] = ["behind", "d4"].map(|name| dir.path().join(name));
     [&behind, &mount].into_iter().try_for_each(fs::create_dir)?;
     let mut bindfs = Running::start(Command::new("bindfs").arg("-f").args([&behind, &mount]))?;
     let is_mounted = || output(Command::new("mountpoint").arg(&mount)).is_ok();
     bindfs.wait_until("it was mounted", |_| is_mounted())?;
     let minio =
-        Minio::start_with(&Options { drives: Some(folder.path().into()), ..Options::default() })?;
+        Minio::start_with(&Options { drives: Some(dir.path().into()), ..Options::default() })?;
     let [hung, whole] = [Recording::reserve()?, Recording::reserve()?];
     let mut agents = [hung.start(minio.pid(), "--stuck-after 1s")?, whole.start(minio.pid(), "")?];
     under_load(&minio, || {

@@ -18,17 +18,17 @@ fn with_ozones_own_tracing_on_the_spans_land_under_its_spans_in_jaeger() -> Resu
     let _turn = turn();
     tools::jaeger()?;
     ozone::prepare()?;
-    let (jaeger, folder) = (Jaeger::start(None)?, tempfile::tempdir()?);
+    let (jaeger, dir) = (Jaeger::start(None)?, tempfile::tempdir()?);
     let settings = format!("ozone.tracing.enabled=true ozone.tracing.endpoint={}", jaeger.grpc_url);
-    let ozone = Ozone::start(folder.path(), 1, &settings)?;
+    let ozone = Ozone::start(dir.path(), 1, &settings)?;
     ozone.await_bucket()?;
     // Tracing is off in this file's terms, so Borehole only follows callers.
-    let site = folder.path().join("off.xml");
+    let site = dir.path().join("off.xml");
     borehole_tests::java::write_settings(
         &site,
         &format!("ozone.tracing.endpoint={}", jaeger.grpc_url),
     )?;
-    let control = folder.path().join("control");
+    let control = dir.path().join("control");
     let _agent = ozone.trace(&format!(
         "run --ozone-site {} --control {}",
         site.display(),
@@ -86,10 +86,10 @@ fn with_ozones_own_tracing_on_the_spans_land_under_its_spans_in_jaeger() -> Resu
 fn streamed_blocks_and_a_manager_over_grpc_are_followed_too() -> Result<()> {
     let _turn = turn();
     ozone::prepare()?;
-    let (folder, collector) = (tempfile::tempdir()?, Collector::start()?);
+    let (dir, collector) = (tempfile::tempdir()?, Collector::start()?);
     let settings = "hdds.container.ratis.datastream.enabled=true
         ozone.om.transport.class=org.apache.hadoop.ozone.om.protocolPB.GrpcOmTransportFactory";
-    let ozone = Ozone::start(folder.path(), 1, settings)?;
+    let ozone = Ozone::start(dir.path(), 1, settings)?;
     ozone.await_bucket()?;
     let mut agent = ozone.trace(&format!("proxy --endpoint {}", collector.url))?;
     agent.stop_after(|| ozone.s3.boto3("marked_load.py", "run 10 2").map(drop))?;
@@ -125,9 +125,9 @@ fn encrypted_calls_give_time_and_bytes_by_peer_and_the_file_calls_still_come() -
     const SIZE: u64 = 3_000_000;
     let _turn = turn();
     ozone::prepare()?;
-    let folder = tempfile::tempdir()?;
-    let _realm = kerberos::start(folder.path())?;
-    let (ozone, collector) = (Ozone::start_secure(folder.path())?, Collector::start()?);
+    let dir = tempfile::tempdir()?;
+    let _realm = kerberos::start(dir.path())?;
+    let (ozone, collector) = (Ozone::start_secure(dir.path())?, Collector::start()?);
     let freon = format!("ockg -n 1 -t 1 --size {SIZE}");
     // The first key also makes a container, with so many writes that the block's would be folded in.
     ozone.run(Role::Freon, &freon)?;

@@ -7,7 +7,7 @@ use borehole_tests::{
     accuracy,
     collector::Collector,
     fleet::Fleet,
-    memory_folder::MemoryFolder,
+    memory_dir::MemoryDir,
     network::SWITCH,
     ozone::{Ozone, Role},
     process::{Running, Signal, turn, wait_for},
@@ -20,8 +20,8 @@ use crate::nodes::nodes_with;
 fn a_key_is_one_trace_from_the_gateway_or_a_client_to_every_follower() -> Result<()> {
     let _turn = turn();
     tools::jaeger()?;
-    let folder = MemoryFolder::mount()?;
-    let ozone = Ozone::start_on_nodes(folder.path())?;
+    let dir = MemoryDir::mount()?;
+    let ozone = Ozone::start_on_nodes(dir.path())?;
     for (first, objects, rate) in [(0, 60, 1.0), (1000, 200, 0.1)] {
         let (score, spans) = accuracy::cluster::of_ozone(&ozone, first, objects, rate)?;
         println!("{score}");

@@ -12,7 +12,7 @@ use anyhow::Result;
 use borehole_tests::{
     accuracy, agent,
     collector::Collector,
-    memory_folder::MemoryFolder,
+    memory_dir::MemoryDir,
     ozone::{self, Ozone, Role},
     process::{Running, output, wait_for},
     recording::Recording,
@@ -25,11 +25,11 @@ use borehole_tests::{
 fn three_datanodes_are_traced_rightly_sampled_and_diagnosed() -> Result<()> {
     let _turn = crate::turn();
     ozone::prepare()?;
-    let folder = MemoryFolder::mount()?;
+    let dir = MemoryDir::mount()?;
     let drives =
-        [1, 2, 3].map(|node| SlowDrive::mount(&folder.path().join(format!("datanode{node}"))));
+        [1, 2, 3].map(|node| SlowDrive::mount(&dir.path().join(format!("datanode{node}"))));
     let drives = drives.into_iter().collect::<Result<Vec<_>>>()?;
-    let ozone = Ozone::start(folder.path(), 3, "")?;
+    let ozone = Ozone::start(dir.path(), 3, "")?;
     ozone.await_bucket()?;
     agrees_with_every_witness(&ozone)?;
     rules_and_redaction_apply(&ozone)?;
@@ -191,7 +191,7 @@ fn names_a_slow_drive(ozone: &Ozone, drive: &SlowDrive) -> Result<()> {
     agent.stop_after(|| ozone.s3.boto3("marked_load.py", "run 7 1").map(drop))?;
     drive.set_delay(0);
     let findings = recording.analyze("")?["findings"].take();
-    // The drive holds both the log, which goes by its device, and the data folder.
+    // The drive holds both the log, which goes by its device, and the data directory.
     let (node, data) = (ozone.pid(Role::Datanode(2)), ozone.home(Role::Datanode(2)).join("data"));
     let names = [&drive.device, data.to_str().unwrap()].map(|name| format!("[{node}]:{name}"));
     let subject = findings[0]["subject"].as_str().unwrap_or_default();
@@ -208,8 +208,8 @@ fn clients_and_recon_are_found_without_a_selector() -> Result<()> {
     let roles = [(Role::Freon, "ockg -n 1"), (Role::Shell, "volume list"), (Role::Recon, "")];
     roles.iter().try_for_each(|(role, _)| role.class_path().map(drop))?;
     ozone::prepare()?;
-    let folder = tempfile::tempdir()?;
-    let ozone = Ozone::unstarted(folder.path(), 1, "");
+    let dir = tempfile::tempdir()?;
+    let ozone = Ozone::unstarted(dir.path(), 1, "");
     let mut namespace = Running::start(
         Command::new("unshare").args("--pid --fork --kill-child --mount-proc sleep 600".split(' ')),
     )?;

@@ -4,9 +4,9 @@
 pub mod bounded_map;
 pub mod domains;
 pub mod event;
-pub mod figures;
 pub mod hadoop_xml;
 pub mod hop;
+pub mod humanize;
 pub mod loss;
 mod named_enum;
 pub mod operations;

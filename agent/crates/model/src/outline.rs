@@ -4,13 +4,13 @@ use std::collections::HashMap;
 
 use crate::span::Value;
 use crate::{
-    figures::{duration, size},
+    humanize::{duration, size},
     span::{Attr, Span, Trace},
-    text::Inert,
+    text::Escaped,
 };
 
 /// A longer path keeps its end, which is the part that differs.
-const LONGEST_PATH: usize = 44;
+const MAX_PATH_LENGTH: usize = 44;
 
 /// `text` and `number` look up the span's attributes.
 pub fn label<'a>(
@@ -22,7 +22,7 @@ pub fn label<'a>(
     let object = text(Attr::Bucket)
         .map(|bucket| format!("{bucket}/{}", text(Attr::Key).or(text(Attr::Prefix)).unwrap_or("")));
     let path =
-        text(Attr::FilePath).map(|path| match path.char_indices().nth_back(LONGEST_PATH - 1) {
+        text(Attr::FilePath).map(|path| match path.char_indices().nth_back(MAX_PATH_LENGTH - 1) {
             Some((at, _)) if at > 0 && !is_root => format!("…{}", &path[at..]),
             _ => path.to_owned(),
         });
@@ -49,7 +49,7 @@ pub fn label<'a>(
             .then(|| "(clock corrected)".into()),
         text(Attr::Incomplete).map(|reason| format!("(incomplete: {reason})")),
     ];
-    Inert(&parts.into_iter().flatten().collect::<Vec<_>>().join("  ")).to_string()
+    Escaped(&parts.into_iter().flatten().collect::<Vec<_>>().join("  ")).to_string()
 }
 
 /// Each span's line without its time, in the order that they are drawn.

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use crate::{
     domains::Domains,
     event::Pid,
-    profile::{Layer, Mark, Profile, Role},
+    profile::{FrameRule, Layer, Profile, Role},
     span::Resource,
 };
 
@@ -35,7 +35,7 @@ pub trait Symbols: Send + Sync {
     fn layer_of(&self, set: u32) -> Option<&'static Layer>;
 
     /// What the profile says of the functions that a call with this return address is in.
-    fn marks_before(&self, address: u64) -> &[&'static Mark];
+    fn frame_rules_before(&self, address: u64) -> &[&'static FrameRule];
 
     /// The name of the function that a call with this return address is in.
     fn function_before(&self, address: u64) -> Option<String>;
@@ -49,7 +49,7 @@ impl Symbols for NoSymbols {
         None
     }
 
-    fn marks_before(&self, _: u64) -> &[&'static Mark] {
+    fn frame_rules_before(&self, _: u64) -> &[&'static FrameRule] {
         &[]
     }
 

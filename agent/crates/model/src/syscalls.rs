@@ -49,7 +49,7 @@ impl SystemCall {
         self.shape.effect == CLOSE
     }
 
-    /// Which arguments are a descriptor and a path. With a path, the descriptor is its folder's.
+    /// Which arguments are a descriptor and a path. With a path, the descriptor is its directory's.
     pub fn operand(&self) -> [Option<usize>; 2] {
         let Operand { descriptor, path } = self.shape.operands[0];
         [descriptor, path].map(|index| (index != NONE).then_some(index.into()))

@@ -78,9 +78,9 @@ pub fn bounded(bytes: &[u8], limit: usize) -> String {
 }
 
 /// Shows untrusted text so that it cannot drive a terminal or forge a line.
-pub struct Inert<'a>(pub &'a str);
+pub struct Escaped<'a>(pub &'a str);
 
-impl fmt::Display for Inert<'_> {
+impl fmt::Display for Escaped<'_> {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.chars().try_for_each(|c| {
             if drives_a_terminal(c) {
@@ -99,7 +99,7 @@ fn drives_a_terminal(c: char) -> bool {
 }
 
 /// The same JSON, with escapes for the characters that JSON allows and a terminal would obey.
-pub fn inert_json(json: &str) -> String {
+pub fn escape_json(json: &str) -> String {
     json.chars().fold(String::with_capacity(json.len()), |mut text, c| {
         match c != '\n' && drives_a_terminal(c) {
             true => text += &format!("\\u{:04x}", c as u32),
@@ -147,7 +147,7 @@ mod tests {
 
     #[test]
     fn escape_sequences_and_line_breaks_stay_text() {
-        let shown = Inert("é\x1b[2J\n\u{9b}\u{202e}").to_string();
+        let shown = Escaped("é\x1b[2J\n\u{9b}\u{202e}").to_string();
         assert_eq!(shown, r"é\u{1b}[2J\n\u{9b}\u{202e}");
     }
 }

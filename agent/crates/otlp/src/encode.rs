@@ -6,12 +6,12 @@ use std::sync::Arc;
 use borehole_model::span::{Attr, Resource, Span, Trace, TraceId, Value};
 use bytes::Bytes;
 
-use crate::queue::Parcel;
+use crate::queue::SpanBatch;
 use borehole_model::span::Scalar;
 
 /// Well below the 4 MiB at which gRPC servers commonly stop.
 pub const BATCH_BYTES: usize = 2 << 20;
-const PARCEL_BYTES: usize = 8 << 10;
+const PACKED_BYTES: usize = 8 << 10;
 const SAMPLED: u32 = 1;
 const STATUS_ERROR: u64 = 2;
 
@@ -141,13 +141,13 @@ pub struct Packed {
     ends: Box<[usize]>,
 }
 
-impl Parcel for Encoded {
+impl SpanBatch for Encoded {
     fn spans(&self) -> usize {
         self.spans
     }
 }
 
-impl Parcel for Packed {
+impl SpanBatch for Packed {
     fn spans(&self) -> usize {
         self.ends.len()
     }
@@ -156,7 +156,7 @@ impl Parcel for Packed {
 #[derive(Default)]
 pub struct Packer {
     packed: Vec<Packed>,
-    /// The parcel that is being filled.
+    /// The batch that is being filled.
     resource: Arc<Resource>,
     out: Writer,
     ends: Vec<usize>,
@@ -164,7 +164,7 @@ pub struct Packer {
 
 impl Packer {
     pub fn add(&mut self, trace: &Trace) {
-        if self.out.0.len() >= PARCEL_BYTES || !Arc::ptr_eq(&self.resource, &trace.resource) {
+        if self.out.0.len() >= PACKED_BYTES || !Arc::ptr_eq(&self.resource, &trace.resource) {
             self.seal();
             self.resource = trace.resource.clone();
         }
@@ -179,7 +179,7 @@ impl Packer {
             let (bytes, ends) = (self.out.0[..].into(), self.ends.drain(..).collect());
             self.packed.push(Packed { resource: self.resource.clone(), bytes, ends });
             self.out.0.clear();
-            self.out.0.shrink_to(4 * PARCEL_BYTES);
+            self.out.0.shrink_to(4 * PACKED_BYTES);
         }
     }
 
@@ -216,9 +216,9 @@ impl<'a> Groups<'a> {
 }
 
 /// `added` are attributes for every resource.
-pub fn requests(parcels: Vec<Packed>, added: &[(String, String)]) -> Vec<Encoded> {
+pub fn requests(batches: Vec<Packed>, added: &[(String, String)]) -> Vec<Encoded> {
     let (mut requests, mut groups) = (Vec::new(), Groups::default());
-    for Packed { resource, bytes, ends } in &parcels {
+    for Packed { resource, bytes, ends } in &batches {
         let (mut start, mut ends) = (0, &ends[..]);
         while !ends.is_empty() {
             if groups.bytes >= BATCH_BYTES {

@@ -11,7 +11,7 @@ use borehole_model::{
     span::Trace,
 };
 
-const MOST_SPANS: usize = 200_000;
+const MAX_SPANS: usize = 200_000;
 
 #[derive(Clone, Default)]
 pub struct Progress {
@@ -23,11 +23,11 @@ pub struct Progress {
 }
 
 /// Whole traces, in the form that a destination takes.
-pub trait Parcel: Send + 'static {
+pub trait SpanBatch: Send + 'static {
     fn spans(&self) -> usize;
 }
 
-impl Parcel for Trace {
+impl SpanBatch for Trace {
     fn spans(&self) -> usize {
         self.spans.len()
     }
@@ -42,11 +42,11 @@ struct State<T> {
     reader_left: bool,
 }
 
-impl<T: Parcel> State<T> {
-    fn take(&mut self, most_spans: usize) -> Option<Vec<T>> {
+impl<T: SpanBatch> State<T> {
+    fn take(&mut self, max_spans: usize) -> Option<Vec<T>> {
         let mut spans = 0;
         let fitting = self.traces.iter().take_while(|trace| {
-            let fits = spans < most_spans;
+            let fits = spans < max_spans;
             spans += trace.spans();
             fits
         });
@@ -63,9 +63,9 @@ pub struct Queue<T = Trace> {
 }
 
 /// The sending end. Sending never blocks.
-pub struct Outlet<T = Trace>(Arc<Queue<T>>);
+pub struct QueueSender<T = Trace>(Arc<Queue<T>>);
 
-impl<T: Parcel> Queue<T> {
+impl<T: SpanBatch> Queue<T> {
     fn lock(&self) -> MutexGuard<'_, State<T>> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -78,18 +78,18 @@ impl<T: Parcel> Queue<T> {
         self
     }
 
-    /// Waits for traces and takes about `most_spans` of them; nothing once closed and empty.
-    pub fn take(&self, most_spans: usize) -> Option<Vec<T>> {
-        self.await_any().lock().take(most_spans)
+    /// Waits for traces and takes about `max_spans` of them; nothing once closed and empty.
+    pub fn take(&self, max_spans: usize) -> Option<Vec<T>> {
+        self.await_any().lock().take(max_spans)
     }
 
     /// The same, but it waits for that many spans until `deadline`, and may then give none.
-    pub fn gather(&self, most_spans: usize, deadline: Instant) -> Option<Vec<T>> {
-        let patience = deadline.saturating_duration_since(Instant::now());
-        let waited = self.changed.wait_timeout_while(self.lock(), patience, |state| {
-            state.waiting < most_spans && !state.closed
+    pub fn gather(&self, max_spans: usize, deadline: Instant) -> Option<Vec<T>> {
+        let timeout = deadline.saturating_duration_since(Instant::now());
+        let waited = self.changed.wait_timeout_while(self.lock(), timeout, |state| {
+            state.waiting < max_spans && !state.closed
         });
-        waited.unwrap_or_else(PoisonError::into_inner).0.take(most_spans)
+        waited.unwrap_or_else(PoisonError::into_inner).0.take(max_spans)
     }
 
     /// Records how the last attempt went, and returns how the one before it did.
@@ -100,7 +100,7 @@ impl<T: Parcel> Queue<T> {
     /// Accounts for spans that were taken: they arrived, or were lost in this way.
     pub fn settle(&self, spans: usize, loss: Option<Loss>) {
         let mut state = self.lock();
-        // Those that `Outlet::finish` gave up on are counted already.
+        // Those that `QueueSender::finish` gave up on are counted already.
         let spans = spans.min(state.progress.held);
         state.progress.held -= spans;
         match loss {
@@ -111,7 +111,7 @@ impl<T: Parcel> Queue<T> {
     }
 }
 
-impl<T: Parcel> Outlet<T> {
+impl<T: SpanBatch> QueueSender<T> {
     /// Runs `reader` on a new thread.
     pub fn spawn(
         losses: Arc<Losses>,
@@ -125,13 +125,13 @@ impl<T: Parcel> Outlet<T> {
             reader_left: false,
         };
         let queue = Arc::new(Queue { state: state.into(), changed: Condvar::new(), losses });
-        let outlet = Self(queue.clone());
+        let sender = Self(queue.clone());
         std::thread::spawn(move || {
             reader(&queue);
             queue.lock().reader_left = true;
             queue.changed.notify_all();
         });
-        outlet
+        sender
     }
 
     /// Traces that do not fit are dropped whole, and counted.
@@ -141,7 +141,7 @@ impl<T: Parcel> Outlet<T> {
         }
         let mut state = self.0.lock();
         for trace in traces {
-            if state.progress.held + trace.spans() > MOST_SPANS {
+            if state.progress.held + trace.spans() > MAX_SPANS {
                 self.0.losses.add(Loss::QueueFull, trace.spans() as u64);
             } else {
                 state.progress.held += trace.spans();
@@ -167,8 +167,8 @@ impl<T: Parcel> Outlet<T> {
         let mut state = self.0.lock();
         state.closed = true;
         self.0.changed.notify_all();
-        let patience: Duration = deadline.saturating_duration_since(Instant::now());
-        let waited = self.0.changed.wait_timeout_while(state, patience, |state| !state.reader_left);
+        let timeout: Duration = deadline.saturating_duration_since(Instant::now());
+        let waited = self.0.changed.wait_timeout_while(state, timeout, |state| !state.reader_left);
         let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
         state.traces.clear();
         state.waiting = 0;
@@ -186,9 +186,9 @@ mod tests {
     fn a_stuck_reader_costs_a_bounded_queue_and_every_span_is_counted() {
         let losses = Arc::<Losses>::default();
         let (release, stuck) = std::sync::mpsc::channel::<()>();
-        let outlet = Outlet::spawn(losses.clone(), move |_| _ = stuck.recv());
-        outlet.send(vec![Trace::chain(&[Os; 1000]); 250]);
-        assert_eq!(outlet.finish(Instant::now()), 0);
+        let sender = QueueSender::spawn(losses.clone(), move |_| _ = stuck.recv());
+        sender.send(vec![Trace::chain(&[Os; 1000]); 250]);
+        assert_eq!(sender.finish(Instant::now()), 0);
         assert_eq!(losses.summary(), "queue_full=50000 export_failed=200000");
         drop(release);
     }

@@ -14,7 +14,7 @@ pub(crate) static TICK_NANOSECONDS: LazyLock<u64> =
     LazyLock::new(|| clock_getres(ClockId::MonotonicCoarse).tv_nsec as u64);
 
 /// The two clocks part only at a step. A change of fewer nanoseconds is an error of reading them.
-const SMALLEST_STEP: u64 = 20_000;
+const MIN_STEP: u64 = 20_000;
 
 pub struct Clock {
     /// How far a time namespace has moved our boot clock from the kernel program's.
@@ -38,8 +38,8 @@ fn read(clock: ClockId) -> i64 {
     time.tv_sec * 1_000_000_000 + time.tv_nsec
 }
 
-impl Clock {
-    pub fn new() -> Self {
+impl Default for Clock {
+    fn default() -> Self {
         let offsets = std::fs::read_to_string("/proc/self/timens_offsets").unwrap_or_default();
         let shift = offsets.lines().find_map(|line| {
             let mut fields = line.strip_prefix("boottime")?.split_whitespace();
@@ -48,7 +48,9 @@ impl Clock {
         });
         Self { namespace_shift: shift.unwrap_or(0), offset: Cell::new(0) }
     }
+}
 
+impl Clock {
     pub fn now(&self) -> Moment {
         // The quickest of a few tries is one that was not preempted between the two clocks.
         let tries = [(); 3].map(|()| {
@@ -60,7 +62,7 @@ impl Clock {
     }
 
     fn moment(&self, boot: i64, wall: i64) -> Moment {
-        if self.offset.get().abs_diff(wall - boot) >= SMALLEST_STEP {
+        if self.offset.get().abs_diff(wall - boot) >= MIN_STEP {
             self.offset.set(wall - boot);
         }
         let kernel = KernelTime((boot - self.namespace_shift) as u64);

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use borehole_model::{event::Task, hop::HopKey, span::Caller, time::KernelTime};
 
-use crate::Clue;
+use crate::CorrelationKey;
 use borehole_model::span::Incomplete;
 
 /// What both ends of a call can name it by.
@@ -43,11 +43,11 @@ pub struct Command {
     /// The thread that sends the reply did nothing else since its last one.
     pub is_run_by_replier: bool,
     /// What its entry in a replicated log shows.
-    pub logged_as: Option<Clue>,
+    pub logged_as: Option<CorrelationKey>,
     /// What its write to a database shows.
-    pub stored_as: Option<Clue>,
+    pub stored_as: Option<CorrelationKey>,
     /// What the work that sends it holds.
-    pub sent_for: Option<Clue>,
+    pub sent_for: Option<CorrelationKey>,
     /// Or else that work's own reply will pass on what this one's grants.
     pub is_passed_on: bool,
     /// Where no request causes it, the name of the work that it begins, whose later calls use its grants.
@@ -77,7 +77,7 @@ pub struct Reply {
     pub size: Option<u64>,
     pub log_index: Option<u64>,
     /// Ids that the caller's later calls will carry.
-    pub grants: Vec<Clue>,
+    pub grants: Vec<CorrelationKey>,
 }
 
 impl Reply {

@@ -205,7 +205,7 @@ mod tests {
         /// What is kept is the same for any secret, so it cannot tell anything of the secret.
         #[test]
         fn nothing_of_a_secret_is_left_in_any_three_layers_of_encoding(
-            folder in "[a-z/é]{0,9}",
+            dir in "[a-z/é]{0,9}",
             key in "[a-z/]{1,9}",
             field in "X-Amz-Signature|Signature|X-Amz-Security-Token|WebIdentityToken",
             secrets in ["[a-f0-9]{40}", "[a-f0-9]{40}"],
@@ -213,7 +213,7 @@ mod tests {
         ) {
             let [one, other] = secrets.map(|secret| {
                 let url = format!("http://host/bucket/{key}?{field}={secret}");
-                scrub(&format!("{folder}{}", encodings.iter().fold(url, encode))).into_owned()
+                scrub(&format!("{dir}{}", encodings.iter().fold(url, encode))).into_owned()
             });
             prop_assert!(one == other && one.ends_with(REDACTED), "{one} {other}");
         }

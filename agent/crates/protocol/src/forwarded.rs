@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use crate::http::Headers;
 
-const MOST_HOPS: usize = 8;
+const MAX_HOPS: usize = 8;
 
 /// From the last, which the nearest proxy added, up to one that is not an address.
 pub fn addresses(headers: &Headers) -> Vec<IpAddr> {
@@ -15,7 +15,7 @@ pub fn addresses(headers: &Headers) -> Vec<IpAddr> {
     };
     let lines: Vec<_> = headers.all("x-forwarded-for").collect();
     let entries = lines.into_iter().rev().flat_map(|line| line.rsplit(|byte| *byte == b','));
-    entries.take(MOST_HOPS).map_while(address).collect()
+    entries.take(MAX_HOPS).map_while(address).collect()
 }
 
 #[cfg(test)]
@@ -40,7 +40,7 @@ mod tests {
         #[test]
         fn nothing_that_a_client_sends_displaces_what_the_proxy_adds(sent in r"([\PC,]|::1,){0,40}") {
             let all = read(&[&format!("{sent}, 10.0.0.9")]);
-            prop_assert!(all[0] == "10.0.0.9" && all.len() <= MOST_HOPS);
+            prop_assert!(all[0] == "10.0.0.9" && all.len() <= MAX_HOPS);
         }
     }
 }

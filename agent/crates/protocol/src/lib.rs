@@ -2,7 +2,7 @@
 //! and trusts no length from the wire.
 
 pub mod call;
-mod clue;
+mod correlation_key;
 pub mod credentials;
 pub mod dns;
 mod forwarded;
@@ -18,4 +18,4 @@ pub mod session;
 pub mod testing;
 mod trace_context;
 
-pub use clue::Clue;
+pub use correlation_key::CorrelationKey;

@@ -3,9 +3,9 @@
 use borehole_model::text::bounded;
 use prost::encoding::{decode_varint, encode_varint};
 
-use crate::http::Stretch;
+use crate::http::StreamSlice;
 
-const LONGEST_TEXT: usize = 2048;
+const MAX_TEXT_LENGTH: usize = 2048;
 
 /// A message whose end may be missing. A field that is cut gives what there is of it.
 #[derive(Clone, Copy, Debug, Default)]
@@ -68,7 +68,7 @@ impl<'a> Message<'a> {
     }
 
     pub fn text(self, wanted: u64) -> Option<String> {
-        self.get(wanted).filter(|it| !it.0.is_empty()).map(|it| bounded(it.0, LONGEST_TEXT))
+        self.get(wanted).filter(|it| !it.0.is_empty()).map(|it| bounded(it.0, MAX_TEXT_LENGTH))
     }
 }
 
@@ -77,7 +77,7 @@ const KEPT: [(usize, u64); 2] = [(256 << 10, 16 << 10), (2 << 20, 1 << 10)];
 
 /// Takes a message in pieces, and makes a shorter one with only the start of each long field.
 #[derive(Default)]
-pub struct Skimmer {
+pub struct TruncatingReader {
     kept: Vec<u8>,
     /// The tag, and the length or value, of the field that is being read.
     head: Vec<u8>,
@@ -87,7 +87,7 @@ pub struct Skimmer {
     pub is_cut: bool,
 }
 
-impl Skimmer {
+impl TruncatingReader {
     pub fn message(&self) -> Message<'_> {
         Message(&self.kept)
     }
@@ -96,7 +96,7 @@ impl Skimmer {
         self.kept.capacity()
     }
 
-    pub fn feed(&mut self, mut bytes: Stretch) {
+    pub fn feed(&mut self, mut bytes: StreamSlice) {
         while !bytes.is_empty() && !self.is_cut {
             if self.to_keep > 0 {
                 let taken = bytes.take(self.to_keep);
@@ -153,21 +153,21 @@ mod tests {
         #[test]
         fn fields_after_bulk_survive_any_split(bulk in 0..60_000usize, piece in 1..5000usize, last: u64) {
             let entry = nested(4, &[&number(2, 7), &nested(3, &[&vec![b'x'; bulk]])]);
-            let mut skimmer = Skimmer::default();
+            let mut reader = TruncatingReader::default();
             for seen in [&entry[..], &entry, &number(5, last)].concat().chunks(piece) {
-                skimmer.feed(Stretch { seen, unseen: 0 });
+                reader.feed(StreamSlice { seen, unseen: 0 });
             }
-            let message = skimmer.message();
+            let message = reader.message();
             prop_assert_eq!(message.all(4).map(|it| it.number(2)).collect::<Vec<_>>(), [Some(7); 2]);
             prop_assert_eq!(message.number(5), Some(last));
-            prop_assert!(message.0.len() < 33_000 && !skimmer.is_cut);
+            prop_assert!(message.0.len() < 33_000 && !reader.is_cut);
         }
 
         #[test]
         fn any_bytes_keep_no_more_than_came(seen in prop::collection::vec(any::<u8>(), 0..300)) {
-            let mut skimmer = Skimmer::default();
-            skimmer.feed(Stretch { seen: &seen, unseen: 1 << 40 });
-            prop_assert!(skimmer.message().0.len() <= seen.len());
+            let mut reader = TruncatingReader::default();
+            reader.feed(StreamSlice { seen: &seen, unseen: 1 << 40 });
+            prop_assert!(reader.message().0.len() <= seen.len());
             prop_assert!(Message(&seen).inner().all(|(_, inner)| inner.0.len() < seen.len()));
         }
     }

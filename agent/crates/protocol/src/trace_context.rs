@@ -7,7 +7,7 @@ use opentelemetry::trace::TraceState;
 use crate::{http::RequestHead, protobuf::Message};
 
 /// The least that W3C asks to be passed on.
-const LONGEST_STATE: usize = 512;
+const MAX_STATE_LENGTH: usize = 512;
 
 pub(crate) fn hex(text: &str, lengths: &[usize]) -> Option<u128> {
     let well_formed = lengths.contains(&text.len())
@@ -69,7 +69,7 @@ pub(crate) fn w3c<'a>(parent: &str, states: impl Iterator<Item = &'a str>) -> Op
         .map(str::trim)
         .filter(|member| !member.is_empty());
     let state = members.collect::<Vec<_>>().join(",");
-    let is_valid = state.len() <= LONGEST_STATE
+    let is_valid = state.len() <= MAX_STATE_LENGTH
         && state.bytes().all(|byte| (b' '..=b'~').contains(&byte))
         && state.parse::<TraceState>().is_ok()
         && !crate::credentials::is_in_list(&state);
@@ -164,7 +164,7 @@ mod tests {
         #[test]
         fn any_state_is_passed_on_printable_and_bounded_or_not_at_all(state in "[a-z=, é\t]{0,700}") {
             let (_, kept) = read(&format!("traceparent: 00-{IDS}-01\r\ntracestate: {state}")).unwrap();
-            prop_assert!(kept.len() <= LONGEST_STATE && kept.chars().all(|c| c.is_ascii() && !c.is_control()));
+            prop_assert!(kept.len() <= MAX_STATE_LENGTH && kept.chars().all(|c| c.is_ascii() && !c.is_control()));
         }
     }
 }

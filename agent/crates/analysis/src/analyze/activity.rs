@@ -10,8 +10,8 @@ use super::{
 };
 
 const NARROWEST_BIN: u64 = 250_000_000;
-const MOST_BINS: u64 = 4096;
-const MOST_HOSTS: usize = 1024;
+const MAX_BINS: u64 = 4096;
+const MAX_HOSTS: usize = 1024;
 /// Moving this many bytes counts as one more call.
 const BYTES_PER_CALL: f32 = 65_536.0;
 
@@ -59,7 +59,7 @@ pub struct Activity {
 
 impl Activity {
     pub fn new(start: u64, end: u64) -> Self {
-        let width = ((end - start) / MOST_BINS).max(NARROWEST_BIN);
+        let width = ((end - start) / MAX_BINS).max(NARROWEST_BIN);
         let bins = ((end - start) / width) as usize + 1;
         Self { start, width, bins, hosts: HashMap::default(), background: HashMap::default() }
     }
@@ -73,7 +73,7 @@ impl Activity {
 
     /// `cause` names the background work that made the call, if no request did.
     pub fn add(&mut self, host: Label, call: &Span, weight: f32, cause: Option<Cause>) {
-        if weight == 0.0 || self.hosts.len() >= MOST_HOSTS && !self.hosts.contains_key(&host) {
+        if weight == 0.0 || self.hosts.len() >= MAX_HOSTS && !self.hosts.contains_key(&host) {
             return;
         }
         let (range, bytes) =

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use borehole_model::figures::{counted, duration, times};
+use borehole_model::humanize::{counted, duration, times};
 use serde::Serialize;
 
 use super::{

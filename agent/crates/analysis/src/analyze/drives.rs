@@ -19,9 +19,9 @@ use super::{
     weights::Weight,
 };
 
-const MOST_DRIVES: usize = 4096;
+const MAX_DRIVES: usize = 4096;
 /// Kinds of call, and of error, for one drive.
-const MOST_KINDS: usize = 64;
+const MAX_KINDS: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct DriveId(NonZeroU16);
@@ -32,7 +32,7 @@ pub type Example = (TraceIndex, u32);
 #[derive(Default)]
 pub struct Drive {
     pub host: Label,
-    /// Its folder, or its device where no folder is known.
+    /// Its directory, or its device where no directory is known.
     pub path: String,
     /// The first is the one that its file system is on, and the rest lie below that.
     pub devices: Vec<String>,
@@ -50,7 +50,7 @@ pub struct Drive {
 
 impl Drive {
     pub fn note_device(&mut self, device: &str) {
-        if self.devices.len() < MOST_KINDS && !self.devices.iter().any(|known| known == device) {
+        if self.devices.len() < MAX_KINDS && !self.devices.iter().any(|known| known == device) {
             self.devices.push(device.into());
         }
     }
@@ -63,7 +63,7 @@ impl Drive {
             self.written += call.number(Attr::Bytes).unwrap_or(0) as f64 * f64::from(mean_weight);
         }
         let slowest = call.number(Attr::Slowest).unwrap_or(busy / count).min(busy);
-        if !self.calls.contains_key(call.name) && self.calls.len() < MOST_KINDS {
+        if !self.calls.contains_key(call.name) && self.calls.len() < MAX_KINDS {
             self.calls.insert(call.name.into(), Latencies::default());
         }
         if let Some(latencies) = self.calls.get_mut(call.name) {
@@ -75,7 +75,7 @@ impl Drive {
             self.background += busy as f64 * f64::from(cause.concurrent_weight(mean_weight));
         }
         self.slowest = self.slowest.max(Some((slowest, example)));
-        if call.failed && self.errors.len() < MOST_KINDS {
+        if call.failed && self.errors.len() < MAX_KINDS {
             let kind = (call.name.into(), call.text(Attr::Error).unwrap_or("an error").into());
             let (seen, shown) = self.errors.entry(kind).or_insert((Estimate::default(), example));
             *seen += Estimate::of(1, weight.of_call(slowest, true).max(1.0));
@@ -91,7 +91,7 @@ pub struct Drives {
 }
 
 impl Drives {
-    pub fn new() -> Self {
+    pub(super) fn new() -> Self {
         Self { all: Vec::new(), by_host: HashMap::default() }
     }
 
@@ -116,7 +116,7 @@ impl Drives {
     }
 
     fn insert(&mut self, host: Label, path: &str) {
-        if self.find(host, path).is_none() && self.all.len() < MOST_DRIVES {
+        if self.find(host, path).is_none() && self.all.len() < MAX_DRIVES {
             self.all.push(Drive { host, path: path.into(), ..Drive::default() });
             let id = NonZeroU16::new(self.all.len() as u16).map(DriveId);
             self.by_host.entry(host).or_default().extend(id.map(|id| (path.into(), id)));

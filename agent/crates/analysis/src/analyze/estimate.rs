@@ -5,7 +5,7 @@
 
 use std::fmt;
 
-use borehole_model::figures;
+use borehole_model::humanize;
 
 /// The width of an [`Interval`] on each side, in standard deviations.
 const DEVIATIONS: f64 = 3.0;
@@ -91,7 +91,7 @@ impl std::iter::Sum for Estimate {
 impl fmt::Display for Estimate {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mark = if self.rounded() == self.kept { "" } else { "~" };
-        write!(out, "{mark}{}", figures::count(self.rounded()))
+        write!(out, "{mark}{}", humanize::count(self.rounded()))
     }
 }
 

@@ -13,7 +13,7 @@ use super::{
 };
 
 /// The groups with the least time are left out past this.
-pub const MOST_GROUPS: usize = 1000;
+pub const MAX_GROUPS: usize = 1000;
 /// Step `n` of a histogram holds lengths below `HISTOGRAM_BASE << n`; the last holds the rest.
 pub const HISTOGRAM_BASE: u64 = 125_000;
 pub const HISTOGRAM_STEPS: usize = 20;
@@ -210,7 +210,7 @@ impl Analysis {
         let mut groups: Vec<_> = samples.into_iter().map(sum_up).collect();
         groups.sort_by_key(|(label, figures)| (Reverse(figures.total_ns), &self.labels[*label]));
         let named = |(label, figures)| Group { name: self.labels[label].to_owned(), figures };
-        groups.into_iter().take(MOST_GROUPS).map(named).collect()
+        groups.into_iter().take(MAX_GROUPS).map(named).collect()
     }
 
     /// At most about `most` periods of a round length, which cover the whole recording.

@@ -62,7 +62,7 @@ pub struct Unit {
     pub bytes: f32,
     /// How many like it there were, for this one that was kept.
     pub weight: f32,
-    /// Files and folders that it opened, as far as this can count.
+    /// Files and directories that it opened, as far as this can count.
     pub opens: u16,
     pub role: Role,
     pub failed: bool,

@@ -2,8 +2,8 @@
 
 use indexmap::IndexSet;
 
-const MOST_LABELS: usize = 1 << 20;
-const LONGEST_LABEL: usize = 256;
+const MAX_LABELS: usize = 1 << 20;
+const MAX_LABEL_LENGTH: usize = 256;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Label(u32);
@@ -22,10 +22,10 @@ impl Labels {
     }
 
     pub fn of(&mut self, name: &str) -> Label {
-        let name = &name[..name.floor_char_boundary(LONGEST_LABEL)];
+        let name = &name[..name.floor_char_boundary(MAX_LABEL_LENGTH)];
         match self.0.get_index_of(name) {
             Some(index) => Label(index as u32),
-            None if self.0.len() >= MOST_LABELS => Label::OTHERS,
+            None if self.0.len() >= MAX_LABELS => Label::OTHERS,
             None => Label(self.0.insert_full(name.into()).0 as u32),
         }
     }

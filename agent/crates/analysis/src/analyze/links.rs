@@ -8,9 +8,9 @@ use indexmap::IndexMap;
 
 use super::{labels::Label, latencies::Latencies, tree::Tree, weights::Weight};
 
-const MOST_LINKS: usize = u16::MAX as usize;
+const MAX_LINKS: usize = u16::MAX as usize;
 /// A longer answer goes at the pace of whoever reads it.
-const LONGEST_ANSWER: u64 = 64 << 10;
+const MAX_ANSWER_LENGTH: u64 = 64 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LinkId(NonZeroU16);
@@ -40,10 +40,10 @@ impl Links {
             ends.sort();
             let is_plain =
                 [caller, callee].iter().all(|it| !it.failed && it.text(Attr::Incomplete).is_none())
-                    && caller.number(Attr::RpcResponseSize).unwrap_or(0) <= LONGEST_ANSWER;
+                    && caller.number(Attr::RpcResponseSize).unwrap_or(0) <= MAX_ANSWER_LENGTH;
             if is_plain
                 && ends[0] != ends[1]
-                && (self.0.len() < MOST_LINKS || self.0.contains_key(&ends))
+                && (self.0.len() < MAX_LINKS || self.0.contains_key(&ends))
             {
                 let entry = self.0.entry(ends);
                 crossings.push((call, LinkId::at(entry.index())));

@@ -19,12 +19,12 @@ use super::{
     store::{Name, Packer, Span, Store, Value},
 };
 
-const MOST_THREADS: usize = 4;
-const MOST_SPANS: u64 = 100_000_000;
-const MOST_STORE_BYTES: usize = 8 << 30;
-const MOST_RESOURCES: usize = 100_000;
+const MAX_THREADS: usize = 4;
+const MAX_SPANS: u64 = 100_000_000;
+const MAX_STORE_BYTES: usize = 8 << 30;
+const MAX_RESOURCES: usize = 100_000;
 /// Longer spans are taken to be this long, which keeps every sum in range. It is about 19 hours.
-const LONGEST_SPAN: u64 = 1 << 46;
+const MAX_SPAN_DURATION: u64 = 1 << 46;
 
 #[derive(Debug, thiserror::Error)]
 pub enum LoadError {
@@ -105,7 +105,7 @@ pub fn load(files: Vec<Lines>) -> Result<Loaded, LoadError> {
         error: None,
     });
     let threads =
-        std::thread::available_parallelism().map_or(1, |count| count.get().min(MOST_THREADS));
+        std::thread::available_parallelism().map_or(1, |count| count.get().min(MAX_THREADS));
     for lines in files {
         let path = lines.path.to_string_lossy().into_owned();
         lock(&shared).loaded.files.push(FileFacts { path, ..FileFacts::default() });
@@ -171,7 +171,7 @@ fn convert<'a>(span: &'a json::Span, into: &mut Span<'a>) {
         .map(|time| time.unsigned().min(i64::MAX as u64));
     (into.id, into.parent) = (span.span_id.0, span.parent_span_id.map_or([0; 8], |id| id.0));
     (into.start, into.took) =
-        (start, if start == 0 { 0 } else { end.saturating_sub(start).min(LONGEST_SPAN) });
+        (start, if start == 0 { 0 } else { end.saturating_sub(start).min(MAX_SPAN_DURATION) });
     into.served = span.kind.unsigned() == json::SERVER_KIND;
     into.outgoing = span.kind.unsigned() == json::CLIENT_KIND;
     into.failed =
@@ -216,9 +216,9 @@ impl Shared {
         self.spans += spans;
         let is_due = self.spans > self.next_check;
         self.next_check += if is_due { 100_000 } else { 0 };
-        if self.spans > MOST_SPANS
-            || self.resources.len() > MOST_RESOURCES
-            || is_due && self.loaded.store.memory() > MOST_STORE_BYTES
+        if self.spans > MAX_SPANS
+            || self.resources.len() > MAX_RESOURCES
+            || is_due && self.loaded.store.memory() > MAX_STORE_BYTES
         {
             return Err(LoadError::TooLarge);
         }
@@ -230,7 +230,7 @@ impl Shared {
 
 impl FileFacts {
     fn note(&mut self, pair: &json::KeyValue) {
-        const MOST_KEYS: usize = 256;
+        const MAX_KEYS: usize = 256;
         let text = || pair.value.text().into_owned();
         match (
             &*pair.key,
@@ -240,7 +240,7 @@ impl FileFacts {
             (notes::FORMAT, ..) => self.format = self.format.max(pair.value.number()),
             (notes::HOST, ..) => self.host = Some(text()),
             (notes::END, ..) => self.end = Some(text()),
-            _ if self.settings.len() + self.losses.len() >= MOST_KEYS => {}
+            _ if self.settings.len() + self.losses.len() >= MAX_KEYS => {}
             (_, Some(setting), _) => _ = self.settings.insert(setting.into(), text()),
             // Counters only rise, so the order in which notes are read does not matter.
             (_, _, Some(loss)) if let Some(count @ 1..) = pair.value.number() => {

@@ -9,7 +9,7 @@ use super::{
     tree::Tree,
 };
 
-const MOST_LOADS: usize = 1 << 20;
+const MAX_LOADS: usize = 1 << 20;
 
 #[derive(Clone, Copy, Default)]
 pub struct Usage {
@@ -38,7 +38,7 @@ impl Usage {
 impl Loads {
     pub fn add(&mut self, tree: &Tree, hosts: &[Label], labels: &mut Labels) -> Option<()> {
         let whole = &tree.0.first()?.span;
-        (whole.name == name::DRIVE_LOAD && self.1 < MOST_LOADS).then_some(())?;
+        (whole.name == name::DRIVE_LOAD && self.1 < MAX_LOADS).then_some(())?;
         let mut load = Load {
             start: whole.start,
             end: whole.end(),

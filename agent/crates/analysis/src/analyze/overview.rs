@@ -1,7 +1,7 @@
 //! All that a report says of an analysis. It is also the form of `analyze --json`.
 
 use borehole_model::{
-    figures::{counted, duration},
+    humanize::{counted, duration},
     span::Attr,
     trace_type::TraceType,
 };

@@ -5,10 +5,10 @@ use borehole_model::span::{Attr, name};
 
 use super::store::Span;
 
-const MOST_STALLS: usize = 1 << 20;
-const SHORTEST: u64 = 10_000_000;
+const MAX_STALLS: usize = 1 << 20;
+const MIN_LENGTH: u64 = 10_000_000;
 /// Of those that end within one span.
-const MOST_LOOKED_AT: usize = 1000;
+const MAX_LOOKED_AT: usize = 1000;
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Stall {
@@ -27,7 +27,7 @@ impl Stalls {
     pub fn note(&mut self, span: &Span) {
         let is_stall =
             span.name == name::LOOKUP || span.name == name::PAUSE && span.parent == [0; 8];
-        if is_stall && span.took >= SHORTEST && self.0.len() < MOST_STALLS {
+        if is_stall && span.took >= MIN_LENGTH && self.0.len() < MAX_STALLS {
             let texts = || {
                 [Attr::Question, Attr::ServerAddress]
                     .map(|it| span.text(it).unwrap_or_default().into())
@@ -44,14 +44,14 @@ impl Stalls {
 
     pub fn join(&mut self, mut other: Self) {
         self.0.append(&mut other.0);
-        self.0.truncate(MOST_STALLS);
+        self.0.truncate(MAX_STALLS);
         self.0.sort_unstable();
     }
 
     /// The latest first.
     fn ending_within(&self, resource: u32, [start, end]: [u64; 2]) -> impl Iterator<Item = &Stall> {
         let after = |time| self.0.partition_point(|it| (it.resource, it.end) <= (resource, time));
-        self.0[after(start)..after(end.max(start))].iter().rev().take(MOST_LOOKED_AT)
+        self.0[after(start)..after(end.max(start))].iter().rev().take(MAX_LOOKED_AT)
     }
 
     /// For how much of this time a process was paused, in pauses that ended within it.

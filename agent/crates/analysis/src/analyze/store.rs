@@ -19,7 +19,7 @@ const OWN: &str = "this process packed the block";
 const TURN_BYTES: usize = 256 << 10;
 const CACHED_BLOCKS: usize = 256;
 /// The spans of one trace past this many bytes are left out.
-const LARGEST_TRACE: usize = 64 << 20;
+const MAX_TRACE_SIZE: usize = 64 << 20;
 
 #[derive(Serialize, Deserialize, Default)]
 pub struct Span<'a> {
@@ -298,7 +298,7 @@ impl Reader<'_> {
     fn gather(&mut self, trace: TraceIndex) {
         let before = self.bytes.len();
         for run in self.store.runs_of(trace) {
-            if self.bytes.len() - before > LARGEST_TRACE {
+            if self.bytes.len() - before > MAX_TRACE_SIZE {
                 self.cut_traces += 1;
                 break;
             }

@@ -12,8 +12,8 @@ use super::{Analysis, Unit, critical_path, delays::Stalled, groups, tree::Tree};
 
 /// How many requests are looked at on each side.
 const SAMPLE: usize = 200;
-const MOST_PLACES: usize = 5;
-const MOST_LEVELS: usize = 32;
+const MAX_PLACES: usize = 5;
+const MAX_LEVELS: usize = 32;
 const PAUSED: &str = "paused by the runtime";
 
 /// Means for one request.
@@ -92,7 +92,7 @@ impl Analysis {
             .map(|(name, time)| place(name.clone(), *time, typical.get(name).copied().unwrap_or(0)))
             .collect();
         places.sort_by_key(|place| place.typical_ns.unwrap_or(0) as i64 - place.slow_ns as i64);
-        places.truncate(MOST_PLACES);
+        places.truncate(MAX_PLACES);
         places.extend((!slow.is_empty()).then_some(whole));
         places
     }
@@ -167,7 +167,7 @@ impl Analysis {
                     _ => {
                         let upwards = std::iter::successors(Some(index), |at| tree.0[*at].parent);
                         let served =
-                            upwards.take(MOST_LEVELS).find(|at| tree[*at].served).unwrap_or(index);
+                            upwards.take(MAX_LEVELS).find(|at| tree[*at].served).unwrap_or(index);
                         for (place, left) in
                             fillers.entry(served).or_insert_with(|| gap_fillers(&tree, served))
                         {

@@ -71,7 +71,7 @@ impl<'a> Tree<'a> {
         Some(call.number(Attr::ServerPort).map_or(host.into(), |port| format!("{host}:{port}")))
     }
 
-    /// How many files and folders were opened below a node.
+    /// How many files and directories were opened below a node.
     pub fn opens(&self, index: usize) -> u64 {
         let spans = self.from(index).map(|below| &self[below]);
         spans.filter(|span| span.name.starts_with("os.open")).map(Span::count).sum()

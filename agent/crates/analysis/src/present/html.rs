@@ -1,8 +1,8 @@
 //! `analyze --html`: one page with no script, and nothing to fetch.
 
 use borehole_model::{
-    figures::{count, counted, duration, time_of_day},
-    text::Inert,
+    humanize::{count, counted, duration, time_of_day},
+    text::Escaped,
 };
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
@@ -15,10 +15,10 @@ use crate::analyze::{
     time_spent::Place,
 };
 
-const MOST_ROWS: usize = 100;
-const MOST_HISTOGRAMS: usize = 12;
-const MOST_WATERFALLS: usize = 5;
-const MOST_SPANS: usize = 200;
+const MAX_ROWS: usize = 100;
+const MAX_HISTOGRAMS: usize = 12;
+const MAX_WATERFALLS: usize = 5;
+const MAX_SPANS: usize = 200;
 /// How every page starts, and so what may be replaced by a new one.
 pub const START: &str = r#"<!DOCTYPE html><html lang="en" data-generator="borehole">"#;
 
@@ -60,11 +60,11 @@ pub fn render(analysis: &Analysis, overview: &Overview) -> String {
                     (plot("Errors", &overview.timeline, |period| period.figures.errors, count))
                 }
                 h2 { "Latency" }
-                .plots { @for operation in overview.operations.iter().take(MOST_HISTOGRAMS) { (histogram(operation)) } }
-                @for (title, breakdown) in tables::breakdowns(overview, MOST_ROWS) { h2 { (title) } (table(&breakdown)) }
+                .plots { @for operation in overview.operations.iter().take(MAX_HISTOGRAMS) { (histogram(operation)) } }
+                @for (title, breakdown) in tables::breakdowns(overview, MAX_ROWS) { h2 { (title) } (table(&breakdown)) }
                 h2 { "Slowest" }
                 (table(&tables::slowest(&overview.slowest)))
-                @for entry in overview.slowest.iter().take(MOST_WATERFALLS) { (waterfall(entry.example, false)) }
+                @for entry in overview.slowest.iter().take(MAX_WATERFALLS) { (waterfall(entry.example, false)) }
             }
         }
     };
@@ -73,7 +73,7 @@ pub fn render(analysis: &Analysis, overview: &Overview) -> String {
 
 /// maud escapes markup. This shows control characters, and those that would reorder the text.
 fn inert(text: &str) -> String {
-    Inert(text).to_string()
+    Escaped(text).to_string()
 }
 
 fn time_spent(places: &[Place]) -> Markup {
@@ -127,7 +127,7 @@ fn histogram(Group { name, figures }: &Group) -> Markup {
 
 fn waterfall(analysis: &Analysis, example: Example, is_open: bool) -> Markup {
     let waterfall = Waterfall::new(analysis, example);
-    let (rows, all) = (waterfall.essential(MOST_SPANS), waterfall.rows.len());
+    let (rows, all) = (waterfall.essential(MAX_SPANS), waterfall.rows.len());
     html! { details open[is_open] {
         summary {
             "Trace " (waterfall.trace_id) ": " (rows[0].label) ", " (duration(rows[0].took)) ", "

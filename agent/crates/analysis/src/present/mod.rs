@@ -1,5 +1,5 @@
 //! Shows an analysis: as text, as a web page, or in a terminal interface.
-//! Every name in it came from the wire, and is made inert on its way out.
+//! Every name in it came from the wire, and is made escaped on its way out.
 
 pub mod html;
 pub mod report;

@@ -6,8 +6,8 @@ use crate::analyze::{
 };
 
 const COLUMNS: usize = 110;
-const MOST_ROWS: usize = 20;
-const MOST_SPANS: usize = 10;
+const MAX_ROWS: usize = 20;
+const MAX_SPANS: usize = 10;
 
 pub fn render(analysis: &Analysis, overview: &Overview) -> String {
     let mut lines = vec!["Findings".to_owned()];
@@ -20,7 +20,7 @@ pub fn render(analysis: &Analysis, overview: &Overview) -> String {
         lines.extend(indented(evidence(finding, COLUMNS - 2)));
         let example = Waterfall::new(analysis, finding.example);
         lines.extend(indented(
-            example.essential(MOST_SPANS).iter().map(|row| row.line(COLUMNS - 2)).collect(),
+            example.essential(MAX_SPANS).iter().map(|row| row.line(COLUMNS - 2)).collect(),
         ));
     }
     let mut section = |title: &str, body: Vec<String>| {
@@ -31,7 +31,7 @@ pub fn render(analysis: &Analysis, overview: &Overview) -> String {
         section("Changes", changes(found, COLUMNS - 2));
     }
     section("Recording", recording(overview, COLUMNS - 2));
-    for (title, table) in tables::breakdowns(overview, MOST_ROWS) {
+    for (title, table) in tables::breakdowns(overview, MAX_ROWS) {
         section(title, table.lines(COLUMNS - 2));
     }
     if !overview.slowest.is_empty() {

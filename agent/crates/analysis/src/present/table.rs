@@ -1,6 +1,6 @@
 //! Text laid out in a given number of columns.
 
-use borehole_model::text::{Inert, fit};
+use borehole_model::text::{Escaped, fit};
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 const GAP: &str = "  ";
@@ -16,7 +16,7 @@ impl Table {
         headings: [&'static str; N],
         rows: impl Iterator<Item = [String; N]>,
     ) -> Self {
-        let inert = |row: [String; N]| row.map(|cell| Inert(&cell).to_string()).into();
+        let inert = |row: [String; N]| row.map(|cell| Escaped(&cell).to_string()).into();
         Self { headings: headings.into(), rows: rows.map(inert).collect() }
     }
 
@@ -71,7 +71,7 @@ pub fn pad(text: &str, columns: usize) -> String {
 /// Breaks at spaces where it can, and loses nothing.
 pub fn wrap(text: &str, columns: usize) -> Vec<String> {
     let (mut lines, mut line, mut used) = (Vec::new(), String::new(), 0);
-    for word in Inert(text).to_string().split_inclusive(' ') {
+    for word in Escaped(text).to_string().split_inclusive(' ') {
         let starts_line = used + word.trim_end().width() > columns && word.width() <= columns;
         for (index, character) in word.chars().enumerate() {
             let width = character.width().unwrap_or(0);
@@ -107,7 +107,7 @@ mod tests {
             let table = Table::new(["name", ">count"], [[text.clone(), "12".into()]].into_iter());
             let wrapped = wrap(&text, columns);
             let letters = |text: &str| text.replace(' ', "");
-            prop_assert_eq!(letters(&wrapped.concat()), letters(&Inert(&text).to_string()));
+            prop_assert_eq!(letters(&wrapped.concat()), letters(&Escaped(&text).to_string()));
             prop_assert!(table.lines(columns)[1].ends_with("12"));
             for line in table.lines(columns).into_iter().chain(wrapped) {
                 prop_assert!(line.trim_end().width() <= columns && !line.contains(char::is_control));

@@ -1,6 +1,6 @@
 //! The tables that the report, the page and the interface share.
 
-use borehole_model::figures::{count, counted, duration, moment, time_of_day};
+use borehole_model::humanize::{count, counted, duration, moment, time_of_day};
 
 use super::table::{Table, bar};
 use crate::analyze::{

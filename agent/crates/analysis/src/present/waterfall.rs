@@ -1,7 +1,7 @@
 //! One trace as rows of bars, with its critical path marked.
 
 use borehole_model::{
-    figures::{duration, moment},
+    humanize::{duration, moment},
     outline::label,
     span::{Attr, SpanId},
 };
@@ -9,7 +9,7 @@ use borehole_model::{
 use super::table::pad;
 use crate::analyze::{Analysis, critical_path, drives::Example, store::Span};
 
-const DEEPEST_INDENT: usize = 12;
+const MAX_INDENT_DEPTH: usize = 12;
 
 pub struct Waterfall {
     pub trace_id: String,
@@ -17,7 +17,7 @@ pub struct Waterfall {
 }
 
 pub struct Row {
-    /// Indented, and inert.
+    /// Indented, and escaped.
     pub label: String,
     pub took: u64,
     /// Its ends, as shares of the whole trace.
@@ -65,7 +65,7 @@ impl Waterfall {
             let facts =
                 facts.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?)));
             Row {
-                label: " ".repeat(node.depth.min(DEEPEST_INDENT)) + &name,
+                label: " ".repeat(node.depth.min(MAX_INDENT_DEPTH)) + &name,
                 took: span.took,
                 from: (span.start - start) as f64 / length,
                 until: (span.end() - start) as f64 / length,

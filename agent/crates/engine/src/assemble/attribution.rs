@@ -8,11 +8,11 @@ use borehole_model::{
 };
 
 use super::{
-    draft::DraftId,
     http::Http,
     internode::ServedCalls,
-    lineage::{Lineage, Place, Sighting},
+    open_trace::OpenTraceId,
     table::TraceTable,
+    task_tree::{CallPath, StackSample, TaskTree},
 };
 
 /// The evidence for a parent that was found through the task that made the call.
@@ -24,14 +24,19 @@ pub fn link_through(task: Task) -> Evidence {
 pub struct Attribution<'a> {
     pub server: &'a Server,
     pub table: &'a mut TraceTable,
-    pub lineage: &'a mut Lineage,
+    pub task_tree: &'a mut TaskTree,
     pub http: &'a Http,
     pub served_calls: &'a ServedCalls,
 }
 
 impl Attribution<'_> {
     /// The request that `task` works for, where the evidence allows only one answer.
-    pub fn request_of(&self, task: Task, context: Context, time: KernelTime) -> Option<DraftId> {
+    pub fn request_of(
+        &self,
+        task: Task,
+        context: Context,
+        time: KernelTime,
+    ) -> Option<OpenTraceId> {
         match context.connection {
             Context::SERVES_CALL => self.served_calls.get(context.stream),
             _ => self.http.request_of(task, context, time),
@@ -45,9 +50,9 @@ impl Attribution<'_> {
         context: Context,
         stack: Stack,
         time: KernelTime,
-    ) -> (Option<DraftId>, Place) {
+    ) -> (Option<OpenTraceId>, CallPath) {
         let purpose = self.request_of(task, context, time);
-        let sighting = Sighting { task, stack, purpose, time, entering: None };
-        (purpose, self.lineage.locate(self.server, &sighting))
+        let sample = StackSample { task, stack, purpose, time, entering: None };
+        (purpose, self.task_tree.locate(self.server, &sample))
     }
 }

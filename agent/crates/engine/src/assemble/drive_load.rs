@@ -15,7 +15,7 @@ use super::{
 };
 use borehole_model::span::Evidence;
 
-const MOST_USERS: usize = 12;
+const MAX_USERS: usize = 12;
 /// Others must have queued this many requests, or bytes.
 const NOTABLE: (u64, u64) = (20, 1 << 20);
 
@@ -46,5 +46,5 @@ pub fn add(table: &mut TraceTable, load: &DriveLoad) {
     };
     let Some(id) = table.open_shared(start) else { return };
     let parent = table.add(id, ROOT, whole).unwrap_or(ROOT);
-    users.into_iter().take(MOST_USERS).for_each(|user| _ = table.add(id, parent, of_user(user)));
+    users.into_iter().take(MAX_USERS).for_each(|user| _ = table.add(id, parent, of_user(user)));
 }

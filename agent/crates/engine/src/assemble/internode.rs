@@ -7,22 +7,22 @@ use borehole_protocol::{
 use foldhash::HashMap;
 
 use super::{
-    LONGEST_SILENCE,
+    IDLE_TIMEOUT,
     call_span::{Ends, Rpc},
-    draft::{DraftId, Root},
+    open_trace::{OpenTraceId, Root},
     table::TraceTable,
 };
-use borehole_model::event::Draw;
+use borehole_model::event::SamplingDecision;
 use borehole_model::span::Incomplete;
 use borehole_model::time::KernelTime;
 use borehole_model::trace_type::TraceType;
 
 /// The open traces of the calls, by the number that the kernel has put in their tasks' context.
 #[derive(Default)]
-pub struct ServedCalls(HashMap<u64, DraftId>);
+pub struct ServedCalls(HashMap<u64, OpenTraceId>);
 
 impl ServedCalls {
-    pub fn get(&self, number: u64) -> Option<DraftId> {
+    pub fn get(&self, number: u64) -> Option<OpenTraceId> {
         self.0.get(&number).copied()
     }
 
@@ -46,14 +46,14 @@ impl ServedCalls {
             ends: Ends::Named(peer.into()),
             outcome: None,
         };
-        let id = table.open(Root::Call(rpc.into()), Draw(number), start);
+        let id = table.open(Root::Call(rpc.into()), SamplingDecision(number), start);
         self.0.extend(id.map(|id| (number, id)));
     }
 
     pub fn end(&self, table: &mut TraceTable, number: u64, time: KernelTime) {
-        let Some(draft) = self.get(number).and_then(|id| table.get_mut(id)) else { return };
-        draft.touch(time);
-        if let Some(rpc) = draft.rpc_mut() {
+        let Some(open_trace) = self.get(number).and_then(|id| table.get_mut(id)) else { return };
+        open_trace.touch(time);
+        if let Some(rpc) = open_trace.rpc_mut() {
             rpc.outcome = Some(Outcome::new(Reply::default(), time));
         }
     }
@@ -61,10 +61,10 @@ impl ServedCalls {
     /// Ends the calls whose end will not be seen: all for a `reason`, or else the long silent ones.
     pub fn sweep(&self, table: &mut TraceTable, reason: Option<Incomplete>, now: KernelTime) {
         for id in self.0.values() {
-            let Some(draft) = table.get_mut(*id) else { continue };
-            let is_silent = now.since(draft.last_activity) > LONGEST_SILENCE;
+            let Some(open_trace) = table.get_mut(*id) else { continue };
+            let is_silent = now.since(open_trace.last_activity) > IDLE_TIMEOUT;
             let reason = reason.or(is_silent.then_some(Incomplete::ResponseUnseen));
-            if let Some((rpc, reason)) = draft.rpc_mut().zip(reason) {
+            if let Some((rpc, reason)) = open_trace.rpc_mut().zip(reason) {
                 rpc.outcome.get_or_insert_with(|| Outcome::unseen(reason, now));
             }
         }

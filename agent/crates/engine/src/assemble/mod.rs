@@ -2,21 +2,20 @@
 //! A span gets a parent on evidence only; work without any becomes a trace of its own.
 
 mod attribution;
-mod budget;
 mod call_span;
-mod clues;
-mod draft;
+mod correlation_index;
 mod drive_load;
 mod errno;
 mod file_io;
 mod functions;
 mod http;
-mod interest;
 mod internode;
-mod lineage;
 mod network;
+mod open_trace;
 mod outbound;
+mod pre_filter;
 mod process;
+mod quotas;
 mod reports;
 mod request_span;
 mod rpc;
@@ -24,6 +23,7 @@ mod scheduler;
 mod sent;
 mod spans;
 mod table;
+mod task_tree;
 #[cfg(any(test, feature = "testing"))]
 pub mod testing;
 #[cfg(test)]
@@ -35,8 +35,8 @@ mod unread;
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use borehole_model::event::Draw;
 use borehole_model::event::DriveLoad;
+use borehole_model::event::SamplingDecision;
 use borehole_model::event::Total;
 use borehole_model::event::UnreadSocket;
 use borehole_model::span::Incomplete;
@@ -48,22 +48,22 @@ use borehole_model::{
     span::Trace,
     time::{KernelTime, Moment},
 };
-use budget::Budget;
-use draft::Draft;
 pub use errno::routine_errors;
-pub use interest::Interest;
+use open_trace::OpenTrace;
+pub use pre_filter::PreFilter;
 use process::Process;
+use quotas::Quotas;
 pub use reports::Unanswered;
 use std::rc::Rc;
 use std::time::Duration;
 
 /// A connection this quiet is forgotten. If it wakes, it is joined like one that was already open.
-const LONGEST_SILENCE: Duration = Duration::from_secs(15 * 60);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 
 pub struct Assembler {
     processes: BTreeMap<Pid, Process>,
-    budget: Rc<Budget>,
-    interest: Interest,
+    quotas: Rc<Quotas>,
+    pre_filter: PreFilter,
     lost_before: u64,
     random: fastrand::Rng,
 }
@@ -73,22 +73,22 @@ impl Assembler {
         let random = fastrand::Rng::with_seed(seed);
         Self {
             processes: BTreeMap::new(),
-            budget: Budget { losses, ..Budget::default() }.into(),
-            interest: Interest::default(),
+            quotas: Quotas { losses, ..Quotas::default() }.into(),
+            pre_filter: PreFilter::default(),
             lost_before: 0,
             random,
         }
     }
 
     pub fn add_server(&mut self, server: Arc<Server>) {
-        let mut process = Process::new(server, self.budget.clone(), self.random.fork());
-        process.table.interest = self.interest;
+        let mut process = Process::new(server, self.quotas.clone(), self.random.fork());
+        process.table.pre_filter = self.pre_filter;
         self.processes.insert(process.server.pid, process);
     }
 
-    pub fn set_interest(&mut self, interest: Interest) {
-        self.interest = interest;
-        self.processes.values_mut().for_each(|process| process.table.interest = interest);
+    pub fn set_pre_filter(&mut self, pre_filter: PreFilter) {
+        self.pre_filter = pre_filter;
+        self.processes.values_mut().for_each(|process| process.table.pre_filter = pre_filter);
     }
 
     /// Says whether the plain text of a server's TLS is reported, and whether its RPC is.
@@ -110,7 +110,7 @@ impl Assembler {
     }
 
     pub fn has_open_traces(&self) -> bool {
-        self.budget.drafts.get() > 0
+        self.quotas.open_traces.get() > 0
     }
 
     /// When the oldest open trace began.
@@ -149,7 +149,7 @@ impl Assembler {
         &mut self,
         slow: Duration,
         now: KernelTime,
-        fetch: impl Fn(Draw) -> Option<Vec<Total>>,
+        fetch: impl Fn(SamplingDecision) -> Option<Vec<Total>>,
     ) {
         self.processes.values_mut().for_each(|process| process.fetch_totals(slow, now, &fetch));
     }
@@ -170,7 +170,7 @@ impl Assembler {
             count += all;
         }
         shown.sort_by_key(|request| request.report.origin.began);
-        shown.truncate(reports::MOST_SHOWN);
+        shown.truncate(reports::MAX_SHOWN);
         (shown, count)
     }
 
@@ -178,19 +178,26 @@ impl Assembler {
     fn note_losses(&mut self, lost_before: u64) {
         if lost_before > self.lost_before {
             self.lost_before = lost_before;
-            let drafts = self.processes.values_mut().flat_map(|process| process.table.iter_mut());
-            drafts.for_each(|(_, draft)| draft.incomplete = Some(Incomplete::EventsLost));
+            let open_traces =
+                self.processes.values_mut().flat_map(|process| process.table.iter_mut());
+            open_traces
+                .for_each(|(_, open_trace)| open_trace.incomplete = Some(Incomplete::EventsLost));
         }
     }
 
     /// The traces that are complete. Each gets its wall times from this one moment, so a step of
-    /// the clock never stretches a span.
+    /// the clock never intervals a span.
     pub fn tick(&mut self, tick: &Tick) -> impl Iterator<Item = Trace> + use<> {
         self.note_losses(tick.lost_before);
         let mut closed = Vec::new();
         for process in self.processes.values_mut() {
-            let drafts = process.due(tick);
-            closed.push(traces_of(drafts, process.server.clone(), tick.now, self.random.fork()));
+            let open_traces = process.due(tick);
+            closed.push(traces_of(
+                open_traces,
+                process.server.clone(),
+                tick.now,
+                self.random.fork(),
+            ));
         }
         closed.into_iter().flatten()
     }
@@ -200,17 +207,19 @@ impl Assembler {
     pub fn remove_server(&mut self, pid: Pid, reason: Incomplete, now: Moment) -> Vec<Trace> {
         let Some(process) = self.processes.remove(&pid) else { return Vec::new() };
         let server = process.server.clone();
-        let drafts = process.end(reason, now.kernel);
-        traces_of(drafts, server, now, self.random.fork()).collect()
+        let open_traces = process.end(reason, now.kernel);
+        traces_of(open_traces, server, now, self.random.fork()).collect()
     }
 }
 
 /// Each is made when it is asked for, so that it is still in the CPU's cache when it is encoded.
 fn traces_of(
-    drafts: Vec<Draft>,
+    open_traces: Vec<OpenTrace>,
     server: Arc<Server>,
     now: Moment,
     mut random: fastrand::Rng,
 ) -> impl Iterator<Item = Trace> {
-    drafts.into_iter().flat_map(move |draft| spans::traces(draft, &server, now, &mut random))
+    open_traces
+        .into_iter()
+        .flat_map(move |open_trace| spans::traces(open_trace, &server, now, &mut random))
 }

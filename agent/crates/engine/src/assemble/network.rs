@@ -8,14 +8,14 @@ use borehole_protocol::dns::Message;
 
 use super::{
     attribution::{Attribution, link_through},
-    draft::DraftId,
     errno::{self, Failure},
-    lineage::Place,
+    open_trace::OpenTraceId,
     sent::Sent,
     table::TraceTable,
+    task_tree::CallPath,
     tree::Leaf,
 };
-use borehole_model::event::Draw;
+use borehole_model::event::SamplingDecision;
 use borehole_model::event::Task;
 use borehole_model::loss::Loss;
 use borehole_model::span::Attr;
@@ -25,18 +25,18 @@ use borehole_model::trace_type::TraceType;
 use foldhash::HashMap;
 use std::time::Duration;
 
-const MOST_LOOKUPS: usize = 1024;
+const MAX_LOOKUPS: usize = 1024;
 /// Resolvers give up well before this.
-const LONGEST_LOOKUP: Duration = Duration::from_secs(60);
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(60);
 const NO_ANSWER: Failure = Failure { name: "no_response", is_fault: true };
 
 /// A span that has begun, and whose work it is.
 struct Begun {
     leaf: Leaf,
     task: Task,
-    draw: Draw,
-    request: Option<DraftId>,
-    place: Place,
+    sampling: SamplingDecision,
+    request: Option<OpenTraceId>,
+    call_path: CallPath,
 }
 
 impl Begun {
@@ -47,15 +47,15 @@ impl Begun {
         Self {
             leaf: Leaf { sent: Some(sent.into()), ..leaf },
             task,
-            draw: Draw(context.draw),
+            sampling: SamplingDecision(context.sampling),
             request: work.request_of(task, context, start),
-            place: work.lineage.inherited_place(task),
+            call_path: work.task_tree.inherited_call_path(task),
         }
     }
 
     fn finish(self, table: &mut TraceTable, end: KernelTime, failure: Option<Failure>) {
-        let Self { leaf, task, draw, request, place } = self;
-        table.add_late(request, &place, task, draw, Leaf { end, failure, ..leaf });
+        let Self { leaf, task, sampling, request, call_path } = self;
+        table.add_late(request, &call_path, task, sampling, Leaf { end, failure, ..leaf });
     }
 }
 
@@ -113,7 +113,7 @@ impl Network {
 
     fn begin_lookup(&mut self, work: &Attribution, event: &NetworkStep, datagram: &[u8]) {
         let Some(query) = Message::parse(datagram).filter(|it| !it.is_answer) else { return };
-        if self.lookups.len() >= MOST_LOOKUPS {
+        if self.lookups.len() >= MAX_LOOKUPS {
             return work.table.losses().add(Loss::LookupTableFull, 1);
         }
         let mut lookup = Begun::new(work, event, name::LOOKUP);
@@ -140,7 +140,7 @@ impl Network {
     pub fn sweep(&mut self, table: &mut TraceTable, reason: Option<Incomplete>, now: KernelTime) {
         self.lookups.values_mut().for_each(|lookup| lookup.leaf.incomplete = reason);
         self.end_lookups(table, now, |_, it| {
-            reason.is_some() || now.since(it.start) > LONGEST_LOOKUP
+            reason.is_some() || now.since(it.start) > LOOKUP_TIMEOUT
         });
     }
 }

@@ -1,31 +1,31 @@
 //! One traced process. It hands each event to the part that follows that kind of work.
 
-use borehole_model::event::{Body, Event, Passage, Tick, network::Step};
+use borehole_model::event::{Body, Event, Tick, UprobeEvent, network::Step};
 use borehole_protocol::products::InternodeCall;
 
 use super::{
     attribution::Attribution,
-    budget::Budget,
-    draft::{Draft, DraftId, Group, Root},
     drive_load,
     file_io::FileIo,
     functions,
     http::Http,
     internode::ServedCalls,
-    lineage::Lineage,
     network::Network,
+    open_trace::{Group, OpenTrace, OpenTraceId, Root},
     outbound::Outbound,
+    quotas::Quotas,
     reports::{Reporter, Unanswered},
-    rpc::{Channels, Output},
+    rpc::{Output, RpcConns},
     scheduler::{self, Scheduler},
     table::TraceTable,
+    task_tree::TaskTree,
     time_budget::ProcessWaits,
     unread::{self, UnreadSockets},
 };
 use borehole_model::event::Context;
-use borehole_model::event::Draw;
 use borehole_model::event::DriveLoad;
 use borehole_model::event::FunctionCall;
+use borehole_model::event::SamplingDecision;
 use borehole_model::event::SocketAction;
 use borehole_model::event::SocketCall;
 use borehole_model::event::Total;
@@ -45,9 +45,9 @@ const SWEEP_PERIOD: Duration = Duration::from_secs(1);
 pub struct Process {
     pub server: Arc<Server>,
     pub table: TraceTable,
-    lineage: Lineage,
+    task_tree: TaskTree,
     http: Http,
-    rpc: Channels,
+    rpc: RpcConns,
     served_calls: ServedCalls,
     outbound: Outbound,
     file_io: FileIo,
@@ -63,7 +63,7 @@ macro_rules! attribution {
         Attribution {
             server: &$process.server,
             table: &mut $process.table,
-            lineage: &mut $process.lineage,
+            task_tree: &mut $process.task_tree,
             http: &$process.http,
             served_calls: &$process.served_calls,
         }
@@ -71,13 +71,13 @@ macro_rules! attribution {
 }
 
 impl Process {
-    pub fn new(server: Arc<Server>, budget: Rc<Budget>, random: fastrand::Rng) -> Self {
+    pub fn new(server: Arc<Server>, quotas: Rc<Quotas>, random: fastrand::Rng) -> Self {
         let waits = ProcessWaits { has_goroutines: server.has_goroutines, ..Default::default() };
         Self {
-            table: TraceTable::new(budget, waits, random),
-            lineage: Lineage::default(),
+            table: TraceTable::new(quotas, waits, random),
+            task_tree: TaskTree::default(),
             http: Http::new(server.clone()),
-            rpc: Channels::default(),
+            rpc: RpcConns::default(),
             served_calls: ServedCalls::default(),
             outbound: Outbound::default(),
             file_io: FileIo::new(&server),
@@ -154,46 +154,48 @@ impl Process {
 
     fn function_call(&mut self, call: &FunctionCall, time: KernelTime) {
         let (work, outbound) = (&mut attribution!(self), &mut self.outbound);
-        match call.passage {
-            Passage::Entered { set, argument } => {
+        match call.uprobe {
+            UprobeEvent::Entered { set, argument } => {
                 functions::entered(work, call, set, argument, time)
             }
-            Passage::Returned { set } => functions::returned(work, call, set, time),
-            Passage::StreamStarted => functions::stream_started(work, call, time),
-            Passage::RequestSent { method, host } => {
+            UprobeEvent::Returned { set } => functions::returned(work, call, set, time),
+            UprobeEvent::StreamStarted => functions::stream_started(work, call, time),
+            UprobeEvent::RequestSent { method, host } => {
                 outbound.request_sent(work, call, method, host, time)
             }
-            Passage::RequestConnected { connection, local_port, peer } => {
+            UprobeEvent::RequestConnected { connection, local_port, peer } => {
                 outbound.request_connected(call.task, connection, local_port, peer);
             }
-            Passage::RequestAnswered { status } => {
+            UprobeEvent::RequestAnswered { status } => {
                 outbound.request_answered(work, call, status, time);
             }
-            Passage::CallQueued(queued) => {
+            UprobeEvent::CallQueued(queued) => {
                 outbound.call_queued(work, call, InternodeCall::of(queued), time)
             }
-            Passage::CallAwaited(stream) => {
+            UprobeEvent::CallAwaited(stream) => {
                 outbound.call_awaited(call.task, InternodeCall::of(stream).hop)
             }
-            Passage::CallAnswered { size, error } => {
+            UprobeEvent::CallAnswered { size, error } => {
                 outbound.call_answered(work.table, call, size, error, time)
             }
-            Passage::CallReceived(received) => {
+            UprobeEvent::CallReceived(received) => {
                 let received = InternodeCall::of(received);
                 outbound.note_node(&received.peer);
                 self.served_calls.begin(&mut self.table, call.context.stream, received, time);
             }
-            Passage::CallServed if call.context.connection == Context::SERVES_CALL => {
+            UprobeEvent::CallServed if call.context.connection == Context::SERVES_CALL => {
                 self.served_calls.end(&mut self.table, call.context.stream, time)
             }
-            Passage::CallServed => {}
+            UprobeEvent::CallServed => {}
         }
     }
 
     pub fn open_hops(&self, before: KernelTime) -> Vec<Hop> {
         let mut hops = Vec::new();
-        for (_, draft) in self.table.iter().filter(|(_, draft)| draft.opened < before) {
-            draft.list_hops(&mut hops);
+        for (_, open_trace) in
+            self.table.iter().filter(|(_, open_trace)| open_trace.opened < before)
+        {
+            open_trace.list_hops(&mut hops);
         }
         let awaited = self
             .outbound
@@ -207,17 +209,19 @@ impl Process {
         &mut self,
         slow: Duration,
         now: KernelTime,
-        fetch: impl Fn(Draw) -> Option<Vec<Total>>,
+        fetch: impl Fn(SamplingDecision) -> Option<Vec<Total>>,
     ) {
         let unanswered: HashSet<_> = self.http.unanswered().map(|request| request.id).collect();
-        for (id, draft) in self.table.iter_mut().filter(|(_, draft)| !draft.draw.is_detailed()) {
+        for (id, open_trace) in
+            self.table.iter_mut().filter(|(_, open_trace)| !open_trace.sampling.is_detailed())
+        {
             let until =
-                draft.exchange().map(|it| it.end).or(unanswered.contains(&id).then_some(now));
-            if draft.totals.is_some()
-                && until.is_some_and(|until| until.since(draft.began()) >= slow)
-                && let Some(fresh) = fetch(draft.draw)
+                open_trace.exchange().map(|it| it.end).or(unanswered.contains(&id).then_some(now));
+            if open_trace.totals.is_some()
+                && until.is_some_and(|until| until.since(open_trace.began()) >= slow)
+                && let Some(fresh) = fetch(open_trace.sampling)
             {
-                draft.totals = Some(fresh);
+                open_trace.totals = Some(fresh);
             }
         }
     }
@@ -273,7 +277,7 @@ impl Process {
     }
 
     /// Closes the traces that are complete at this tick.
-    pub fn due(&mut self, tick: &Tick) -> Vec<Draft> {
+    pub fn due(&mut self, tick: &Tick) -> Vec<OpenTrace> {
         let (now, table) = (tick.now.kernel, &mut self.table);
         if now.since(self.last_sweep) >= SWEEP_PERIOD {
             self.last_sweep = now;
@@ -286,24 +290,24 @@ impl Process {
         let work = attribution!(self);
         let in_calls =
             tick.in_flight.iter().filter(|call| call.pid == work.server.pid).filter_map(|call| {
-                let group = || Group::of(&work.lineage.last_place(call.task), call.task);
+                let group = || Group::of(&work.task_tree.last_call_path(call.task), call.task);
                 let owner = self.file_io.owner_of_unfinished(&work, call);
                 owner.map(|(owner, _)| owner).or_else(|| work.table.background(group()))
             });
         let waiting = in_calls.chain(self.outbound.unanswered().map(|(id, _)| id));
         let waiting: HashSet<_> = waiting.chain(self.file_io.awaiting_blocks(now)).collect();
-        self.close(now, |id, draft| {
-            let waits = waiting.contains(&id) || draft.has_open_calls();
-            let due = draft.is_due(now, waits);
+        self.close(now, |id, open_trace| {
+            let waits = waiting.contains(&id) || open_trace.has_open_calls();
+            let due = open_trace.is_due(now, waits);
             if due && waits {
-                draft.incomplete.get_or_insert(Incomplete::CallInFlight);
+                open_trace.incomplete.get_or_insert(Incomplete::CallInFlight);
             }
             due
         })
     }
 
     /// Closes every trace, because no more events will come.
-    pub fn end(mut self, reason: Incomplete, now: KernelTime) -> Vec<Draft> {
+    pub fn end(mut self, reason: Incomplete, now: KernelTime) -> Vec<OpenTrace> {
         let table = &mut self.table;
         self.http.end_all(table, reason, now);
         self.rpc.end_all(&mut Output { table, scheduler: &mut self.scheduler }, reason, now);
@@ -316,22 +320,22 @@ impl Process {
     fn close(
         &mut self,
         now: KernelTime,
-        picks: impl Fn(DraftId, &mut Draft) -> bool,
-    ) -> Vec<Draft> {
-        let budget = self.table.budget.clone();
-        let closed = self.table.close(picks, |id, draft| {
+        picks: impl Fn(OpenTraceId, &mut OpenTrace) -> bool,
+    ) -> Vec<OpenTrace> {
+        let quotas = self.table.quotas.clone();
+        let closed = self.table.close(picks, |id, open_trace| {
             if self.file_io.give_up_blocks(id) {
-                draft.incomplete.get_or_insert(Incomplete::BlockRequestUnseen);
+                open_trace.incomplete.get_or_insert(Incomplete::BlockRequestUnseen);
             }
-            match draft.root {
+            match open_trace.root {
                 Root::Request { connection, stream, .. } => {
-                    self.http.forget_request(connection, stream, id, &budget)
+                    self.http.forget_request(connection, stream, id, &quotas)
                 }
-                Root::Call(_) => self.served_calls.forget(draft.draw.0),
+                Root::Call(_) => self.served_calls.forget(open_trace.sampling.0),
                 Root::Background(_) | Root::Shared | Root::Withdrawn => {}
             }
         });
-        self.file_io.sweep(now, &budget.losses);
+        self.file_io.sweep(now, &quotas.losses);
         closed
     }
 }

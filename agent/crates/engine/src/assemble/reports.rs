@@ -6,9 +6,9 @@ use borehole_protocol::{call::Outcome, session::Exchange};
 use super::{
     attribution::Attribution,
     call_span::Rpc,
-    draft::{Adopter, Draft, DraftId, Root},
     file_io::FileIo,
     http::OpenRequest,
+    open_trace::{OpenTrace, OpenTraceId, ParentRef, Root},
     outbound::Outbound,
     spans,
     tree::{Leaf, ROOT},
@@ -22,7 +22,7 @@ use borehole_model::trace_type::TraceType;
 use std::time::Duration;
 
 /// `top` shows the oldest requests, up to this many.
-pub const MOST_SHOWN: usize = 1000;
+pub const MAX_SHOWN: usize = 1000;
 
 pub struct Unanswered {
     pub pid: Pid,
@@ -40,7 +40,7 @@ pub struct Unanswered {
 
 /// An open trace that has no answer yet. Without a request, it is a remote call.
 struct Waiting<'a> {
-    id: DraftId,
+    id: OpenTraceId,
     request: Option<OpenRequest<'a>>,
     /// When it last made progress.
     moved: KernelTime,
@@ -52,7 +52,7 @@ fn unanswered_call(rpc: &Rpc, now: KernelTime) -> Root {
 
 impl Waiting<'_> {
     /// Returns a trace that has only the root, which ends now.
-    fn report(&self, draft: &Draft, now: KernelTime) -> Option<Draft> {
+    fn report(&self, open_trace: &OpenTrace, now: KernelTime) -> Option<OpenTrace> {
         let root = match &self.request {
             Some(OpenRequest { exchange, endpoints, .. }) => {
                 let cut = Exchange {
@@ -62,9 +62,9 @@ impl Waiting<'_> {
                 };
                 Root::Request { connection: 0, stream: 0, exchange: Some((cut.into(), *endpoints)) }
             }
-            None => unanswered_call(draft.rpc()?, now),
+            None => unanswered_call(open_trace.rpc()?, now),
         };
-        Some(draft.blank_report(root))
+        Some(open_trace.blank_report(root))
     }
 }
 
@@ -78,7 +78,8 @@ impl<'a> Reporter<'a> {
     fn waiting(&self) -> Vec<Waiting<'a>> {
         let requests = self.work.http.unanswered();
         let requests = requests.map(|it| Waiting { id: it.id, moved: it.moved, request: Some(it) });
-        let calls = self.work.table.iter().filter(|(_, draft)| draft.unanswered_rpc().is_some());
+        let calls =
+            self.work.table.iter().filter(|(_, open_trace)| open_trace.unanswered_rpc().is_some());
         requests
             .chain(calls.map(|(id, it)| Waiting { id, request: None, moved: it.last_activity }))
             .collect()
@@ -93,16 +94,16 @@ impl<'a> Reporter<'a> {
     ) -> Vec<Trace> {
         let (now, mut reports) = (tick.now.kernel, Vec::new());
         for waiting in self.waiting() {
-            let Some(draft) = self.work.table.get_mut(waiting.id) else { continue };
-            let next = limits.iter().find(|limit| **limit > draft.stuck_for);
+            let Some(open_trace) = self.work.table.get_mut(waiting.id) else { continue };
+            let next = limits.iter().find(|limit| **limit > open_trace.stuck_for);
             // A call that is part of another trace is in that trace's report.
-            let is_root = waiting.request.is_some() || draft.adopter.is_none();
+            let is_root = waiting.request.is_some() || open_trace.parent_ref.is_none();
             let Some(&limit) = next.filter(|limit| is_root && now.since(waiting.moved) >= **limit)
             else {
                 continue;
             };
-            let Some(mut report) = waiting.report(draft, now) else { continue };
-            (report.id, draft.stuck_for) = (Some(draft.fixed_id(random)), limit);
+            let Some(mut report) = waiting.report(open_trace, now) else { continue };
+            (report.id, open_trace.stuck_for) = (Some(open_trace.fixed_id(random)), limit);
             self.add_unfinished_calls(waiting.id, &mut report, tick);
             self.add_unanswered_hops(waiting.id, &mut report, now);
             for mut trace in spans::traces(report, self.work.server, tick.now, random) {
@@ -123,7 +124,7 @@ impl<'a> Reporter<'a> {
                 .then(|| Some(self.file_io.owner_of_unfinished(&self.work, call)?.0))?
         };
         let owners: Vec<_> = tick.in_flight.iter().map(owner).collect();
-        let shown = all.iter().take(MOST_SHOWN).filter_map(|waiting| {
+        let shown = all.iter().take(MAX_SHOWN).filter_map(|waiting| {
             let report = waiting.report(table.get(waiting.id)?, tick.now.kernel)?;
             let exchange = waiting.request.as_ref().map(|request| request.exchange);
             Some(Unanswered {
@@ -140,7 +141,7 @@ impl<'a> Reporter<'a> {
     }
 
     /// The callees' own reports will be children of these.
-    fn add_unanswered_hops(&self, id: DraftId, report: &mut Draft, now: KernelTime) {
+    fn add_unanswered_hops(&self, id: OpenTraceId, report: &mut OpenTrace, now: KernelTime) {
         for (_, leaf) in
             self.outbound.unanswered().filter(|(it, leaf)| *it == id && leaf.hop().is_some())
         {
@@ -149,16 +150,18 @@ impl<'a> Reporter<'a> {
                 .add(ROOT, Leaf { end: now, incomplete: Some(Incomplete::Stuck), ..leaf.clone() });
         }
         for (_, call) in self.work.table.iter() {
-            let adopter = call.adopter.filter(|adopter| adopter.draft == id);
-            if let Some((adopter, rpc)) = adopter.zip(call.rpc().filter(|it| it.outcome.is_none()))
+            let parent_ref = call.parent_ref.filter(|parent_ref| parent_ref.open_trace == id);
+            if let Some((parent_ref, rpc)) =
+                parent_ref.zip(call.rpc().filter(|it| it.outcome.is_none()))
             {
-                let copy = Draft::new(unanswered_call(rpc, now), call.draw, call.opened);
-                report.adopted.push_mut(copy).adopter = Some(Adopter { node: ROOT, ..adopter });
+                let copy = OpenTrace::new(unanswered_call(rpc, now), call.sampling, call.opened);
+                report.children.push_mut(copy).parent_ref =
+                    Some(ParentRef { node: ROOT, ..parent_ref });
             }
         }
     }
 
-    fn add_unfinished_calls(&mut self, id: DraftId, report: &mut Draft, tick: &Tick) {
+    fn add_unfinished_calls(&mut self, id: OpenTraceId, report: &mut OpenTrace, tick: &Tick) {
         for call in tick.in_flight.iter().filter(|call| call.pid == self.work.server.pid) {
             let Some((_, link)) = self
                 .file_io

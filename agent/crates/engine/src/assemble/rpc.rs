@@ -4,21 +4,21 @@
 use std::{borrow::Cow, collections::hash_map::Entry};
 
 use borehole_protocol::{
-    Clue,
+    CorrelationKey,
     call::{Call, Outcome, Step},
     rpc,
 };
 use foldhash::{HashMap, HashSet};
 
 use super::{
-    LONGEST_SILENCE,
+    IDLE_TIMEOUT,
     call_span::{Ends, Rpc},
-    draft::{DraftId, Group, Root},
+    open_trace::{Group, OpenTraceId, Root},
     scheduler::Scheduler,
     table::TraceTable,
     tree::ROOT,
 };
-use borehole_model::event::Draw;
+use borehole_model::event::SamplingDecision;
 use borehole_model::event::SocketAction;
 use borehole_model::event::SocketCall;
 use borehole_model::loss::Loss;
@@ -33,22 +33,22 @@ const MAX_NAMES: usize = 512;
 const MAX_NAME_LENGTH: usize = 80;
 pub const OTHER_NAME: &str = "rpc.Other";
 
-struct Channel {
+struct RpcConn {
     connection: rpc::Connection,
     ends: Ends,
-    open: HashMap<u64, DraftId>,
+    open: HashMap<u64, OpenTraceId>,
     /// When the bytes of its last read arrived, if they lay unread.
     arrived: Option<KernelTime>,
 }
 
 #[derive(Default)]
-pub struct Channels {
-    all: HashMap<u32, Channel>,
+pub struct RpcConns {
+    all: HashMap<u32, RpcConn>,
     names: HashSet<String>,
     changed_copies: HashMap<u32, bool>,
 }
 
-impl Channels {
+impl RpcConns {
     /// When a connection that carries calls last had an event.
     pub fn last_event(&self, connection: u32) -> Option<KernelTime> {
         let connection = &self.all.get(&connection)?.connection;
@@ -81,14 +81,14 @@ impl Channels {
         if let Entry::Vacant(entry) = self.all.entry(id) {
             let begins =
                 to.table.reads_rpc && call.length > 0 && call.action != SocketAction::Closed;
-            if !begins || !to.table.budget.allows_connection() {
+            if !begins || !to.table.quotas.allows_connection() {
                 return false;
             }
-            to.table.budget.connections.change(0, 1);
+            to.table.quotas.connections.change(0, 1);
             let may_be_tls = server.role.is_some_and(|role| call.dialled || !role.serves_s3);
             let (client, server) =
                 if call.dialled { (call.local, call.peer) } else { (call.peer, call.local) };
-            entry.insert(Channel {
+            entry.insert(RpcConn {
                 connection: rpc::Connection::new(may_be_tls),
                 ends: Ends::Socket { client, server, is_served: !call.dialled },
                 open: HashMap::default(),
@@ -96,13 +96,13 @@ impl Channels {
             });
         }
         if call.action == SocketAction::Received {
-            self.all.entry(id).and_modify(|channel| channel.arrived = call.arrived);
+            self.all.entry(id).and_modify(|conn| conn.arrived = call.arrived);
         }
         self.drive(to, id, |connection, out| connection.feed(call, time, out));
-        let Some(Channel { connection, .. }) = self.all.get(&id) else { return false };
+        let Some(RpcConn { connection, .. }) = self.all.get(&id) else { return false };
         let (is_claimed, holds_memory) = (connection.is_claimed(), connection.memory() > 0);
         if call.action == SocketAction::Closed
-            || (holds_memory && !to.table.budget.allows_buffers())
+            || (holds_memory && !to.table.quotas.allows_buffers())
         {
             self.end_connection(to, id, Incomplete::MemoryLimit, time);
         }
@@ -115,14 +115,14 @@ impl Channels {
         id: u32,
         step: impl FnOnce(&mut rpc::Connection, &mut Vec<Step>),
     ) {
-        let Some(Channel { connection, .. }) = self.all.get_mut(&id) else { return };
+        let Some(RpcConn { connection, .. }) = self.all.get_mut(&id) else { return };
         let (mut steps, before, was_wanted) =
             (Vec::new(), connection.memory(), connection.is_wanted_whole());
         step(connection, &mut steps);
         if connection.is_wanted_whole() != was_wanted {
             self.changed_copies.insert(id, !was_wanted);
         }
-        to.table.budget.connection_memory.change(before, connection.memory());
+        to.table.quotas.connection_memory.change(before, connection.memory());
         for step in steps {
             match step {
                 Step::Began(number, call) => self.begin_call(to.table, id, number, *call),
@@ -144,7 +144,7 @@ impl Channels {
         now: KernelTime,
     ) {
         self.drive(to, id, |it, out| it.end_all(&Outcome::unseen(reason, now), out));
-        to.table.budget.connections.change(self.all.remove(&id).is_some().into(), 0);
+        to.table.quotas.connections.change(self.all.remove(&id).is_some().into(), 0);
     }
 
     pub fn end_all(&mut self, to: &mut Output, reason: Incomplete, now: KernelTime) {
@@ -159,17 +159,17 @@ impl Channels {
         }
         let ages = self.all.iter().map(|(id, it)| (*id, now.since(it.connection.last_event)));
         for (id, silence) in ages.collect::<Vec<_>>() {
-            match silence > LONGEST_SILENCE {
+            match silence > IDLE_TIMEOUT {
                 true => self.end_connection(to, id, Incomplete::ConnectionSilent, now),
                 false => self.drive(to, id, |connection, out| connection.tick(now, out)),
             }
         }
     }
 
-    fn begin_call(&mut self, table: &mut TraceTable, channel: u32, number: u64, mut call: Call) {
-        let Some(Channel { ends, arrived, .. }) = self.all.get(&channel) else { return };
+    fn begin_call(&mut self, table: &mut TraceTable, conn: u32, number: u64, mut call: Call) {
+        let Some(RpcConn { ends, arrived, .. }) = self.all.get(&conn) else { return };
         let (is_served, ends, arrived) = (ends.is_served(), ends.clone(), *arrived);
-        let draw = Draw(table.random.u64(..)).derived(number);
+        let sampling = SamplingDecision(table.random.u64(..)).derived(number);
         let (command, start) = (&mut call.command, call.start);
         if let Some(name) = command.sent_as.filter(|_| !is_served) {
             command.name = name.into();
@@ -177,7 +177,8 @@ impl Channels {
         if matches!(command.name, Cow::Owned(_)) && !self.allows_name(&command.name) {
             command.name = OTHER_NAME.into();
         }
-        let clues = [command.logged_as, command.stored_as, command.block.map(Clue::block_file)];
+        let correlation_keys =
+            [command.logged_as, command.stored_as, command.block.map(CorrelationKey::block_file)];
         // A slow follower can be sent an entry after the leader has answered for it.
         let (sent_for, cause_open_at) =
             (command.sent_for, Some(start).filter(|_| command.sent_as.is_none()));
@@ -185,14 +186,17 @@ impl Channels {
             if is_served { command.stored_as.is_some() } else { command.is_passed_on };
         let hop = command.id.filter(|_| !command.is_routine).and_then(|id| ends.hop(id));
         let rpc = Rpc { call, trace_type: TraceType::Rpc, hop, ends, outcome: None };
-        let Some(id) = table.open(Root::Call(rpc.into()), draw, start) else { return };
-        self.all.entry(channel).and_modify(|channel| _ = channel.open.insert(number, id));
-        table.get_mut(id).into_iter().for_each(|draft| draft.expects_more = expects_more);
+        let Some(id) = table.open(Root::Call(rpc.into()), sampling, start) else { return };
+        self.all.entry(conn).and_modify(|conn| _ = conn.open.insert(number, id));
+        table.get_mut(id).into_iter().for_each(|open_trace| open_trace.expects_more = expects_more);
         if is_served {
-            clues.into_iter().flatten().for_each(|clue| table.hold(id, clue));
+            correlation_keys
+                .into_iter()
+                .flatten()
+                .for_each(|correlation_key| table.index(id, correlation_key));
             table.add_unread_time(id, [arrived.unwrap_or(start), start]);
-        } else if let Some(clue) = sent_for {
-            attach_to_cause(table, id, table.holders(clue, cause_open_at), start);
+        } else if let Some(correlation_key) = sent_for {
+            attach_to_cause(table, id, table.traces_with(correlation_key, cause_open_at), start);
         }
     }
 }
@@ -204,34 +208,40 @@ pub struct Output<'a> {
 }
 
 /// A call that was made gets a parent only if exactly one trace can have caused it.
-fn attach_to_cause(table: &mut TraceTable, id: DraftId, causes: Vec<DraftId>, start: KernelTime) {
+fn attach_to_cause(
+    table: &mut TraceTable,
+    id: OpenTraceId,
+    causes: Vec<OpenTraceId>,
+    start: KernelTime,
+) {
     if let [cause] = causes[..] {
-        table.adopt((cause, ROOT), id, Evidence::Content);
+        table.attach_child((cause, ROOT), id, Evidence::Content);
         if let Some(cause) = table.get_mut(cause).filter(|it| it.gathers.is_some()) {
             cause.touch(start);
         }
-    } else if let Some(draft) = table.get_mut(id) {
-        draft.possible_causes = causes;
+    } else if let Some(open_trace) = table.get_mut(id) {
+        open_trace.possible_causes = causes;
     }
 }
 
-fn end_call(Output { table, scheduler }: &mut Output, id: DraftId, outcome: Outcome) {
+fn end_call(Output { table, scheduler }: &mut Output, id: OpenTraceId, outcome: Outcome) {
     let (grants, task, end) = (outcome.reply.grants.clone(), outcome.task, outcome.end);
-    let Some(draft) = table.get_mut(id) else { return };
-    draft.touch(outcome.end);
-    draft.expects_more &= !outcome.reply.is_refusal;
-    let Root::Call(rpc) = &mut draft.root else { return };
+    let Some(open_trace) = table.get_mut(id) else { return };
+    open_trace.touch(outcome.end);
+    open_trace.expects_more &= !outcome.reply.is_refusal;
+    let Root::Call(rpc) = &mut open_trace.root else { return };
     rpc.outcome = Some(outcome);
     let (command, start) = (&rpc.call.command, rpc.call.start);
     if !rpc.ends.is_served() {
         // Any request that it may have been for counts, or another would seem to be the only one.
-        draft.gathers = command.begins.filter(|_| !grants.is_empty());
-        draft.expects_more |= draft.gathers.is_some();
-        let own = (command.is_passed_on || draft.gathers.is_some()).then_some(id);
-        let holders = draft.adopter.map(|it| it.draft).into_iter().chain(own);
-        for holder in holders.chain(std::mem::take(&mut draft.possible_causes)).collect::<Vec<_>>()
+        open_trace.gathers = command.begins.filter(|_| !grants.is_empty());
+        open_trace.expects_more |= open_trace.gathers.is_some();
+        let own = (command.is_passed_on || open_trace.gathers.is_some()).then_some(id);
+        let traces_with = open_trace.parent_ref.map(|it| it.open_trace).into_iter().chain(own);
+        for holder in
+            traces_with.chain(std::mem::take(&mut open_trace.possible_causes)).collect::<Vec<_>>()
         {
-            grants.iter().for_each(|grant| table.hold(holder, *grant));
+            grants.iter().for_each(|grant| table.index(holder, *grant));
         }
         return;
     }
@@ -244,17 +254,17 @@ fn end_call(Output { table, scheduler }: &mut Output, id: DraftId, outcome: Outc
     if let Some(work) =
         own_work.filter(|work| table.get(*work).is_some_and(|it| it.opened >= start))
     {
-        table.adopt((id, ROOT), work, Evidence::Thread);
+        table.attach_child((id, ROOT), work, Evidence::Thread);
     }
     for source in
-        grants.into_iter().flat_map(|grant| table.holders(grant, None)).collect::<Vec<_>>()
+        grants.into_iter().flat_map(|grant| table.traces_with(grant, None)).collect::<Vec<_>>()
     {
-        let draft = table.get_mut(source).filter(|it| {
+        let open_trace = table.get_mut(source).filter(|it| {
             it.opened >= start && it.rpc().is_some_and(|rpc| rpc.call.command.is_passed_on)
         });
-        if let Some(draft) = draft {
-            draft.expects_more = false;
-            table.adopt((id, ROOT), source, Evidence::Content);
+        if let Some(open_trace) = open_trace {
+            open_trace.expects_more = false;
+            table.attach_child((id, ROOT), source, Evidence::Content);
         }
     }
 }

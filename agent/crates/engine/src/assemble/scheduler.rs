@@ -11,11 +11,11 @@ use borehole_model::{
 };
 
 use super::{
-    LONGEST_SILENCE,
+    IDLE_TIMEOUT,
     attribution::Attribution,
-    draft::DraftId,
+    open_trace::OpenTraceId,
     table::TraceTable,
-    timeline::{SHORTEST_SPAN, Site, State, Stretch},
+    timeline::{MIN_WAIT_SPAN, Site, State, StateInterval},
     tree::{Leaf, ROOT},
 };
 use borehole_model::event::Task;
@@ -36,7 +36,7 @@ const MAX_ABSENCES: usize = 64;
 struct Handler {
     last_event: KernelTime,
     last_reply: KernelTime,
-    absences: VecDeque<Stretch>,
+    absences: VecDeque<StateInterval>,
 }
 
 #[derive(Default)]
@@ -71,31 +71,31 @@ impl Scheduler {
 
     fn handler(&mut self, task: Task, time: KernelTime, losses: &Losses) -> &mut Handler {
         // No event says that a thread has exited.
-        self.handlers.expire(|handler| time.since(handler.last_event) > LONGEST_SILENCE);
+        self.handlers.expire(|handler| time.since(handler.last_event) > IDLE_TIMEOUT);
         let handler = self.handlers.entry(task.slot, losses);
         handler.last_event = time;
         handler
     }
 
     pub fn schedule(&mut self, work: &mut Attribution, mut event: Schedule, time: KernelTime) {
-        let stretches = match event.thread.take() {
+        let intervals = match event.thread.take() {
             Some(thread) => self.thread_absent(work.table, &event, thread),
             None => Self::goroutine_changed(work, &event, time),
         };
         let Schedule { task, context, running_since, .. } = event;
-        let stretches = stretches.into_iter().flatten().filter(|it| it.start < it.end);
-        let stretches = stretches.map(|it| Stretch {
+        let intervals = intervals.into_iter().flatten().filter(|it| it.start < it.end);
+        let intervals = intervals.map(|it| StateInterval {
             is_handler: context.branched == 0 && it.state != State::Asleep,
             ..it
         });
         // A connection's reader can go from one request to the next without a break.
         let [first, last] = [running_since, time].map(|at| work.request_of(task, context, at));
         for id in last.into_iter().chain(first.filter(|_| first != last)) {
-            stretches.clone().for_each(|stretch| work.table.add_stretch(id, stretch));
+            intervals.clone().for_each(|interval| work.table.add_interval(id, interval));
         }
         if work.table.reads_rpc && last.is_none() {
             let absences = &mut self.handler(task, time, work.table.losses()).absences;
-            absences.extend(stretches);
+            absences.extend(intervals);
             absences.drain(..absences.len().saturating_sub(MAX_ABSENCES));
         }
     }
@@ -104,12 +104,12 @@ impl Scheduler {
         work: &mut Attribution,
         event: &Schedule,
         time: KernelTime,
-    ) -> [Option<Stretch>; 3] {
-        let mut sleep = Stretch::new(State::Asleep, [event.asleep_since, event.ready_since]);
+    ) -> [Option<StateInterval>; 3] {
+        let mut sleep = StateInterval::new(State::Asleep, [event.asleep_since, event.ready_since]);
         let Schedule { task, context, stack, asleep_since, .. } = *event;
         if !event.stack.0.is_empty() && work.request_of(task, context, asleep_since).is_some() {
             let mut site = Site {
-                place: work.locate(task, context, stack, asleep_since).1,
+                call_path: work.locate(task, context, stack, asleep_since).1,
                 ..Site::default()
             };
             let mut frames = event.stack.0.iter().map(|address| u64::from_ne_bytes(*address));
@@ -117,11 +117,11 @@ impl Scheduler {
             site.attributes.set_some(Attr::Function, function);
             sleep.site = Some(site.into());
         }
-        if work.lineage.inherited_place(event.task).detached {
+        if work.task_tree.inherited_call_path(event.task).detached {
             return Default::default();
         }
-        let ready = Stretch::new(State::Ready, [event.ready_since, event.running_since]);
-        [sleep, ready, Stretch::new(State::Running, [event.running_since, time])].map(Some)
+        let ready = StateInterval::new(State::Ready, [event.ready_since, event.running_since]);
+        [sleep, ready, StateInterval::new(State::Running, [event.running_since, time])].map(Some)
     }
 
     fn thread_absent(
@@ -129,7 +129,7 @@ impl Scheduler {
         table: &mut TraceTable,
         event: &Schedule,
         thread: Thread,
-    ) -> [Option<Stretch>; 3] {
+    ) -> [Option<StateInterval>; 3] {
         let (asleep, ready) =
             ([event.asleep_since, event.ready_since], [event.ready_since, event.running_since]);
         if thread.is_throttled {
@@ -138,7 +138,7 @@ impl Scheduler {
         let state = if thread.is_throttled { State::Throttled } else { State::Preempted };
         let (call, names) = (thread.call, names_of(thread, event.task));
         let sleep = match call {
-            Some(call) if asleep[1].0.saturating_sub(asleep[0].0) >= SHORTEST_SPAN => {
+            Some(call) if asleep[1].0.saturating_sub(asleep[0].0) >= MIN_WAIT_SPAN => {
                 let leaf = Leaf::new("wait.Kernel", Wait, Evidence::Thread, asleep[0], asleep[1]);
                 self.note_in_call(call, Leaf { more: Some(names.into()), ..leaf }, table.losses());
                 None
@@ -148,18 +148,18 @@ impl Scheduler {
                 let site = Site { attributes: names, ..Site::default() };
                 let state = if event.task.goid == 0 { State::Asleep } else { State::Stalled };
                 let site = (!site.attributes.0.is_empty()).then(|| Rc::new(site));
-                Some(Stretch { site, ..Stretch::new(state, asleep) })
+                Some(StateInterval { site, ..StateInterval::new(state, asleep) })
             }
         };
-        [sleep, Some(Stretch::new(state, ready)), None]
+        [sleep, Some(StateInterval::new(state, ready)), None]
     }
 
-    /// A thread has replied to a call. With the call's draft, it is also the one that ran it.
+    /// A thread has replied to a call. With the call's open trace, it is also the one that ran it.
     pub fn replied(
         &mut self,
         table: &mut TraceTable,
         task: Task,
-        call: Option<DraftId>,
+        call: Option<OpenTraceId>,
         [start, end]: [KernelTime; 2],
     ) {
         if !table.waits.are_traced {
@@ -174,10 +174,10 @@ impl Scheduler {
         let woken = idle.filter(|idle| idle.start <= start).map(|idle| idle.end);
         let taken = woken.unwrap_or(start).max(last_reply);
         let own = [(State::Queued, [start, taken]), (State::Present, [taken, end])];
-        for stretch in
-            own.map(|(state, times)| Stretch::new(state, times)).into_iter().chain(absences)
+        for interval in
+            own.map(|(state, times)| StateInterval::new(state, times)).into_iter().chain(absences)
         {
-            table.add_stretch(call, stretch);
+            table.add_interval(call, interval);
         }
     }
 }
@@ -185,7 +185,7 @@ impl Scheduler {
 /// A long pause is also a trace of its own, for the calls that could not be read meanwhile.
 pub fn pause(table: &mut TraceTable, [start, end]: [KernelTime; 2]) {
     table.waits.pauses.add([start, end]);
-    if end.0.saturating_sub(start.0) >= SHORTEST_SPAN
+    if end.0.saturating_sub(start.0) >= MIN_WAIT_SPAN
         && let Some(id) = table.open_shared(start)
     {
         table.add(id, ROOT, Leaf::new(name::PAUSE, Wait, Evidence::Process, start, end));

@@ -1,7 +1,7 @@
-//! Turns a closed draft into spans with ids, wall times and attributes.
+//! Turns a closed open trace into spans with ids, wall times and attributes.
 
 use borehole_model::{
-    event::Draw,
+    event::SamplingDecision,
     server::Server,
     span::{Attr, Attributes, Incomplete, Origin, Span, SpanId, SpanKind, Trace, TraceId},
     time::Moment,
@@ -10,29 +10,29 @@ use borehole_model::{
 
 use super::{
     call_span::{call_span, gather_calls},
-    draft::{Adopter, Draft, Root},
+    open_trace::{OpenTrace, ParentRef, Root},
     request_span::{ambiguity_of, request_span},
     tree::{Node, ROOT},
 };
 use borehole_model::span::Evidence;
 
-/// A request's draft gives one trace. Other work gives one for each outermost span.
+/// A request's open trace gives one trace. Other work gives one for each outermost span.
 pub fn traces(
-    mut draft: Draft,
+    mut open_trace: OpenTrace,
     server: &Server,
     clock: Moment,
     random: &mut fastrand::Rng,
 ) -> Vec<Trace> {
     let mut traces = Vec::new();
-    let began = draft.began();
+    let began = open_trace.began();
     let mut origin = Origin {
         pid: server.pid,
         began,
-        draw: draft.draw,
+        sampling: open_trace.sampling,
         profile: server.profile,
         ..Origin::default()
     };
-    match &mut draft.root {
+    match &mut open_trace.root {
         Root::Request { exchange: Some((exchange, endpoints)), .. } => {
             exchange.start = began;
             origin.caller = exchange.caller.take();
@@ -47,10 +47,12 @@ pub fn traces(
         }
         _ => {}
     }
-    let incomplete =
-        draft.incomplete.or((!draft.draw.is_detailed()).then_some(Incomplete::Summary));
+    let incomplete = open_trace
+        .incomplete
+        .or((!open_trace.sampling.is_detailed()).then_some(Incomplete::Summary));
     // What was fixed early is the first root's.
-    let (mut fixed_id, mut root_id, mut links) = (draft.id, draft.root_id, draft.links);
+    let (mut fixed_id, mut root_id, mut links) =
+        (open_trace.id, open_trace.root_id, open_trace.links);
     let mut begin = |traces: &mut Vec<Trace>, mut root: Span, id| {
         (root.id, root.links) = (root_id.take().unwrap_or(root.id), std::mem::take(&mut links));
         if root.attributes.incomplete().is_none() {
@@ -66,10 +68,10 @@ pub fn traces(
         });
         place
     };
-    let root = match draft.root {
+    let root = match open_trace.root {
         Root::Request { exchange: Some((exchange, endpoints)), .. } => {
-            for total in draft.totals.into_iter().flatten() {
-                draft.tree.add_total(total, exchange.start, exchange.end);
+            for total in open_trace.totals.into_iter().flatten() {
+                open_trace.tree.add_total(total, exchange.start, exchange.end);
             }
             Some(request_span(*exchange, endpoints, server, clock, random.u64(1..).into()))
         }
@@ -77,30 +79,30 @@ pub fn traces(
         _ => None,
     };
     let root = root.map(|mut span| {
-        span.attributes.0.append(&mut draft.facts.0);
-        begin(&mut traces, span, trace_id(draft.draw, random))
+        span.attributes.0.append(&mut open_trace.facts.0);
+        begin(&mut traces, span, trace_id(open_trace.sampling, random))
     });
-    let mut places = Vec::with_capacity(draft.tree.len());
-    traces.iter_mut().for_each(|trace| trace.spans.reserve_exact(draft.tree.len()));
-    for node in draft.tree.into_nodes() {
+    let mut places = Vec::with_capacity(open_trace.tree.len());
+    traces.iter_mut().for_each(|trace| trace.spans.reserve_exact(open_trace.tree.len()));
+    for node in open_trace.tree.into_nodes() {
         let parent = if node.parent == ROOT { root } else { Some(places[node.parent - 1]) };
         let span = node_span(node, clock, SpanId::from(random.u64(1..)), parent.map(|(_, id)| id));
         places.push(match parent {
             Some((trace, _)) => (trace, traces[trace].spans.push_mut(span).id),
-            None => begin(&mut traces, span, trace_id(draft.draw, random)),
+            None => begin(&mut traces, span, trace_id(open_trace.sampling, random)),
         });
     }
-    draft.adopted.sort_by_key(|adopted| adopted.opened);
-    for adopted in draft.adopted {
-        let place = |Adopter { node, link, .. }| {
+    open_trace.children.sort_by_key(|children| children.opened);
+    for children in open_trace.children {
+        let place = |ParentRef { node, link, .. }| {
             Some((if node == ROOT { root? } else { places[node - 1] }, link))
         };
-        let Some(((trace, parent), link)) = adopted.adopter.and_then(place) else { continue };
-        for inner in self::traces(adopted, server, clock, random) {
+        let Some(((trace, parent), link)) = children.parent_ref.and_then(place) else { continue };
+        for inner in self::traces(children, server, clock, random) {
             graft(&mut traces[trace], parent, link, inner);
         }
     }
-    if let Some(name) = draft.gathers {
+    if let Some(name) = open_trace.gathers {
         gather_calls(&mut traces[0], name, SpanId::from(random.u64(1..)));
     }
     traces
@@ -131,8 +133,8 @@ fn graft(trace: &mut Trace, parent: SpanId, link: Evidence, inner: Trace) {
 }
 
 /// Its low 56 bits are the value that sampling goes by.
-pub fn trace_id(draw: Draw, random: &mut fastrand::Rng) -> TraceId {
-    TraceId::from(random.u128(1..1 << 72) << 56 | u128::from(draw.random()))
+pub fn trace_id(sampling: SamplingDecision, random: &mut fastrand::Rng) -> TraceId {
+    TraceId::from(random.u128(1..1 << 72) << 56 | u128::from(sampling.random()))
 }
 
 fn node_span(node: Node, clock: Moment, id: SpanId, parent: Option<SpanId>) -> Span {

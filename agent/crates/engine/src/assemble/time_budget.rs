@@ -3,9 +3,9 @@
 use std::collections::VecDeque;
 
 use super::{
-    budget::Budget,
-    draft::Draft,
-    timeline::{State, Stretch, Timeline, Wait},
+    open_trace::OpenTrace,
+    quotas::Quotas,
+    timeline::{State, StateInterval, Timeline, Wait},
     tree::{Leaf, ROOT},
 };
 use borehole_model::span::Evidence;
@@ -47,59 +47,67 @@ pub struct ProcessWaits {
 }
 
 /// Gives a time budget to each request or served call in a trace. No more events will come for them.
-pub fn close(draft: &mut Draft, waits: &ProcessWaits, budget: &Budget) {
-    draft.adopted.iter_mut().for_each(|adopted| close(adopted, waits, budget));
-    let is_served = draft.rpc().is_none_or(|rpc| rpc.ends.is_served());
-    let Some(end) = draft.ended().filter(|_| is_served && waits.are_traced) else { return };
-    for adopted in &mut draft.adopted {
-        match adopted.ended() {
-            Some(end) => {
-                draft.timeline.add(Stretch::new(State::AwaitingService, [adopted.opened, end]))
-            }
-            None => draft.timeline.stretches.append(&mut adopted.timeline.stretches),
+pub fn close(open_trace: &mut OpenTrace, waits: &ProcessWaits, quotas: &Quotas) {
+    open_trace.children.iter_mut().for_each(|children| close(children, waits, quotas));
+    let is_served = open_trace.rpc().is_none_or(|rpc| rpc.ends.is_served());
+    let Some(end) = open_trace.ended().filter(|_| is_served && waits.are_traced) else { return };
+    for children in &mut open_trace.children {
+        match children.ended() {
+            Some(end) => open_trace
+                .timeline
+                .add(StateInterval::new(State::AwaitingService, [children.opened, end])),
+            None => open_trace.timeline.intervals.append(&mut children.timeline.intervals),
         }
     }
-    settle(draft, end, waits, budget);
-    draft.facts.0.extend(std::mem::take(&mut draft.timeline).into_budget().0);
+    settle(open_trace, end, waits, quotas);
+    open_trace.facts.0.extend(std::mem::take(&mut open_trace.timeline).into_budget().0);
 }
 
-pub fn settle(draft: &mut Draft, until: KernelTime, waits: &ProcessWaits, budget: &Budget) {
-    let (start, ended) = (draft.began(), draft.ended());
-    ended.inspect(|end| draft.timeline.drop_unawaited(*end));
-    let times = [draft.timeline.unsettled_since(start), until];
+pub fn settle(
+    open_trace: &mut OpenTrace,
+    until: KernelTime,
+    waits: &ProcessWaits,
+    quotas: &Quotas,
+) {
+    let (start, ended) = (open_trace.began(), open_trace.ended());
+    ended.inspect(|end| open_trace.timeline.drop_unawaited(*end));
+    let times = [open_trace.timeline.unsettled_since(start), until];
     let pauses = waits.pauses.during(times).map(|it| (State::Paused, it));
     let throttles =
         waits.throttles.during(times).filter_map(|it| match waits.pauses.during(it).next() {
             Some(_) => Some((State::Throttled, it)),
-            None => was_held(&draft.timeline, it, until).then_some((State::Limited, it)),
+            None => was_held(&open_trace.timeline, it, until).then_some((State::Limited, it)),
         });
     let stops: Vec<_> = pauses.chain(throttles).collect();
     for (state, [from, to]) in stops {
-        draft.timeline.add(Stretch::new(state, [from.max(times[0]), to.min(until)]));
+        open_trace.timeline.add(StateInterval::new(state, [from.max(times[0]), to.min(until)]));
     }
-    for Wait { name, stretch } in draft.timeline.settle(start, until) {
-        if !draft.has_room(budget) {
+    for Wait { name, interval } in open_trace.timeline.settle(start, until) {
+        if !open_trace.has_room(quotas) {
             break;
         }
-        let link = match stretch.state {
+        let link = match interval.state {
             State::Paused | State::Limited | State::Throttled => Evidence::Process,
             State::Unread => Evidence::Connection,
             State::Ready | State::Stalled => Evidence::Goroutine,
             State::Asleep if waits.has_goroutines => Evidence::Goroutine,
             _ => Evidence::Thread,
         };
-        let site = stretch.site.as_deref();
-        let parent = site.and_then(|site| draft.tree.known_node(&site.place)).unwrap_or(ROOT);
-        let leaf = Leaf::new(name, TraceType::Wait, link, stretch.start, stretch.end);
-        draft.tree.add(parent, Leaf { more: site.map(|it| it.attributes.clone().into()), ..leaf });
+        let site = interval.site.as_deref();
+        let parent =
+            site.and_then(|site| open_trace.tree.known_node(&site.call_path)).unwrap_or(ROOT);
+        let leaf = Leaf::new(name, TraceType::Wait, link, interval.start, interval.end);
+        open_trace
+            .tree
+            .add(parent, Leaf { more: site.map(|it| it.attributes.clone().into()), ..leaf });
     }
 }
 
 /// Otherwise it was waiting for something else all the same.
 fn was_held(timeline: &Timeline, [from, to]: [KernelTime; 2], until: KernelTime) -> bool {
     let is_soon = |time: KernelTime| time.0.abs_diff(to.0) <= SOON;
-    let shows_it = |it: &Stretch| {
+    let shows_it = |it: &StateInterval| {
         is_soon(it.end) || it.state == State::Ready && it.start < to && from < it.end
     };
-    is_soon(until) || timeline.stretches.iter().any(shows_it)
+    is_soon(until) || timeline.intervals.iter().any(shows_it)
 }

@@ -8,10 +8,10 @@ use borehole_model::{
     time::KernelTime,
 };
 
-use super::lineage::Place;
+use super::task_tree::CallPath;
 
 /// A shorter wait is only counted.
-pub const SHORTEST_SPAN: u64 = 10_000_000;
+pub const MIN_WAIT_SPAN: u64 = 10_000_000;
 /// For this long after the answer, a task may still be on its way out.
 const WINDING_UP: u64 = 5_000_000;
 
@@ -62,12 +62,12 @@ impl State {
 /// Where a task slept.
 #[derive(Default)]
 pub struct Site {
-    pub place: Place,
+    pub call_path: CallPath,
     pub attributes: Attributes,
 }
 
 #[derive(Clone)]
-pub struct Stretch {
+pub struct StateInterval {
     pub state: State,
     pub start: KernelTime,
     pub end: KernelTime,
@@ -76,7 +76,7 @@ pub struct Stretch {
     pub site: Option<Rc<Site>>,
 }
 
-impl Stretch {
+impl StateInterval {
     pub fn new(state: State, [start, end]: [KernelTime; 2]) -> Self {
         Self { state, start, end, is_handler: false, site: None }
     }
@@ -94,35 +94,35 @@ impl Stretch {
 /// A time for which the request did nothing but wait.
 pub struct Wait {
     pub name: &'static str,
-    pub stretch: Stretch,
+    pub interval: StateInterval,
 }
 
 #[derive(Default)]
 pub struct Timeline {
-    pub stretches: Vec<Stretch>,
+    pub intervals: Vec<StateInterval>,
     /// Up to here, time has been shared out among the parts.
     settled: KernelTime,
     parts: Attributes,
 }
 
 impl Timeline {
-    pub fn add(&mut self, stretch: Stretch) {
-        match self.stretches.last_mut() {
-            _ if stretch.end <= stretch.start => {}
+    pub fn add(&mut self, interval: StateInterval) {
+        match self.intervals.last_mut() {
+            _ if interval.end <= interval.start => {}
             Some(last)
-                if (last.state, last.is_handler) == (stretch.state, stretch.is_handler)
-                    && (last.start..=last.end).contains(&stretch.start)
+                if (last.state, last.is_handler) == (interval.state, interval.is_handler)
+                    && (last.start..=last.end).contains(&interval.start)
                     && matches!(last.state, State::Running | State::AwaitingClient) =>
             {
-                last.end = last.end.max(stretch.end)
+                last.end = last.end.max(interval.end)
             }
-            _ => self.stretches.push(stretch),
+            _ => self.intervals.push(interval),
         }
     }
 
-    /// The time up to which half of the stretches would be settled.
+    /// The time up to which half of the intervals would be settled.
     pub fn middle(&self) -> KernelTime {
-        self.stretches.get(self.stretches.len() / 2).map_or(self.settled, |stretch| stretch.end)
+        self.intervals.get(self.intervals.len() / 2).map_or(self.settled, |interval| interval.end)
     }
 
     pub fn unsettled_since(&self, opened: KernelTime) -> KernelTime {
@@ -130,63 +130,63 @@ impl Timeline {
     }
 
     pub fn drop_unawaited(&mut self, answered: KernelTime) {
-        self.stretches.retain(|stretch| stretch.was_awaited(answered));
+        self.intervals.retain(|interval| interval.was_awaited(answered));
     }
 
-    /// Shares out the time up to `until`, and lets go of the stretches that end before.
+    /// Shares out the time up to `until`, and lets go of the intervals that end before.
     pub fn settle(&mut self, opened: KernelTime, until: KernelTime) -> Vec<Wait> {
         let mut cursor = self.unsettled_since(opened);
-        self.stretches.sort_unstable_by_key(|stretch| stretch.start);
+        self.intervals.sort_unstable_by_key(|interval| interval.start);
         self.take_in_latecomers(opened);
         // Of several sleeps, the one that ends first is the one that lets the request go on.
         let (mut active, mut next, mut waits) = (BinaryHeap::new(), 0, Vec::<Wait>::new());
         while cursor < until {
-            while let Some(begun) = self.stretches.get(next).filter(|it| it.start <= cursor) {
+            while let Some(begun) = self.intervals.get(next).filter(|it| it.start <= cursor) {
                 active.push(Reverse((begun.state, begun.end, next)));
                 next += 1;
             }
             while active.peek().is_some_and(|Reverse((_, end, _))| *end <= cursor) {
                 active.pop();
             }
-            let first = active.peek().map(|Reverse((.., index))| &self.stretches[*index]);
+            let first = active.peek().map(|Reverse((.., index))| &self.intervals[*index]);
             let change = first
                 .map(|it| it.end)
                 .into_iter()
-                .chain(self.stretches.get(next).map(|it| it.start));
+                .chain(self.intervals.get(next).map(|it| it.start));
             let end = change.fold(until, Ord::min);
             let (part, name) = first.map_or((Attr::Unexplained, None), |it| it.state.names());
             self.parts.add(part, end.0 - cursor.0);
             if let Some((name, first)) = name.zip(first) {
                 note(
                     &mut waits,
-                    Wait { name, stretch: Stretch { start: cursor, end, ..first.clone() } },
+                    Wait { name, interval: StateInterval { start: cursor, end, ..first.clone() } },
                 );
             }
             cursor = end;
         }
         self.settled = cursor;
-        self.stretches.retain(|stretch| stretch.end > cursor);
-        self.stretches.iter_mut().for_each(|stretch| stretch.start = stretch.start.max(cursor));
+        self.intervals.retain(|interval| interval.end > cursor);
+        self.intervals.iter_mut().for_each(|interval| interval.start = interval.start.max(cursor));
         waits.retain(Wait::is_long);
         waits
     }
 
-    /// A stretch is reported as it ends, when its start may have been settled. It then takes the
+    /// An interval is reported as it ends, when its start may have been settled. It then takes the
     /// time in which nothing better was known.
     fn take_in_latecomers(&mut self, opened: KernelTime) {
         let mut late: Vec<_> =
-            self.stretches.iter().take_while(|it| it.start < self.settled).collect();
-        late.sort_by_key(|stretch| stretch.state);
-        for stretch in late {
+            self.intervals.iter().take_while(|it| it.start < self.settled).collect();
+        late.sort_by_key(|interval| interval.state);
+        for interval in late {
             let mut left =
-                stretch.end.min(self.settled).since(stretch.start.max(opened)).as_nanos() as u64;
+                interval.end.min(self.settled).since(interval.start.max(opened)).as_nanos() as u64;
             let sources = [Attr::Unexplained, Attr::Blocked];
-            for &source in &sources[..if stretch.state < State::Asleep { 2 } else { 1 }] {
+            for &source in &sources[..if interval.state < State::Asleep { 2 } else { 1 }] {
                 let held = self.parts.number(source).unwrap_or(0);
                 let taken = held.min(left);
                 self.parts.remove(source);
                 self.parts.add(source, held - taken);
-                self.parts.add(stretch.state.names().0, taken);
+                self.parts.add(interval.state.names().0, taken);
                 left -= taken;
             }
         }
@@ -203,18 +203,18 @@ impl Timeline {
 
 impl Wait {
     fn is_long(&self) -> bool {
-        self.stretch.end.0 - self.stretch.start.0 >= SHORTEST_SPAN
+        self.interval.end.0 - self.interval.start.0 >= MIN_WAIT_SPAN
     }
 }
 
 fn note(waits: &mut Vec<Wait>, wait: Wait) {
-    let site = |it: &Wait| it.stretch.site.as_ref().map(Rc::as_ptr);
+    let site = |it: &Wait| it.interval.site.as_ref().map(Rc::as_ptr);
     match waits.last_mut() {
         Some(last)
-            if (last.name, last.stretch.end, site(last))
-                == (wait.name, wait.stretch.start, site(&wait)) =>
+            if (last.name, last.interval.end, site(last))
+                == (wait.name, wait.interval.start, site(&wait)) =>
         {
-            last.stretch.end = wait.stretch.end
+            last.interval.end = wait.interval.end
         }
         Some(last) if !last.is_long() => *last = wait,
         _ => waits.push(wait),
@@ -234,13 +234,13 @@ mod tests {
         #![proptest_config(borehole_model::testing::seeded())]
         #[test]
         fn the_parts_add_up_and_each_moment_goes_to_the_first_state(
-            stretches in prop::collection::vec((0..5usize, 0..120u64, 0..40u64), 0..30),
+            intervals in prop::collection::vec((0..5usize, 0..120u64, 0..40u64), 0..30),
             most in 2..40usize,
         ) {
             let (mut timeline, [start, end]) = (Timeline::default(), [10, 100].map(KernelTime));
-            for (state, from, length) in &stretches {
-                timeline.add(Stretch::new(STATES[*state], [*from, from + length].map(KernelTime)));
-                if timeline.stretches.len() > most {
+            for (state, from, length) in &intervals {
+                timeline.add(StateInterval::new(STATES[*state], [*from, from + length].map(KernelTime)));
+                if timeline.intervals.len() > most {
                     timeline.settle(start, timeline.middle().min(end));
                 }
             }
@@ -248,10 +248,10 @@ mod tests {
             let budget = timeline.into_budget();
             prop_assert_eq!(Attr::TIME_BUDGET.iter().filter_map(|it| budget.number(*it)).sum::<u64>(), 90);
             let first_at = |time: u64| {
-                let active = stretches.iter().filter(|(_, from, length)| (*from..from + length).contains(&time));
+                let active = intervals.iter().filter(|(_, from, length)| (*from..from + length).contains(&time));
                 active.map(|(state, ..)| *state).min()
             };
-            for (index, state) in STATES.iter().enumerate().filter(|_| stretches.len() <= most) {
+            for (index, state) in STATES.iter().enumerate().filter(|_| intervals.len() <= most) {
                 let moments = (10..100).filter(|time| first_at(*time) == Some(index)).count();
                 prop_assert_eq!(budget.number(state.names().0).unwrap_or(0), moments as u64);
             }

@@ -16,8 +16,8 @@ use foldhash::HashMap;
 
 use super::{
     errno::Failure,
-    lineage::{Place, Scope},
     sent::Sent,
+    task_tree::{CallPath, Scope},
 };
 use borehole_model::span::Evidence;
 
@@ -25,10 +25,10 @@ use borehole_model::span::Evidence;
 const SINGLE_CALLS: u32 = 16;
 /// The same for the calls of a layer, per drive.
 const SINGLE_SCOPES: u32 = 64;
-const SMALLEST_GROWTH: usize = 20;
-const MOST_NODES: usize = 10_000;
+const MIN_GROWTH: usize = 20;
+const MAX_NODES: usize = 10_000;
 /// Bounds the table of scopes, which folding does not.
-const MOST_REMEMBERED: usize = 16_384;
+const MAX_REMEMBERED: usize = 16_384;
 const MAX_OPEN_FILES: usize = 1024;
 
 pub type NodeId = usize;
@@ -142,7 +142,7 @@ impl Tree {
     }
 
     pub fn is_full(&self) -> bool {
-        self.nodes.len() >= MOST_NODES
+        self.nodes.len() >= MAX_NODES
     }
 
     pub fn into_nodes(self) -> Vec<Node> {
@@ -176,10 +176,10 @@ impl Tree {
         let object = is_on_object.then(Box::default);
         let node = Node { drive: own_drive.cloned(), object, ..Node::new(parent, call) };
         let id = self.insert(node, SINGLE_SCOPES);
-        if self.scopes.len() >= MOST_REMEMBERED {
+        if self.scopes.len() >= MAX_REMEMBERED {
             // Scopes are numbered in order, and the old ones that still matter are the outer ones.
             let nodes = &self.nodes;
-            let recent = scope.id.saturating_sub(MOST_REMEMBERED as u64 / 2);
+            let recent = scope.id.saturating_sub(MAX_REMEMBERED as u64 / 2);
             self.scopes.retain(|scope, node| {
                 *scope >= recent || (nodes[*node - 1].parent == ROOT && nodes[*node - 1].count == 1)
             });
@@ -189,8 +189,8 @@ impl Tree {
     }
 
     /// That of the innermost scope that has one.
-    pub fn known_node(&self, place: &Place) -> Option<NodeId> {
-        place.outwards().find_map(|scope| self.scopes.get(&scope.id).copied())
+    pub fn known_node(&self, call_path: &CallPath) -> Option<NodeId> {
+        call_path.outwards().find_map(|scope| self.scopes.get(&scope.id).copied())
     }
 
     pub fn add(&mut self, parent: NodeId, call: Leaf) -> NodeId {
@@ -304,7 +304,7 @@ impl Tree {
     /// Thousands of trees linger at once, so one grows by less than a vector would.
     fn push(&mut self, node: Node) -> NodeId {
         if self.nodes.len() == self.nodes.capacity() && !self.nodes.is_empty() {
-            self.nodes.reserve_exact(SMALLEST_GROWTH.max(self.nodes.len() / 2));
+            self.nodes.reserve_exact(MIN_GROWTH.max(self.nodes.len() / 2));
         }
         self.nodes.push(node);
         self.nodes.len()

@@ -4,7 +4,7 @@
 use borehole_model::{operations::UNKNOWN, span::Origin};
 
 use super::{rpc::OTHER_NAME, spans::trace_id};
-use borehole_model::event::Draw;
+use borehole_model::event::SamplingDecision;
 use borehole_model::event::UnreadSocket;
 use borehole_model::server::Server;
 use borehole_model::span::Attr;
@@ -83,12 +83,18 @@ pub fn report(
         drive_length: None,
         hop: None,
     };
-    let (draw, profile) = (Draw(random.u64(..)), server.profile);
+    let (sampling, profile) = (SamplingDecision(random.u64(..)), server.profile);
     Trace {
-        id: trace_id(draw, random),
+        id: trace_id(sampling, random),
         resource: server.resource.get(),
         spans: vec![span],
         state: String::new(),
-        origin: Origin { pid: socket.pid, began: socket.since, draw, profile, ..Origin::default() },
+        origin: Origin {
+            pid: socket.pid,
+            began: socket.since,
+            sampling,
+            profile,
+            ..Origin::default()
+        },
     }
 }

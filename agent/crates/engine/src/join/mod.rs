@@ -1,13 +1,13 @@
-//! Holds the callee's half of each call until its caller's trace has been judged, on this node or
+//! Holds the callee's subtrace of each call until its caller's trace has been sampled, on this node or
 //! on another. It does no I/O, and has no clock but the one that it is given.
 
-mod notice;
+mod message;
 mod ready;
-mod recent;
 #[cfg(any(test, feature = "testing"))]
 pub mod testing;
 #[cfg(test)]
 mod tests;
+mod ttl_map;
 
 use std::{
     collections::{BTreeMap, HashMap, VecDeque},
@@ -22,20 +22,20 @@ use borehole_model::{
     time::KernelTime,
     trace_type::TraceType,
 };
-pub use notice::{Adoption, Notice, Ruling, Skew, TargetId, Verdict};
-pub use ready::{Fate, Ready};
-use recent::Recent;
+pub use message::{DecisionMessage, Inherited, ParentContext, RemoteDecision, Skew, TargetId};
+pub use ready::{LinkTarget, Ready};
+use ttl_map::TtlMap;
 
-/// How often a caller says that it is still undecided, and how long a half waits without a word.
+/// How often a caller says that it is still undecided, and how long a subtrace waits without a message.
 pub const REMINDER_PERIOD: Duration = Duration::from_secs(2);
-pub const PATIENCE: Duration = Duration::from_secs(6);
-/// A half can linger for 30 s after its call.
-const LONGEST_MEMORY: Duration = Duration::from_secs(40);
-const MOST_HELD_BYTES: usize = 32 << 20;
-const MOST_REMEMBERED: usize = 65_536;
-pub const MOST_CALLEES: usize = 256;
+pub const DECISION_TIMEOUT: Duration = Duration::from_secs(6);
+/// A subtrace can linger for 30 s after its call.
+const RETENTION: Duration = Duration::from_secs(40);
+const MAX_HELD_BYTES: usize = 32 << 20;
+const MAX_REMEMBERED: usize = 65_536;
+pub const MAX_CALLEES: usize = 256;
 
-/// Whose word a half can wait for.
+/// Whose decision a subtrace can wait for.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Reach {
     Nobody,
@@ -47,7 +47,7 @@ struct Held {
     trace: Trace,
     /// Without one it is shared work, which waits for the calls that it links to.
     key: Option<HopKey>,
-    last_word: KernelTime,
+    last_message: KernelTime,
     bytes: usize,
 }
 
@@ -58,9 +58,9 @@ pub struct Joiner {
     by_key: HashMap<HopKey, u64>,
     held_bytes: usize,
     numbered: u64,
-    /// Those that came before their halves.
-    verdicts: Recent<HopKey, (Verdict, Skew)>,
-    fates: Recent<SpanId, Fate>,
+    /// Those that came before their subtraces.
+    decisions: TtlMap<HopKey, (RemoteDecision, Skew)>,
+    link_targets: TtlMap<SpanId, LinkTarget>,
     /// The names by which this node has been called, and when last.
     callees: HashMap<Callee, KernelTime>,
     ready: VecDeque<Ready>,
@@ -75,8 +75,8 @@ impl Joiner {
             by_key: HashMap::new(),
             held_bytes: 0,
             numbered: 0,
-            verdicts: Recent::new(MOST_REMEMBERED),
-            fates: Recent::new(MOST_REMEMBERED),
+            decisions: TtlMap::new(MAX_REMEMBERED),
+            link_targets: TtlMap::new(MAX_REMEMBERED),
             callees: HashMap::new(),
             ready: VecDeque::new(),
             losses,
@@ -99,7 +99,7 @@ impl Joiner {
         self.held.values().map(|held| held.trace.origin.began).min()
     }
 
-    /// The calls that the held halves have made, whose callees wait in turn.
+    /// The calls that the held subtraces have made, whose callees wait in turn.
     pub fn open_hops(&self) -> impl Iterator<Item = Hop> {
         self.held.values().flat_map(|held| held.trace.calls().map(|(hop, _)| hop))
     }
@@ -118,8 +118,8 @@ impl Joiner {
         if root.attributes.number(Attr::Status).is_none_or(|status| status == 200) {
             self.note_callee(callee, now);
         }
-        match self.verdicts.take(&key) {
-            Some((verdict, skew)) => self.ready.push_back(Ready::decided(trace, verdict, skew)),
+        match self.decisions.take(&key) {
+            Some((decision, skew)) => self.ready.push_back(Ready::decided(trace, decision, skew)),
             None if self.by_key.contains_key(&key)
                 || trusts_callers && trace.origin.caller.is_some() =>
             {
@@ -131,19 +131,19 @@ impl Joiner {
 
     fn note_callee(&mut self, callee: Callee, now: KernelTime) {
         self.callees.insert(callee, now);
-        if self.callees.len() > MOST_CALLEES
+        if self.callees.len() > MAX_CALLEES
             && let Some((&oldest, _)) = self.callees.iter().min_by_key(|(_, last)| **last)
         {
             self.callees.remove(&oldest);
         }
     }
 
-    fn hold(&mut self, trace: Trace, key: Option<HopKey>, last_word: KernelTime) {
+    fn hold(&mut self, trace: Trace, key: Option<HopKey>, last_message: KernelTime) {
         let bytes = size_of::<Held>() + trace.memory();
         (self.numbered, self.held_bytes) = (self.numbered + 1, self.held_bytes + bytes);
         self.by_key.extend(key.map(|key| (key, self.numbered)));
-        self.held.insert(self.numbered, Held { trace, key, last_word, bytes });
-        while self.held_bytes > MOST_HELD_BYTES
+        self.held.insert(self.numbered, Held { trace, key, last_message, bytes });
+        while self.held_bytes > MAX_HELD_BYTES
             && let Some(&oldest) = self.held.keys().next()
         {
             self.losses.add(Loss::HopTableFull, 1);
@@ -168,56 +168,62 @@ impl Joiner {
             Some(_) => Ready::alone(trace),
             None => {
                 let links = trace.spans[0].links.iter();
-                let fates =
-                    links.filter_map(|link| Some((*link, self.fates.get(&link.span)?.clone())));
-                let fates = fates.collect();
-                Ready::shared(trace, fates)
+                let link_targets = links
+                    .filter_map(|link| Some((*link, self.link_targets.get(&link.span)?.clone())));
+                let link_targets = link_targets.collect();
+                Ready::shared(trace, link_targets)
             }
         });
     }
 
-    pub fn hear(&mut self, notice: Notice, skew: Skew, now: KernelTime) {
-        let (Notice::Pending(key) | Notice::Decided(key, _)) = notice;
-        match (notice, self.by_key.get(&key).copied()) {
-            (Notice::Pending(_), Some(number)) => {
-                self.held.entry(number).and_modify(|held| held.last_word = now);
+    pub fn hear(&mut self, message: DecisionMessage, skew: Skew, now: KernelTime) {
+        let (DecisionMessage::Pending(key) | DecisionMessage::Decided(key, _)) = message;
+        match (message, self.by_key.get(&key).copied()) {
+            (DecisionMessage::Pending(_), Some(number)) => {
+                self.held.entry(number).and_modify(|held| held.last_message = now);
             }
-            (Notice::Pending(_), None) => {}
-            (Notice::Decided(_, verdict), Some(number)) => {
-                let half = self.release(number).map(|held| held.trace);
-                self.ready.extend(half.map(|half| Ready::decided(half, verdict, skew)));
+            (DecisionMessage::Pending(_), None) => {}
+            (DecisionMessage::Decided(_, decision), Some(number)) => {
+                let subtrace = self.release(number).map(|held| held.trace);
+                self.ready
+                    .extend(subtrace.map(|subtrace| Ready::decided(subtrace, decision, skew)));
             }
             // Most that are never claimed are for other nodes. One that is missed counts as unjoined.
-            (Notice::Decided(_, verdict), None) => self.verdicts.insert(key, (verdict, skew), now),
+            (DecisionMessage::Decided(_, decision), None) => {
+                self.decisions.insert(key, (decision, skew), now)
+            }
         }
     }
 
     /// Notes what became of a call that shared work links to.
-    pub fn settle(&mut self, linked_as: SpanId, fate: Fate, now: KernelTime) {
-        self.fates.insert(linked_as, fate, now);
+    pub fn settle(&mut self, linked_as: SpanId, link_target: LinkTarget, now: KernelTime) {
+        self.link_targets.insert(linked_as, link_target, now);
     }
 
     /// Lets go of what has waited long enough, or has nothing left to wait for.
     pub fn tick(&mut self, now: KernelTime) {
         let is_due = |held: &Held| match held.key {
-            Some(_) => now.since(held.last_word) > PATIENCE,
+            Some(_) => now.since(held.last_message) > DECISION_TIMEOUT,
             None => {
-                now.since(held.last_word) > LONGEST_MEMORY / 2
-                    || held.trace.spans[0].links.iter().all(|it| self.fates.get(&it.span).is_some())
+                now.since(held.last_message) > RETENTION / 2
+                    || held.trace.spans[0]
+                        .links
+                        .iter()
+                        .all(|it| self.link_targets.get(&it.span).is_some())
             }
         };
         let due = self.held.iter().filter(|(_, held)| is_due(held)).map(|(number, _)| *number);
         due.collect::<Vec<_>>().into_iter().for_each(|number| self.give_up(number));
-        self.verdicts.expire(now, LONGEST_MEMORY);
-        self.fates.expire(now, LONGEST_MEMORY);
+        self.decisions.expire(now, RETENTION);
+        self.link_targets.expire(now, RETENTION);
     }
 
-    pub fn has_halves(&self) -> bool {
+    pub fn has_subtraces(&self) -> bool {
         !self.by_key.is_empty()
     }
 
-    /// The order in which to give up on all. The half that was called first may be the caller of
-    /// another, and shared work waits for halves.
+    /// The order in which to give up on all. The subtrace that was called first may be the caller of
+    /// another, and shared work waits for subtraces.
     pub fn held_in_order(&self) -> Vec<u64> {
         let mut numbers: Vec<_> = self.held.keys().copied().collect();
         numbers.sort_by_key(|it| (self.held[it].key.is_none(), self.held[it].trace.origin.began));

@@ -1,16 +1,16 @@
 //! A trace that has waited for all that it can wait for.
 
 use borehole_model::{
-    event::Draw,
+    event::SamplingDecision,
     hop::HopKey,
     span::{Attr, Link, SpanId, Trace, TraceId, Value},
 };
 
-use super::{Ruling, Skew, TargetId, Verdict};
+use super::{Inherited, RemoteDecision, Skew, TargetId};
 
 /// What became of a call that other traces link to.
 #[derive(Clone)]
-pub struct Fate {
+pub struct LinkTarget {
     pub span: SpanId,
     /// The targets that sampled it, and its trace in each.
     pub traces: Vec<(TargetId, TraceId)>,
@@ -22,21 +22,28 @@ pub struct Ready {
     pub linked_as: SpanId,
     /// How far its times have been moved.
     pub shift: i64,
-    verdict: Option<Verdict>,
-    fates: Vec<(Link, Fate)>,
+    decision: Option<RemoteDecision>,
+    link_targets: Vec<(Link, LinkTarget)>,
 }
 
 impl Ready {
     pub fn alone(trace: Trace) -> Self {
-        Self { linked_as: trace.spans[0].id, trace, shift: 0, verdict: None, fates: Vec::new() }
+        Self {
+            linked_as: trace.spans[0].id,
+            trace,
+            shift: 0,
+            decision: None,
+            link_targets: Vec::new(),
+        }
     }
 
     /// With the ids and the sampling that the caller's side can work out too, for its link.
     pub(super) fn unjoined(trace: Trace, key: HopKey) -> Self {
         let mut ready = Self::alone(trace);
         let (trace, (id, root)) = (&mut ready.trace, key.fallback());
-        let draw = trace.origin.draw;
-        (trace.id, trace.origin.draw) = (id, Draw(draw.0 ^ draw.random() | key.random()));
+        let sampling = trace.origin.sampling;
+        (trace.id, trace.origin.sampling) =
+            (id, SamplingDecision(sampling.0 ^ sampling.random() | key.random()));
         trace.spans[0].id = root;
         for span in trace.spans.iter_mut().filter(|span| span.parent == Some(ready.linked_as)) {
             span.parent = Some(root);
@@ -45,35 +52,37 @@ impl Ready {
     }
 
     /// Moves it to the caller's clock if the difference is certain, and would put it outside the call.
-    pub(super) fn decided(trace: Trace, verdict: Verdict, skew: Skew) -> Self {
+    pub(super) fn decided(trace: Trace, decision: RemoteDecision, skew: Skew) -> Self {
         let mut ready = Self::alone(trace);
-        let (root, shift) = (&mut ready.trace.spans[0], verdict.shift.saturating_sub(skew.ahead));
-        let is_outside = root.start < verdict.times[0] || root.end > verdict.times[1];
-        if is_outside && shift.unsigned_abs() > skew.error && !verdict.adoptions.is_empty() {
+        let (root, shift) = (&mut ready.trace.spans[0], decision.shift.saturating_sub(skew.ahead));
+        let is_outside = root.start < decision.times[0] || root.end > decision.times[1];
+        if is_outside && shift.unsigned_abs() > skew.error && !decision.parent_contexts.is_empty() {
             root.attributes.set(Attr::ClockSkew, Value::Signed(shift.saturating_neg()));
             for time in ready.trace.spans.iter_mut().flat_map(|it| [&mut it.start, &mut it.end]) {
                 *time = time.saturating_add_signed(shift);
             }
             ready.shift = shift;
         }
-        Self { verdict: Some(verdict), ..ready }
+        Self { decision: Some(decision), ..ready }
     }
 
-    pub(super) fn shared(trace: Trace, fates: Vec<(Link, Fate)>) -> Self {
-        Self { fates, ..Self::alone(trace) }
+    pub(super) fn shared(trace: Trace, link_targets: Vec<(Link, LinkTarget)>) -> Self {
+        Self { link_targets, ..Self::alone(trace) }
     }
 
-    pub fn ruling(&self, target: TargetId) -> Ruling {
+    pub fn inherited(&self, target: TargetId) -> Inherited {
         fn own<T: Copy>(all: &[(TargetId, T)], target: TargetId) -> Option<T> {
             all.iter().find(|(owner, _)| *owner == target).map(|(_, it)| *it)
         }
-        let as_kept = |(link, fate): &(Link, Fate)| {
-            Some(Link { trace: own(&fate.traces, target)?, span: fate.span, ..*link })
+        let as_kept = |(link, link_target): &(Link, LinkTarget)| {
+            Some(Link { trace: own(&link_target.traces, target)?, span: link_target.span, ..*link })
         };
-        match self.verdict.as_ref().filter(|verdict| verdict.judges.contains(&target)) {
-            Some(it) => own(&it.adoptions, target).map_or(Ruling::Declined, Ruling::Adopted),
-            None if self.fates.is_empty() => Ruling::Open,
-            None => Ruling::Serves(self.fates.iter().filter_map(as_kept).collect()),
+        match self.decision.as_ref().filter(|decision| decision.deciders.contains(&target)) {
+            Some(it) => {
+                own(&it.parent_contexts, target).map_or(Inherited::Declined, Inherited::Adopted)
+            }
+            None if self.link_targets.is_empty() => Inherited::Open,
+            None => Inherited::Serves(self.link_targets.iter().filter_map(as_kept).collect()),
         }
     }
 }

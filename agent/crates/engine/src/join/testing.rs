@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use borehole_model::trace_type::TraceType::{Internal, Os, S3, Storage};
 
 use super::*;
-use crate::sample::{Allowance, Choice, testing::selection};
+use crate::sample::{Sampled, TokenBucket, testing::sampler};
 
 pub const HOP: Hop = Hop { key: HopKey(0x1234_5678), callee: Callee(7) };
 pub const TARGET: TargetId = TargetId(1);
@@ -24,8 +24,8 @@ pub fn request() -> Trace {
     trace
 }
 
-/// Its callee's half, with ids from 11, by a clock that is `ahead`.
-pub fn half(ahead: u64) -> Trace {
+/// Its callee's subtrace, with ids from 11, by a clock that is `ahead`.
+pub fn subtrace(ahead: u64) -> Trace {
     let mut trace = Trace::chain(&[Internal, Storage, Os]);
     for (id, span) in (11..).zip(&mut trace.spans) {
         (span.id, span.parent) = (id.into(), span.parent.map(|_| (id - 1).into()));
@@ -35,16 +35,19 @@ pub fn half(ahead: u64) -> Trace {
     trace
 }
 
-pub fn select(settings: &str, trace: &Trace, ruling: Ruling) -> Option<Choice> {
-    let selection = selection(settings);
-    selection.select(Cow::Borrowed(trace), ruling, &mut Allowance::default(), &Losses::default())
+pub fn select(settings: &str, trace: &Trace, inherited: Inherited) -> Option<Sampled> {
+    let sampler = sampler(settings);
+    sampler.select(Cow::Borrowed(trace), inherited, &mut TokenBucket::default(), &Losses::default())
 }
 
-pub fn decided(settings: &str, request: &Trace) -> Notice {
-    let callees = select(settings, request, Ruling::Open).into_iter().flat_map(|it| it.callees);
-    let adoptions = callees.map(|adoption| (TARGET, adoption)).collect();
+pub fn decided(settings: &str, request: &Trace) -> DecisionMessage {
+    let callees = select(settings, request, Inherited::Open).into_iter().flat_map(|it| it.callees);
+    let parent_contexts = callees.map(|parent_context| (TARGET, parent_context)).collect();
     let times = [request.spans[1].start, request.spans[1].end];
-    Notice::Decided(HOP.key, Verdict { judges: [TARGET].into(), adoptions, times, shift: 0 })
+    DecisionMessage::Decided(
+        HOP.key,
+        RemoteDecision { deciders: [TARGET].into(), parent_contexts, times, shift: 0 },
+    )
 }
 
 pub fn joiner() -> (Joiner, Arc<Losses>) {

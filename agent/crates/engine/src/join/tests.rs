@@ -1,18 +1,18 @@
 use borehole_model::{
-    event::Draw,
+    event::SamplingDecision,
     span::{Link, Value},
     trace_type::TraceType::{Os, Rpc},
 };
 
 use super::{testing::*, *};
 
-/// What the target gets of the half: its trace's id, and each span's with its parent's.
-fn joined(settings: &str, request: &Trace, half: Trace) -> String {
+/// What the target gets of the subtrace: its trace's id, and each span's with its parent's.
+fn joined(settings: &str, request: &Trace, subtrace: Trace) -> String {
     let (mut joiner, _) = joiner();
-    joiner.offer(half, true, at(0));
+    joiner.offer(subtrace, true, at(0));
     joiner.hear(decided(settings, request), Skew::default(), at(1));
     let ready = joiner.next_ready().unwrap();
-    let copy = select(settings, &ready.trace, ready.ruling(TARGET)).and_then(|it| it.copy);
+    let copy = select(settings, &ready.trace, ready.inherited(TARGET)).and_then(|it| it.copy);
     let number = |id: SpanId| u64::from_be_bytes(id.to_bytes());
     copy.map_or(String::new(), |copy| {
         let spans = copy
@@ -24,56 +24,60 @@ fn joined(settings: &str, request: &Trace, half: Trace) -> String {
 }
 
 #[test]
-fn the_half_follows_its_root_whatever_its_own_draw() {
-    let (mut lucky, mut lucky_half) = (request(), half(0));
-    (lucky.origin.draw, lucky_half.origin.draw) = (Draw(u64::MAX), Draw(u64::MAX));
-    assert_eq!(joined("sample_rate=0.1", &lucky, half(0)), "aa: 11<2 12<11 13<12");
-    assert_eq!(joined("sample_rate=0.1", &request(), lucky_half), "");
-    assert_eq!(joined("type=s3,os", &request(), half(0)), "aa: 13<1");
-    assert_eq!(joined("type=os", &request(), half(0)), "aa: 13<0");
+fn a_subtrace_follows_its_root_whatever_its_own_sampling() {
+    let (mut lucky, mut lucky_subtrace) = (request(), subtrace(0));
+    (lucky.origin.sampling, lucky_subtrace.origin.sampling) =
+        (SamplingDecision(u64::MAX), SamplingDecision(u64::MAX));
+    assert_eq!(joined("sample_rate=0.1", &lucky, subtrace(0)), "aa: 11<2 12<11 13<12");
+    assert_eq!(joined("sample_rate=0.1", &request(), lucky_subtrace), "");
+    assert_eq!(joined("type=s3,os", &request(), subtrace(0)), "aa: 13<1");
+    assert_eq!(joined("type=os", &request(), subtrace(0)), "aa: 13<0");
     assert_eq!(
-        joined("sample_rate=0 span_sampling=Storage:1", &request(), half(0)),
+        joined("sample_rate=0 span_sampling=Storage:1", &request(), subtrace(0)),
         "aa: 12<0 13<12"
     );
     assert_eq!(
-        joined("sample_rate=0 keep_slow=1s span_sampling=OS:0", &request(), half(0)),
+        joined("sample_rate=0 keep_slow=1s span_sampling=OS:0", &request(), subtrace(0)),
         "aa: 11<2 12<11 13<12"
     );
 }
 
 #[test]
 fn a_filter_is_for_the_root_and_a_failure_that_the_root_missed_is_kept_alone() {
-    let (mut request, mut failed) = (request(), half(0));
+    let (mut request, mut failed) = (request(), subtrace(0));
     request.spans[0].attributes.set(Attr::Bucket, "b");
     failed.spans[2].failed = true;
-    assert_eq!(joined("bucket=b", &request, half(0)), "aa: 11<2 12<11 13<12");
-    assert_eq!(joined("bucket=c", &request, half(0)), "");
+    assert_eq!(joined("bucket=b", &request, subtrace(0)), "aa: 11<2 12<11 13<12");
+    assert_eq!(joined("bucket=c", &request, subtrace(0)), "");
     assert_eq!(joined("sample_rate=0 keep_errors=on", &request, failed), "1: 11<0 12<11 13<12");
 }
 
 #[test]
-fn a_verdict_may_come_first_and_says_nothing_of_a_target_that_its_node_lacks() {
+fn a_decision_may_come_first_and_says_nothing_of_a_target_that_its_node_lacks() {
     let (mut joiner, _) = joiner();
     joiner.hear(decided("sample_rate=0", &request()), Skew::default(), at(0));
-    joiner.offer(half(0), true, at(30));
+    joiner.offer(subtrace(0), true, at(30));
     let ready = joiner.next_ready().unwrap();
-    assert_eq!([TARGET, TargetId(2)].map(|it| ready.ruling(it)), [Ruling::Declined, Ruling::Open]);
+    assert_eq!(
+        [TARGET, TargetId(2)].map(|it| ready.inherited(it)),
+        [Inherited::Declined, Inherited::Open]
+    );
     assert_eq!((joiner.held_bytes(), joiner.serves(HOP.callee)), (0, true));
 }
 
 #[test]
 fn a_half_waits_while_its_caller_does_and_then_takes_the_ids_of_its_key() {
     let (mut joiner, losses) = joiner();
-    joiner.offer(half(0), true, at(0));
+    joiner.offer(subtrace(0), true, at(0));
     for second in (2..100).step_by(2) {
-        joiner.hear(Notice::Pending(HOP.key), Skew::default(), at(second));
+        joiner.hear(DecisionMessage::Pending(HOP.key), Skew::default(), at(second));
         joiner.tick(at(second + 2));
     }
     assert!(joiner.next_ready().is_none());
     joiner.tick(at(105));
     let Trace { id, spans, origin, .. } = joiner.next_ready().unwrap().trace;
     assert_eq!(((id, spans[0].id), spans[1].parent), (HOP.key.fallback(), Some(spans[0].id)));
-    assert!(id.to_string().ends_with(&format!("{:014x}", origin.draw.random())));
+    assert!(id.to_string().ends_with(&format!("{:014x}", origin.sampling.random())));
     assert_eq!(losses.summary(), "hop_unjoined=1");
 }
 
@@ -81,11 +85,11 @@ fn a_half_waits_while_its_caller_does_and_then_takes_the_ids_of_its_key() {
 fn memory_is_bounded_and_every_half_still_comes_out() {
     let (mut joiner, losses) = joiner();
     for key in 0..1000 {
-        let mut trace = half(0);
+        let mut trace = subtrace(0);
         trace.spans[0].hop = Some(Hop { key: HopKey(key), callee: Callee(key) });
         trace.spans[2].attributes.set(Attr::FilePath, "x".repeat(100_000));
         joiner.offer(trace, true, at(0));
-        assert!(joiner.held_bytes() <= MOST_HELD_BYTES && joiner.callees().count() <= MOST_CALLEES);
+        assert!(joiner.held_bytes() <= MAX_HELD_BYTES && joiner.callees().count() <= MAX_CALLEES);
     }
     let early = std::iter::from_fn(|| joiner.next_ready()).count();
     joiner.tick(at(7));
@@ -98,7 +102,7 @@ fn skew_is_shown_and_corrected_only_when_it_is_certain_and_matters() {
     let start_and_mark = |ahead: u64, error| {
         let (mut joiner, _) = joiner();
         joiner.hear(decided("type=all", &request()), Skew { ahead: ahead as i64, error }, at(0));
-        joiner.offer(half(ahead), true, at(0));
+        joiner.offer(subtrace(ahead), true, at(0));
         let spans = joiner.next_ready().unwrap().trace.spans;
         (
             spans[2].start - 10 * SECOND,
@@ -118,15 +122,19 @@ fn shared_work_is_kept_with_the_calls_that_are_and_links_to_where_they_went() {
     let mut sync = Trace::chain(&[Os]);
     sync.spans[0].links = vec![link(1, 5), link(2, 6)];
     joiner.offer(sync, true, at(0));
-    joiner.settle(5.into(), Fate { span: 5.into(), traces: vec![(TARGET, 0xaa.into())] }, at(1));
+    joiner.settle(
+        5.into(),
+        LinkTarget { span: 5.into(), traces: vec![(TARGET, 0xaa.into())] },
+        at(1),
+    );
     joiner.tick(at(1));
     assert!(joiner.next_ready().is_none());
-    joiner.settle(6.into(), Fate { span: 6.into(), traces: Vec::new() }, at(2));
+    joiner.settle(6.into(), LinkTarget { span: 6.into(), traces: Vec::new() }, at(2));
     joiner.tick(at(2));
     let ready = joiner.next_ready().unwrap();
     let links = |target| {
         Some(
-            select("sample_rate=0", &ready.trace, ready.ruling(target))?.copy?.spans[0]
+            select("sample_rate=0", &ready.trace, ready.inherited(target))?.copy?.spans[0]
                 .links
                 .clone(),
         )

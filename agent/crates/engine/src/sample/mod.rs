@@ -1,19 +1,19 @@
 //! Decides what of a trace each target gets, and in what form. It does no I/O.
 
+mod adaptive_rate;
 mod filter;
-mod governor;
 mod policy;
 mod proxies;
 mod prune;
 mod redact;
-mod selection;
+mod sampler;
 #[cfg(any(test, feature = "testing"))]
 pub mod testing;
 #[cfg(test)]
 mod tests;
 
+pub use adaptive_rate::{AdaptiveRate, CpuBudget};
 pub use filter::{Filter, Network};
-pub use governor::{CpuBudget, Governor};
-pub use policy::{depth_for, interest, kernel_policy};
+pub use policy::{depth_for, kernel_policy, pre_filter};
 pub use redact::Redaction;
-pub use selection::{Allowance, Choice, Selection};
+pub use sampler::{Sampled, Sampler, TokenBucket};

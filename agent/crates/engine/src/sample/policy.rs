@@ -7,8 +7,8 @@ use borehole_model::{
     trace_type::{Depth, TraceType, TypeSet},
 };
 
-use super::{Allowance, Selection};
-use crate::assemble::{Interest, routine_errors};
+use super::{Sampler, TokenBucket};
+use crate::assemble::{PreFilter, routine_errors};
 
 pub fn depth_for(types: TypeSet) -> Depth {
     let depth_of = |wanted| match wanted {
@@ -23,19 +23,19 @@ pub fn depth_for(types: TypeSet) -> Depth {
     types.iter().map(depth_of).max().unwrap_or(Depth::Sockets)
 }
 
-/// New requests are drawn for the `current` selections. Those in flight may still need what
+/// New requests are sampled for the `current` samplers. Those in flight may still need what
 /// `earlier` ones wanted of slow and failed calls.
-pub fn kernel_policy(current: &[&Selection], earlier: &[&Selection], salt: u64) -> Policy {
-    let current = || current.iter().filter(|selection| selection.wants_detail());
-    let all = || current().chain(earlier.iter().filter(|selection| selection.wants_detail()));
+pub fn kernel_policy(current: &[&Sampler], earlier: &[&Sampler], salt: u64) -> Policy {
+    let current = || current.iter().filter(|sampler| sampler.wants_detail());
+    let all = || current().chain(earlier.iter().filter(|sampler| sampler.wants_detail()));
     let widest = |applies: &dyn Fn(Option<&str>) -> bool| {
         let rules =
-            current().flat_map(|selection| &selection.rules).filter(|rule| applies(rule.method()));
-        let rates = current().map(|selection| selection.rate).chain(rules.map(|rule| rule.rate));
+            current().flat_map(|sampler| &sampler.rules).filter(|rule| applies(rule.method()));
+        let rates = current().map(|sampler| sampler.rate).chain(rules.map(|rule| rule.rate));
         rates.map(|rate| rate.threshold).min().unwrap_or(Rate::NEVER.threshold)
     };
-    let slow = all().filter_map(|selection| selection.slow_threshold()).min();
-    let followers = current().filter(|selection| selection.follows());
+    let slow = all().filter_map(|sampler| sampler.slow_threshold()).min();
+    let followers = current().filter(|sampler| sampler.follows());
     Policy {
         by_method: METHOD_LETTERS.map(|letter| {
             widest(&|method| method.is_none_or(|method| method.as_bytes()[0] == letter))
@@ -46,15 +46,11 @@ pub fn kernel_policy(current: &[&Selection], earlier: &[&Selection], salt: u64) 
         hop_path: 0,
         times_drives: 0,
         slow_call: slow.map_or(0, |slow| (slow_call(slow).as_nanos() as u64).max(1)),
-        routine_errors: if all().any(|selection| selection.keep_errors) {
-            routine_errors()
-        } else {
-            0
-        },
+        routine_errors: if all().any(|sampler| sampler.keep_errors) { routine_errors() } else { 0 },
         // All that the agent's own bucket can let through in a second, and the kernel's are longer.
         caller_limit: followers
-            .map(|selection| {
-                u64::from(selection.caller_limit) * u64::from(Allowance::SECONDS_HELD + 2)
+            .map(|sampler| {
+                u64::from(sampler.caller_limit) * u64::from(TokenBucket::SECONDS_HELD + 2)
             })
             .max()
             .unwrap_or(0),
@@ -62,13 +58,13 @@ pub fn kernel_policy(current: &[&Selection], earlier: &[&Selection], salt: u64) 
 }
 
 /// The same for the agent, which also serves the targets that want no detail.
-pub fn interest(all: &[&Selection]) -> Interest {
-    let rules = all.iter().flat_map(|selection| &selection.rules).map(|rule| rule.rate);
-    let rates = all.iter().map(|selection| selection.rate).chain(rules);
-    Interest {
+pub fn pre_filter(all: &[&Sampler]) -> PreFilter {
+    let rules = all.iter().flat_map(|sampler| &sampler.rules).map(|rule| rule.rate);
+    let rates = all.iter().map(|sampler| sampler.rate).chain(rules);
+    PreFilter {
         threshold: rates.map(|rate| rate.threshold).min().unwrap_or(Rate::NEVER.threshold),
-        slow: all.iter().filter_map(|selection| selection.slow_threshold()).min(),
-        errors: all.iter().any(|selection| selection.keep_errors),
+        slow: all.iter().filter_map(|sampler| sampler.slow_threshold()).min(),
+        errors: all.iter().any(|sampler| sampler.keep_errors),
         hops: false,
     }
 }

@@ -4,15 +4,15 @@ use std::{str::FromStr, time::Duration};
 
 use borehole_model::{sampling::Rate, text, trace_type::TypeSet};
 
-use super::{Filter, Selection};
+use super::{Filter, Sampler};
 
 fn list<T: FromStr<Err = &'static str>>(value: &str) -> Vec<T> {
     text::items(value).map(|item| item.parse().unwrap()).collect()
 }
 
 /// Reads settings such as `type=s3 sample_rate=0.1`. The others have their defaults.
-pub fn selection(settings: &str) -> Selection {
-    let mut it = Selection {
+pub fn sampler(settings: &str) -> Sampler {
+    let mut it = Sampler {
         types: TypeSet::ALL,
         rate: Rate::new(1.0),
         rules: Vec::new(),

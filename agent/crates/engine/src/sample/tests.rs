@@ -2,7 +2,7 @@ use std::borrow::Cow;
 
 use borehole_common::policy::{DETAILED, RANDOM};
 use borehole_model::{
-    event::Draw,
+    event::SamplingDecision,
     loss::Losses,
     profile,
     sampling::Rate,
@@ -11,8 +11,8 @@ use borehole_model::{
     trace_type::TraceType::*,
 };
 
-use super::{testing::selection, *};
-use crate::join::Ruling;
+use super::{testing::sampler, *};
+use crate::join::Inherited;
 use std::net::IpAddr;
 
 /// An upload that the lowest `keeping_rate` just keeps.
@@ -26,7 +26,8 @@ fn upload(keeping_rate: f64) -> Trace {
     ]) {
         span.name = name.into();
     }
-    trace.origin.draw = Draw(Rate::new(keeping_rate).threshold.min(RANDOM) | DETAILED);
+    trace.origin.sampling =
+        SamplingDecision(Rate::new(keeping_rate).threshold.min(RANDOM) | DETAILED);
     trace
 }
 
@@ -39,8 +40,13 @@ fn called(keeping_rate: f64, sampled: Option<bool>) -> Trace {
 
 /// Each kept span as its id and its parent's, then the trace state.
 fn kept(settings: &str, trace: &Trace) -> String {
-    let Some(kept) = selection(settings)
-        .select(Cow::Borrowed(trace), Ruling::Open, &mut Allowance::default(), &Losses::default())
+    let Some(kept) = sampler(settings)
+        .select(
+            Cow::Borrowed(trace),
+            Inherited::Open,
+            &mut TokenBucket::default(),
+            &Losses::default(),
+        )
         .and_then(|choice| choice.copy)
     else {
         return String::new();
@@ -105,10 +111,10 @@ fn a_caller_is_joined_and_followed_unless_that_is_switched_off() {
 }
 
 /// What the root says of why it was kept.
-fn marks(settings: &str, trace: &Trace) -> [Option<String>; 2] {
-    let (mut allowance, losses) = Default::default();
+fn frame_rules(settings: &str, trace: &Trace) -> [Option<String>; 2] {
+    let (mut token_bucket, losses) = Default::default();
     let choice =
-        selection(settings).select(Cow::Borrowed(trace), Ruling::Open, &mut allowance, &losses);
+        sampler(settings).select(Cow::Borrowed(trace), Inherited::Open, &mut token_bucket, &losses);
     let copy = choice.unwrap().copy.unwrap();
     [Attr::KeptFor, Attr::Threshold].map(|name| copy.spans[0].attributes.text(name).map(Into::into))
 }
@@ -118,13 +124,16 @@ fn a_root_says_what_its_trace_state_cannot() {
     let mut failed = upload(0.1);
     failed.spans[3].failed = true;
     assert_eq!(
-        marks("type=s3 sample_rate=0.1 keep_errors=on", &failed),
+        frame_rules("type=s3 sample_rate=0.1 keep_errors=on", &failed),
         [Some("error".into()), None]
     );
-    assert_eq!(marks("keep_errors=on", &failed), [None, None]);
+    assert_eq!(frame_rules("keep_errors=on", &failed), [None, None]);
     let declined = called(0.1, Some(false));
-    assert_eq!(marks("sample_rate=0.1 follow_caller=off", &declined), [None, Some("e666".into())]);
-    assert_eq!(marks("sample_rate=0.1", &called(0.1, Some(true))), [None, None]);
+    assert_eq!(
+        frame_rules("sample_rate=0.1 follow_caller=off", &declined),
+        [None, Some("e666".into())]
+    );
+    assert_eq!(frame_rules("sample_rate=0.1", &called(0.1, Some(true))), [None, None]);
 }
 
 #[test]
@@ -160,12 +169,12 @@ fn a_subscription_is_neither_slow_nor_stuck() {
 
 #[test]
 fn callers_cannot_force_more_than_the_limit() {
-    let (selection, mut allowance, losses) =
-        (selection("sample_rate=0 caller_limit=10"), Allowance::default(), Losses::default());
+    let (sampler, mut token_bucket, losses) =
+        (sampler("sample_rate=0 caller_limit=10"), TokenBucket::default(), Losses::default());
     let followed = (0..10_000).filter(|millisecond| {
         let mut trace = called(1.0, Some(true));
         trace.origin.began = KernelTime(millisecond * 1_000_000);
-        selection.select(Cow::Borrowed(&trace), Ruling::Open, &mut allowance, &losses).is_some()
+        sampler.select(Cow::Borrowed(&trace), Inherited::Open, &mut token_bucket, &losses).is_some()
     });
     assert_eq!((followed.count(), losses.summary().as_str()), (119, "caller_capped=9881"));
 }
@@ -185,9 +194,9 @@ fn a_request_must_pass_every_filter() {
 
 #[test]
 fn the_kernel_keeps_only_what_a_target_with_children_may_want() {
-    let selections =
-        ["type=s3", "sample_rate=0.01 span_sampling=PutObject:0.5 keep_slow=1s"].map(selection);
-    let policy = kernel_policy(&selections.each_ref(), &[], 0);
+    let samplers =
+        ["type=s3", "sample_rate=0.01 span_sampling=PutObject:0.5 keep_slow=1s"].map(sampler);
+    let policy = kernel_policy(&samplers.each_ref(), &[], 0);
     let [low, high] = [0.01, 0.5].map(|share| Rate::new(share).threshold);
     assert_eq!(
         (policy.by_method, policy.background, policy.slow_call),

@@ -12,8 +12,8 @@ use borehole_common::{
 use bytemuck::Pod;
 
 use super::{
-    BlockRequest, Body, CallId, Content, Draw, Event, FileCall, FunctionCall, GridCall, Passage,
-    SocketAction, SocketCall, Spawn, Stack, network, schedule,
+    BlockRequest, Body, CallId, Content, Event, FileCall, FunctionCall, GridCall, SamplingDecision,
+    SocketAction, SocketCall, Spawn, Stack, UprobeEvent, network, schedule,
 };
 use crate::{syscalls, time::KernelTime};
 
@@ -69,44 +69,44 @@ fn function(record: &[u8]) -> Option<FunctionCall<'_>> {
     let set = (event.cookie >> 32) as u32;
     let (ids, handler, size) = (event.ids, event.value as u8, event.value >> 8);
     let grid = GridCall { ids, handler, size, other: text };
-    let passage = match event.cookie as u32 {
+    let uprobe = match event.cookie as u32 {
         hooks::ENTERED | hooks::NAMED_ENTERED | hooks::UNIT_ENTERED => {
-            Passage::Entered { set, argument: text }
+            UprobeEvent::Entered { set, argument: text }
         }
-        hooks::RETURNED => Passage::Returned { set },
+        hooks::RETURNED => UprobeEvent::Returned { set },
         hooks::REQUEST_SENT => {
             let method =
                 part(offset_of!(raw::FunctionEvent, value) + 1, (event.value & 0xff).min(7))?;
-            Passage::RequestSent { method, host: text }
+            UprobeEvent::RequestSent { method, host: text }
         }
-        hooks::REQUEST_CONNECTED => Passage::RequestConnected {
+        hooks::REQUEST_CONNECTED => UprobeEvent::RequestConnected {
             connection: event.value as u32,
             local_port: event.endpoints.local_port,
             peer: peer(event.endpoints),
         },
-        hooks::REQUEST_ANSWERED => Passage::RequestAnswered {
+        hooks::REQUEST_ANSWERED => UprobeEvent::RequestAnswered {
             status: event.value.try_into().ok().filter(|status| *status != 0),
         },
-        hooks::STREAM_STARTED => Passage::StreamStarted,
-        hooks::CALL_QUEUED => Passage::CallQueued(grid),
-        hooks::CALL_AWAITED => Passage::CallAwaited(grid),
+        hooks::STREAM_STARTED => UprobeEvent::StreamStarted,
+        hooks::CALL_QUEUED => UprobeEvent::CallQueued(grid),
+        hooks::CALL_AWAITED => UprobeEvent::CallAwaited(grid),
         hooks::CALL_ANSWERED | hooks::STREAM_ANSWERED => {
-            Passage::CallAnswered { size, error: (event.value & 1 != 0).then_some(text) }
+            UprobeEvent::CallAnswered { size, error: (event.value & 1 != 0).then_some(text) }
         }
-        hooks::CALL_RECEIVED => Passage::CallReceived(grid),
-        hooks::CALL_SERVED => Passage::CallServed,
+        hooks::CALL_RECEIVED => UprobeEvent::CallReceived(grid),
+        hooks::CALL_SERVED => UprobeEvent::CallServed,
         _ => return None,
     };
     let stack =
         Stack(part(offset_of!(raw::FunctionEvent, stack), event.stack_length)?.as_chunks().0);
-    Some(FunctionCall { task: event.task, context: event.context, stack, passage })
+    Some(FunctionCall { task: event.task, context: event.context, stack, uprobe })
 }
 
 fn socket(record: &[u8]) -> Option<SocketCall<'_>> {
     let (event, data) = split::<raw::SocketEvent>(record)?;
     Some(SocketCall {
         task: event.task,
-        draw: Draw(event.draw),
+        sampling: SamplingDecision(event.sampling),
         connection: event.connection,
         peer: peer(event.endpoints),
         local: address(event.endpoints.local_address, event.endpoints.local_port),
@@ -143,7 +143,7 @@ fn file(record: &[u8]) -> Option<FileCall<'_>> {
     let call = syscalls::by_number(event.number)?;
     let (first_cut, second_cut) = (event.cut_paths & 1 != 0, event.cut_paths & 2 != 0);
     let second = (!second.is_empty()).then(|| join_path(second, second_cut));
-    // A copy from a socket has only its second path. Otherwise no pieces mean the root folder.
+    // A copy from a socket has only its second path. Otherwise no pieces mean the root directory.
     let (path, destination) = match (first.is_empty(), second) {
         (true, Some(second)) => (Some(second), None),
         (true, None) if first_cut => (None, None),

@@ -63,14 +63,14 @@ pub struct UnfinishedCall {
 
 /// The kernel's sampling of a piece of work.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Draw(pub u64);
+pub struct SamplingDecision(pub u64);
 
-impl Draw {
+impl SamplingDecision {
     pub fn random(self) -> u64 {
         self.0 & policy::RANDOM
     }
 
-    /// Another draw, for one of the many requests that share this one.
+    /// Another sampling decision, for one of the many requests that share this one.
     pub fn derived(self, number: u64) -> Self {
         let mixed = std::hash::BuildHasher::hash_one(
             &foldhash::quality::FixedState::with_seed(self.0),
@@ -116,7 +116,7 @@ pub enum SocketAction {
 #[derive(Clone, Copy)]
 pub struct SocketCall<'a> {
     pub task: Task,
-    pub draw: Draw,
+    pub sampling: SamplingDecision,
     pub connection: u32,
     pub peer: SocketAddr,
     pub local: SocketAddr,
@@ -179,12 +179,12 @@ pub struct FunctionCall<'a> {
     pub task: Task,
     pub context: Context,
     pub stack: Stack<'a>,
-    pub passage: Passage<'a>,
+    pub uprobe: UprobeEvent<'a>,
 }
 
 /// Which probe a task has passed. `set` is the index of its set among the program's.
 #[derive(Clone, Copy)]
-pub enum Passage<'a> {
+pub enum UprobeEvent<'a> {
     Entered {
         set: u32,
         argument: &'a [u8],

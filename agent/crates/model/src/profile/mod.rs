@@ -2,7 +2,7 @@
 //! user's. No other module knows a product's function names or routes.
 
 mod addressing;
-mod marks;
+mod frame_rules;
 mod paths;
 mod recognise;
 mod routes;
@@ -10,7 +10,7 @@ mod routes;
 use std::sync::OnceLock;
 
 pub use addressing::{Addressing, ConfigFormat, Setting};
-pub use marks::{Kind, Layer, Mark, Marks};
+pub use frame_rules::{FrameRule, FrameRules, Kind, Layer};
 pub use paths::{FileRole, Paths};
 pub use recognise::{Recognise, Role};
 pub use routes::{Route, Served};
@@ -58,7 +58,7 @@ pub struct Profile {
     pub addressing: Addressing,
     pub paths: Paths,
     pub routes: Vec<Route>,
-    pub marks: Marks,
+    pub frame_rules: FrameRules,
     pub long_running: Vec<String>,
 }
 
@@ -83,9 +83,9 @@ struct Written {
     #[serde(default)]
     apis: Vec<routes::Api>,
     #[serde(default)]
-    layers: Vec<marks::WrittenLayer>,
+    layers: Vec<frame_rules::WrittenLayer>,
     #[serde(default)]
-    clients: Vec<marks::WrittenClient>,
+    clients: Vec<frame_rules::WrittenClient>,
     #[serde(default)]
     detach: Vec<String>,
     #[serde(default)]
@@ -114,7 +114,7 @@ impl Profile {
             paths: written.paths,
             long_running: written.long_running,
             routes: of_apis.chain(written.routes).collect(),
-            marks: Marks::new(written.layers, written.clients, written.detach)?,
+            frame_rules: FrameRules::new(written.layers, written.clients, written.detach)?,
         })
     }
 }
@@ -122,7 +122,10 @@ impl Profile {
 /// The types that come from stacks and probes.
 pub fn layer_types() -> TypeSet {
     static TYPES: OnceLock<TypeSet> = OnceLock::new();
-    let layers = all().iter().flat_map(|profile| profile.marks.0.values()).filter_map(Mark::layer);
+    let layers = all()
+        .iter()
+        .flat_map(|profile| profile.frame_rules.0.values())
+        .filter_map(FrameRule::layer);
     *TYPES.get_or_init(|| layers.flat_map(Layer::types).collect())
 }
 
@@ -147,7 +150,7 @@ mod tests {
     #[test]
     fn the_built_in_profile_names_spans_after_type_and_function_and_has_every_type() {
         let function = "github.com/minio/minio/cmd.(*xlStorage).CleanAbandonedData";
-        let named = &all()[0].marks.0[function].layer().unwrap().named;
+        let named = &all()[0].frame_rules.0[function].layer().unwrap().named;
         assert_eq!(
             (&*named.name, named.trace_type),
             ("storage.DeleteAbandonedParts", TraceType::Storage)

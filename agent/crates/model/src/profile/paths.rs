@@ -5,11 +5,11 @@ use serde::Deserialize;
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Paths {
-    /// What follows the root of every drive. A folder of that name holds the product's own objects.
+    /// What follows the root of every drive. A directory of that name holds the product's own objects.
     pub drive_marker: Option<String>,
     /// The file that each object has, at `DRIVE/BUCKET/KEY/`.
     pub object_file: Option<String>,
-    /// Folders in the marker that hold no objects.
+    /// Directories in the marker that hold no objects.
     pub scratch: Vec<String>,
     /// Names that are the product's own, and so survive redaction. `*` stands for digits.
     pub own_names: Vec<String>,
@@ -35,9 +35,9 @@ fn number_in(name: &str, pattern: &str) -> Option<u64> {
 impl Paths {
     /// The bucket and key that a path below a drive stands for.
     pub fn object_at<'a>(&self, path: &'a str) -> Option<(&'a str, &'a str)> {
-        let folder = path.strip_suffix(self.object_file.as_deref()?)?.strip_suffix('/')?;
-        let (bucket, key) = folder.trim_start_matches('/').split_once('/')?;
-        let is_scratch = self.scratch.iter().any(|folder| key.split('/').next() == Some(folder));
+        let dir = path.strip_suffix(self.object_file.as_deref()?)?.strip_suffix('/')?;
+        let (bucket, key) = dir.trim_start_matches('/').split_once('/')?;
+        let is_scratch = self.scratch.iter().any(|dir| key.split('/').next() == Some(dir));
         (!(self.is_own_bucket(bucket) && is_scratch)).then_some((bucket, key))
     }
 

@@ -13,7 +13,7 @@ pub use opentelemetry::trace::{SpanId, TraceId};
 
 use crate::event::Pid;
 use crate::{
-    domains::Ambiguity, event::Draw, hop::Hop, profile::Profile, time::KernelTime,
+    domains::Ambiguity, event::SamplingDecision, hop::Hop, profile::Profile, time::KernelTime,
     trace_type::TraceType,
 };
 
@@ -108,7 +108,7 @@ pub struct Caller {
 pub struct Origin {
     pub pid: Pid,
     pub began: KernelTime,
-    pub draw: Draw,
+    pub sampling: SamplingDecision,
     pub caller: Option<Caller>,
     /// Where the root had no caller: its calls that had one, each with the span that it names.
     pub traced_calls: Vec<(SpanId, SpanId)>,

@@ -8,18 +8,18 @@ use std::{
 
 use borehole_model::{
     loss::{Loss, Losses},
-    text::{Inert, bounded},
+    text::{Escaped, bounded},
 };
 use tokio::{sync::watch, task::JoinSet};
 
 use super::{
-    Destination, Link, retry,
+    Destination, OtlpEndpoint, retry,
     transport::{Outcome, SendError, Signal, Transport},
 };
 use crate::runtime::runtime;
 use crate::{
     encode::{self, Encoded, Packed},
-    queue::{Outlet, Parcel, Queue},
+    queue::{Queue, QueueSender, SpanBatch},
 };
 
 /// With one request at a time, a collector 100 ms away would get at most 41,000 spans a second.
@@ -29,10 +29,10 @@ const BATCH_SPANS: usize = 4096;
 const PERIOD: Duration = Duration::from_millis(250);
 
 /// Changes where an exporter sends, also what it has already queued. Dropping it ends the retries.
-pub struct Redirect(watch::Sender<Link>);
+pub struct EndpointUpdater(watch::Sender<OtlpEndpoint>);
 
-impl Redirect {
-    pub fn to(&self, link: &Link) {
+impl EndpointUpdater {
+    pub fn to(&self, link: &OtlpEndpoint) {
         // Certificates may have been renewed under the same names.
         if self.0.borrow().destination != link.destination
             || link.destination.tls != Default::default()
@@ -42,32 +42,38 @@ impl Redirect {
     }
 }
 
-pub fn start(link: Link, losses: Arc<Losses>) -> io::Result<(Outlet<Packed>, Redirect)> {
+pub fn start(
+    link: OtlpEndpoint,
+    losses: Arc<Losses>,
+) -> io::Result<(QueueSender<Packed>, EndpointUpdater)> {
     let encode = |traces, to: &Destination| Vec::from_iter(encode::requests(traces, &to.resource));
     spawn(link, losses, encode)
 }
 
 /// The same, for requests that another agent has encoded.
-pub fn forward(link: Link, losses: Arc<Losses>) -> io::Result<(Outlet<Encoded>, Redirect)> {
+pub fn forward(
+    link: OtlpEndpoint,
+    losses: Arc<Losses>,
+) -> io::Result<(QueueSender<Encoded>, EndpointUpdater)> {
     spawn(link, losses, |requests, _| requests)
 }
 
-fn spawn<T: Parcel>(
-    link: Link,
+fn spawn<T: SpanBatch>(
+    link: OtlpEndpoint,
     losses: Arc<Losses>,
     encode: fn(Vec<T>, &Destination) -> Vec<Encoded>,
-) -> io::Result<(Outlet<T>, Redirect)> {
+) -> io::Result<(QueueSender<T>, EndpointUpdater)> {
     let runtime = runtime()?;
-    let (redirect, links) = watch::channel(link.clone());
-    let outlet = Outlet::spawn(losses, move |queue| {
+    let (updater, links) = watch::channel(link.clone());
+    let sender = QueueSender::spawn(losses, move |queue| {
         let transport = Arc::new(runtime.block_on(async { Transport::new(link) }));
         let route = Route { links, transport, resume_at: Instant::now(), is_healthy: false };
         let exporter = Arc::new(Exporter { route: route.into(), queue: queue.clone() });
         let (mut due, mut in_flight) = (Instant::now(), JoinSet::new());
-        while let Some(parcels) = queue.await_any().gather(BATCH_SPANS, due) {
+        while let Some(batches) = queue.await_any().gather(BATCH_SPANS, due) {
             due = Instant::now() + PERIOD;
             let destination = exporter.route().links.borrow().destination.clone();
-            for batch in encode(parcels, &destination) {
+            for batch in encode(batches, &destination) {
                 in_flight.spawn_on(exporter.clone().deliver(batch), runtime.handle());
                 while in_flight.try_join_next().is_some() {}
                 // A collector that is new or failing gets one request at a time.
@@ -79,12 +85,12 @@ fn spawn<T: Parcel>(
         }
         runtime.block_on(in_flight.join_all());
     });
-    Ok((outlet, Redirect(redirect)))
+    Ok((sender, EndpointUpdater(updater)))
 }
 
 /// What the requests in flight share.
 struct Route {
-    links: watch::Receiver<Link>,
+    links: watch::Receiver<OtlpEndpoint>,
     transport: Arc<Transport>,
     /// The collector has asked for no request before this.
     resume_at: Instant,
@@ -94,7 +100,7 @@ struct Route {
 
 impl Route {
     /// Only another endpoint ends a pause that the collector has asked for.
-    fn follow_redirect(&mut self) {
+    fn follow_update(&mut self) {
         if self.links.has_changed().unwrap_or(false) {
             let link = self.links.borrow_and_update().clone();
             if link.destination.endpoint != self.transport.destination().endpoint {
@@ -111,11 +117,11 @@ struct Exporter<T> {
 }
 
 /// Waits for this long, or for a redirect. Returns false if the retries are to end.
-async fn pause(mut links: watch::Receiver<Link>, wait: Duration) -> bool {
+async fn pause(mut links: watch::Receiver<OtlpEndpoint>, wait: Duration) -> bool {
     !matches!(tokio::time::timeout(wait, links.changed()).await, Ok(Err(_)))
 }
 
-impl<T: Parcel> Exporter<T> {
+impl<T: SpanBatch> Exporter<T> {
     fn route(&self) -> MutexGuard<'_, Route> {
         self.route.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -125,7 +131,7 @@ impl<T: Parcel> Exporter<T> {
         loop {
             let (links, wait) = {
                 let mut route = self.route();
-                route.follow_redirect();
+                route.follow_update();
                 match route.resume_at.checked_duration_since(Instant::now()) {
                     Some(wait) => (route.links.clone(), wait),
                     None => return Some(route.transport.clone()),
@@ -143,7 +149,8 @@ impl<T: Parcel> Exporter<T> {
         let mut route = self.route();
         if destination.endpoint == route.transport.destination().endpoint {
             let error = outcome.as_ref().err().filter(|error| error.retryable);
-            let wait = error.and_then(|error| error.wait).unwrap_or_default().min(retry::PATIENCE);
+            let wait =
+                error.and_then(|error| error.wait).unwrap_or_default().min(retry::RETRY_TIMEOUT);
             route.resume_at = route.resume_at.max(Instant::now() + wait);
             route.is_healthy = error.is_none();
         }
@@ -167,7 +174,7 @@ impl<T: Parcel> Exporter<T> {
     async fn deliver(self: Arc<Self>, batch: Encoded) {
         let queue = &self.queue;
         let outcome = retry::persist(
-            retry::PATIENCE,
+            retry::RETRY_TIMEOUT,
             || self.attempt(batch.body.clone()),
             |_, wait| pause(self.route().links.clone(), wait),
         );
@@ -195,12 +202,12 @@ pub(super) fn advice(destination: &Destination, error: &SendError) -> String {
         "cannot export to {} over {}: {}; {fix}",
         destination.endpoint,
         destination.protocol,
-        Inert(&error.cause)
+        Escaped(&error.cause)
     )
 }
 
 /// Sends one empty request, which a collector accepts and stores nothing of.
-pub fn check(signal: Signal, link: &Link) -> Result<(), String> {
+pub fn check(signal: Signal, link: &OtlpEndpoint) -> Result<(), String> {
     let runtime = runtime().map_err(|error| error.to_string())?;
     let request = async { Transport::of(signal, link.clone()).send(Default::default()).await };
     runtime.block_on(request).map(drop).map_err(|error| advice(&link.destination, &error))

@@ -17,7 +17,7 @@ use super::{
     transport::{Outcome, SendError, Signal, USER_AGENT},
 };
 
-const LARGEST_RESPONSE: usize = 4 << 20;
+const MAX_RESPONSE_SIZE: usize = 4 << 20;
 /// The longest text that is taken for an answer such as `OK` or `Accepted`.
 const MAX_PLAIN_ANSWER: usize = 32;
 const RETRYABLE: [u16; 4] = [429, 502, 503, 504];
@@ -50,7 +50,8 @@ impl Client {
         let response =
             self.client.request(request).await.map_err(|error| SendError::connection(&error))?;
         let (head, body) = response.into_parts();
-        let body = Limited::new(body, LARGEST_RESPONSE).collect().await.map(|body| body.to_bytes());
+        let body =
+            Limited::new(body, MAX_RESPONSE_SIZE).collect().await.map(|body| body.to_bytes());
         if head.status.is_success() {
             let content_type = head.headers.get(header::CONTENT_TYPE);
             let content_type = content_type.and_then(|it| it.to_str().ok()).unwrap_or_default();

@@ -1,6 +1,6 @@
 //! Sends spans and metrics to a collector over OTLP/HTTP or OTLP/gRPC.
 
-mod courier;
+mod blocking;
 mod destination;
 mod exporter;
 mod grpc;
@@ -13,10 +13,10 @@ mod tests;
 mod tls;
 mod transport;
 
-pub use courier::{Courier, Receipt};
+pub use blocking::{BlockingExporter, ExportResult};
 use destination::Header;
 pub use destination::{Destination, Protocol};
-pub use exporter::{Redirect, check, forward, start};
+pub use exporter::{EndpointUpdater, check, forward, start};
 pub use pusher::Pusher;
-pub use tls::{Link, Tls};
+pub use tls::{OtlpEndpoint, Tls};
 pub use transport::Signal;

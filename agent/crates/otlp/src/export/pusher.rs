@@ -15,17 +15,17 @@ use bytes::Bytes;
 use tokio::sync::watch;
 
 use super::{
-    Link,
+    OtlpEndpoint,
     transport::{Signal, Transport},
 };
 use crate::runtime::runtime;
 
 pub struct Pusher {
-    latest: watch::Sender<Option<(Link, Bytes)>>,
+    latest: watch::Sender<Option<(OtlpEndpoint, Bytes)>>,
     ended: mpsc::Receiver<()>,
 }
 
-async fn problem_of(link: Link, request: Bytes) -> Option<String> {
+async fn problem_of(link: OtlpEndpoint, request: Bytes) -> Option<String> {
     // The answer has the same fields as one for spans.
     match Transport::of(Signal::Metrics, link).send(request).await {
         Ok(answer) => answer.partial_success.filter(|it| it.rejected_spans > 0).map(|partial| {
@@ -38,7 +38,7 @@ async fn problem_of(link: Link, request: Bytes) -> Option<String> {
 impl Pusher {
     pub fn start(losses: Arc<Losses>) -> io::Result<Self> {
         let runtime = runtime()?;
-        let (latest, mut requests) = watch::channel(None::<(Link, Bytes)>);
+        let (latest, mut requests) = watch::channel(None::<(OtlpEndpoint, Bytes)>);
         let (running, ended) = mpsc::channel();
         let work = async move {
             let (_running, mut was_failing) = (running, false);
@@ -60,7 +60,7 @@ impl Pusher {
         Ok(Self { latest, ended })
     }
 
-    pub fn push(&self, link: Link, request: Bytes) {
+    pub fn push(&self, link: OtlpEndpoint, request: Bytes) {
         self.latest.send_replace(Some((link, request)));
     }
 

@@ -8,13 +8,12 @@ use tokio::time::Instant;
 use super::transport::{Outcome, SendError};
 
 const FIRST_WAIT: Duration = Duration::from_millis(250);
-const LONGEST_WAIT: Duration = Duration::from_secs(5);
-pub const PATIENCE: Duration = Duration::from_secs(300);
+const MAX_WAIT: Duration = Duration::from_secs(5);
+pub const RETRY_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// Never ends.
 fn backoffs() -> impl Iterator<Item = Duration> {
-    let doubling =
-        std::iter::successors(Some(FIRST_WAIT), |wait| Some((*wait * 2).min(LONGEST_WAIT)));
+    let doubling = std::iter::successors(Some(FIRST_WAIT), |wait| Some((*wait * 2).min(MAX_WAIT)));
     doubling.map(|wait| wait.mul_f64(0.5 + fastrand::f64()))
 }
 
@@ -45,7 +44,7 @@ mod tests {
     async fn attempts(retryable: bool, wait: Option<u64>) -> Vec<Duration> {
         let (start, mut times) = (Instant::now(), Vec::new());
         let outcome = persist(
-            PATIENCE,
+            RETRY_TIMEOUT,
             || {
                 times.push(start.elapsed());
                 std::future::ready(Err(SendError {
@@ -71,7 +70,7 @@ mod tests {
         assert_eq!(attempts(true, Some(120)).await, [0, 120, 240].map(Duration::from_secs));
         assert_eq!(attempts(true, Some(u64::MAX)).await.len(), 1);
         let times = attempts(true, None).await;
-        assert!(times[1] < FIRST_WAIT * 2 && times[9] - times[8] >= LONGEST_WAIT / 2);
-        assert!(times[times.len() - 1] > PATIENCE - LONGEST_WAIT * 2);
+        assert!(times[1] < FIRST_WAIT * 2 && times[9] - times[8] >= MAX_WAIT / 2);
+        assert!(times[times.len() - 1] > RETRY_TIMEOUT - MAX_WAIT * 2);
     }
 }

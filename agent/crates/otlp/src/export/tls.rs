@@ -58,12 +58,12 @@ fn read<T: PemObject>(path: &Path, wanted: &'static str) -> Result<Vec<T>, TlsEr
 
 /// A destination whose TLS files have been read and found good.
 #[derive(Clone)]
-pub struct Link {
+pub struct OtlpEndpoint {
     pub destination: Destination,
     pub(super) connector: Connector,
 }
 
-impl Link {
+impl OtlpEndpoint {
     pub fn new(destination: Destination) -> Result<Self, TlsError> {
         Ok(Self { connector: connector(&destination)?, destination })
     }

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use flate2::{Compression, write::GzEncoder};
 use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceResponse;
 
-use super::{Destination, Link, Protocol, grpc, http};
+use super::{Destination, OtlpEndpoint, Protocol, grpc, http};
 
 pub const USER_AGENT: &str = concat!("borehole/", env!("CARGO_PKG_VERSION"));
 
@@ -56,7 +56,7 @@ pub enum Signal {
 }
 
 pub struct Transport {
-    link: Link,
+    link: OtlpEndpoint,
     signal: Signal,
     client: Mutex<Arc<Client>>,
 }
@@ -67,7 +67,7 @@ enum Client {
 }
 
 impl Client {
-    fn new(Link { destination, connector }: &Link, signal: Signal) -> Arc<Self> {
+    fn new(OtlpEndpoint { destination, connector }: &OtlpEndpoint, signal: Signal) -> Arc<Self> {
         let connector = connector.clone();
         Arc::new(match destination.protocol {
             Protocol::Http => Self::Http(http::Client::new(destination, connector, signal).into()),
@@ -85,11 +85,11 @@ impl Client {
 
 impl Transport {
     /// Must be called inside a runtime. It connects at the first request.
-    pub fn new(link: Link) -> Self {
+    pub fn new(link: OtlpEndpoint) -> Self {
         Self::of(Signal::Traces, link)
     }
 
-    pub fn of(signal: Signal, link: Link) -> Self {
+    pub fn of(signal: Signal, link: OtlpEndpoint) -> Self {
         Self { client: Client::new(&link, signal).into(), link, signal }
     }
 

@@ -14,9 +14,9 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use super::decompress::{self, BUFFER_BYTES};
 
-pub const LONGEST_LINE: usize = 32 << 20;
+pub const MAX_LINE_LENGTH: usize = 32 << 20;
 /// A file is of another kind if this much of it shows no sign of OTLP/JSON.
-const LONGEST_PREAMBLE: usize = 2 << 20;
+const MAX_PREAMBLE_LENGTH: usize = 2 << 20;
 const SPANS: [&[u8]; 3] = [b"\"resourceSpans\"", b"\"resource_spans\"", b"\"batches\""];
 const OTHER_SIGNALS: [&[u8]; 4] =
     [b"\"resourceLogs\"", b"\"resourceMetrics\"", b"\"resource_logs\"", b"\"resource_metrics\""];
@@ -37,7 +37,7 @@ pub enum ReadError {
     Ruined(PathBuf, u64, String),
     #[error(
         "line {1} of {0:?} is longer than the limit of {limit} MiB; have its producer write smaller batches",
-        limit = LONGEST_LINE >> 20
+        limit = MAX_LINE_LENGTH >> 20
     )]
     LineTooLong(PathBuf, u64),
 }
@@ -108,10 +108,10 @@ impl Lines {
             let is_ours = has_spans || OTHER_SIGNALS.into_iter().any(has);
             self.preamble =
                 self.preamble.filter(|_| !is_ours).map(|before| before + line.bytes.len());
-            if self.preamble.is_some_and(|bytes| bytes > LONGEST_PREAMBLE) {
+            if self.preamble.is_some_and(|bytes| bytes > MAX_PREAMBLE_LENGTH) {
                 return Err(ReadError::OtherKind(self.path.clone()));
             }
-            if line.bytes.len() > LONGEST_LINE {
+            if line.bytes.len() > MAX_LINE_LENGTH {
                 return Err(ReadError::LineTooLong(self.path.clone(), line.number));
             }
             match outcome {
@@ -156,10 +156,10 @@ impl Lines {
     fn read_line(&mut self, into: &mut Vec<u8>) -> io::Result<()> {
         self.number += 1;
         // Not `read_until`, whose search is several times slower.
-        while into.len() <= LONGEST_LINE
+        while into.len() <= MAX_LINE_LENGTH
             && let held @ [_, ..] = self.input.fill_buf()?
         {
-            let held = &held[..held.len().min(LONGEST_LINE + 1 - into.len())];
+            let held = &held[..held.len().min(MAX_LINE_LENGTH + 1 - into.len())];
             let end = memchr::memchr(b'\n', held);
             let length = end.map_or(held.len(), |at| at + 1);
             into.extend(&held[..length]);

@@ -7,7 +7,7 @@ use borehole_model::{
 use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest;
 use proptest::prelude::*;
 
-use super::{lines::LONGEST_LINE, testing::lines_of, *};
+use super::{lines::MAX_LINE_LENGTH, testing::lines_of, *};
 use crate::encode;
 
 /// The lines of a file whose spans are named `0`, `1` and so on.
@@ -179,7 +179,7 @@ fn other_kinds_of_file_and_endless_lines_are_refused() {
     let (mut lines, mut line) = (Lines::new("file".as_ref(), endless).unwrap(), Line::default());
     assert!(lines.read(&mut line).unwrap());
     assert!(matches!(lines.read(&mut line), Err(ReadError::LineTooLong(_, 2))));
-    assert_eq!(line.bytes.len(), LONGEST_LINE + 1);
+    assert_eq!(line.bytes.len(), MAX_LINE_LENGTH + 1);
 }
 
 #[test]

@@ -5,14 +5,14 @@ use iced_x86::{Decoder, DecoderOptions};
 
 use super::{Image, functions::Function, u32_at};
 
-const LONGEST_FUNCTION: u64 = 16 << 10;
-const MOST_CALLS: usize = 16;
+const MAX_FUNCTION_LENGTH: u64 = 16 << 10;
+const MAX_CALLS: usize = 16;
 
 /// Their file offsets. A probe in the wrong place would crash the server, so there are none
 /// unless the whole of the caller can be decoded.
 pub fn calls_of(image: &Image, caller: &Function, callee: &Function) -> Option<Vec<u64>> {
     let (start, end) = (caller.addresses.start, caller.addresses.end);
-    let code = image.read(start, Some(end - start).filter(|it| *it <= LONGEST_FUNCTION)?)?;
+    let code = image.read(start, Some(end - start).filter(|it| *it <= MAX_FUNCTION_LENGTH)?)?;
     let calls = if cfg!(target_arch = "aarch64") {
         arm64_calls(&code, start)
     } else {
@@ -20,7 +20,7 @@ pub fn calls_of(image: &Image, caller: &Function, callee: &Function) -> Option<V
     };
     let calls = calls.into_iter().filter(|(_, target)| *target == callee.addresses.start);
     let sites: Vec<_> = calls.map(|(at, _)| image.file_offset(at)).collect::<Option<_>>()?;
-    Some(sites).filter(|sites| sites.len() <= MOST_CALLS)
+    Some(sites).filter(|sites| sites.len() <= MAX_CALLS)
 }
 
 /// The address of each call, and of its target.

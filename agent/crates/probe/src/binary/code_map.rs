@@ -6,7 +6,7 @@ use std::{
     ops::Range,
 };
 
-use borehole_model::profile::Mark;
+use borehole_model::profile::FrameRule;
 
 use super::{
     Image, Module,
@@ -15,20 +15,20 @@ use super::{
     u32_at,
 };
 
-const DEEPEST_INLINING: usize = 64;
+const MAX_INLINING_DEPTH: usize = 64;
 /// These bound the time and memory that a hostile binary can cost.
-const MOST_RUNS: usize = 20_000_000;
-const MOST_RANGES: usize = 100_000;
-const LARGEST_FUNCTION_DATA: u64 = 128 << 20;
+const MAX_RUNS: usize = 20_000_000;
+const MAX_RANGES: usize = 100_000;
+const MAX_FUNCTION_DATA_SIZE: u64 = 128 << 20;
 const STRETCH: u64 = 512;
 const FILTER_WORDS: usize = 2048;
 /// A longer range is rare enough to turn the filter off.
-const LONGEST_FILTERED: u64 = 1 << 20;
+const MAX_FILTERED_LENGTH: u64 = 1 << 20;
 
 #[derive(Debug, Default)]
 pub struct CodeMap {
     /// Sorted by address, each with its marks from the outermost call inwards.
-    ranges: Vec<(Range<u64>, Vec<&'static Mark>)>,
+    ranges: Vec<(Range<u64>, Vec<&'static FrameRule>)>,
     /// A bit for each stretch of code that may be in a range, since most frames are in none.
     filter: Vec<u64>,
 }
@@ -39,7 +39,7 @@ fn bit_of(address: u64) -> (usize, u64) {
 }
 
 impl CodeMap {
-    pub fn marks_at(&self, address: u64) -> &[&'static Mark] {
+    pub fn frame_rules_at(&self, address: u64) -> &[&'static FrameRule] {
         let (word, bit) = bit_of(address);
         if self.filter.get(word).is_some_and(|word| word & bit == 0) {
             return &[];
@@ -48,7 +48,7 @@ impl CodeMap {
         self.ranges
             .get(index)
             .filter(|(range, _)| range.contains(&address))
-            .map_or(&[], |(_, marks)| marks)
+            .map_or(&[], |(_, frame_rules)| frame_rules)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -56,13 +56,15 @@ impl CodeMap {
     }
 
     /// Ranges must come in order of address.
-    pub fn push(&mut self, range: Range<u64>, marks: Vec<&'static Mark>) {
-        let has_room = self.ranges.len() < MOST_RANGES;
+    pub fn push(&mut self, range: Range<u64>, frame_rules: Vec<&'static FrameRule>) {
+        let has_room = self.ranges.len() < MAX_RANGES;
         match self.ranges.last_mut() {
-            _ if marks.is_empty() || range.is_empty() => {}
-            Some((last, same)) if last.end == range.start && *same == marks => last.end = range.end,
+            _ if frame_rules.is_empty() || range.is_empty() => {}
+            Some((last, same)) if last.end == range.start && *same == frame_rules => {
+                last.end = range.end
+            }
             Some((last, _)) if last.end > range.start => {}
-            _ if has_room => self.ranges.push((range, marks)),
+            _ if has_room => self.ranges.push((range, frame_rules)),
             _ => {}
         }
     }
@@ -72,12 +74,12 @@ impl CodeMap {
         image: &Image,
         module: &Module,
         functions: &Functions,
-        marks: &'static BTreeMap<String, Mark>,
+        frame_rules: &'static BTreeMap<String, FrameRule>,
     ) -> (Self, Vec<&'static str>) {
         let format = module.format;
-        let mut unmatched: BTreeSet<&str> = marks.keys().map(String::as_str).collect();
+        let mut unmatched: BTreeSet<&str> = frame_rules.keys().map(String::as_str).collect();
         let by_text: foldhash::HashMap<_, _> =
-            marks.iter().map(|entry| (entry.0.as_bytes(), entry)).collect();
+            frame_rules.iter().map(|entry| (entry.0.as_bytes(), entry)).collect();
         let mut by_name = BTreeMap::new();
         for (offset, name) in functions.names() {
             if let Some((function, mark)) = by_text.get(name) {
@@ -91,7 +93,7 @@ impl CodeMap {
             functions.iter().filter_map(|function| Some(function.inlining(format)?.1)).collect();
         starts.sort_unstable();
         let last_tree = starts.last().copied();
-        let length = (last_tree.unwrap_or(0) + (1 << 20)).min(LARGEST_FUNCTION_DATA);
+        let length = (last_tree.unwrap_or(0) + (1 << 20)).min(MAX_FUNCTION_DATA_SIZE);
         let trees = image.read_up_to(module.function_data, length).unwrap_or_default();
 
         // Decoding every function's table is slow, so first find the trees that can name a mark.
@@ -108,7 +110,7 @@ impl CodeMap {
         let candidates: foldhash::HashSet<_> = calls.map(|(start, _)| *start).collect();
 
         let mut map = Self::default();
-        let mut runs_left = MOST_RUNS;
+        let mut runs_left = MAX_RUNS;
         let mut runs = Vec::new();
         for function in functions.iter() {
             let Range { mut start, end } = function.addresses;
@@ -121,15 +123,15 @@ impl CodeMap {
                 runs.clear();
                 runs.extend(value_runs(table, module.quantum).take(runs_left.min(1 << 16)));
                 runs_left -= runs.len();
-                let mark_of =
+                let frame_rule_of =
                     |call: i32| by_name.get(&field(format, tree, call, format.call_name)?).copied();
-                if runs.iter().any(|(_, call)| mark_of(*call).is_some()) {
+                if runs.iter().any(|(_, call)| frame_rule_of(*call).is_some()) {
                     for (run_end, call) in &runs {
-                        let inlined = callers(format, &runs, tree, *call).filter_map(mark_of);
-                        let mut marks: Vec<_> = inlined.chain(own).collect();
-                        marks.reverse();
+                        let inlined = callers(format, &runs, tree, *call).filter_map(frame_rule_of);
+                        let mut frame_rules: Vec<_> = inlined.chain(own).collect();
+                        frame_rules.reverse();
                         let run_end = entry.saturating_add((*run_end).into()).min(end);
-                        map.push(std::mem::replace(&mut start, run_end)..run_end, marks);
+                        map.push(std::mem::replace(&mut start, run_end)..run_end, frame_rules);
                     }
                 }
             }
@@ -140,7 +142,7 @@ impl CodeMap {
     }
 
     fn make_filter(&mut self) {
-        if self.ranges.iter().all(|(range, _)| range.end - range.start <= LONGEST_FILTERED) {
+        if self.ranges.iter().all(|(range, _)| range.end - range.start <= MAX_FILTERED_LENGTH) {
             self.filter = vec![0; FILTER_WORDS];
             for (range, _) in &self.ranges {
                 for address in range.clone().step_by(STRETCH as usize).chain([range.end - 1]) {
@@ -167,5 +169,5 @@ fn callers(
         let site = field(format, tree, *call, format.call_name + 4)?;
         Some(runs.get(runs.partition_point(|(end, _)| *end <= site))?.1)
     };
-    std::iter::successors(Some(call), outer).take(DEEPEST_INLINING)
+    std::iter::successors(Some(call), outer).take(MAX_INLINING_DEPTH)
 }

@@ -8,9 +8,9 @@ use super::{
     functions::{Function, value_runs},
 };
 
-const LONGEST_FUNCTION: u64 = 256 << 10;
-const LONGEST_TABLE: u64 = 4096;
-const MOST_RETURNS: usize = 32;
+const MAX_FUNCTION_LENGTH: u64 = 256 << 10;
+const MAX_TABLE_LENGTH: u64 = 4096;
+const MAX_RETURNS: usize = 32;
 const IS_ARM: bool = cfg!(target_arch = "aarch64");
 
 /// `push %rbp; mov %rsp,%rbp`, with which a frame begins since Go 1.21.
@@ -38,11 +38,11 @@ impl Frame {
         let addresses = &function.addresses;
         let code = image.read(
             addresses.start,
-            Some(addresses.end - addresses.start).filter(|it| *it <= LONGEST_FUNCTION)?,
+            Some(addresses.end - addresses.start).filter(|it| *it <= MAX_FUNCTION_LENGTH)?,
         )?;
         let table = image.read_up_to(
             module.value_tables.start.checked_add(function.stack_sizes()?)?,
-            LONGEST_TABLE,
+            MAX_TABLE_LENGTH,
         )?;
         let mut start = 0;
         let runs = value_runs(&table, module.quantum)
@@ -86,7 +86,7 @@ impl Frame {
         let sites = sites.filter(|(index, site)| site.is_some() || index + 1 < self.runs.len());
         let returns: Vec<_> =
             sites.map(|(_, site)| Some(self.file_offset + site? as u64)).collect::<Option<_>>()?;
-        (1..=MOST_RETURNS).contains(&returns.len()).then_some(returns)
+        (1..=MAX_RETURNS).contains(&returns.len()).then_some(returns)
     }
 
     fn return_from(&self, start: usize) -> Option<usize> {

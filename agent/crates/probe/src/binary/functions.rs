@@ -11,7 +11,7 @@ const VALUE_TABLE_COUNT: usize = 28;
 /// `PCDATA_InlTreeIndex` and `FUNCDATA_InlTree`.
 const INLINE_INDEX_TABLE: usize = 2;
 const INLINE_TREE: usize = 3;
-const LONGEST_NAME: usize = 1024;
+const MAX_NAME_LENGTH: usize = 1024;
 
 pub struct Functions {
     names: Vec<u8>,
@@ -50,7 +50,7 @@ impl Functions {
 
     pub fn name_of(&self, function: &Function) -> &[u8] {
         let rest = self.names.get(function.name as usize..).unwrap_or_default();
-        let rest = &rest[..rest.len().min(LONGEST_NAME)];
+        let rest = &rest[..rest.len().min(MAX_NAME_LENGTH)];
         &rest[..memchr::memchr(0, rest).unwrap_or(0)]
     }
 

@@ -24,21 +24,21 @@ pub fn seeds() -> Vec<Vec<u8>> {
 }
 
 pub fn tls_library(optimisation: &str) -> Vec<u8> {
-    let folder = tempfile::tempdir().unwrap();
+    let dir = tempfile::tempdir().unwrap();
     let names = ["SSL_read", "SSL_write", "SSL_read_ex", "SSL_set_fd"];
     let source = names.map(|name| format!("int {name}(int *a) {{ return a ? *a : 1; }}\n"));
-    std::fs::write(folder.path().join("a.c"), source.concat()).unwrap();
+    std::fs::write(dir.path().join("a.c"), source.concat()).unwrap();
     let flags = "-shared -nostdlib -Wl,-z,noseparate-code,-z,max-page-size=16,-z,norelro a.c";
     let built =
-        Command::new("cc").arg(optimisation).args(flags.split(' ')).current_dir(&folder).status();
+        Command::new("cc").arg(optimisation).args(flags.split(' ')).current_dir(&dir).status();
     assert!(built.unwrap().success());
-    std::fs::read(folder.path().join("a.out")).unwrap()
+    std::fs::read(dir.path().join("a.out")).unwrap()
 }
 
 /// A file in which each address is the offset.
-struct Draft(Vec<u8>);
+struct ImageBuilder(Vec<u8>);
 
-impl Draft {
+impl ImageBuilder {
     fn add(&mut self, bytes: &[u8]) -> u64 {
         self.0.resize(self.0.len().next_multiple_of(8), 0);
         self.0.extend(bytes);
@@ -85,7 +85,7 @@ pub fn go_program() -> Vec<u8> {
     // Makes a frame, keeps two arguments, calls the next function, and returns.
     let code = *b"\x55\x48\x89\xe5\x48\x89\x44\x24\x10\x48\x89\x5c\x24\x18\xe8\x02\0\0\0\x5d\xc3";
     let (size, count) = (code.len() as u32, names.len() as u32);
-    let mut file = Draft(vec![0; 64 + 2 * 56]);
+    let mut file = ImageBuilder(vec![0; 64 + 2 * 56]);
     let text = file.add(&code.repeat(names.len()));
     file.add(module::BUILD_INFO_MAGIC);
     let header = file.add_words(&[0x0801_0000_ffff_fff1, count.into(), 0, 0, 0, 0, 0, 0, 0]);

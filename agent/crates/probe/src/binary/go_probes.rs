@@ -46,7 +46,7 @@ fn probed_layers(
     profile: &'static Profile,
 ) -> impl Iterator<Item = (&'static str, &'static Layer)> {
     let layers = profile
-        .marks
+        .frame_rules
         .0
         .iter()
         .filter_map(|(function, mark)| Some((function.as_str(), mark.layer()?)));

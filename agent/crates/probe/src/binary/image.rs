@@ -17,7 +17,7 @@ use object::{
 use super::{BinaryError, Site, u32_at, u64_at};
 
 /// All that is read of one binary. A sparse file can be of any size at no cost to its maker.
-const MOST_READ: u64 = 256 << 20;
+const MAX_READ: u64 = 256 << 20;
 const SECTION_SIZE: u64 = 64;
 const SYMBOL_SIZE: usize = 24;
 const RELOCATION_SIZE: usize = 24;
@@ -63,7 +63,7 @@ impl<'a> Image<'a> {
         let mut image = Self {
             file,
             size: file.metadata().map_err(|_| BinaryError::Unreadable)?.len(),
-            left_to_read: MOST_READ.into(),
+            left_to_read: MAX_READ.into(),
             entry: header.e_entry(LE),
             sections: (header.e_shoff(LE), u64::from(header.e_shnum(LE)) * SECTION_SIZE),
             segments: segments.collect(),
@@ -178,7 +178,7 @@ mod tests {
         assert!(Image::open(&file).unwrap().read_file(0, 1 << 20).is_none());
         file.set_len(1 << 40).unwrap();
         let image = Image::open(&file).unwrap();
-        assert!(image.read_file(0, MOST_READ + 1).is_none());
+        assert!(image.read_file(0, MAX_READ + 1).is_none());
         image.left_to_read.store(3 << 20, Relaxed);
         assert_eq!([(); 2].map(|()| image.read_file(0, 2 << 20).is_some()), [true, false]);
     }

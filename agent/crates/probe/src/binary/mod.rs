@@ -84,7 +84,7 @@ impl GoProgram {
             profile.recognise.go_function.as_deref().is_some_and(|sign| named.contains_key(sign))
         });
         let map_code =
-            || profile.map(|it| CodeMap::build(&image, &module, &functions, &it.marks.0));
+            || profile.map(|it| CodeMap::build(&image, &module, &functions, &it.frame_rules.0));
         let (types, names, mapped) = std::thread::scope(|scope| {
             let mapping = scope.spawn(map_code);
             (

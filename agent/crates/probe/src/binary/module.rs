@@ -7,8 +7,8 @@ use super::{BinaryError, Image, u32_at, u64_at};
 /// Every Go program since 1.13 has this in its data.
 pub const BUILD_INFO_MAGIC: &[u8] = b"\xff Go buildinf:";
 const WORDS: usize = 48;
-const MOST_SEGMENTS: usize = 8;
-const MOST_CANDIDATES: usize = 1000;
+const MAX_SEGMENTS: usize = 8;
+const MAX_CANDIDATES: usize = 1000;
 
 /// The sizes and offsets in the runtime's tables that differ between releases of Go.
 pub struct TableFormat {
@@ -60,14 +60,13 @@ pub struct Module {
 impl Module {
     pub fn find(image: &Image) -> Result<Self, BinaryError> {
         let mut is_go = false;
-        let module = image.writable().take(MOST_SEGMENTS).find_map(|segment| {
+        let module = image.writable().take(MAX_SEGMENTS).find_map(|segment| {
             let start = segment.start.checked_next_multiple_of(8)?;
             let data = image.read(start, segment.end.checked_sub(start)?)?;
             is_go |= memchr::memmem::find(&data, BUILD_INFO_MAGIC).is_some();
             let candidates =
                 (0..data.len()).step_by(8).filter_map(|at| data.get(at..at + WORDS * 8));
-            let mut candidates =
-                candidates.filter(|words| looks_right(words)).take(MOST_CANDIDATES);
+            let mut candidates = candidates.filter(|words| looks_right(words)).take(MAX_CANDIDATES);
             candidates.find_map(|words| Self::parse(image, words))
         });
         module.ok_or(if is_go { BinaryError::UnsupportedGo } else { BinaryError::NotGo })

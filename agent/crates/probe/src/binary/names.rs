@@ -2,9 +2,9 @@
 
 use super::functions::Functions;
 
-const MOST_FUNCTIONS: usize = 1 << 20;
-const MOST_TEXT: usize = 16 << 20;
-const LONGEST_NAME: usize = u8::MAX as usize;
+const MAX_FUNCTIONS: usize = 1 << 20;
+const MAX_TEXT: usize = 16 << 20;
+const MAX_NAME_LENGTH: usize = u8::MAX as usize;
 /// One name in so many is stored whole.
 const RUN: usize = 16;
 /// How the names begin of the functions that wait only on behalf of their callers.
@@ -40,7 +40,7 @@ impl Names {
     pub(super) fn read(functions: &Functions) -> Self {
         let first = functions.iter().next().map_or(0, |function| function.addresses.start);
         let mut names = Self { first, ..Self::default() };
-        for function in functions.iter().take(MOST_FUNCTIONS) {
+        for function in functions.iter().take(MAX_FUNCTIONS) {
             names.push(function.addresses.end, functions.name_of(&function));
         }
         names.ends.shrink_to_fit();
@@ -52,14 +52,14 @@ impl Names {
     /// and loses its type parameters.
     pub fn push(&mut self, end: u64, name: &[u8]) {
         let is_plumbing = PLUMBING.iter().any(|start| name.starts_with(start.as_bytes()));
-        let name = if is_plumbing || self.text.len() >= MOST_TEXT { &[] } else { name };
+        let name = if is_plumbing || self.text.len() >= MAX_TEXT { &[] } else { name };
         let (name, method) = match (memchr::memchr(b'[', name), memchr::memrchr(b']', name)) {
             (Some(open), Some(close)) => (&name[..open], &name[close + 1..]),
             _ => (name, &[][..]),
         };
         let mut name =
             [&name[memchr::memrchr(b'/', name).map_or(0, |at| at + 1)..], method].concat();
-        name.truncate(LONGEST_NAME);
+        name.truncate(MAX_NAME_LENGTH);
         if self.ends.len().is_multiple_of(RUN) {
             self.runs.push(self.text.len() as u32);
             self.last.clear();

@@ -8,7 +8,7 @@ use iced_x86::{Decoder, DecoderOptions, FlowControl};
 
 use super::{Image, Probes, Purpose, sites::Part, u32_at};
 
-const LONGEST_FUNCTION: u64 = 4096;
+const MAX_FUNCTION_LENGTH: u64 = 4096;
 const SET_DESCRIPTOR: &str = "SSL_set_fd";
 /// Each with its hook, and the index of the argument that points to its count of bytes.
 const TRANSFERS: [(&str, u32, u32); 5] = [
@@ -27,7 +27,7 @@ pub fn probes(file: &File) -> Probes {
     let found = image.functions(&names).unwrap_or_default();
     let site = |address, hook, detail| image.site(image.file_offset(address)?, hook, detail);
     let sites_in = |name, hook, count| {
-        let (address, size) = *found.get(name).filter(|(_, size)| *size <= LONGEST_FUNCTION)?;
+        let (address, size) = *found.get(name).filter(|(_, size)| *size <= MAX_FUNCTION_LENGTH)?;
         let code = image.read(address, size)?;
         let returns =
             if cfg!(target_arch = "aarch64") { arm64_returns(&code) } else { x86_returns(&code) };

@@ -17,9 +17,9 @@ const FIELD_SIZE: u64 = 24;
 const POINTER: u8 = 22;
 const STRUCT: u8 = 25;
 const USUAL_BYTES: u64 = 12 << 20;
-const MOST_FIELDS: u64 = 512;
-/// Packages in different folders can share a name.
-const MOST_NAMESAKES: usize = 16;
+const MAX_FIELDS: u64 = 512;
+/// Packages in different directories can share a name.
+const MAX_NAMESAKES: usize = 16;
 
 /// A type shares its pointer's name.
 pub const WANTED: [&str; 6] = [
@@ -83,7 +83,7 @@ impl<'a> Types<'a> {
         // A name is a byte of flags, a length and the text.
         let places = |name: &'static str| {
             let text = [&[name.len() as u8], name.as_bytes()].concat();
-            let places = memchr::memmem::find_iter(&types, &text).take(MOST_NAMESAKES);
+            let places = memchr::memmem::find_iter(&types, &text).take(MAX_NAMESAKES);
             places.filter_map(|at| Some((at.checked_sub(1)? as u32, name))).collect::<Vec<_>>()
         };
         let mut names: Vec<_> = wanted.iter().copied().flat_map(places).collect();
@@ -97,7 +97,7 @@ impl<'a> Types<'a> {
             {
                 let known = found.entry((names[index].1, kind)).or_default();
                 known.extend(
-                    (known.len() < MOST_NAMESAKES).then_some(module.types.start + at as u64),
+                    (known.len() < MAX_NAMESAKES).then_some(module.types.start + at as u64),
                 );
             }
         }
@@ -195,7 +195,7 @@ impl<'a> Types<'a> {
 
     /// A field's offset, and the address of its type.
     fn field(&self, descriptor: &[u8], wanted: &str) -> Option<(u32, u64)> {
-        let count = u64_at(descriptor, FIELDS + 8)?.min(MOST_FIELDS);
+        let count = u64_at(descriptor, FIELDS + 8)?.min(MAX_FIELDS);
         let fields = self.image.read(u64_at(descriptor, FIELDS)?, count * FIELD_SIZE)?;
         fields.chunks_exact(FIELD_SIZE as usize).find_map(|field| {
             u64_at(field, 0).filter(|name| self.is_name(*name, wanted))?;

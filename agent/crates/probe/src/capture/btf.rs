@@ -9,7 +9,7 @@ const ENUM: u32 = 6;
 const FUNCTION: u32 = 12;
 /// typedef, volatile, const, restrict and type tag: other names for another type.
 const ALIASES: [u32; 5] = [8, 9, 10, 11, 18];
-const DEEPEST_NESTING: usize = 16;
+const MAX_NESTING_DEPTH: usize = 16;
 
 struct Type<'a> {
     name: u32,
@@ -72,7 +72,7 @@ impl<'a> KernelTypes<'a> {
     }
 
     fn resolve(&self, mut id: u32) -> Option<&Type<'a>> {
-        for _ in 0..DEEPEST_NESTING {
+        for _ in 0..MAX_NESTING_DEPTH {
             let found = self.types.get((id as usize).checked_sub(1)?)?;
             if !ALIASES.contains(&found.kind) {
                 return Some(found);
@@ -88,7 +88,7 @@ impl<'a> KernelTypes<'a> {
         owner.body.chunks_exact(12).find_map(|member| {
             let (name, id) = (self.string(word(member, 0)?)?, word(member, 1)?);
             let bits = word(member, 2)? & if owner.has_bitfields { 0xff_ffff } else { u32::MAX };
-            if name.is_empty() && depth < DEEPEST_NESTING {
+            if name.is_empty() && depth < MAX_NESTING_DEPTH {
                 let (inner, id) = self.member(id, wanted, depth + 1)?;
                 return Some((bits.checked_add(inner)?, id));
             }

@@ -20,8 +20,8 @@ use borehole_model::{
 use super::{Plain, take_map};
 
 const PERIOD: Duration = Duration::from_secs(1);
-const MOST_DISKS: usize = 1024;
-const MOST_SERVERS: usize = 16;
+const MAX_DISKS: usize = 1024;
+const MAX_SERVERS: usize = 16;
 
 /// The disks on which other processes may be counted. With no list, all.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -73,8 +73,8 @@ impl DriveUsers {
     /// A server has used this disk.
     pub fn note(&mut self, disk: &str, pid: Pid, choice: &DriveChoice) {
         if let Some(servers) = self.servers.get_mut(disk) {
-            servers.extend((servers.len() < MOST_SERVERS).then_some(pid));
-        } else if choice.allows(disk) && self.servers.len() < MOST_DISKS {
+            servers.extend((servers.len() < MAX_SERVERS).then_some(pid));
+        } else if choice.allows(disk) && self.servers.len() < MAX_DISKS {
             // The table is as large as the bound here.
             let _ = self.disks.insert(padded(disk), 1, 0);
             self.servers.insert(disk.into(), [pid].into());

@@ -84,8 +84,8 @@ pub(super) mod tests {
             let maps = maps.filter(|(_, map)| map.map_flags() & BPF_F_NO_PREALLOC != 0);
             maps.map(|(name, _)| name).collect::<Vec<_>>()
         };
-        let recent = MapSizes { must_preallocate: false, ..LINUX_5_15 };
-        assert_eq!(allocating(recent), ["CALLS", "LATENCIES", "TASKS", "WORKSPACES"]);
+        let insn_patch = MapSizes { must_preallocate: false, ..LINUX_5_15 };
+        assert_eq!(allocating(insn_patch), ["CALLS", "LATENCIES", "TASKS", "WORKSPACES"]);
         assert_eq!(allocating(LINUX_5_15), [""; 0]);
         let threads = maps(LINUX_5_15)["WORKSPACES"].max_entries();
         assert!((2_000..16_384).contains(&threads), "room for {threads} threads");

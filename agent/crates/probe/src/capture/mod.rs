@@ -1,18 +1,18 @@
 //! Loads the kernel program, tells it which processes to watch, and reads its events.
 //! It knows nothing of protocols or traces.
 
-pub mod bell;
 mod btf;
 mod coverage;
 mod drive_users;
+mod insn_patch;
 mod latency;
 mod layout;
 mod map_sizes;
-mod multi;
 mod probes;
 mod reader;
-mod recent;
+mod uprobe_multi;
 mod uprobes;
+pub mod waker;
 
 pub use coverage::Coverage;
 pub use drive_users::DriveChoice;

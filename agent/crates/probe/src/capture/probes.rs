@@ -26,11 +26,10 @@ use super::{
     Plain, Reader,
     btf::KernelTypes,
     coverage::{Coverage, Need, PROGRAMS, URING_SUBMISSION, tracepoint_of},
+    insn_patch::Recent,
     layout,
     map_sizes::MapSizes,
-    multi, program_named,
-    recent::Recent,
-    take_map,
+    program_named, take_map, uprobe_multi,
     uprobes::Uprobes,
 };
 use crate::{binary::Sites, discover::Found, error::CaptureError, host};
@@ -47,7 +46,7 @@ pub(super) fn copy_of_object() -> Vec<u64> {
 /// What decides the form in which the kernel program is loaded.
 #[derive(Clone, Copy)]
 struct Features {
-    recent: Option<Recent>,
+    insn_patch: Option<Recent>,
     has_multi_links: bool,
     map_sizes: MapSizes,
 }
@@ -57,8 +56,8 @@ impl Features {
         let online = || std::thread::available_parallelism().map_or(1, usize::from);
         let possible_cpus = aya::util::nr_cpus().unwrap_or_else(|_| online());
         Self {
-            recent: Recent::find(types),
-            has_multi_links: multi::is_supported(),
+            insn_patch: Recent::find(types),
+            has_multi_links: uprobe_multi::is_supported(),
             map_sizes: MapSizes::for_host(types, possible_cpus),
         }
     }
@@ -132,12 +131,12 @@ impl Probes {
             Self::load_object(loader.take().unwrap_or_default(), features, settings, &types, &btf)
         };
         let features = Features::of_host(&types);
-        let faster = features.recent.and_then(|_| {
+        let faster = features.insn_patch.and_then(|_| {
             let loaded = load(features);
             loaded.inspect_err(|error| log::debug!("the faster probes were refused: {error}")).ok()
         });
         let (mut probes, reader) =
-            faster.map_or_else(|| load(Features { recent: None, ..features }), Ok)?;
+            faster.map_or_else(|| load(Features { insn_patch: None, ..features }), Ok)?;
         probes.cover(coverage)?;
         Ok((probes, reader))
     }
@@ -151,9 +150,9 @@ impl Probes {
     ) -> Result<(Self, Reader), CaptureError> {
         let mut words = copy_of_object();
         features.map_sizes.apply(bytemuck::cast_slice_mut(&mut words));
-        if let Some(recent) = features.recent {
-            recent.fill_in(&mut words);
-            settings.cast_type = recent.cast_type;
+        if let Some(insn_patch) = features.insn_patch {
+            insn_patch.fill_in(&mut words);
+            settings.cast_type = insn_patch.cast_type;
         }
         let object = bytemuck::cast_slice(&words);
         let mut program = { loader }
@@ -170,7 +169,7 @@ impl Probes {
             groups: take_map(&mut program, "SELECTED_GROUPS"),
             layouts: take_map(&mut program, "GO_LAYOUTS"),
             tasks: take_map(&mut program, "TASKS"),
-            spared: take_map(&mut program, "SPARED"),
+            spared: take_map(&mut program, "NO_COPY_CONNS"),
             policy: take_map(&mut program, "POLICY"),
             continuation: take_map(&mut program, "CONTINUATION"),
             untraced: BTreeSet::new(),

@@ -18,7 +18,8 @@ use borehole_common::{
 };
 use borehole_model::{
     event::{
-        self, BlockRequest, Draw, Event, KernelConstants, Pid, Tick, Total, TotalOf, UnfinishedCall,
+        self, BlockRequest, Event, KernelConstants, Pid, SamplingDecision, Tick, Total, TotalOf,
+        UnfinishedCall,
     },
     loss::{Loss, Losses},
     syscalls::{self, SystemCall},
@@ -30,10 +31,10 @@ use rustix::{
 };
 
 use super::{
-    Plain, bell,
+    Plain,
     drive_users::DriveUsers,
     latency::{Device, DriveTimes},
-    take_map,
+    take_map, waker,
 };
 use crate::clock::{Clock, TICK_NANOSECONDS};
 
@@ -93,15 +94,15 @@ impl Reader {
             drive_times: DriveTimes::new(program),
             drive_users: DriveUsers::new(program),
             logger: EbpfLogger::init(program).ok(),
-            clock: Clock::new(),
+            clock: Clock::default(),
             kernel: KernelConstants { preflush_mask, tick_nanoseconds: *TICK_NANOSECONDS },
             is_behind: false,
         })
     }
 
-    /// What the kernel has added up for the request with this draw.
-    pub fn totals(&self, draw: Draw) -> Option<Vec<Total>> {
-        let Plain(totals) = self.totals.get(&draw.0, 0).ok()?;
+    /// What the kernel has added up for the request with this sampling decision.
+    pub fn totals(&self, sampling: SamplingDecision) -> Option<Vec<Total>> {
+        let Plain(totals) = self.totals.get(&sampling.0, 0).ok()?;
         let call = |key: u32| {
             TotalOf::Call(syscalls::by_number(key - 1).map_or("os.other", |call| call.span_name))
         };
@@ -134,10 +135,10 @@ impl Reader {
         whole.filter_map(read).collect()
     }
 
-    /// Sleeps until the ring is filling up, a program starts or the bell rings, or for `longest`.
+    /// Sleeps until the ring is filling up, a program starts or the waker is woken, or for `longest`.
     pub fn wait(&self, longest: Duration) {
         if !self.is_behind {
-            bell::sleep(longest, Some(self.wake_ups.as_fd()));
+            waker::sleep(longest, Some(self.wake_ups.as_fd()));
             let mut taken = [MaybeUninit::uninit(); 2];
             let _ = epoll::wait(&self.wake_ups, &mut taken, Some(&Timespec::default()));
         }

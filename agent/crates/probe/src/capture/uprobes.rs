@@ -20,7 +20,7 @@ use aya::{
 use borehole_common::hooks;
 use borehole_model::event::Pid;
 
-use super::{multi, program_named};
+use super::{program_named, uprobe_multi};
 use crate::{
     binary::{FileIdentity, Sites},
     error::CaptureError,
@@ -29,7 +29,7 @@ use crate::{
 const PROGRAMS: [&str; 5] =
     ["goroutine_started", "go_function", "tls_transferred", "tls_entered", "runtime_changed"];
 /// Each removal waits for a grace period. Side by side, they can share one.
-const MOST_REMOVERS: usize = 32;
+const MAX_REMOVERS: usize = 32;
 
 /// Dropping it removes its probes.
 struct Link {
@@ -50,7 +50,7 @@ fn program_for(hook: u32) -> &'static str {
 
 pub struct Uprobes {
     /// The programs for links of many probes, if the kernel has those.
-    multi: Option<HashMap<&'static str, OwnedFd>>,
+    uprobe_multi: Option<HashMap<&'static str, OwnedFd>>,
     /// By process, and by the number that the caller gives the set.
     attached: BTreeMap<(Pid, usize), Vec<Link>>,
     removals: Vec<JoinHandle<()>>,
@@ -65,13 +65,19 @@ impl Uprobes {
         object: &mut Ebpf,
         has_multi_links: bool,
     ) -> Result<Self, CaptureError> {
-        let multi = has_multi_links.then(|| multi::load(bytes, object, &PROGRAMS)).flatten();
-        for name in PROGRAMS.into_iter().filter(|_| multi.is_none()) {
+        let uprobe_multi =
+            has_multi_links.then(|| uprobe_multi::load(bytes, object, &PROGRAMS)).flatten();
+        for name in PROGRAMS.into_iter().filter(|_| uprobe_multi.is_none()) {
             let loaded = program_named::<UProbe>(object, name).load();
             loaded.map_err(|error| CaptureError::from_kernel(&format!("load {name}"), &error))?;
         }
-        log::debug!("uprobes share links: {}", multi.is_some());
-        Ok(Self { multi, attached: BTreeMap::new(), removals: Vec::new(), builds: Vec::new() })
+        log::debug!("uprobes share links: {}", uprobe_multi.is_some());
+        Ok(Self {
+            uprobe_multi,
+            attached: BTreeMap::new(),
+            removals: Vec::new(),
+            builds: Vec::new(),
+        })
     }
 
     /// Returns the build that `file` holds, if it is safe to put `set` there now.
@@ -117,8 +123,8 @@ impl Uprobes {
             let points: Vec<_> = sites
                 .map(|site| (site.file_offset, u64::from(site.detail) << 32 | u64::from(site.hook)))
                 .collect();
-            if let Some(programs) = self.multi.as_ref().filter(|_| !points.is_empty()) {
-                let link = multi::attach(
+            if let Some(programs) = self.uprobe_multi.as_ref().filter(|_| !points.is_empty()) {
+                let link = uprobe_multi::attach(
                     &programs[name],
                     &CString::new(&*path).unwrap_or_default(),
                     pid as i32,
@@ -147,7 +153,7 @@ impl Uprobes {
         let sets = self.attached.extract_if(.., |(pid, number), _| picks(*pid, *number));
         let mut links: Vec<_> = sets.flat_map(|(_, links)| links).collect();
         self.removals.retain(|removal| !removal.is_finished());
-        let each = links.len().div_ceil(MOST_REMOVERS);
+        let each = links.len().div_ceil(MAX_REMOVERS);
         while !links.is_empty() {
             let share = links.split_off(links.len().saturating_sub(each));
             // If no thread can be had, the links are dropped here.
@@ -164,7 +170,7 @@ impl Drop for Uprobes {
         // Exit would remove the rest in turn. Single probes go in turn anyway, and must not delay the flush.
         self.removals
             .drain(..)
-            .filter(|_| self.multi.is_some())
+            .filter(|_| self.uprobe_multi.is_some())
             .for_each(|removal| _ = removal.join());
     }
 }
@@ -179,7 +185,7 @@ mod tests {
     #[test]
     fn a_new_build_takes_neither_the_old_sites_nor_any_probe_until_the_old_probes_are_gone() {
         let (attached, removals, builds) = Default::default();
-        let mut uprobes = Uprobes { multi: None, attached, removals, builds };
+        let mut uprobes = Uprobes { uprobe_multi: None, attached, removals, builds };
         let file = tempfile::tempfile().unwrap();
         let install = |optimisation| {
             file.write_all_at(&tls_library(optimisation), 0).unwrap();

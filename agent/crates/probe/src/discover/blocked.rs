@@ -14,8 +14,8 @@ use borehole_model::{event::Pid, syscalls};
 use super::procfs::Process;
 
 const PERIOD: Duration = Duration::from_millis(400);
-const MOST_THREADS: usize = 16_384;
-const LONGEST_PATH: usize = 4096;
+const MAX_THREADS: usize = 16_384;
+const MAX_PATH_LENGTH: usize = 4096;
 
 #[derive(Clone)]
 pub struct Blocked {
@@ -39,12 +39,12 @@ struct Memory {
 }
 
 #[derive(Default)]
-pub struct Lookout(Arc<Mutex<(Vec<Pid>, Vec<Blocked>)>>);
+pub struct BlockedThreadScanner(Arc<Mutex<(Vec<Pid>, Vec<Blocked>)>>);
 
-impl Lookout {
+impl BlockedThreadScanner {
     pub fn start() -> Self {
-        let lookout = Self::default();
-        let shared = Arc::downgrade(&lookout.0);
+        let blocked_threads = Self::default();
+        let shared = Arc::downgrade(&blocked_threads.0);
         std::thread::spawn(move || {
             let mut before = Memory::default();
             while let Some(shared) = shared.upgrade() {
@@ -55,7 +55,7 @@ impl Lookout {
                 std::thread::sleep(if pids.is_empty() { PERIOD / 10 } else { PERIOD });
             }
         });
-        lookout
+        blocked_threads
     }
 
     /// Sets the processes to look at, and gives what has stood still between the last two looks.
@@ -71,7 +71,7 @@ fn look(pids: &[Pid], before: &mut Memory) -> Vec<Blocked> {
     before.pids = pids.into();
     let threads =
         pids.iter().flat_map(|pid| Process(*pid).threads().map(|thread| (Process(*pid), thread)));
-    for (process, thread) in threads.take(MOST_THREADS) {
+    for (process, thread) in threads.take(MAX_THREADS) {
         let text = |name| process.text(&format!("task/{thread}/{name}"));
         let line = text("syscall");
         let Some((call, arguments)) = parse(&line) else { continue };
@@ -116,7 +116,7 @@ fn path_of(process: Process, call: &syscalls::SystemCall, arguments: [u64; 4]) -
     let base =
         fs::read_link(process.path(&descriptor.map_or("cwd".into(), |it| format!("fd/{it}"))));
     let Some(address) = address else { return Some(base.ok()?.to_string_lossy().into()) };
-    let mut bytes = [0; LONGEST_PATH];
+    let mut bytes = [0; MAX_PATH_LENGTH];
     let length = File::open(process.path("mem")).ok()?.read_at(&mut bytes, address).ok()?;
     let named = String::from_utf8_lossy(&bytes[..memchr::memchr(0, &bytes[..length])?]);
     Some(base.unwrap_or_default().join(&*named).to_string_lossy().into())
@@ -132,15 +132,10 @@ mod tests {
 
     #[test]
     fn an_open_that_waits_is_found_with_its_path_and_a_read_of_a_pipe_is_not() {
-        let folder = tempfile::tempdir().unwrap();
-        mkfifoat(CWD, folder.path().join("fifo"), Mode::RWXU).unwrap();
+        let dir = tempfile::tempdir().unwrap();
+        mkfifoat(CWD, dir.path().join("fifo"), Mode::RWXU).unwrap();
         let cat = |file| {
-            Command::new("cat")
-                .arg(file)
-                .current_dir(&folder)
-                .stdin(Stdio::piped())
-                .spawn()
-                .unwrap()
+            Command::new("cat").arg(file).current_dir(&dir).stdin(Stdio::piped()).spawn().unwrap()
         };
         let (mut cats, mut before) = ([cat("-"), cat("fifo")], Memory::default());
         let pids = cats.each_ref().map(|cat| cat.id());
@@ -153,7 +148,7 @@ mod tests {
         });
         cats.iter_mut().for_each(|cat| _ = cat.kill().and_then(|()| cat.wait()));
         let [only] = &found.unwrap()[..] else { panic!() };
-        let path = folder.path().join("fifo");
+        let path = dir.path().join("fifo");
         assert_eq!(
             (only.pid, only.name, only.path.as_deref()),
             (pids[1], "os.openat", path.to_str())

@@ -9,7 +9,7 @@ mod mounts;
 mod procfs;
 mod program;
 mod selectors;
-mod stacks;
+mod topology;
 mod unread;
 
 use std::{
@@ -21,14 +21,14 @@ use std::{
 };
 
 use addressing::ServerSettings;
-pub use blocked::{Blocked, Lookout};
+pub use blocked::{Blocked, BlockedThreadScanner};
 use borehole_model::{event::Pid, profile, server::Server, span::Resource};
 use cache::AnalysisCache;
 pub use mounts::mounts_of;
-use procfs::{Incarnation, Process};
+use procfs::{Process, ProcessIdentity};
 pub use program::LoadedProgram;
-pub use selectors::{Selectors, cgroup_folder};
-pub use stacks::Stacks;
+pub use selectors::{Selectors, cgroup_dir};
+pub use topology::DeviceTopology;
 pub use unread::UnreadScanner;
 
 use crate::{
@@ -66,7 +66,7 @@ pub struct Found {
     pub openssl: Option<(File, Arc<Probes>)>,
     /// The same for a JVM's pauses.
     jvm: Option<(File, Arc<Probes>)>,
-    incarnation: Incarnation,
+    identity: ProcessIdentity,
     is_stale: Cell<bool>,
 }
 
@@ -108,8 +108,7 @@ impl Found {
 
     /// Whether the pid still stands for the program that was found.
     pub fn is_current(&self) -> bool {
-        !self.is_stale.get()
-            && Process(self.server.pid).incarnation().as_ref() == Some(&self.incarnation)
+        !self.is_stale.get() && Process(self.server.pid).identity().as_ref() == Some(&self.identity)
     }
 }
 
@@ -270,7 +269,7 @@ impl Discovery {
     }
 
     fn examine(&mut self, process: Process) -> Option<Found> {
-        let incarnation = process.incarnation()?;
+        let identity = process.identity()?;
         let executable = File::open(process.path("exe")).ok()?;
         let program = self.programs.get(&executable)?;
         let go = (*program).as_ref().ok();
@@ -299,7 +298,7 @@ impl Discovery {
         let openssl = files.into_iter().flatten().flatten().find_map(|file| self.openssl_in(file));
         let jvm = is_jvm.then(|| self.jvm_in(process.jvm_library()?)).flatten();
         let settings = ServerSettings::of(process, profile);
-        let load_bias = incarnation.entry()?.wrapping_sub(go.map_or(0, |go| go.entry));
+        let load_bias = identity.entry()?.wrapping_sub(go.map_or(0, |go| go.entry));
         let program = LoadedProgram { analysis: program.clone(), load_bias };
         let server = Server {
             pid: process.0,
@@ -318,6 +317,6 @@ impl Discovery {
         };
         server.resource.set(resource);
         let (server, is_stale) = (Arc::new(server), Cell::new(false));
-        Some(Found { server, program, executable, openssl, jvm, incarnation, is_stale })
+        Some(Found { server, program, executable, openssl, jvm, identity, is_stale })
     }
 }

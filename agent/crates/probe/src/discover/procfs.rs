@@ -26,13 +26,13 @@ const SYSTEM: ExplicitSystemInfo = ExplicitSystemInfo {
 
 /// Tells one run of a program from a later one under the same pid.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Incarnation {
+pub struct ProcessIdentity {
     started: u64,
     /// The kernel's note to a new program. It has addresses that differ with each exec.
     auxiliary_vector: Vec<u8>,
 }
 
-impl Incarnation {
+impl ProcessIdentity {
     /// Where the program's entry point was loaded.
     pub fn entry(&self) -> Option<u64> {
         let words = self.auxiliary_vector.as_chunks().0;
@@ -44,8 +44,8 @@ impl Incarnation {
 #[derive(Clone, Copy)]
 pub struct Process(pub Pid);
 
-fn numbered_entries(folder: impl AsRef<Path>) -> impl Iterator<Item = u32> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+fn numbered_entries(dir: impl AsRef<Path>) -> impl Iterator<Item = u32> {
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
@@ -78,9 +78,9 @@ impl Process {
     }
 
     /// Nothing for kernel threads, and while an exec is under way.
-    pub fn incarnation(self) -> Option<Incarnation> {
+    pub fn identity(self) -> Option<ProcessIdentity> {
         let auxiliary_vector = fs::read(self.path("auxv")).ok()?;
-        Some(Incarnation { started: self.started()?, auxiliary_vector })
+        Some(ProcessIdentity { started: self.started()?, auxiliary_vector })
             .filter(|run| run.entry().is_some())
     }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use borehole_model::{
-    profile::{Layer, Mark},
+    profile::{FrameRule, Layer},
     server::Symbols,
 };
 
@@ -49,8 +49,8 @@ impl Symbols for LoadedProgram {
         }
     }
 
-    fn marks_before(&self, address: u64) -> &[&'static Mark] {
-        self.go().map_or(&[], |go| go.code.marks_at(self.call_before(address)))
+    fn frame_rules_before(&self, address: u64) -> &[&'static FrameRule] {
+        self.go().map_or(&[], |go| go.code.frame_rules_at(self.call_before(address)))
     }
 
     fn function_before(&self, address: u64) -> Option<String> {

@@ -75,14 +75,14 @@ impl Selectors {
     }
 
     pub fn cgroup_members(&self) -> BTreeSet<Pid> {
-        let mut folders: Vec<_> =
-            self.cgroups.iter().filter_map(|cgroup| cgroup_folder(cgroup)).collect();
+        let mut dirs: Vec<_> =
+            self.cgroups.iter().filter_map(|cgroup| cgroup_dir(cgroup)).collect();
         let mut members = BTreeSet::new();
-        while let Some(folder) = folders.pop() {
-            let listed = fs::read_to_string(folder.join("cgroup.procs")).unwrap_or_default();
+        while let Some(dir) = dirs.pop() {
+            let listed = fs::read_to_string(dir.join("cgroup.procs")).unwrap_or_default();
             members.extend(listed.lines().filter_map(|line| line.parse::<Pid>().ok()));
-            let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-            folders.extend(
+            let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+            dirs.extend(
                 entries
                     .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
                     .map(|entry| entry.path()),
@@ -97,11 +97,11 @@ fn may_be_recognised(process: Process) -> bool {
     profile::all().iter().any(|profile| profile.may_be(&arguments))
 }
 
-/// Takes a cgroup's folder, or its path as `/proc/PID/cgroup` shows it.
-pub fn cgroup_folder(cgroup: &Path) -> Option<PathBuf> {
+/// Takes a cgroup's directory, or its path as `/proc/PID/cgroup` shows it.
+pub fn cgroup_dir(cgroup: &Path) -> Option<PathBuf> {
     let relative = cgroup.strip_prefix("/").unwrap_or(cgroup);
     let below_roots = CGROUP_ROOTS.iter().map(|root| Path::new(root).join(relative));
     std::iter::once(cgroup.to_owned())
         .chain(below_roots)
-        .find(|folder| folder.join("cgroup.procs").exists())
+        .find(|dir| dir.join("cgroup.procs").exists())
 }

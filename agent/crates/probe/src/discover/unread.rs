@@ -40,7 +40,7 @@ impl UnreadScanner {
         let scanner = Self(Arc::default());
         let shared = Arc::downgrade(&scanner.0);
         std::thread::spawn(move || {
-            let (clock, mut found) = (Clock::new(), Vec::new());
+            let (clock, mut found) = (Clock::default(), Vec::new());
             let cpu_time =
                 || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
             while let Some(shared) = shared.upgrade() {

@@ -31,12 +31,12 @@ const NEXT_CHUNK: Body = Body::Chunked(Chunk::Size { so_far: 0, past_digits: fal
 
 /// A stretch of a stream: bytes that were copied, then some that were not.
 #[derive(Clone, Copy, Debug)]
-pub struct Stretch<'a> {
+pub struct StreamSlice<'a> {
     pub seen: &'a [u8],
     pub unseen: u64,
 }
 
-impl<'a> Stretch<'a> {
+impl<'a> StreamSlice<'a> {
     pub fn of(call: &SocketCall<'a>) -> Self {
         Self { seen: call.data, unseen: u64::from(call.length) - call.data.len() as u64 }
     }
@@ -50,11 +50,11 @@ impl<'a> Stretch<'a> {
     }
 
     /// Splits off the first `most` bytes, or all if there are fewer.
-    pub fn take(&mut self, most: u64) -> Stretch<'a> {
+    pub fn take(&mut self, most: u64) -> StreamSlice<'a> {
         let (seen, rest) = self.seen.split_at(most.min(self.seen.len() as u64) as usize);
         let unseen = (most - seen.len() as u64).min(self.unseen);
-        *self = Stretch { seen: rest, unseen: self.unseen - unseen };
-        Stretch { seen, unseen }
+        *self = StreamSlice { seen: rest, unseen: self.unseen - unseen };
+        StreamSlice { seen, unseen }
     }
 }
 
@@ -66,8 +66,8 @@ impl Body {
     }
 
     /// Consumes `input` up to the body's end, passing on the payload without its framing.
-    pub fn advance(&mut self, input: &mut Stretch, mut payload: impl FnMut(Stretch)) {
-        let mut pass = |input: &mut Stretch, most: u64| {
+    pub fn advance(&mut self, input: &mut StreamSlice, mut payload: impl FnMut(StreamSlice)) {
+        let mut pass = |input: &mut StreamSlice, most: u64| {
             let taken = input.take(most);
             payload(taken);
             most - taken.len()

@@ -2,10 +2,10 @@
 
 use httparse::{EMPTY_HEADER, Header, ParserConfig};
 
-use super::body::{Body, Stretch};
+use super::body::{Body, StreamSlice};
 
 /// 64 KiB of headers, and a request line.
-pub const LARGEST_HEAD: usize = 66 * 1024;
+pub const MAX_HEAD_SIZE: usize = 66 * 1024;
 
 pub const REQUEST_STARTS: &[&[u8]] = &[
     b"GET ",
@@ -46,7 +46,7 @@ impl HeadBuffer {
         starts.iter().any(|start| start.iter().zip(self.0.iter().chain(next)).all(|(a, b)| a == b))
     }
 
-    pub fn collect(&mut self, input: &mut Stretch, starts: &[&[u8]]) -> Collected {
+    pub fn collect(&mut self, input: &mut StreamSlice, starts: &[&[u8]]) -> Collected {
         if self.is_empty() {
             // Some clients send a line break after a body.
             input.take(input.seen.iter().take_while(|byte| b"\r\n".contains(byte)).count() as u64);
@@ -61,7 +61,7 @@ impl HeadBuffer {
             let mut before = input.seen[..*at].iter().rev().chain(self.0.iter().rev());
             matches!((before.next(), before.next()), (Some(b'\n'), _) | (Some(b'\r'), Some(b'\n')))
         };
-        let room = LARGEST_HEAD - self.0.len();
+        let room = MAX_HEAD_SIZE - self.0.len();
         let end = memchr::memchr_iter(b'\n', input.seen).find(ends_head).filter(|at| *at < room);
         self.0.extend(input.take(end.map_or(input.seen.len().min(room), |at| at + 1) as u64).seen);
         if end.is_some() {

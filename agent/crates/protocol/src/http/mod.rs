@@ -3,5 +3,5 @@
 pub(crate) mod body;
 pub(crate) mod head;
 
-pub use body::Stretch;
+pub use body::StreamSlice;
 pub use head::{Collected, HeadBuffer, Headers, REQUEST_STARTS, RequestHead, ResponseHead};

@@ -1,6 +1,6 @@
 //! Cuts one direction of a connection into frames, and finds its place again after a gap.
 
-use crate::http::Stretch;
+use crate::http::StreamSlice;
 
 pub const DATA: u8 = 0;
 pub const HEADERS: u8 = 1;
@@ -14,7 +14,7 @@ const PADDED: u8 = 0x8;
 const PRIORITY: u8 = 0x20;
 
 const HEADER_SIZE: usize = 9;
-const LARGEST_BLOCK: usize = 66 * 1024;
+const MAX_BLOCK_SIZE: usize = 66 * 1024;
 
 #[derive(Clone, Copy, Default)]
 pub struct Header {
@@ -58,7 +58,7 @@ impl Header {
 }
 
 /// Whether a call's bytes start with a frame. A DATA frame's header alone is too easy to fake.
-pub fn starts_frame(bytes: Stretch) -> bool {
+pub fn starts_frame(bytes: StreamSlice) -> bool {
     Header::parse(bytes.seen).filter(|header| header.is_usual()).is_some_and(|header| {
         let end = HEADER_SIZE + header.length as usize;
         let next = bytes.seen.get(end..).and_then(Header::parse);
@@ -79,7 +79,7 @@ pub enum Piece<'a> {
     /// A whole header block, with the header of the frame that began it.
     Block(Header, Vec<u8>),
     /// Some of a DATA frame's payload.
-    Data(Header, Stretch<'a>),
+    Data(Header, StreamSlice<'a>),
     /// The end of any other frame.
     End(Header),
     /// The place in the stream is no longer known.
@@ -106,7 +106,7 @@ impl Frames {
     }
 
     /// The next piece of `bytes`, or nothing once they are used up.
-    pub fn next<'a>(&mut self, bytes: &mut Stretch<'a>) -> Option<Piece<'a>> {
+    pub fn next<'a>(&mut self, bytes: &mut StreamSlice<'a>) -> Option<Piece<'a>> {
         while self.is_in_step {
             let piece = match self.frame {
                 Some((header, 0, _)) => self.finish(header),
@@ -124,7 +124,7 @@ impl Frames {
         None
     }
 
-    fn read_header(&mut self, bytes: &mut Stretch) -> Option<Piece<'static>> {
+    fn read_header(&mut self, bytes: &mut StreamSlice) -> Option<Piece<'static>> {
         let taken = bytes.take((HEADER_SIZE - self.header.len()) as u64);
         if taken.unseen > 0 {
             return Some(Piece::Lost);
@@ -150,7 +150,7 @@ impl Frames {
         header: Header,
         left: u32,
         mut padding: u32,
-        bytes: &mut Stretch<'a>,
+        bytes: &mut StreamSlice<'a>,
     ) -> Option<Piece<'a>> {
         let is_pad_length =
             header.kind == DATA && header.flags & PADDED != 0 && left == header.length;
@@ -170,7 +170,7 @@ impl Frames {
         }
         self.frame = Some((header, left - taken.len() as u32, padding));
         if let Some((_, block, _)) = &mut self.block {
-            if taken.unseen > 0 || block.len() + taken.seen.len() > LARGEST_BLOCK {
+            if taken.unseen > 0 || block.len() + taken.seen.len() > MAX_BLOCK_SIZE {
                 return Some(Piece::Lost);
             }
             block.extend(taken.seen);

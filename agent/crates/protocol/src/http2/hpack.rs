@@ -9,7 +9,7 @@ use httlib_huffman::DecoderSpeed;
 /// The size that a table starts with, and the most that is kept. An entry past it is unknown, not wrong.
 const TABLE_BYTES: (usize, usize) = (4 << 10, 16 << 10);
 const ENTRY_OVERHEAD: usize = 32;
-const MOST_FIELDS: usize = 1024;
+const MAX_FIELDS: usize = 1024;
 
 /// RFC 7541, appendix A.
 #[rustfmt::skip]
@@ -82,8 +82,8 @@ impl Decoder {
                 }
                 _ => self.literal(input, 4)?,
             };
-            fields.has_unknown |= field.is_none() || fields.known.len() >= MOST_FIELDS;
-            fields.known.extend(field.filter(|_| fields.known.len() < MOST_FIELDS));
+            fields.has_unknown |= field.is_none() || fields.known.len() >= MAX_FIELDS;
+            fields.known.extend(field.filter(|_| fields.known.len() < MAX_FIELDS));
         }
         Some(fields)
     }

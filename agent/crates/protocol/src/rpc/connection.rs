@@ -5,19 +5,22 @@ use borehole_model::{
     time::KernelTime,
 };
 
-use super::{data_stream::DataStreams, grpc::Grpc, hadoop::Hadoop, pairing::Steps, sealed::Sealed};
+use super::{
+    data_stream::DataStreams, encrypted::EncryptedTraffic, grpc::Grpc, hadoop::Hadoop,
+    pairing::Steps,
+};
 use crate::{
     call::{Outcome, Reply, Step},
-    http::Stretch,
+    http::StreamSlice,
 };
 
 /// A connection that moves this much with no frame in it is taken for another protocol.
-const MOST_UNFRAMED: u64 = 1 << 20;
+const MAX_UNFRAMED: u64 = 1 << 20;
 
 /// Some bytes of one direction.
 #[derive(Clone, Copy)]
 pub struct Traffic<'a> {
-    pub bytes: Stretch<'a>,
+    pub bytes: StreamSlice<'a>,
     pub is_request: bool,
     pub starts_call: bool,
     pub time: KernelTime,
@@ -40,7 +43,7 @@ pub struct Connection {
     hadoop: Hadoop,
     grpc: Grpc,
     data_streams: DataStreams,
-    sealed: Sealed,
+    encrypted: EncryptedTraffic,
     /// Whether TLS is taken for RPC, and in which directions calls have begun with a record.
     may_be_tls: bool,
     looks_like_tls: [bool; 2],
@@ -63,7 +66,7 @@ impl Connection {
 
     /// Otherwise the start of each call is enough, which is also where a frame would be found.
     pub fn is_wanted_whole(&self) -> bool {
-        self.wire != Wire::Tls && self.unframed_bytes < MOST_UNFRAMED
+        self.wire != Wire::Tls && self.unframed_bytes < MAX_UNFRAMED
     }
 
     pub fn memory(&self) -> usize {
@@ -82,9 +85,9 @@ impl Connection {
         };
         let is_request = call.dialled == (call.action == SocketAction::Sent);
         let position = self.positions[usize::from(is_request)].get_or_insert(at);
-        let (ahead, mut bytes) = (at.wrapping_sub(*position) as i32, Stretch::of(call));
+        let (ahead, mut bytes) = (at.wrapping_sub(*position) as i32, StreamSlice::of(call));
         bytes.take(ahead.min(0).unsigned_abs().into());
-        let missed = Stretch { seen: &[], unseen: ahead.max(0) as u64 };
+        let missed = StreamSlice { seen: &[], unseen: ahead.max(0) as u64 };
         *position = position.wrapping_add((missed.len() + bytes.len()) as u32);
         for (bytes, starts_call) in [(missed, false), (bytes, call.starts_call && ahead >= 0)] {
             if !bytes.is_empty() {
@@ -99,7 +102,7 @@ impl Connection {
     fn transfer(&mut self, traffic: Traffic, out: &mut Vec<Step>) {
         let (steps, wire) = (&mut Steps { out, calls: &mut self.calls }, self.wire);
         if matches!(wire, Wire::Unknown | Wire::Hadoop) {
-            self.hadoop.feed(traffic, &mut self.sealed, steps);
+            self.hadoop.feed(traffic, &mut self.encrypted, steps);
         }
         if matches!(wire, Wire::Unknown | Wire::Grpc) {
             self.grpc.feed(traffic, steps);
@@ -125,12 +128,18 @@ impl Connection {
                 if is_framed { 0 } else { self.unframed_bytes + traffic.bytes.len() };
         }
         if self.wire == Wire::Tls {
-            self.sealed.count(None, traffic.is_request, traffic.bytes.len(), traffic.time, steps);
+            self.encrypted.count(
+                None,
+                traffic.is_request,
+                traffic.bytes.len(),
+                traffic.time,
+                steps,
+            );
         }
     }
 
     pub fn tick(&mut self, now: KernelTime, out: &mut Vec<Step>) {
-        self.sealed.tick(now, out);
+        self.encrypted.tick(now, out);
         let expired = [
             (Wire::Hadoop, self.hadoop.calls.expire(now)),
             (Wire::Grpc, self.grpc.calls.expire(now)),
@@ -141,7 +150,7 @@ impl Connection {
 
     /// Ends every open call so, and lets go of all that is held.
     pub fn end_all(&mut self, outcome: &Outcome, out: &mut Vec<Step>) {
-        self.sealed.finish(out);
+        self.encrypted.finish(out);
         let steps = &mut Steps { out, calls: &mut self.calls };
         std::mem::take(&mut self.hadoop).calls.end_all(.., outcome, steps);
         std::mem::take(&mut self.grpc).calls.end_all(.., outcome, steps);

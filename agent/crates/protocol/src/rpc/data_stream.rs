@@ -5,7 +5,7 @@ use borehole_model::hop::HopKey;
 
 use super::{
     connection::Traffic,
-    gathering::Gathering,
+    frame_buffer::FrameBuffer,
     pairing::{Pairing, Steps},
 };
 use crate::{
@@ -15,15 +15,15 @@ use crate::{
 };
 use borehole_model::span::Incomplete;
 
-const LONGEST_HEADER: usize = 4096;
+const MAX_HEADER_LENGTH: usize = 4096;
 /// Of a packet's data: enough for the request that opens a stream.
-const MOST_KEPT: usize = 8192;
+const MAX_KEPT: usize = 8192;
 const CLOSE: u8 = 1;
 
 #[derive(Default)]
 pub struct DataStreams {
     /// Of replies, and of requests.
-    directions: [Gathering; 2],
+    directions: [FrameBuffer; 2],
     /// With the offset of the packet that closed each.
     pub calls: Pairing<Option<u64>>,
     pub is_certain: bool,
@@ -45,7 +45,7 @@ fn start_of(bytes: &[u8], is_request: bool) -> Start<'_> {
     };
     let (length, before) = (u32::from_be_bytes(*length) as usize, before + 4);
     match bytes.get(before..).and_then(|rest| rest.get(..length)) {
-        _ if length > LONGEST_HEADER => Start::Foreign,
+        _ if length > MAX_HEADER_LENGTH => Start::Foreign,
         None => Start::Needs(before + length),
         Some(header @ [0x0a, _, 0x0a, 16, ..]) => Start::Whole(Message(header), before + length),
         Some(_) => Start::Foreign,
@@ -82,17 +82,17 @@ impl DataStreams {
             if traffic.bytes.is_empty() {
                 return;
             }
-            direction.take_until(end, MOST_KEPT, &mut traffic);
+            direction.take_until(end, MAX_KEPT, &mut traffic);
         }
     }
 
     fn lose_place(&mut self, traffic: Traffic, steps: &mut Steps) {
-        self.directions[usize::from(traffic.is_request)] = Gathering::default();
+        self.directions[usize::from(traffic.is_request)] = FrameBuffer::default();
         steps.out.extend(self.is_certain.then_some(Step::LostTrack));
         self.calls.end_all(.., &Outcome::unseen(Incomplete::ResponseUnseen, traffic.time), steps);
     }
 
-    fn follow(&mut self, packet: &Gathering, traffic: Traffic, steps: &mut Steps) -> Option<()> {
+    fn follow(&mut self, packet: &FrameBuffer, traffic: Traffic, steps: &mut Steps) -> Option<()> {
         let Start::Whole(outer, data) = start_of(&packet.kept, traffic.is_request) else {
             return None;
         };

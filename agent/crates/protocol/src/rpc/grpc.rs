@@ -11,22 +11,22 @@ use super::{
 };
 use crate::{
     call::{Call, CallId, Command, Outcome, Reply, Step},
-    http::Stretch,
+    http::StreamSlice,
     http2::{
         PREFACE,
         frames::{self, Frames, HEADERS, Header, Piece, RESET},
         hpack::{Decoder, Fields},
     },
     products::Service,
-    protobuf::{Message, Skimmer},
+    protobuf::{Message, TruncatingReader},
 };
 use borehole_model::span::Incomplete;
 
 const SYSTEM: &str = "grpc";
 /// A byte that says whether the message is compressed, and its length.
 const PREFIX: usize = 5;
-const MOST_STREAMS: usize = 4096;
-const LONGEST_PATH: usize = 256;
+const MAX_STREAMS: usize = 4096;
+const MAX_PATH_LENGTH: usize = 256;
 const STATUSES: [&str; 17] = [
     "OK",
     "CANCELLED",
@@ -59,7 +59,7 @@ struct Direction {
 struct Reading {
     prefix: Vec<u8>,
     left: u64,
-    skimmer: Skimmer,
+    reader: TruncatingReader,
     start: KernelTime,
 }
 
@@ -98,7 +98,7 @@ impl Reading {
     }
 
     /// The next whole message, or an error if the place is lost.
-    fn next(&mut self, bytes: &mut Stretch, time: KernelTime) -> Result<Option<Self>, ()> {
+    fn next(&mut self, bytes: &mut StreamSlice, time: KernelTime) -> Result<Option<Self>, ()> {
         if self.prefix.is_empty() {
             self.start = time;
         }
@@ -108,12 +108,12 @@ impl Reading {
             match (&self.prefix[..], piece.unseen) {
                 ([2..=0xff, ..], _) | (_, 1..) => return Err(()),
                 (prefix, _) if prefix.len() < PREFIX => return Ok(None),
-                _ => (self.left, self.skimmer.is_cut) = (self.length(), self.prefix[0] == 1),
+                _ => (self.left, self.reader.is_cut) = (self.length(), self.prefix[0] == 1),
             }
         }
         let piece = bytes.take(self.left);
         self.left -= piece.len();
-        self.skimmer.feed(piece);
+        self.reader.feed(piece);
         Ok((self.left == 0).then(|| std::mem::take(self)))
     }
 }
@@ -126,7 +126,7 @@ impl Grpc {
     pub fn memory(&self) -> usize {
         let tables = self.directions.iter().map(|it| it.frames.memory() + it.decoder.memory);
         let readings = self.streams.values().flat_map(|stream| stream.readings.iter().flatten());
-        tables.chain(readings.map(|it| size_of::<Stream>() + it.skimmer.memory())).sum::<usize>()
+        tables.chain(readings.map(|it| size_of::<Stream>() + it.reader.memory())).sum::<usize>()
             + self.calls.memory()
     }
 
@@ -182,9 +182,9 @@ impl Grpc {
     }
 
     fn stream(&mut self, id: u32, steps: &mut Steps) -> Option<&mut Stream> {
-        if self.streams.len() >= MOST_STREAMS && !self.streams.contains_key(&id) {
+        if self.streams.len() >= MAX_STREAMS && !self.streams.contains_key(&id) {
             // The oldest are the long-lived ones, so one from the middle is most likely dead.
-            let middle = *self.streams.keys().nth(MOST_STREAMS / 2)?;
+            let middle = *self.streams.keys().nth(MAX_STREAMS / 2)?;
             self.streams.remove(&middle);
             steps.out.push(Step::LostTrack);
         }
@@ -202,7 +202,7 @@ impl Grpc {
         is_grpc.unwrap_or(fields.has_unknown).then_some(())?;
         self.is_certain |= is_grpc.is_some();
         let path = fields.text(":path").map(|path| path.trim_start_matches('/'));
-        let method = path.map(|path| bounded(path.as_bytes(), LONGEST_PATH));
+        let method = path.map(|path| bounded(path.as_bytes(), MAX_PATH_LENGTH));
         let stream = self.stream(id, steps)?;
         stream.readings.iter_mut().for_each(|reading| _ = reading.get_or_insert_default());
         stream.method = method.clone();
@@ -249,7 +249,7 @@ impl Grpc {
                 Ok(None) => {}
                 Ok(Some(whole)) if traffic.is_request => _ = self.request(id, &whole, steps),
                 Ok(Some(whole)) => {
-                    let (message, length) = (whole.skimmer.message().0.into(), whole.length());
+                    let (message, length) = (whole.reader.message().0.into(), whole.length());
                     let Traffic { time, task, .. } = traffic;
                     self.answer(Answer { stream: id, message, length, time, task }, steps);
                 }
@@ -263,9 +263,9 @@ impl Grpc {
     }
 
     fn request(&mut self, id: u32, whole: &Reading, steps: &mut Steps) -> Option<()> {
-        let (stream, message) = (self.streams.get_mut(&id)?, whole.skimmer.message());
+        let (stream, message) = (self.streams.get_mut(&id)?, whole.reader.message());
         let named = stream.method.as_deref().and_then(Service::of_grpc);
-        steps.out.extend((whole.skimmer.is_cut && self.is_certain).then_some(Step::LostTrack));
+        steps.out.extend((whole.reader.is_cut && self.is_certain).then_some(Step::LostTrack));
         let service = named.or_else(|| Service::of_shape(message))?;
         self.is_certain = true;
         stream.requests += 1;

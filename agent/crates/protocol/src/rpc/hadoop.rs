@@ -4,9 +4,9 @@ use borehole_model::{hop::HopKey, time::KernelTime};
 
 use super::{
     connection::Traffic,
-    gathering::Gathering,
+    encrypted::EncryptedTraffic,
+    frame_buffer::FrameBuffer,
     pairing::{Answer, Pairing, Steps},
-    sealed::Sealed,
 };
 use crate::{
     call::{Call, CallId, Command, Outcome, Reply, Step},
@@ -19,8 +19,8 @@ use borehole_model::span::Incomplete;
 const SYSTEM: &str = "hadoop_rpc";
 const PREAMBLE: (&[u8], usize) = (b"hrpc\x09", 7);
 const PREFIX: usize = 4;
-const LONGEST_FRAME: u32 = 512 << 20;
-const MOST_KEPT: usize = 64 << 10;
+const MAX_FRAME_LENGTH: u32 = 512 << 20;
+const MAX_KEPT: usize = 64 << 10;
 /// Enough of a frame's start to tell that it is one.
 const SIGNS: usize = 32;
 const SASL_CALL: i32 = -33;
@@ -32,14 +32,14 @@ const CALLERS_BUSINESS: [&str; 6] =
 #[derive(Default)]
 pub struct Hadoop {
     /// Of replies, and of requests.
-    directions: [Gathering; 2],
+    directions: [FrameBuffer; 2],
     pub calls: Pairing<Option<Service>>,
     pub is_certain: bool,
 }
 
 fn frame_length(start: &[u8]) -> Option<u64> {
     let length = u32::from_be_bytes(*start.first_chunk()?);
-    (1..=LONGEST_FRAME).contains(&length).then_some(u64::from(length) + PREFIX as u64)
+    (1..=MAX_FRAME_LENGTH).contains(&length).then_some(u64::from(length) + PREFIX as u64)
 }
 
 /// Whether a frame starts here, with a header of the kind that this direction has.
@@ -57,7 +57,7 @@ fn starts_frame(start: &[u8], is_request: bool) -> bool {
 }
 
 /// Out of step, all that is kept is a length that was read by itself, as the server does.
-fn seek(direction: &mut Gathering, traffic: &mut Traffic) {
+fn seek(direction: &mut FrameBuffer, traffic: &mut Traffic) {
     let (seen, carried) = (traffic.bytes.seen, std::mem::take(&mut direction.kept));
     if !traffic.starts_call {
         return;
@@ -77,11 +77,14 @@ fn seek(direction: &mut Gathering, traffic: &mut Traffic) {
 }
 
 /// The next whole frame, or an error if the place is lost.
-fn next_frame(direction: &mut Gathering, traffic: &mut Traffic) -> Result<Option<Gathering>, ()> {
+fn next_frame(
+    direction: &mut FrameBuffer,
+    traffic: &mut Traffic,
+) -> Result<Option<FrameBuffer>, ()> {
     while !traffic.bytes.is_empty() {
         let has_length = direction.taken >= PREFIX as u64;
         let end = if has_length { frame_length(&direction.kept).ok_or(())? } else { PREFIX as u64 };
-        direction.take_until(end, MOST_KEPT, traffic);
+        direction.take_until(end, MAX_KEPT, traffic);
         if has_length && direction.taken == end {
             return Ok(Some(direction.finish()));
         }
@@ -98,7 +101,12 @@ impl Hadoop {
         self.directions.iter().map(|it| it.kept.capacity()).sum::<usize>() + self.calls.memory()
     }
 
-    pub fn feed(&mut self, mut traffic: Traffic, sealed: &mut Sealed, steps: &mut Steps) {
+    pub fn feed(
+        &mut self,
+        mut traffic: Traffic,
+        encrypted: &mut EncryptedTraffic,
+        steps: &mut Steps,
+    ) {
         let index = usize::from(traffic.is_request);
         if !self.directions[index].is_in_step {
             seek(&mut self.directions[index], &mut traffic);
@@ -106,11 +114,11 @@ impl Hadoop {
         while self.directions[index].is_in_step {
             let understood = match next_frame(&mut self.directions[index], &mut traffic) {
                 Ok(None) => return,
-                Ok(Some(frame)) => self.follow(frame, traffic, sealed, steps),
+                Ok(Some(frame)) => self.follow(frame, traffic, encrypted, steps),
                 Err(()) => None,
             };
             if understood.is_none() {
-                self.directions[index] = Gathering::default();
+                self.directions[index] = FrameBuffer::default();
                 steps.out.extend(self.is_certain.then_some(Step::LostTrack));
                 if !traffic.is_request {
                     self.calls.end_all(
@@ -125,9 +133,9 @@ impl Hadoop {
 
     fn follow(
         &mut self,
-        Gathering { kept: frame, taken: length, start, .. }: Gathering,
+        FrameBuffer { kept: frame, taken: length, start, .. }: FrameBuffer,
         Traffic { is_request, time, task, .. }: Traffic,
-        sealed: &mut Sealed,
+        encrypted: &mut EncryptedTraffic,
         steps: &mut Steps,
     ) -> Option<()> {
         let mut rest = &frame[PREFIX..];
@@ -139,7 +147,7 @@ impl Hadoop {
         self.is_certain |= is_request;
         match id {
             SASL_CALL if Message::delimited(&mut rest)?.number(2) == Some(SASL_WRAP) => {
-                sealed.count(Some(SYSTEM), is_request, length, time, steps)
+                encrypted.count(Some(SYSTEM), is_request, length, time, steps)
             }
             ..0 => {}
             _ if is_request => {

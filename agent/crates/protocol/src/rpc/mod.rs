@@ -3,11 +3,11 @@
 
 mod connection;
 mod data_stream;
-mod gathering;
+mod encrypted;
+mod frame_buffer;
 mod grpc;
 mod hadoop;
 mod pairing;
-mod sealed;
 #[cfg(test)]
 mod tests;
 

@@ -11,9 +11,9 @@ use borehole_model::{event::Task, time::KernelTime};
 use crate::call::{Call, Outcome, Step};
 use borehole_model::span::Incomplete;
 
-const MOST_OPEN: usize = 4096;
-const MOST_EARLY: usize = 64;
-const LONGEST_EARLY: Duration = Duration::from_secs(5);
+const MAX_OPEN: usize = 4096;
+const MAX_EARLY: usize = 64;
+const EARLY_REPLY_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A stream, and a call's id within it.
 pub type Key = (u32, u64);
@@ -83,7 +83,7 @@ impl<T> Pairing<T> {
     ) -> Vec<Answer> {
         let Some(start) = calls.first().map(|call| call.start) else { return Vec::new() };
         self.end(key, Outcome::unseen(Incomplete::ResponseUnseen, start), steps);
-        if self.open.len() >= MOST_OPEN
+        if self.open.len() >= MAX_OPEN
             && let Some((&oldest, _)) = self.open.iter().min_by_key(|(_, open)| open.start)
         {
             self.end(oldest, Outcome::unseen(Incomplete::TooManyPipelined, start), steps);
@@ -101,7 +101,7 @@ impl<T> Pairing<T> {
     }
 
     pub fn hold(&mut self, answer: Answer, steps: &mut Steps) {
-        if self.early.len() >= MOST_EARLY {
+        if self.early.len() >= MAX_EARLY {
             self.early.pop_front();
             steps.out.push(Step::Unpaired);
         }
@@ -124,7 +124,7 @@ impl<T> Pairing<T> {
     /// Returns how many replies have waited for their requests in vain.
     pub fn expire(&mut self, now: KernelTime) -> usize {
         let before = self.early.len();
-        self.early.retain(|answer| now.since(answer.time) < LONGEST_EARLY);
+        self.early.retain(|answer| now.since(answer.time) < EARLY_REPLY_TIMEOUT);
         before - self.early.len()
     }
 }

@@ -27,7 +27,7 @@ impl Wire {
         self.skip(action, length).now += 1;
         let call = SocketCall {
             task: Task { slot: 1, goid: 0 },
-            draw: Draw(0),
+            sampling: SamplingDecision(0),
             connection: 1,
             peer: ([127, 0, 0, 1], 1).into(),
             local: ([127, 0, 0, 1], 1).into(),

@@ -6,12 +6,12 @@ use borehole_model::text::bounded;
 use memchr::memmem;
 
 use super::Request;
-use crate::http::{ResponseHead, Stretch};
+use crate::http::{ResponseHead, StreamSlice};
 
 const ERROR_DOCUMENT: usize = 2048;
 /// DeleteObjects lists each key's error among its successes.
 const DELETE_RESULT: usize = 64 * 1024;
-const LONGEST_CODE: usize = 64;
+const MAX_CODE_LENGTH: usize = 64;
 /// Operations that can answer 200 and then fail.
 const FAIL_LATE: [&str; 3] = ["s3.CompleteMultipartUpload", "s3.CopyObject", "s3.UploadPartCopy"];
 
@@ -28,7 +28,7 @@ pub struct Reply {
 
 impl Reply {
     pub fn new(request: &Request, head: &ResponseHead) -> Self {
-        let header = |name| head.headers.get(name).map(|value| bounded(value, LONGEST_CODE));
+        let header = |name| head.headers.get(name).map(|value| bounded(value, MAX_CODE_LENGTH));
         // HEAD has no body for its error, so some servers add a header such as x-NAME-error-code.
         let code_in_header =
             head.headers.ending_with("-error-code").filter(|_| head.status >= 300).and_then(code);
@@ -53,7 +53,7 @@ impl Reply {
         self.start.len()
     }
 
-    pub fn absorb(&mut self, payload: Stretch) {
+    pub fn absorb(&mut self, payload: StreamSlice) {
         // Slow operations keep the connection alive with spaces.
         let seen =
             if self.start.is_empty() { payload.seen.trim_ascii_start() } else { payload.seen };
@@ -86,7 +86,7 @@ impl Reply {
 /// Codes become labels, so anything that does not look like one is dropped.
 fn code(text: &[u8]) -> Option<String> {
     let plain = text.iter().all(|byte| byte.is_ascii_alphanumeric() || b"._".contains(byte));
-    (plain && (1..=LONGEST_CODE).contains(&text.len())).then(|| bounded(text, LONGEST_CODE))
+    (plain && (1..=MAX_CODE_LENGTH).contains(&text.len())).then(|| bounded(text, MAX_CODE_LENGTH))
 }
 
 #[cfg(test)]
@@ -99,7 +99,7 @@ mod tests {
         let head = format!("HTTP/1.1 {head}\r\n\r\n");
         let request = Request { operation, ..Request::default() };
         let mut reply = Reply::new(&request, &ResponseHead::parse(head.as_bytes()).unwrap());
-        reply.absorb(Stretch { seen: body, unseen: 0 });
+        reply.absorb(StreamSlice { seen: body, unseen: 0 });
         reply.error_code()
     }
 

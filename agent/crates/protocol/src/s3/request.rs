@@ -7,11 +7,11 @@ use borehole_model::{
 };
 use percent_encoding::percent_decode;
 
-use crate::{Clue, forwarded, http::RequestHead};
+use crate::{CorrelationKey, forwarded, http::RequestHead};
 
 /// S3 allows keys of 1,024 bytes; longer ones are refused, and still worth recognising.
-const LONGEST_NAME: usize = 2048;
-const LONGEST_FIELD: usize = 256;
+const MAX_NAME_LENGTH: usize = 2048;
+const MAX_FIELD_LENGTH: usize = 256;
 const METHODS: [&str; 9] =
     ["GET", "PUT", "HEAD", "POST", "DELETE", "OPTIONS", "PATCH", "TRACE", "CONNECT"];
 
@@ -35,7 +35,7 @@ pub struct Request {
     pub user_agent: Option<String>,
     /// The nearest first.
     pub forwarded_for: Vec<std::net::IpAddr>,
-    pub signature: Option<Clue>,
+    pub signature: Option<CorrelationKey>,
     /// The payload's size, when aws-chunked framing makes the body larger.
     pub decoded_size: Option<u64>,
 }
@@ -57,7 +57,7 @@ impl<'a> Query<'a> {
     }
 
     fn get(&self, name: &str) -> Option<String> {
-        Some(decode(&self.raw(name)?.replace('+', " "), LONGEST_NAME))
+        Some(decode(&self.raw(name)?.replace('+', " "), MAX_NAME_LENGTH))
     }
 }
 
@@ -77,9 +77,9 @@ impl Request {
                 Some((host, path)) => (Some(host), path),
                 None => (headers.text("host"), path),
             };
-        let decoded = decode(path.strip_prefix('/').unwrap_or(path), LONGEST_NAME);
+        let decoded = decode(path.strip_prefix('/').unwrap_or(path), MAX_NAME_LENGTH);
         let Style { bucket: hosted, ambiguity } = domains.style_of(host, path);
-        let hosted = hosted.map(|bucket| bounded(bucket.as_bytes(), LONGEST_FIELD));
+        let hosted = hosted.map(|bucket| bounded(bucket.as_bytes(), MAX_FIELD_LENGTH));
         let (bucket, key) = match &hosted {
             Some(bucket) => (bucket.as_str(), decoded.as_str()),
             None => decoded.split_once('/').unwrap_or((&decoded, "")),
@@ -100,14 +100,14 @@ impl Request {
         let has_place = operation != operations::WRITE_GET_OBJECT_RESPONSE;
         let present =
             |name: &str| Some(name.to_owned()).filter(|name| has_place && !name.is_empty());
-        let header = |name| headers.get(name).map(|value| bounded(value, LONGEST_FIELD));
+        let header = |name| headers.get(name).map(|value| bounded(value, MAX_FIELD_LENGTH));
         Self {
             method: METHODS.into_iter().find(|known| *known == head.method).unwrap_or("_OTHER"),
             operation,
             route: if hosted.is_some() {
                 String::new()
             } else {
-                bounded(path.as_bytes(), LONGEST_FIELD)
+                bounded(path.as_bytes(), MAX_FIELD_LENGTH)
             },
             bucket: present(bucket),
             key: present(key),
@@ -116,7 +116,7 @@ impl Request {
             prefix: query.get("prefix").filter(|_| scope == Scope::Bucket),
             copy_source: copy_source
                 .and_then(|source| source.split('?').next())
-                .map(|source| decode(source, LONGEST_NAME)),
+                .map(|source| decode(source, MAX_NAME_LENGTH)),
             upload_id: query.get("uploadId"),
             part_number: query.raw("partNumber").and_then(|number| number.parse().ok()),
             range: header("range"),
@@ -153,10 +153,10 @@ fn access_key(authorization: Option<&str>, query: &Query) -> Option<String> {
             .and_then(|scope| of_scope(&scope))
             .or_else(|| query.get("AWSAccessKeyId")),
     };
-    id.map(|id| bounded(id.as_bytes(), LONGEST_FIELD))
+    id.map(|id| bounded(id.as_bytes(), MAX_FIELD_LENGTH))
 }
 
-fn signature(authorization: Option<&str>, query: &Query) -> Option<Clue> {
+fn signature(authorization: Option<&str>, query: &Query) -> Option<CorrelationKey> {
     let version_4 = |header: &'_ str| {
         Some(header.split_once("Signature=")?.1.split(',').next()?.trim().to_owned())
     };
@@ -165,7 +165,7 @@ fn signature(authorization: Option<&str>, query: &Query) -> Option<Clue> {
         Some(header) => version_4(header).or_else(|| version_2(header)),
         None => query.get("X-Amz-Signature").or_else(|| query.get("Signature")),
     };
-    signature.map(|signature| Clue::signature(signature.as_bytes()))
+    signature.map(|signature| CorrelationKey::signature(signature.as_bytes()))
 }
 
 /// Multi-region signatures have no region, so the date comes one place later.

@@ -11,7 +11,7 @@ use borehole_model::{
 use super::exchange::{Break, Exchange, Progress, Response};
 use crate::{
     http::{
-        body::{Body, Stretch},
+        body::{Body, StreamSlice},
         head::{Collected, HeadBuffer, REQUEST_STARTS, RESPONSE_STARTS, RequestHead, ResponseHead},
     },
     products::RestCall,
@@ -20,7 +20,7 @@ use crate::{
 use borehole_model::domains::Domains;
 use borehole_model::span::Incomplete;
 
-const MOST_PIPELINED: usize = 1024;
+const MAX_PIPELINED: usize = 1024;
 /// A response whose end cannot be found is taken to have ended after this much silence.
 const UNFRAMED_SILENCE: Duration = Duration::from_secs(2);
 const TLS_HANDSHAKE: &[u8] = &[0x16, 0x03];
@@ -118,7 +118,7 @@ impl Connection {
         let gap = |to: &mut u32, at: u32| {
             let unseen = (at.wrapping_sub(*to) as i32).max(0) as u32;
             *to = to.wrapping_add(unseen);
-            Stretch { seen: &[], unseen: unseen.into() }
+            StreamSlice { seen: &[], unseen: unseen.into() }
         };
         if received || after_loss {
             let missed = gap(&mut self.read_to, call.read_at);
@@ -129,7 +129,7 @@ impl Connection {
             self.send(missed, false, self.last_event, out);
         }
         self.note_wait(call, time, out);
-        let mut bytes = Stretch::of(call);
+        let mut bytes = StreamSlice::of(call);
         let mut advance = |to: &mut u32, at: u32| {
             let repeated = bytes.take(to.wrapping_sub(at).into());
             *to = to.wrapping_add(bytes.len() as u32);
@@ -225,13 +225,14 @@ impl Connection {
 
     fn receive(
         &mut self,
-        mut bytes: Stretch,
+        mut bytes: StreamSlice,
         mut starts_call: bool,
         reader: Task,
         time: KernelTime,
         out: &mut Vec<Progress>,
     ) {
-        let is_request = |bytes: Stretch| HeadBuffer::default().accepts(bytes.seen, REQUEST_STARTS);
+        let is_request =
+            |bytes: StreamSlice| HeadBuffer::default().accepts(bytes.seen, REQUEST_STARTS);
         if starts_call && self.response_body == Some(Body::Unframed) && self.input == Input::Head {
             self.finish_first(out);
         }
@@ -283,7 +284,7 @@ impl Connection {
 
     fn receive_head(
         &mut self,
-        bytes: &mut Stretch,
+        bytes: &mut StreamSlice,
         reader: Task,
         time: KernelTime,
         out: &mut Vec<Progress>,
@@ -301,7 +302,7 @@ impl Connection {
             Collected::Whole(head) => (head, true),
             Collected::Cut(head) => (head, false),
         };
-        if self.pending.len() >= MOST_PIPELINED {
+        if self.pending.len() >= MAX_PIPELINED {
             return self.abandon(Incomplete::TooManyPipelined, time, out);
         }
         let parsed = RequestHead::parse(&head);
@@ -330,7 +331,7 @@ impl Connection {
 
     fn send(
         &mut self,
-        mut bytes: Stretch,
+        mut bytes: StreamSlice,
         starts_call: bool,
         time: KernelTime,
         out: &mut Vec<Progress>,
@@ -365,7 +366,7 @@ impl Connection {
         }
     }
 
-    fn send_head(&mut self, bytes: &mut Stretch, time: KernelTime, out: &mut Vec<Progress>) {
+    fn send_head(&mut self, bytes: &mut StreamSlice, time: KernelTime, out: &mut Vec<Progress>) {
         if self.response_head.is_empty() {
             self.response_start = time;
         }

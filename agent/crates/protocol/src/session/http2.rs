@@ -10,7 +10,7 @@ use borehole_model::{
 
 use super::{Break, Exchange, Progress, Response};
 use crate::{
-    http::{Headers, RequestHead, ResponseHead, Stretch},
+    http::{Headers, RequestHead, ResponseHead, StreamSlice},
     http2::{
         PREFACE,
         frames::{self, DATA, Frames, HEADERS, Header, Piece, RESET},
@@ -22,7 +22,7 @@ use borehole_model::domains::Domains;
 use borehole_model::operations::UNKNOWN;
 use borehole_model::span::Incomplete;
 
-const MOST_STREAMS: usize = 1024;
+const MAX_STREAMS: usize = 1024;
 
 #[derive(Default)]
 struct Direction {
@@ -58,7 +58,7 @@ impl Connection {
     pub fn starting_at(first: &SocketCall, domains: &Arc<Domains>) -> Option<Self> {
         let is_certain = first.data.starts_with(&PREFACE[..14]);
         let is_start = first.action == SocketAction::Received && first.starts_call;
-        (is_start && (is_certain || frames::starts_frame(Stretch::of(first)))).then_some(())?;
+        (is_start && (is_certain || frames::starts_frame(StreamSlice::of(first)))).then_some(())?;
         let direction = |at| {
             let mut direction = Direction { at, ..Direction::default() };
             direction.frames.is_in_step = is_certain;
@@ -134,12 +134,12 @@ impl Connection {
     }
 
     fn transfer(&mut self, call: &SocketCall, time: KernelTime, out: &mut Vec<Progress>) {
-        let (sends, mut bytes) = (call.action == SocketAction::Sent, Stretch::of(call));
+        let (sends, mut bytes) = (call.action == SocketAction::Sent, StreamSlice::of(call));
         let direction = self.direction(sends);
         let ahead =
             if sends { call.write_at } else { call.read_at }.wrapping_sub(direction.at) as i32;
         bytes.take(ahead.min(0).unsigned_abs().into());
-        let missed = Stretch { seen: &[], unseen: ahead.max(0) as u64 };
+        let missed = StreamSlice { seen: &[], unseen: ahead.max(0) as u64 };
         direction.at = direction.at.wrapping_add((missed.len() + bytes.len()) as u32);
         for (mut bytes, starts_call) in [(missed, false), (bytes, call.starts_call)] {
             let frames = &mut self.direction(sends).frames;
@@ -229,7 +229,7 @@ impl Connection {
         if fields.text("content-type").is_some_and(|kind| kind.starts_with("application/grpc")) {
             return;
         }
-        if self.streams.len() >= MOST_STREAMS
+        if self.streams.len() >= MAX_STREAMS
             && let Some((&oldest, stream)) = self.streams.iter_mut().next()
         {
             stream.exchange.incomplete = Some(Incomplete::TooManyPipelined);
@@ -310,7 +310,13 @@ impl Connection {
         Some(())
     }
 
-    fn count(&mut self, id: u32, payload: Stretch, sends: bool, time: KernelTime) -> Option<()> {
+    fn count(
+        &mut self,
+        id: u32,
+        payload: StreamSlice,
+        sends: bool,
+        time: KernelTime,
+    ) -> Option<()> {
         let exchange = &mut self.streams.get_mut(&id)?.exchange;
         exchange.end = time;
         if !sends {

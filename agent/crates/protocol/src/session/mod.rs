@@ -15,7 +15,7 @@ use borehole_model::{
 pub use exchange::{Break, Exchange, Progress, Response};
 use proxy_header::{Header, HeaderReader};
 
-use crate::http::Stretch;
+use crate::http::StreamSlice;
 use borehole_model::span::Incomplete;
 
 pub struct Session {
@@ -102,7 +102,7 @@ impl Session {
     ) -> Option<SocketCall<'a>> {
         let reader = self.proxy_header.take().filter(|_| call.action == SocketAction::Received);
         let Some(mut reader) = reader else { return Some(*call) };
-        match reader.feed(Stretch::of(call)) {
+        match reader.feed(StreamSlice::of(call)) {
             Header::Absent => Some(*call),
             Header::Ends(length) => {
                 let rest = SocketCall {

@@ -1,7 +1,7 @@
 //! Finds the end of the PROXY-protocol header, version 1 or 2, that a load balancer sends before
 //! the client's first byte.
 
-use crate::http::Stretch;
+use crate::http::StreamSlice;
 
 const V1_SIGNATURE: &[u8] = b"PROXY ";
 const MAX_V1_LENGTH: usize = 107;
@@ -29,7 +29,7 @@ pub struct HeaderReader {
 
 impl HeaderReader {
     /// Takes the bytes of the connection's next read, until it has answered `Ends` or `Absent`.
-    pub fn feed(&mut self, bytes: Stretch) -> Header {
+    pub fn feed(&mut self, bytes: StreamSlice) -> Header {
         let before = self.read;
         if self.start.len() as u64 == before {
             self.start.extend(bytes.seen.iter().take(MAX_V1_LENGTH - self.start.len()));
@@ -77,7 +77,7 @@ mod tests {
         for (action, data) in reads.map(|data| (SocketAction::Received, data)).chain([answer]) {
             let call = SocketCall {
                 task: Task { slot: 1, goid: 1 },
-                draw: Default::default(),
+                sampling: Default::default(),
                 connection: 1,
                 peer: ([127, 0, 0, 1], 1).into(),
                 local: ([127, 0, 0, 1], 9000).into(),
@@ -150,7 +150,7 @@ mod tests {
         ) {
             let mut reader = HeaderReader::default();
             for (seen, unseen) in reads {
-                let bytes = Stretch { seen: seen.as_bytes(), unseen };
+                let bytes = StreamSlice { seen: seen.as_bytes(), unseen };
                 match reader.feed(bytes) {
                     Header::Ends(length) => prop_assert!(u64::from(length) <= bytes.len()),
                     Header::Absent => {}

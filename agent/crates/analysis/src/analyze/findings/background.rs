@@ -1,6 +1,6 @@
 //! Work that no request caused, competing with requests for the drives.
 
-use borehole_model::figures::{duration, percent, size, times};
+use borehole_model::humanize::{duration, percent, size, times};
 use serde_json::json;
 
 use super::{

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use borehole_model::figures::{duration, percent, size};
+use borehole_model::humanize::{duration, percent, size};
 use serde_json::json;
 
 use super::{

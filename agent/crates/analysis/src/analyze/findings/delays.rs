@@ -1,6 +1,6 @@
 //! Causes that time budgets and stalls show: a lack of CPU, pauses, queues, unread sockets and name servers.
 
-use borehole_model::figures::{duration, percent};
+use borehole_model::humanize::{duration, percent};
 use serde_json::json;
 
 use super::{Cause, MILLISECOND, SECOND, Suspicion, counted_requests, grouped, kept_total, total};

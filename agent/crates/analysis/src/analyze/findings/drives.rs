@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use borehole_model::figures::{duration, percent, times};
+use borehole_model::humanize::{duration, percent, times};
 use serde_json::json;
 
 use super::{Cause, MILLISECOND, SECOND, Suspicion, counted_requests, total};
@@ -127,8 +127,8 @@ pub fn slow<'a>(analysis: &'a Analysis, mut contested: Vec<&Unit>) -> Vec<Suspic
             drive.calls.iter().filter(|(_, own)| own.from(SLOW_CALL.0).kept_time >= ENOUGH.1);
         let lags = suspects.filter_map(|(call, own)| {
             // A drive that is known only by its device holds logs rather than data.
-            let is_folder = |id: DriveId| analysis.drives[id].path.starts_with('/');
-            let is_peer = |other: DriveId| other != id && is_folder(other) == is_folder(id);
+            let is_dir = |id: DriveId| analysis.drives[id].path.starts_with('/');
+            let is_peer = |other: DriveId| other != id && is_dir(other) == is_dir(id);
             let peers = by_call[call.as_str()].iter().filter(|(other, _)| is_peer(*other));
             lag(call, own, &peers.map(|(_, peer)| *peer).collect::<Vec<_>>())
         });

@@ -22,7 +22,7 @@ use super::{Analysis, Unit, count_of, drives::Example, groups, time_spent::Place
 const MILLISECOND: f64 = 1e6;
 const SECOND: f64 = 1e9;
 /// Of one cause.
-const MOST_FINDINGS: usize = 5;
+const MAX_FINDINGS: usize = 5;
 
 /// Scripts depend on these names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -158,7 +158,7 @@ pub fn find(analysis: &Analysis) -> Vec<Finding> {
     found.sort_by_cached_key(rank);
     let mut counts = BTreeMap::<_, usize>::new();
     found.retain(|it| {
-        *counts.entry(it.cause).and_modify(|count| *count += 1).or_default() < MOST_FINDINGS
+        *counts.entry(it.cause).and_modify(|count| *count += 1).or_default() < MAX_FINDINGS
     });
     found.into_iter().filter_map(|suspicion| suspicion.confirm(analysis)).collect()
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use borehole_model::figures::{duration, percent, times};
+use borehole_model::humanize::{duration, percent, times};
 use serde_json::json;
 
 use super::{Cause, MILLISECOND, Suspicion, counted_requests, total};

@@ -1,6 +1,6 @@
 //! Links to clients that lose packets.
 
-use borehole_model::figures::{count, duration, percent};
+use borehole_model::humanize::{count, duration, percent};
 use serde_json::json;
 
 use super::{Cause, MILLISECOND, SECOND, Suspicion, counted_requests, grouped, kept_total, total};

@@ -2,14 +2,14 @@
 //! others on the key are at work, which requests on other keys do not have.
 
 use borehole_model::{
-    figures::{duration, percent},
+    humanize::{duration, percent},
     span::Attr,
     trace_type::TraceType,
 };
 use serde_json::json;
 
 use super::{
-    Cause, MILLISECOND, MOST_FINDINGS, SECOND, Suspicion, counted_requests, grouped, kept_total,
+    Cause, MAX_FINDINGS, MILLISECOND, SECOND, Suspicion, counted_requests, grouped, kept_total,
     total,
 };
 use crate::analyze::{Analysis, Unit, groups::figures_by};
@@ -52,7 +52,7 @@ pub fn on_keys<'a>(analysis: &'a Analysis, others: &mut [Suspicion<'a>]) -> Vec<
     queues.iter_mut().for_each(|queue| queue.retain(|unit| is_held(unit) && is_unusual(unit)));
     queues.retain(|queue| kept_total(queue, idle) >= ENOUGH_TIME);
     queues.sort_by_cached_key(|queue| -total(queue, idle) as i64);
-    queues.truncate(MOST_FINDINGS);
+    queues.truncate(MAX_FINDINGS);
 
     let mut reader = analysis.store.reader();
     let of_queue = |victims: Vec<&'a Unit>| {

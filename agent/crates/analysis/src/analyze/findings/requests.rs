@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use borehole_model::{
-    figures::{count, duration, percent, size},
+    humanize::{count, duration, percent, size},
     profile,
     span::Attr,
     trace_type::TraceType::Os,
@@ -17,10 +17,10 @@ use crate::analyze::{Analysis, Unit, count_of, groups::slowest, index::Role};
 const CLIENT_WAIT: (f64, f64) = (500.0 * MILLISECOND, 0.6);
 /// A client that moves this many bytes a second is not slow, however long it goes on.
 const FAST_CLIENT: f64 = 50e6;
-/// A listing is large from this many files and folders opened, and this length.
+/// A listing is large from this many files and directories opened, and this length.
 const LARGE_LISTING: (u16, f64) = (3000, 50.0 * MILLISECOND);
 /// Reading the traces of more units than this would add nothing.
-const MOST_READ: usize = 2000;
+const MAX_READ: usize = 2000;
 
 fn has_slow_client(unit: &Unit) -> bool {
     let wait = f64::from(unit.client_wait);
@@ -77,7 +77,7 @@ pub fn large_listings<'a>(analysis: &'a Analysis) -> Vec<Suspicion<'a>> {
     let (mut reader, mut by_prefix) =
         (analysis.store.reader(), BTreeMap::<_, (Vec<_>, f64)>::new());
     for unit in
-        slowest(analysis.requests().filter(|unit| is_large_listing(analysis, unit)), MOST_READ)
+        slowest(analysis.requests().filter(|unit| is_large_listing(analysis, unit)), MAX_READ)
     {
         let tree = reader.tree(unit.trace);
         let prefix = tree[unit.node as usize].text(Attr::Prefix).unwrap_or_default();
@@ -119,7 +119,7 @@ pub fn hangs<'a>(analysis: &'a Analysis) -> Vec<Suspicion<'a>> {
         let read = last_reads.entry(unit.host).or_default();
         *read = (unit.start + analysis.delays_of(unit).unread.time as u64).max(*read);
     }
-    for report in slowest(reports, MOST_READ) {
+    for report in slowest(reports, MAX_READ) {
         let tree = reader.tree(report.trace);
         let is_answered = |node: &crate::analyze::tree::Node| {
             node.span.served && node.span.text(Attr::Incomplete).is_none()

@@ -1,6 +1,6 @@
 //! Other services that requests wait for, such as a key server or an authorisation webhook.
 
-use borehole_model::figures::{duration, percent};
+use borehole_model::humanize::{duration, percent};
 use serde_json::json;
 
 use super::{Cause, MILLISECOND, SECOND, Suspicion, counted_requests, grouped, kept_total, total};

@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 
 use borehole_common::policy::{DETAILED, RANDOM};
-use borehole_engine::{join::Ruling, sample::testing::selection};
-use borehole_model::{event::Draw, span::Caller};
+use borehole_engine::{join::Inherited, sample::testing::sampler};
+use borehole_model::{event::SamplingDecision, span::Caller};
 use borehole_otlp::recording::{note_line, notes};
 
 use super::*;
@@ -21,13 +21,13 @@ fn traffic() -> Vec<Trace> {
 }
 
 fn sample(settings: &str, seed: u64, traces: &[Trace]) -> Vec<Trace> {
-    let selection = selection(settings);
-    let (mut random, (mut allowance, losses)) =
+    let sampler = sampler(settings);
+    let (mut random, (mut token_bucket, losses)) =
         (fastrand::Rng::with_seed(seed), Default::default());
     let keep = |trace: &Trace| {
         let mut trace = trace.clone();
-        trace.origin.draw = Draw(random.u64(..) & RANDOM | DETAILED);
-        selection.select(Cow::Owned(trace), Ruling::Open, &mut allowance, &losses)?.copy
+        trace.origin.sampling = SamplingDecision(random.u64(..) & RANDOM | DETAILED);
+        sampler.select(Cow::Owned(trace), Inherited::Open, &mut token_bucket, &losses)?.copy
     };
     traces.iter().filter_map(keep).collect()
 }

@@ -1,6 +1,6 @@
 //! Puts a page on the screen, between the tabs and the keys.
 
-use borehole_model::text::{Inert, fit};
+use borehole_model::text::{Escaped, fit};
 use ratatui::{
     Frame,
     style::{Color, Style},
@@ -14,12 +14,12 @@ use super::{
 };
 use crate::{analyze::filter, present::table::pad};
 
-const SMALLEST: (usize, usize) = (40, 10);
+const MIN_SIZE: (usize, usize) = (40, 10);
 
 pub fn draw(frame: &mut Frame, state: &mut State, in_colour: bool) {
     let area = frame.area();
     let (columns, height) = (usize::from(area.width), usize::from(area.height));
-    if columns < SMALLEST.0 || height < SMALLEST.1 {
+    if columns < MIN_SIZE.0 || height < MIN_SIZE.1 {
         return frame.render_widget(Paragraph::new("Too small; q quits"), area);
     }
     let coloured = |colour| if in_colour { Style::new().fg(colour) } else { Style::new() };
@@ -68,7 +68,7 @@ pub fn draw(frame: &mut Frame, state: &mut State, in_colour: bool) {
     lines.resize(height - 2, Line::default());
 
     let position = format!(" {}/{} ", (cursor.selected + 1).min(page.rows.len()), page.rows.len());
-    let status = pad(&Inert(&status(state)).to_string(), columns.saturating_sub(position.len()));
+    let status = pad(&Escaped(&status(state)).to_string(), columns.saturating_sub(position.len()));
     lines.push(Line::styled(
         status + &position,
         coloured(if state.mistake.is_some() { Color::Red } else { Color::Cyan }),

@@ -1,6 +1,6 @@
 //! The lines of each screen.
 
-use borehole_model::figures::duration;
+use borehole_model::humanize::duration;
 
 use super::state::{BREAKDOWNS, Breakdown, OpenTrace, State, Tab};
 use crate::{

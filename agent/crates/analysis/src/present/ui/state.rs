@@ -1,6 +1,6 @@
 //! What is on the screen, and what each key does to it.
 
-use borehole_model::figures::time_of_day;
+use borehole_model::humanize::time_of_day;
 use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 
 use crate::{
@@ -17,7 +17,7 @@ use crate::{
 
 const SLOWEST: usize = 500;
 const PERIODS: usize = 60;
-const LONGEST_SEARCH: usize = 500;
+const MAX_SEARCH_LENGTH: usize = 500;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Tab {
@@ -205,7 +205,9 @@ impl<'a> State<'a> {
             }
             (KeyCode::Enter, Err(mistake)) => self.mistake = Some(mistake),
             (KeyCode::Backspace, _) => _ = typed.pop(),
-            (KeyCode::Char(character), _) if typed.len() < LONGEST_SEARCH => typed.push(character),
+            (KeyCode::Char(character), _) if typed.len() < MAX_SEARCH_LENGTH => {
+                typed.push(character)
+            }
             _ => {}
         }
         self.typing = Some(typed);

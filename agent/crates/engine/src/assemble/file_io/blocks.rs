@@ -11,17 +11,17 @@ use borehole_model::{
 use foldhash::HashMap;
 
 use crate::assemble::{
-    draft::DraftId,
     errno::Failure,
+    open_trace::OpenTraceId,
     tree::{Leaf, NodeId},
 };
 use borehole_model::span::Evidence;
 
-const MOST_HELD: usize = 32_768;
-const LONGEST_WAIT: Duration = Duration::from_secs(120);
+const MAX_HELD: usize = 32_768;
+const MAX_WAIT: Duration = Duration::from_secs(120);
 
 struct Owner {
-    draft: DraftId,
+    open_trace: OpenTraceId,
     node: NodeId,
     outstanding: u32,
 }
@@ -42,7 +42,7 @@ impl Blocks {
         &mut self,
         request: BlockRequest,
         end: KernelTime,
-    ) -> Option<(DraftId, NodeId, Leaf)> {
+    ) -> Option<(OpenTraceId, NodeId, Leaf)> {
         let leaf = Leaf {
             bytes: Some(request.bytes.into()).filter(|bytes| *bytes > 0),
             failure: request.failed.then_some(Failure { name: "EIO", is_fault: true }),
@@ -53,7 +53,7 @@ impl Blocks {
             ..Leaf::new(request.span_name, TraceType::Disk, Evidence::Thread, request.queued, end)
         };
         if let Some(owner) = self.owners.get_mut(&request.call) {
-            let place = (owner.draft, owner.node, leaf);
+            let place = (owner.open_trace, owner.node, leaf);
             owner.outstanding -= 1;
             if owner.outstanding == 0 {
                 self.owners.remove(&request.call);
@@ -66,7 +66,7 @@ impl Blocks {
             self.held -= std::mem::take(leaves).len();
         }
         // One that is dropped here is counted when its call is found to be short of it.
-        if request.call.start == *start && self.held < MOST_HELD {
+        if request.call.start == *start && self.held < MAX_HELD {
             leaves.push(leaf);
             self.held += 1;
         }
@@ -78,7 +78,7 @@ impl Blocks {
         &mut self,
         call: CallId,
         queued: u32,
-        place: Option<(DraftId, NodeId)>,
+        place: Option<(OpenTraceId, NodeId)>,
     ) -> Vec<Leaf> {
         if queued == 0 && self.held == 0 {
             return Vec::new();
@@ -88,25 +88,25 @@ impl Blocks {
         let leaves = if early.0 == call.start { early.1 } else { Vec::new() };
         match (place, queued.saturating_sub(leaves.len() as u32)) {
             (None, _) | (_, 0) => {}
-            (Some((draft, node)), outstanding) if self.owners.len() < MOST_HELD => {
-                self.owners.insert(call, Owner { draft, node, outstanding });
+            (Some((open_trace, node)), outstanding) if self.owners.len() < MAX_HELD => {
+                self.owners.insert(call, Owner { open_trace, node, outstanding });
             }
             (_, outstanding) => self.unmatched += u64::from(outstanding),
         }
         leaves
     }
 
-    /// The drafts that still wait for block requests.
-    pub fn awaited(&self, now: KernelTime, patience: Duration) -> impl Iterator<Item = DraftId> {
+    /// The open traces that still wait for block requests.
+    pub fn awaited(&self, now: KernelTime, timeout: Duration) -> impl Iterator<Item = OpenTraceId> {
         self.owners
             .iter()
-            .filter(move |(call, _)| now.since(call.start) < patience)
-            .map(|(_, owner)| owner.draft)
+            .filter(move |(call, _)| now.since(call.start) < timeout)
+            .map(|(_, owner)| owner.open_trace)
     }
 
-    /// Gives up on a closing draft's requests, and returns whether it had any.
-    pub fn give_up(&mut self, draft: DraftId) -> bool {
-        let missing = self.owners.extract_if(|_, owner| owner.draft == draft);
+    /// Gives up on a closing open trace's requests, and returns whether it had any.
+    pub fn give_up(&mut self, open_trace: OpenTraceId) -> bool {
+        let missing = self.owners.extract_if(|_, owner| owner.open_trace == open_trace);
         let missing: u64 = missing.map(|(_, owner)| u64::from(owner.outstanding)).sum();
         self.unmatched += missing;
         missing > 0
@@ -114,8 +114,7 @@ impl Blocks {
 
     /// Drops what no call came for, and returns how many requests were lost since last time.
     pub fn sweep(&mut self, now: KernelTime) -> u64 {
-        for (_, (_, leaves)) in
-            self.early.extract_if(|_, (start, _)| now.since(*start) > LONGEST_WAIT)
+        for (_, (_, leaves)) in self.early.extract_if(|_, (start, _)| now.since(*start) > MAX_WAIT)
         {
             self.held -= leaves.len();
         }

@@ -5,15 +5,15 @@ use borehole_model::{
     bounded_map::BoundedMap,
     profile::{FileRole, Profile},
 };
-use borehole_protocol::{Clue, products::journal};
+use borehole_protocol::{CorrelationKey, products::journal};
 
 use crate::assemble::{
-    draft::{DraftId, Root},
-    table::{MOST_LINKS, TraceTable},
+    open_trace::{OpenTraceId, Root},
+    table::{MAX_LINKS, TraceTable},
 };
 use borehole_model::event::Content;
-use borehole_model::event::Draw;
 use borehole_model::event::FileCall;
+use borehole_model::event::SamplingDecision;
 use borehole_model::event::UnfinishedCall;
 use borehole_model::loss::Loss;
 use borehole_model::loss::Losses;
@@ -23,10 +23,10 @@ use std::collections::BTreeMap;
 
 const MAX_WRITERS: usize = 1024;
 const MAX_LOGS: usize = 1024;
-const MOST_UNSTORED: usize = 16_384;
+const MAX_UNSTORED: usize = 16_384;
 
 /// The work that a call does. Absent entries are commands that no open trace stands for.
-type Served = Vec<Option<DraftId>>;
+type Served = Vec<Option<OpenTraceId>>;
 
 #[derive(Default)]
 pub struct Journals {
@@ -35,7 +35,7 @@ pub struct Journals {
     /// By path, what has been written to a log since its last sync.
     unsynced: BoundedMap<String, Served, MAX_LOGS>,
     /// By their place in the log, commands that have not reached the database.
-    unstored: BTreeMap<u64, Option<DraftId>>,
+    unstored: BTreeMap<u64, Option<OpenTraceId>>,
 }
 
 impl Journals {
@@ -47,13 +47,13 @@ impl Journals {
         }
     }
 
-    /// The draft that a call belongs in, and the kind of evidence.
+    /// The open trace that a call belongs in, and the kind of evidence.
     pub fn owner_of(
         &mut self,
         table: &mut TraceTable,
         profile: Option<&Profile>,
         call: &FileCall,
-    ) -> Option<(DraftId, Evidence)> {
+    ) -> Option<(OpenTraceId, Evidence)> {
         let (written, path) = (self.written.remove(&call.id.thread), call.path.as_deref()?);
         let Some(profile) = profile else {
             return owner_of_object(table, call, path).map(|owner| (owner, Evidence::Path));
@@ -84,11 +84,11 @@ impl Journals {
         table: &TraceTable,
         profile: &Profile,
         call: &UnfinishedCall,
-    ) -> Option<DraftId> {
+    ) -> Option<OpenTraceId> {
         let path = call.path.as_deref()?;
         match profile.paths.role_of(path)? {
             FileRole::Block(block) => {
-                sole(table.holders(Clue::block_file(block), Some(call.start)))
+                sole(table.traces_with(CorrelationKey::block_file(block), Some(call.start)))
             }
             _ => self
                 .unsynced
@@ -100,10 +100,12 @@ impl Journals {
     fn logged(&mut self, table: &mut TraceTable, path: &str, written: &[u8]) -> Served {
         let mut served = Served::new();
         for entry in journal::raft_entries(written) {
-            let owner = entry.clue.and_then(|clue| sole(table.holders(clue, None)));
+            let owner = entry
+                .correlation_key
+                .and_then(|correlation_key| sole(table.traces_with(correlation_key, None)));
             if entry.is_stored_by_index {
                 let unstored = &mut self.unstored;
-                if unstored.len() >= MOST_UNSTORED {
+                if unstored.len() >= MAX_UNSTORED {
                     let is_awaited = unstored.pop_first().is_some_and(|(_, owner)| owner.is_some());
                     table.losses().add(Loss::TableEvicted, is_awaited.into());
                 }
@@ -122,8 +124,8 @@ impl Journals {
         let mut served: Served = applied.into_iter().flatten().map(|(_, owner)| owner).collect();
         for row in journal::stored_blocks(written) {
             // The commands for one block are applied in order.
-            let owner = table.holders(row, None).first().copied();
-            owner.inspect(|owner| table.let_go(*owner, row));
+            let owner = table.traces_with(row, None).first().copied();
+            owner.inspect(|owner| table.unindex(*owner, row));
             served.push(owner);
         }
         served.iter().for_each(|owner| expect_more(table, *owner, false));
@@ -134,24 +136,31 @@ impl Journals {
     fn note_unsynced(&mut self, path: &str, served: &Served, losses: &Losses) {
         let unsynced = self.unsynced.entry(path.into(), losses);
         unsynced.extend(served);
-        unsynced.drain(..unsynced.len().saturating_sub(MOST_LINKS));
+        unsynced.drain(..unsynced.len().saturating_sub(MAX_LINKS));
     }
 }
 
-fn sole(drafts: Vec<DraftId>) -> Option<DraftId> {
-    (drafts.len() == 1).then(|| drafts[0])
+fn sole(open_traces: Vec<OpenTraceId>) -> Option<OpenTraceId> {
+    (open_traces.len() == 1).then(|| open_traces[0])
 }
 
 /// For a server that keeps each object in a file named after it.
-fn owner_of_object(table: &TraceTable, call: &FileCall, path: &str) -> Option<DraftId> {
-    let paths = [path].into_iter().chain(call.destination.as_deref()).filter(|_| table.has_clues());
+fn owner_of_object(table: &TraceTable, call: &FileCall, path: &str) -> Option<OpenTraceId> {
+    let paths = [path]
+        .into_iter()
+        .chain(call.destination.as_deref())
+        .filter(|_| table.has_correlation_keys());
     let names = paths.flat_map(|path| path.match_indices('/').map(move |(at, _)| &path[at + 1..]));
-    sole(names.flat_map(|name| table.holders(Clue::object(name), Some(call.id.start))).collect())
+    sole(
+        names
+            .flat_map(|name| table.traces_with(CorrelationKey::object(name), Some(call.id.start)))
+            .collect(),
+    )
 }
 
-fn owner_of_block(table: &TraceTable, call: &FileCall, block: u64) -> Option<DraftId> {
-    let could_make_it = |id: &DraftId| {
-        table.get(*id).and_then(|draft| draft.rpc()).is_some_and(|rpc| {
+fn owner_of_block(table: &TraceTable, call: &FileCall, block: u64) -> Option<OpenTraceId> {
+    let could_make_it = |id: &OpenTraceId| {
+        table.get(*id).and_then(|open_trace| open_trace.rpc()).is_some_and(|rpc| {
             let command = &rpc.call.command;
             let within = command.offset.and_then(|offset| call.position.checked_sub(offset));
             let takes_whole_block = command.is_stream && command.writes;
@@ -163,24 +172,24 @@ fn owner_of_block(table: &TraceTable, call: &FileCall, block: u64) -> Option<Dra
             }
         })
     };
-    let mut holders = table.holders(Clue::block_file(block), Some(call.id.start));
-    holders.retain(could_make_it);
-    sole(holders)
+    let mut traces_with = table.traces_with(CorrelationKey::block_file(block), Some(call.id.start));
+    traces_with.retain(could_make_it);
+    sole(traces_with)
 }
 
-fn expect_more(table: &mut TraceTable, id: Option<DraftId>, expects_more: bool) {
-    if let Some(draft) = id.and_then(|id| table.get_mut(id)) {
-        draft.expects_more = expects_more;
+fn expect_more(table: &mut TraceTable, id: Option<OpenTraceId>, expects_more: bool) {
+    if let Some(open_trace) = id.and_then(|id| table.get_mut(id)) {
+        open_trace.expects_more = expects_more;
     }
 }
 
 /// Opens a trace for this one call, with links to and from the requests that it serves.
-fn share(table: &mut TraceTable, served: &Served, call: &FileCall) -> Option<DraftId> {
-    let has_room = |id: &DraftId| table.get(*id).is_some_and(|it| it.links.len() < MOST_LINKS);
-    let open: Vec<_> = served.iter().flatten().copied().filter(has_room).take(MOST_LINKS).collect();
+fn share(table: &mut TraceTable, served: &Served, call: &FileCall) -> Option<OpenTraceId> {
+    let has_room = |id: &OpenTraceId| table.get(*id).is_some_and(|it| it.links.len() < MAX_LINKS);
+    let open: Vec<_> = served.iter().flatten().copied().filter(has_room).take(MAX_LINKS).collect();
     open.first()?;
-    let draw = Draw(table.random.u64(..));
-    let shared = table.open(Root::Shared, draw, call.id.start)?;
+    let sampling = SamplingDecision(table.random.u64(..));
+    let shared = table.open(Root::Shared, sampling, call.id.start)?;
     let back = table.link_to(shared, TraceType::Os)?;
     for id in open {
         let link = table.link_to(id, TraceType::Rpc)?;

@@ -1,12 +1,12 @@
 //! Which drive a path is on. Drives are learnt from paths that pass through the profile's marker
-//! folder, so the agent never touches the server's mounts.
+//! directory, so the agent never touches the server's mounts.
 
 use std::{collections::BTreeSet, rc::Rc};
 
 use borehole_model::profile::Paths;
 use foldhash::HashSet;
 
-const MOST_DRIVES: usize = 4096;
+const MAX_DRIVES: usize = 4096;
 
 pub struct Drives {
     paths: Option<&'static Paths>,
@@ -28,8 +28,7 @@ impl Drives {
         if let Some(known) = ends.find_map(|end| self.roots.get(&path[..end])) {
             return Some(known.clone());
         }
-        let root =
-            Rc::<str>::from(paths.drive_of(path).filter(|_| self.roots.len() < MOST_DRIVES)?);
+        let root = Rc::<str>::from(paths.drive_of(path).filter(|_| self.roots.len() < MAX_DRIVES)?);
         self.roots.insert(root.clone());
         self.lengths.insert(root.len());
         Some(root)

@@ -10,15 +10,15 @@ use drives::Drives;
 
 use super::{
     attribution::{Attribution, link_through},
-    draft::DraftId,
     errno,
+    open_trace::OpenTraceId,
     table::TraceTable,
     tree::{Leaf, NodeId},
 };
 use borehole_model::event::BlockRequest;
 use borehole_model::event::Content;
-use borehole_model::event::Draw;
 use borehole_model::event::FileCall;
+use borehole_model::event::SamplingDecision;
 use borehole_model::event::UnfinishedCall;
 use borehole_model::loss::Loss;
 use borehole_model::loss::Losses;
@@ -59,7 +59,7 @@ impl FileIo {
         let (id, queued) = (call.id, call.block_requests);
         let place = self.place_call(work, call, end);
         for below in self.blocks.claim(id, queued, place).into_iter().chain(sleep) {
-            place.and_then(|(draft, node)| work.table.add(draft, node, below));
+            place.and_then(|(open_trace, node)| work.table.add(open_trace, node, below));
         }
     }
 
@@ -69,18 +69,18 @@ impl FileIo {
         request: BlockRequest,
         end: KernelTime,
     ) {
-        if let Some((draft, node, request)) = self.blocks.finished(request, end) {
-            table.add(draft, node, request);
+        if let Some((open_trace, node, request)) = self.blocks.finished(request, end) {
+            table.add(open_trace, node, request);
         }
     }
 
     /// The traces that still wait for block requests.
-    pub fn awaiting_blocks(&self, now: KernelTime) -> impl Iterator<Item = DraftId> {
+    pub fn awaiting_blocks(&self, now: KernelTime) -> impl Iterator<Item = OpenTraceId> {
         self.blocks.awaited(now, BLOCK_TIMEOUT)
     }
 
     /// Gives up on the block requests of a trace that closes, and returns whether it had any.
-    pub fn give_up_blocks(&mut self, id: DraftId) -> bool {
+    pub fn give_up_blocks(&mut self, id: OpenTraceId) -> bool {
         self.blocks.give_up(id)
     }
 
@@ -93,7 +93,7 @@ impl FileIo {
         &self,
         work: &Attribution,
         call: &UnfinishedCall,
-    ) -> Option<(DraftId, Evidence)> {
+    ) -> Option<(OpenTraceId, Evidence)> {
         let by_task = work.request_of(call.task, call.context, call.start);
         let by_path = || self.journals.owner_of_unfinished(work.table, work.server.profile?, call);
         by_task
@@ -111,15 +111,17 @@ impl FileIo {
         work: &mut Attribution,
         call: FileCall,
         end: KernelTime,
-    ) -> Option<(DraftId, NodeId)> {
+    ) -> Option<(OpenTraceId, NodeId)> {
         let start = call.id.start;
         let (request, place) = work.locate(call.task, call.context, call.stack, start);
         let (table, profile) = (&mut *work.table, work.server.profile);
-        let budget = table.budget.clone();
-        let (evidence, draw) =
-            (self.journals.owner_of(table, profile, &call), Draw(call.context.draw));
+        let quotas = table.quotas.clone();
+        let (evidence, sampling) = (
+            self.journals.owner_of(table, profile, &call),
+            SamplingDecision(call.context.sampling),
+        );
         let owner = evidence.map(|(owner, _)| owner).or(request);
-        let id = table.draft_for(owner, &place, call.task, draw, start)?;
+        let id = table.open_trace_for(owner, &place, call.task, sampling, start)?;
 
         let path = call.path.as_deref();
         let in_storage =
@@ -143,7 +145,7 @@ impl FileIo {
             }
         }
         if let Some(path) = path.filter(|_| in_storage && call.call.opens() && call.result >= 0) {
-            tree.note_opened(path, parent, &budget.losses);
+            tree.note_opened(path, parent, &quotas.losses);
         } else if let Some(path) = path.filter(|_| call.call.closes()) {
             tree.note_closed(path);
         }

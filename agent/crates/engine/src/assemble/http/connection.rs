@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use borehole_model::{
-    event::{Context, Draw, Task},
+    event::{Context, SamplingDecision, Task},
     time::KernelTime,
 };
 use borehole_protocol::session::{Exchange, Session};
 
-use crate::assemble::{draft::DraftId, request_span::Endpoints};
+use crate::assemble::{open_trace::OpenTraceId, request_span::Endpoints};
 use borehole_model::event::SocketCall;
 use std::time::Duration;
 
@@ -19,23 +19,23 @@ const RIGHT_AFTER_HANDSHAKE: Duration = Duration::from_millis(100);
 
 /// The time during which new work on a connection belongs to one request. It lasts past the
 /// response, since a handler can go on after its last byte.
-struct Turn {
-    draft: DraftId,
+struct RequestWindow {
+    open_trace: OpenTraceId,
     since: KernelTime,
     until: Option<KernelTime>,
 }
 
-pub struct Served {
+pub struct HttpConn {
     pub http: Session,
     pub endpoints: Endpoints,
     pub closed: bool,
     /// The sampling that the kernel gave its last read.
-    pub draw: Draw,
-    /// The request that has begun and not ended: its number, its draft and its reader.
-    pub current: Option<(u64, DraftId, Task)>,
-    turns: VecDeque<Turn>,
+    pub sampling: SamplingDecision,
+    /// The request that has begun and not ended: its number, its open trace and its reader.
+    pub current: Option<(u64, OpenTraceId, Task)>,
+    windows: VecDeque<RequestWindow>,
     /// With HTTP/2, each stream whose trace is still open.
-    pub streams: BTreeMap<u64, DraftId>,
+    pub streams: BTreeMap<u64, OpenTraceId>,
     /// How many calls have moved TLS that was not read, until that has been counted as a loss.
     pub unread_calls: Option<u32>,
     /// The first and last calls of its TLS handshake, until its first request.
@@ -50,15 +50,15 @@ pub struct Served {
     pub is_upgraded: bool,
 }
 
-impl Served {
+impl HttpConn {
     pub fn new(http: Session, endpoints: Endpoints) -> Self {
         Self {
             http,
             endpoints,
             closed: false,
-            draw: Draw::default(),
+            sampling: SamplingDecision::default(),
             current: None,
-            turns: VecDeque::new(),
+            windows: VecDeque::new(),
             streams: BTreeMap::new(),
             unread_calls: None,
             handshake: None,
@@ -69,31 +69,33 @@ impl Served {
         }
     }
 
-    pub fn begin_turn(&mut self, draft: DraftId, since: KernelTime) {
-        self.end_turn(since);
-        self.turns.push_back(Turn { draft, since, until: None });
+    pub fn begin_window(&mut self, open_trace: OpenTraceId, since: KernelTime) {
+        self.end_window(since);
+        self.windows.push_back(RequestWindow { open_trace, since, until: None });
     }
 
-    pub fn end_turn(&mut self, at: KernelTime) {
-        if let Some(last) = self.turns.back_mut() {
+    pub fn end_window(&mut self, at: KernelTime) {
+        if let Some(last) = self.windows.back_mut() {
             last.until.get_or_insert(at);
         }
     }
 
-    pub fn forget(&mut self, draft: DraftId, stream: u64) {
+    pub fn forget(&mut self, open_trace: OpenTraceId, stream: u64) {
         self.streams.remove(&stream);
-        if let Ok(index) = self.turns.binary_search_by_key(&draft, |turn| turn.draft) {
-            self.turns.remove(index);
+        if let Ok(index) =
+            self.windows.binary_search_by_key(&open_trace, |window| window.open_trace)
+        {
+            self.windows.remove(index);
         }
     }
 
-    pub fn last_draft(&self) -> Option<DraftId> {
-        self.turns.back().map(|turn| turn.draft)
+    pub fn last_open_trace(&self) -> Option<OpenTraceId> {
+        self.windows.back().map(|window| window.open_trace)
     }
 
     /// The latest request on it, while that request's trace is open.
-    pub fn latest_request(&self) -> Option<DraftId> {
-        self.last_draft().or(self.streams.values().next_back().copied())
+    pub fn latest_request(&self) -> Option<OpenTraceId> {
+        self.last_open_trace().or(self.streams.values().next_back().copied())
     }
 
     /// Notes a read or write that may be part of a TLS handshake.
@@ -113,21 +115,25 @@ impl Served {
         Some(arrived.max(self.last_end))
     }
 
-    pub fn has_turns(&self) -> bool {
-        !self.turns.is_empty() || !self.streams.is_empty()
+    pub fn has_windows(&self) -> bool {
+        !self.windows.is_empty() || !self.streams.is_empty()
     }
 
     /// Each unanswered request that is being served, and when it last moved a byte.
-    pub fn unanswered(&self) -> impl Iterator<Item = (DraftId, &Exchange, KernelTime)> {
-        let streams = self.streams.iter().map(|(number, draft)| (*number, *draft));
-        let all = self.current.map(|(number, draft, _)| (number, draft)).into_iter().chain(streams);
-        all.filter_map(|(number, draft)| {
-            self.http.exchange(number).map(|(exchange, moved)| (draft, exchange, moved))
+    pub fn unanswered(&self) -> impl Iterator<Item = (OpenTraceId, &Exchange, KernelTime)> {
+        let streams = self.streams.iter().map(|(number, open_trace)| (*number, *open_trace));
+        let all = self
+            .current
+            .map(|(number, open_trace, _)| (number, open_trace))
+            .into_iter()
+            .chain(streams);
+        all.filter_map(|(number, open_trace)| {
+            self.http.exchange(number).map(|(exchange, moved)| (open_trace, exchange, moved))
         })
     }
 
     /// The request that a task with this context works for at `time`.
-    pub fn request_of(&self, context: Context, time: KernelTime) -> Option<DraftId> {
+    pub fn request_of(&self, context: Context, time: KernelTime) -> Option<OpenTraceId> {
         if context.stream != 0 {
             return self.streams.get(&context.stream).copied();
         }
@@ -137,9 +143,10 @@ impl Served {
         }
         let time = if context.branched == 0 { time } else { KernelTime(context.branched) };
         let earlier = || {
-            self.turns.get(self.turns.partition_point(|turn| turn.since <= time).checked_sub(1)?)
+            self.windows
+                .get(self.windows.partition_point(|window| window.since <= time).checked_sub(1)?)
         };
-        let turn = self.turns.back().filter(|last| last.since <= time).or_else(earlier)?;
-        turn.until.is_none_or(|until| time < until).then_some(turn.draft)
+        let window = self.windows.back().filter(|last| last.since <= time).or_else(earlier)?;
+        window.until.is_none_or(|until| time < until).then_some(window.open_trace)
     }
 }

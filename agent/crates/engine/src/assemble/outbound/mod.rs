@@ -5,24 +5,24 @@ mod pending;
 mod sockets;
 
 use borehole_model::{
-    profile::Mark,
+    profile::FrameRule,
     trace_type::TraceType::{Bootstrap, Internal, Network, Object, Storage},
 };
 use borehole_protocol::products::{InternodeCall, REST_SYSTEM};
 use pending::{Open, Outgoing};
-use sockets::Dialled;
+use sockets::OutboundConns;
 
 use super::{
     attribution::Attribution,
-    draft::DraftId,
     errno::Failure,
-    lineage::Place,
+    open_trace::OpenTraceId,
     sent::{Sent, split_host},
     table::TraceTable,
+    task_tree::CallPath,
     tree::{Leaf, NodeId},
 };
-use borehole_model::event::Draw;
 use borehole_model::event::FunctionCall;
+use borehole_model::event::SamplingDecision;
 use borehole_model::event::SocketCall;
 use borehole_model::event::Task;
 use borehole_model::hop::Hop;
@@ -46,15 +46,15 @@ const METHODS: [(&str, &str); 7] = [
 #[derive(Default)]
 pub struct Outbound {
     outgoing: Outgoing,
-    dialled: Dialled,
+    dialled: OutboundConns,
     /// The ports at which the other nodes of the server's cluster are called.
     cluster_ports: HashSet<u64>,
 }
 
 impl Outbound {
     /// Each span that waits for its answer, with the trace that it will be part of.
-    pub fn unanswered(&self) -> impl Iterator<Item = (DraftId, &Leaf)> {
-        self.outgoing.all().filter_map(|open| Some((open.draft?, &open.leaf)))
+    pub fn unanswered(&self) -> impl Iterator<Item = (OpenTraceId, &Leaf)> {
+        self.outgoing.all().filter_map(|open| Some((open.open_trace?, &open.leaf)))
     }
 
     pub fn note_node(&mut self, host: &str) {
@@ -71,20 +71,26 @@ impl Outbound {
         work: &mut Attribution,
         call: &FunctionCall,
         time: KernelTime,
-        leaf: impl FnOnce(&Place) -> Leaf,
+        leaf: impl FnOnce(&CallPath) -> Leaf,
     ) {
         let task = call.task;
         if !self.outgoing.has_room_for(task) {
             return work.table.losses().add(Loss::TaskTableFull, 1);
         }
-        let (request, place) = work.locate(task, call.context, call.stack, time);
-        let draft = work.table.draft_for(request, &place, task, Draw(call.context.draw), time);
-        let leaf = leaf(&place);
+        let (request, call_path) = work.locate(task, call.context, call.stack, time);
+        let open_trace = work.table.open_trace_for(
+            request,
+            &call_path,
+            task,
+            SamplingDecision(call.context.sampling),
+            time,
+        );
+        let leaf = leaf(&call_path);
         self.outgoing.insert(Open {
             task,
             leaf,
-            place,
-            draft,
+            call_path,
+            open_trace,
             request,
             connection: 0,
             ports: None,
@@ -107,9 +113,9 @@ impl Outbound {
         for mark in call
             .stack
             .outermost_first()
-            .flat_map(|address| work.server.symbols.marks_before(address))
+            .flat_map(|address| work.server.symbols.frame_rules_before(address))
         {
-            if let Mark::Client { name: own, trace_type } = mark {
+            if let FrameRule::Client { name: own, trace_type } = mark {
                 (name, own_type) = (own, trace_type.or(own_type));
             }
         }
@@ -120,8 +126,8 @@ impl Outbound {
                 .then_some(REST_SYSTEM),
             ..Sent::default()
         };
-        self.send(work, call, time, |place| {
-            let mut around = place.outwards().map(|scope| scope.trace_type);
+        self.send(work, call, time, |call_path| {
+            let mut around = call_path.outwards().map(|scope| scope.trace_type);
             let of_work = around.find(|work| !matches!(work, Object | Storage | Bootstrap));
             let trace_type = own_type.or(of_work).unwrap_or(Network);
             Leaf {
@@ -162,11 +168,11 @@ impl Outbound {
             Some(_) => None,
         };
         let (start, connection, ports) = (open.leaf.start, open.connection, open.ports);
-        let span = add_answered(work.table, open, Draw(call.context.draw), time);
+        let span = add_answered(work.table, open, SamplingDecision(call.context.sampling), time);
         self.dialled.answered(connection, call.task, span);
         let served = work.http.request_on_loopback(ports?)?;
         work.table.get(served).filter(|served| served.opened >= start)?;
-        work.table.adopt(span?, served, Evidence::Connection);
+        work.table.attach_child(span?, served, Evidence::Connection);
         Some(())
     }
 
@@ -207,7 +213,7 @@ impl Outbound {
         let failure = error.map(InternodeCall::error);
         open.leaf.failure = failure.map(|(name, is_fault)| Failure { name, is_fault });
         open.leaf.sent.iter_mut().for_each(|sent| sent.sizes[1] = size);
-        add_answered(table, open, Draw(call.context.draw), time);
+        add_answered(table, open, SamplingDecision(call.context.sampling), time);
     }
 
     pub fn socket_call(&mut self, table: &mut TraceTable, call: &SocketCall, time: KernelTime) {
@@ -221,9 +227,11 @@ impl Outbound {
     /// Gives a span to each call between nodes that will not be seen to end.
     pub fn end_all(&mut self, table: &mut TraceTable, reason: Incomplete, now: KernelTime) {
         for mut open in self.outgoing.take_all().filter(|open| open.leaf.hop().is_some()) {
-            if let Some(draw) = open.draft.and_then(|id| table.get(id)).map(|draft| draft.draw) {
+            if let Some(sampling) =
+                open.open_trace.and_then(|id| table.get(id)).map(|open_trace| open_trace.sampling)
+            {
                 open.leaf.incomplete = Some(reason);
-                add_answered(table, open, draw, now);
+                add_answered(table, open, sampling, now);
             }
         }
     }
@@ -232,8 +240,8 @@ impl Outbound {
 fn add_answered(
     table: &mut TraceTable,
     open: Open,
-    draw: Draw,
+    sampling: SamplingDecision,
     end: KernelTime,
-) -> Option<(DraftId, NodeId)> {
-    table.add_late(open.request, &open.place, open.task, draw, Leaf { end, ..open.leaf })
+) -> Option<(OpenTraceId, NodeId)> {
+    table.add_late(open.request, &open.call_path, open.task, sampling, Leaf { end, ..open.leaf })
 }

@@ -2,20 +2,20 @@
 
 use std::collections::VecDeque;
 
-use crate::assemble::{draft::DraftId, lineage::Place, tree::Leaf};
+use crate::assemble::{open_trace::OpenTraceId, task_tree::CallPath, tree::Leaf};
 use borehole_model::event::Task;
 use borehole_model::hop::Hop;
 use foldhash::HashMap;
 
-const MOST_OPEN: usize = 16_384;
-const MOST_DISPLACED: usize = 256;
+const MAX_OPEN: usize = 16_384;
+const MAX_DISPLACED: usize = 256;
 
 pub struct Open {
     pub task: Task,
     pub leaf: Leaf,
-    pub place: Place,
-    pub draft: Option<DraftId>,
-    pub request: Option<DraftId>,
+    pub call_path: CallPath,
+    pub open_trace: Option<OpenTraceId>,
+    pub request: Option<OpenTraceId>,
     pub connection: u32,
     /// Its own port and the server's, when it goes over loopback.
     pub ports: Option<[u16; 2]>,
@@ -44,7 +44,7 @@ impl Outgoing {
     }
 
     pub fn has_room_for(&self, task: Task) -> bool {
-        self.waiting.len() < MOST_OPEN || self.waiting.contains_key(&task.slot)
+        self.waiting.len() < MAX_OPEN || self.waiting.contains_key(&task.slot)
     }
 
     pub fn take_all(&mut self) -> impl Iterator<Item = Open> + use<> {
@@ -53,7 +53,7 @@ impl Outgoing {
 
     pub fn insert(&mut self, open: Open) {
         self.displaced.extend(self.waiting.insert(open.task.slot, open));
-        self.displaced.drain(..self.displaced.len().saturating_sub(MOST_DISPLACED));
+        self.displaced.drain(..self.displaced.len().saturating_sub(MAX_DISPLACED));
     }
 
     pub fn hand_over(&mut self, hop: Hop, task: Task) -> Option<()> {

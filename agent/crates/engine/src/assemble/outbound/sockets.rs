@@ -2,13 +2,13 @@
 //! which can come long after the sender has its answer's head.
 
 use borehole_protocol::{
-    http::{Collected, HeadBuffer, REQUEST_STARTS, RequestHead, Stretch},
+    http::{Collected, HeadBuffer, REQUEST_STARTS, RequestHead, StreamSlice},
     products::RestCall,
 };
 
 use super::pending::Outgoing;
 use crate::assemble::{
-    draft::DraftId,
+    open_trace::OpenTraceId,
     table::TraceTable,
     timeline::{self, State},
     tree::NodeId,
@@ -23,7 +23,7 @@ use foldhash::HashMap;
 #[derive(Clone, Copy)]
 enum Holder {
     Waiting(Task),
-    Answered(DraftId, NodeId),
+    Answered(OpenTraceId, NodeId),
 }
 
 struct Wire {
@@ -34,19 +34,21 @@ struct Wire {
 
 /// By connection. Each belongs to an open request or an open trace, which bounds them.
 #[derive(Default)]
-pub struct Dialled(HashMap<u32, Wire>);
+pub struct OutboundConns(HashMap<u32, Wire>);
 
-impl Dialled {
+impl OutboundConns {
     pub fn begin(&mut self, connection: u32, task: Task) {
         let head = Some(HeadBuffer::default());
         self.0.insert(connection, Wire { holder: Holder::Waiting(task), head });
     }
 
     /// The request of `task` has become this span, or none.
-    pub fn answered(&mut self, connection: u32, task: Task, span: Option<(DraftId, NodeId)>) {
+    pub fn answered(&mut self, connection: u32, task: Task, span: Option<(OpenTraceId, NodeId)>) {
         let is_own = |wire: &&mut Wire| matches!(wire.holder, Holder::Waiting(own) if own == task);
         match (self.0.get_mut(&connection).filter(is_own), span) {
-            (Some(wire), Some((draft, node))) => wire.holder = Holder::Answered(draft, node),
+            (Some(wire), Some((open_trace, node))) => {
+                wire.holder = Holder::Answered(open_trace, node)
+            }
             (Some(_), None) => self.forget(connection),
             (None, _) => {}
         }
@@ -74,7 +76,7 @@ impl Dialled {
             }
         };
         if let Some(head) = wire.head.as_mut().filter(|_| direction == 0) {
-            let mut bytes = Stretch::of(call);
+            let mut bytes = StreamSlice::of(call);
             match head.collect(&mut bytes, REQUEST_STARTS) {
                 Collected::NeedsMore => {}
                 // TLS is known by its first plain text, which is reported after its cipher text.
@@ -89,19 +91,22 @@ impl Dialled {
         }
         let leaf = match holder {
             Holder::Waiting(task) => &mut outgoing.of(task)?.leaf,
-            Holder::Answered(draft, node) => table.get_mut(draft)?.tree.leaf(node),
+            Holder::Answered(open_trace, node) => table.get_mut(open_trace)?.tree.leaf(node),
         };
         let sent = leaf.sent.as_mut()?;
         sent.sizes[direction] += u64::from(call.length);
         if let Some(RestCall { hop, method }) = named {
             (sent.hop, sent.operation) = (hop, method);
         }
-        if let (Holder::Answered(draft, node), 1) = (holder, direction) {
+        if let (Holder::Answered(open_trace, node), 1) = (holder, direction) {
             let waited = [call.waiting_since.unwrap_or(time), time];
-            table.add_stretch(draft, timeline::Stretch::new(State::AwaitingService, waited));
-            let draft = table.get_mut(draft)?;
-            draft.touch(time);
-            draft.tree.prolong(node, time);
+            table.add_interval(
+                open_trace,
+                timeline::StateInterval::new(State::AwaitingService, waited),
+            );
+            let open_trace = table.get_mut(open_trace)?;
+            open_trace.touch(time);
+            open_trace.tree.prolong(node, time);
         }
         Some(())
     }
@@ -109,7 +114,7 @@ impl Dialled {
     pub fn sweep(&mut self, table: &TraceTable, outgoing: &mut Outgoing) {
         self.0.retain(|_, wire| match wire.holder {
             Holder::Waiting(task) => outgoing.of(task).is_some(),
-            Holder::Answered(draft, _) => table.is_open(draft),
+            Holder::Answered(open_trace, _) => table.is_open(open_trace),
         });
     }
 }

@@ -49,9 +49,9 @@ impl Scene {
         traces.extend(self.after(1000, &[]));
         let now = Moment { kernel: KernelTime(self.now), unix_nanos: self.now };
         traces.extend(self.assembler.remove_server(1, Incomplete::ServerExited, now));
-        let budget = &self.assembler.budget;
+        let quotas = &self.assembler.quotas;
         assert_eq!(
-            [budget.drafts.get(), budget.connections.get(), budget.connection_memory.get()],
+            [quotas.open_traces.get(), quotas.connections.get(), quotas.connection_memory.get()],
             [0; 3]
         );
         traces
@@ -78,7 +78,7 @@ impl Scene {
         }
         self.feed(Body::Socket(SocketCall {
             task: Task { slot: 1, goid: 1 },
-            draw: Draw(self.draw),
+            sampling: SamplingDecision(self.sampling),
             connection,
             peer: ([127, 0, 0, 1], 2).into(),
             local: ([127, 0, 0, 1], 1).into(),
@@ -113,8 +113,13 @@ impl Scene {
         event.task = Task { slot: 1 + u64::from(action & 7), goid: 1 };
         let connection = if action & 8 == 0 { Context::SERVES_CALL } else { 1 };
         let read_to = self.positions.get(&connection).map_or(0, |(read, _)| *read);
-        event.context =
-            Context { connection, read_to, stream: stream.into(), branched: 0, draw: self.draw };
+        event.context = Context {
+            connection,
+            read_to,
+            stream: stream.into(),
+            branched: 0,
+            sampling: self.sampling,
+        };
         (event.cookie, event.value) = (hook.into(), u64::from_le_bytes(*value));
         (event.ids, event.text_length) = ([1, 2, call.into()], text.len() as u64);
         event.text[..text.len()].copy_from_slice(text);

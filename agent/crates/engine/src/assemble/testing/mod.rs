@@ -6,7 +6,7 @@ use borehole_common::policy::DETAILED;
 use borehole_model::{
     event::*,
     outline::outline,
-    profile::{self, Layer, Mark},
+    profile::{self, FrameRule, Layer},
     server::Symbols,
     syscalls,
 };
@@ -42,15 +42,15 @@ pub struct Scene {
     pub lost: u64,
     pub positions: BTreeMap<u32, (u32, u32)>,
     pub goroutines: u64,
-    pub draw: u64,
+    pub sampling: u64,
     /// Of the next file call.
     pub position: u64,
     /// When the bytes of the next read arrived in the socket.
     pub arrived: Option<KernelTime>,
 }
 
-pub fn mark_of(function: &str) -> &'static profile::Mark {
-    &profile::all()[0].marks.0[&format!("github.com/minio/minio/cmd.{function}")]
+pub fn frame_rule_of(function: &str) -> &'static profile::FrameRule {
+    &profile::all()[0].frame_rules.0[&format!("github.com/minio/minio/cmd.{function}")]
 }
 
 pub fn index_of(name: &str) -> usize {
@@ -62,14 +62,14 @@ pub fn frames(functions: &[&str]) -> Vec<[u8; 8]> {
 }
 
 /// Each of `FUNCTIONS` takes up 100 addresses, and has the probe set of its index.
-struct FakeSymbols(Vec<&'static Mark>);
+struct FakeSymbols(Vec<&'static FrameRule>);
 
 impl Symbols for FakeSymbols {
     fn layer_of(&self, set: u32) -> Option<&'static Layer> {
         self.0.get(set as usize)?.layer()
     }
 
-    fn marks_before(&self, address: u64) -> &[&'static Mark] {
+    fn frame_rules_before(&self, address: u64) -> &[&'static FrameRule] {
         self.0.get(address as usize / 100).map_or(&[], std::slice::from_ref)
     }
 
@@ -100,7 +100,7 @@ impl Scene {
             pid: 1,
             name: "s".into(),
             profile: Some(&profile::all()[0]),
-            symbols: Box::new(FakeSymbols(FUNCTIONS.map(mark_of).into())),
+            symbols: Box::new(FakeSymbols(FUNCTIONS.map(frame_rule_of).into())),
             ..Server::default()
         };
         assembler.add_server(Arc::new(server));
@@ -111,7 +111,7 @@ impl Scene {
             lost: 0,
             positions: BTreeMap::new(),
             goroutines: 1000,
-            draw: DETAILED,
+            sampling: DETAILED,
             position: 0,
             arrived: None,
         }
@@ -151,7 +151,7 @@ impl Scene {
         let arrived = self.arrived.take();
         self.feed(Body::Socket(SocketCall {
             task,
-            draw: Draw(self.draw),
+            sampling: SamplingDecision(self.sampling),
             connection,
             peer,
             local: ([127, 0, 0, 1], 1).into(),
@@ -168,7 +168,12 @@ impl Scene {
         }));
         Actor(
             task,
-            Context { connection, read_to: read_at + length, draw: self.draw, ..Context::NONE },
+            Context {
+                connection,
+                read_to: read_at + length,
+                sampling: self.sampling,
+                ..Context::NONE
+            },
         )
     }
 
@@ -242,26 +247,29 @@ impl Scene {
 
     pub fn worker(&mut self) -> Actor {
         self.goroutines += 1;
-        Actor(Task { slot: self.goroutines, goid: 1 }, Context { draw: self.draw, ..Context::NONE })
+        Actor(
+            Task { slot: self.goroutines, goid: 1 },
+            Context { sampling: self.sampling, ..Context::NONE },
+        )
     }
 
-    pub fn pass(&mut self, Actor(task, context): Actor, functions: &[&str], passage: Passage) {
+    pub fn pass(&mut self, Actor(task, context): Actor, functions: &[&str], uprobe: UprobeEvent) {
         self.feed(Body::Function(FunctionCall {
             task,
             context,
             stack: Stack(&frames(functions)),
-            passage,
+            uprobe,
         }));
     }
 
     /// Enters the last of `functions`.
     pub fn enter(&mut self, actor: Actor, functions: &[&str], argument: &str) {
         let set = index_of(functions[functions.len() - 1]) as u32;
-        self.pass(actor, functions, Passage::Entered { set, argument: argument.as_bytes() });
+        self.pass(actor, functions, UprobeEvent::Entered { set, argument: argument.as_bytes() });
     }
 
     pub fn leave(&mut self, actor: Actor, function: &str) {
-        self.pass(actor, &[], Passage::Returned { set: index_of(function) as u32 });
+        self.pass(actor, &[], UprobeEvent::Returned { set: index_of(function) as u32 });
     }
 
     pub fn block(&mut self, call: CallId, device: &str) {

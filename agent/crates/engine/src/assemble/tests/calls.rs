@@ -136,13 +136,13 @@ fn a_call_that_hangs_is_reported_with_its_write_and_leaves_nothing_behind() {
         (trace.id, trace.spans[0].attributes.incomplete()),
         (reports[0].id, Some(Incomplete::ConnectionSilent))
     );
-    let (budget, process) = (&scene.assembler.budget, &scene.assembler.processes[&1]);
+    let (quotas, process) = (&scene.assembler.quotas, &scene.assembler.processes[&1]);
     assert_eq!(
         [
-            budget.connections.get(),
-            budget.connection_memory.get(),
-            budget.drafts.get(),
-            process.table.has_clues().into()
+            quotas.connections.get(),
+            quotas.connection_memory.get(),
+            quotas.open_traces.get(),
+            process.table.has_correlation_keys().into()
         ],
         [0; 4]
     );

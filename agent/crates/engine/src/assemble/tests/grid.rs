@@ -15,8 +15,8 @@ fn grid_hop(ids: [u64; 3]) -> Hop {
 }
 
 impl Scene {
-    fn pass_grid(&mut self, Actor(task, context): Actor, passage: Passage) {
-        self.feed(Body::Function(FunctionCall { task, context, stack: Stack(&[]), passage }));
+    fn pass_grid(&mut self, Actor(task, context): Actor, uprobe: UprobeEvent) {
+        self.feed(Body::Function(FunctionCall { task, context, stack: Stack(&[]), uprobe }));
     }
 }
 
@@ -29,12 +29,12 @@ fn a_stream_lasts_until_its_reader_ends_even_if_its_sender_has_gone_on() {
     let mut scene = Scene::of_minio();
     let upload = scene.request(1, "/b/k");
     let reader = scene.spawn(upload, &[]);
-    scene.pass_grid(upload, Passage::CallQueued(call(1, 7)));
-    scene.pass_grid(upload, Passage::CallQueued(call(2, 1)));
-    scene.pass_grid(reader, Passage::CallAwaited(call(1, 0)));
+    scene.pass_grid(upload, UprobeEvent::CallQueued(call(1, 7)));
+    scene.pass_grid(upload, UprobeEvent::CallQueued(call(2, 1)));
+    scene.pass_grid(reader, UprobeEvent::CallAwaited(call(1, 0)));
     assert_eq!(scene.assembler.open_hops(KernelTime(u64::MAX)).count(), 2);
-    scene.pass_grid(upload, Passage::CallAnswered { size: 0, error: Some(b"file not found") });
-    scene.pass_grid(reader, Passage::CallAnswered { size: 0, error: None });
+    scene.pass_grid(upload, UprobeEvent::CallAnswered { size: 0, error: Some(b"file not found") });
+    scene.pass_grid(reader, UprobeEvent::CallAnswered { size: 0, error: None });
     scene.answer(upload);
     let [trace] = &scene.after(1000, &[])[..] else { panic!() };
     let expected =
@@ -51,8 +51,8 @@ fn calls_between_nodes_are_never_folded() {
     let mut scene = Scene::of_minio();
     let upload = scene.request(1, "/b/k");
     for id in 0..40 {
-        scene.pass_grid(upload, Passage::CallQueued(call(id, 73)));
-        scene.pass_grid(upload, Passage::CallAnswered { size: 0, error: None });
+        scene.pass_grid(upload, UprobeEvent::CallQueued(call(id, 73)));
+        scene.pass_grid(upload, UprobeEvent::CallAnswered { size: 0, error: None });
     }
     scene.answer(upload);
     assert_eq!(calls(&scene.after(1000, &[])[0]).len(), 40);
@@ -62,20 +62,20 @@ fn calls_between_nodes_are_never_folded() {
 fn a_served_call_has_its_handlers_work_and_one_whose_end_was_lost_is_not_kept_for_ever() {
     let mut scene = Scene::of_minio();
     let [first, second] = [1, 2].map(|id| {
-        let draw = DETAILED | id;
+        let sampling = DETAILED | id;
         let context = Context {
             connection: Context::SERVES_CALL,
-            stream: draw,
+            stream: sampling,
             branched: 1,
-            draw,
+            sampling,
             ..Context::NONE
         };
         let reader = Actor(Task { slot: 1, goid: 1 }, context);
-        scene.pass_grid(reader, Passage::CallReceived(call(id, 70)));
+        scene.pass_grid(reader, UprobeEvent::CallReceived(call(id, 70)));
         scene.spawn(reader, &[])
     });
     scene.write(first, &["WriteAll"], "/d1/.minio.sys/a");
-    scene.pass_grid(first, Passage::CallServed);
+    scene.pass_grid(first, UprobeEvent::CallServed);
     scene.write(second, &["WriteAll"], "/d1/.minio.sys/b");
     let [served] = &scene.after(1000, &[])[..] else { panic!() };
     assert_eq!(served.spans[0].hop, Some(grid_hop([1, 2, 1])));

@@ -1,6 +1,6 @@
 mod calls;
 mod grid;
-mod interest;
+mod pre_filter;
 mod unread;
 mod waits;
 
@@ -85,7 +85,7 @@ fn work_that_no_request_caused_stands_alone() {
     let started_in_passing = scene.spawn(handler, &["PutObject", "initManager"]);
     scene.write(started_in_passing, &["WriteAll"], "/d1/.minio.sys/cache");
     scene.write(
-        Actor(Task { slot: 9, goid: 9 }, Context { draw: DETAILED, ..Context::zeroed() }),
+        Actor(Task { slot: 9, goid: 9 }, Context { sampling: DETAILED, ..Context::zeroed() }),
         &[],
         "/d1/b/k",
     );
@@ -246,19 +246,19 @@ fn tables_stop_at_their_bounds_and_empty_again() {
     for connection in 1..=1000 {
         scene.socket(Task::zeroed(), connection, SocketAction::Received, &endless_head);
     }
-    assert!(scene.assembler.budget.connection_memory.get() <= 32 << 20);
+    assert!(scene.assembler.quotas.connection_memory.get() <= 32 << 20);
     for connection in 1001..=70_000 {
         scene.socket(Task::zeroed(), connection, SocketAction::Sent, "x");
     }
     assert!(scene.losses.get(Loss::ConnectionTableFull) > 70_000 - 65_536);
     scene.after(3_600_000, &[]);
-    let budget = &scene.assembler.budget;
+    let quotas = &scene.assembler.quotas;
     assert_eq!(
         [
-            budget.connections.get(),
-            budget.connection_memory.get(),
-            budget.drafts.get(),
-            budget.nodes.get()
+            quotas.connections.get(),
+            quotas.connection_memory.get(),
+            quotas.open_traces.get(),
+            quotas.nodes.get()
         ],
         [0; 4]
     );
@@ -267,11 +267,11 @@ fn tables_stop_at_their_bounds_and_empty_again() {
 #[test]
 fn a_slow_request_that_was_not_sampled_gets_its_totals_unless_it_shares_them() {
     let mut scene = Scene::of_minio();
-    scene.draw = 1;
+    scene.sampling = 1;
     let alone = scene.request(1, "/b/alone");
     scene.write(alone, &["CreateFile"], "/d1/.minio.sys/slow");
     scene.answer(alone);
-    scene.draw = 2;
+    scene.sampling = 2;
     let pipelined = scene.socket(
         alone.0,
         2,
@@ -350,11 +350,15 @@ fn a_request_to_itself_is_adopted_by_its_connection_and_no_other_is() {
     let mut scene = Scene::of_minio();
     let ftp = scene.worker();
     scene.enter(ftp, &["PutFile"], "");
-    scene.pass(ftp, &["PutFile"], Passage::RequestSent { method: b"PUT", host: b"127.0.0.1:1" });
+    scene.pass(
+        ftp,
+        &["PutFile"],
+        UprobeEvent::RequestSent { method: b"PUT", host: b"127.0.0.1:1" },
+    );
     scene.pass(
         ftp,
         &[],
-        Passage::RequestConnected {
+        UprobeEvent::RequestConnected {
             connection: 0,
             local_port: 7,
             peer: ([127, 0, 0, 1], 1).into(),
@@ -364,7 +368,7 @@ fn a_request_to_itself_is_adopted_by_its_connection_and_no_other_is() {
         [(7, "/b/own"), (8, "/b/other")].map(|(connection, path)| scene.request(connection, path));
     scene.write(own, &["CreateFile"], "/part");
     scene.answer(other);
-    scene.pass(ftp, &[], Passage::RequestAnswered { status: Some(204) });
+    scene.pass(ftp, &[], UprobeEvent::RequestAnswered { status: Some(204) });
     assert_eq!(scene.trees(), "s3.PutObject  b/other  204\n");
     scene.answer(own);
     assert_eq!(scene.trees(), "", "the sender's trace closes a tick later");
@@ -375,7 +379,10 @@ fn a_request_to_itself_is_adopted_by_its_connection_and_no_other_is() {
           └─ storage.CreateFile
              └─ os.write  /part  10 B
     ");
-    assert_eq!((scene.assembler.budget.drafts.get(), scene.assembler.budget.nodes.get()), (0, 0));
+    assert_eq!(
+        (scene.assembler.quotas.open_traces.get(), scene.assembler.quotas.nodes.get()),
+        (0, 0)
+    );
 }
 
 #[test]

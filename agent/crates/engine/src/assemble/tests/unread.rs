@@ -41,8 +41,8 @@ fn times(trace: &Trace) -> [u64; 2] {
 fn a_request_starts_when_it_arrives_and_is_slow_although_it_was_served_quickly() {
     let mut scene = Scene::of_minio().with_waits();
     let slow = Some(Duration::from_secs(1));
-    scene.assembler.set_interest(Interest { threshold: 100, slow, ..Interest::default() });
-    scene.draw = 1;
+    scene.assembler.set_pre_filter(PreFilter { threshold: 100, slow, ..PreFilter::default() });
+    scene.sampling = 1;
     scene.stall(3000);
     for key in ["/b/stalled", "/b/prompt"] {
         let handler = scene.request(1, key);

@@ -93,11 +93,11 @@ fn a_pause_hits_every_open_request_and_throttling_only_those_that_it_held() {
 }
 
 #[test]
-fn a_long_request_keeps_few_stretches_and_its_whole_budget() {
+fn a_long_request_keeps_few_intervals_and_its_whole_budget() {
     let mut scene = Scene::of_minio().with_waits();
     let handler = scene.request(1, "/b/k");
     (0..50_000).for_each(|_| scene.cycle(handler, [2, 1, 3], None));
-    assert!(scene.assembler.processes[&1].table.get(1).unwrap().timeline.stretches.len() <= 2048);
+    assert!(scene.assembler.processes[&1].table.get(1).unwrap().timeline.intervals.len() <= 2048);
     scene.answer(handler);
     let trace = scene.after(1000, &[]).remove(0);
     assert_eq!(budget(&trace), "cpu=150000 cpu_wait=50000 blocked=100000 unexplained=1");

@@ -69,8 +69,8 @@ fn no_uprobe_program_has_a_private_stack_on_any_load_path() {
     for features in [
         own,
         Features { has_multi_links: false, ..own },
-        Features { recent: None, ..own },
-        Features { recent: None, has_multi_links: false, map_sizes: LINUX_5_15 },
+        Features { insn_patch: None, ..own },
+        Features { insn_patch: None, has_multi_links: false, map_sizes: LINUX_5_15 },
     ] {
         let _loaded =
             Probes::load_object(EbpfLoader::new(), features, settings, &types, &btf).unwrap();

@@ -2,7 +2,7 @@
 
 use super::{envelope, grant, names, status};
 use crate::{
-    Clue,
+    CorrelationKey,
     call::{Command, Reply},
     protobuf::Message,
 };
@@ -13,8 +13,8 @@ const PUT_SMALL_FILE: u64 = 15;
 const READ_BLOCK: u64 = 24;
 
 /// A block's row in the datanode's database.
-pub fn row(block: u64) -> Clue {
-    Clue::of(("row", block))
+pub fn row(block: u64) -> CorrelationKey {
+    CorrelationKey::of(("row", block))
 }
 
 /// `call_id` is that of Ratis's client.
@@ -46,7 +46,7 @@ pub fn command(request: Message, call_id: u64) -> Command {
         size,
         writes: matches!(number, WRITE_CHUNK | PUT_SMALL_FILE),
         is_stream: number == READ_BLOCK,
-        logged_as: Some(Clue::of((number, container, block, offset, size, call_id))),
+        logged_as: Some(CorrelationKey::of((number, container, block, offset, size, call_id))),
         stored_as: block.filter(|_| stores).map(row),
         sent_for: block.map(grant),
         ..envelope(request, &names::DATANODE_COMMANDS)

@@ -3,7 +3,7 @@
 use memchr::memmem;
 
 use super::{datanode, ratis};
-use crate::{Clue, protobuf::Message};
+use crate::{CorrelationKey, protobuf::Message};
 
 const SEGMENT_START: &[u8] = b"RaftLog1";
 const CHECKSUM: usize = 4;
@@ -13,7 +13,7 @@ const APPLIED: &[u8] = b"#TRANSACTIONINFO";
 pub struct Entry {
     pub index: u64,
     /// Absent for a command that is not understood.
-    pub clue: Option<Clue>,
+    pub correlation_key: Option<CorrelationKey>,
     /// Whether its write to the database will be known by its index alone.
     pub is_stored_by_index: bool,
 }
@@ -28,7 +28,7 @@ pub fn raft_entries(written: &[u8]) -> Vec<Entry> {
     });
     let entries = records.filter_map(ratis::logged).map(|command| Entry {
         index: command.log_index.unwrap_or(0),
-        clue: command.logged_as,
+        correlation_key: command.logged_as,
         is_stored_by_index: command.name.starts_with("om."),
     });
     entries.collect()
@@ -48,7 +48,7 @@ pub fn applied_index(written: &[u8]) -> Option<u64> {
 
 /// The blocks whose rows a datanode's batch writes. A row's key is its length, eight bytes of
 /// the container's id, a bar, and the block's id in digits.
-pub fn stored_blocks(written: &[u8]) -> Vec<Clue> {
+pub fn stored_blocks(written: &[u8]) -> Vec<CorrelationKey> {
     let block_at = |bar: usize| {
         let digits = usize::from(*written.get(bar.checked_sub(9)?)?).checked_sub(9)?;
         str::from_utf8(written.get(bar + 1..)?.get(..digits)?).ok()?.parse().ok()

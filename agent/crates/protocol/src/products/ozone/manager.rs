@@ -2,7 +2,7 @@
 
 use super::{envelope, granting, names, status};
 use crate::{
-    Clue,
+    CorrelationKey,
     call::{Command, Reply},
     protobuf::Message,
 };
@@ -15,16 +15,16 @@ pub fn body(envelope: Message) -> Option<Message> {
 }
 
 /// The id that a key has from its creation to its commit.
-fn open_key(id: u64) -> Clue {
-    Clue::of(("open key", id))
+fn open_key(id: u64) -> CorrelationKey {
+    CorrelationKey::of(("open key", id))
 }
 
 pub fn command(request: Message, call_id: u64) -> Command {
     let (body, s3) = (body(request).unwrap_or_default(), request.at(&[S3_AUTHENTICATION]));
     let mut command = Command {
         user: s3.text(3).or_else(|| request.at(&[4]).text(1)),
-        sent_for: s3.get(2).map(|signature| Clue::signature(signature.0)),
-        logged_as: Some(Clue::of((request.at(&[3]).0, call_id))),
+        sent_for: s3.get(2).map(|signature| CorrelationKey::signature(signature.0)),
+        logged_as: Some(CorrelationKey::of((request.at(&[3]).0, call_id))),
         is_run_by_replier: true,
         ..envelope(request, &names::OM_COMMANDS)
     };

@@ -14,7 +14,7 @@ pub use ratis::stream_command;
 use borehole_model::hop::HopKey;
 
 use crate::{
-    Clue,
+    CorrelationKey,
     call::{Command, Reply},
     protobuf::Message,
 };
@@ -141,8 +141,8 @@ fn status(code: Option<u64>, names: &'static names::Names) -> Reply {
 }
 
 /// The right to read or write a block.
-fn grant(block: u64) -> Clue {
-    Clue::of(("block", block))
+fn grant(block: u64) -> CorrelationKey {
+    CorrelationKey::of(("block", block))
 }
 
 /// `ids` each hold a container's id and a block's.

@@ -2,7 +2,7 @@
 
 use super::{Service, datanode, manager};
 use crate::{
-    Clue,
+    CorrelationKey,
     call::{Command, Reply},
     protobuf::Message,
 };
@@ -35,8 +35,8 @@ pub fn call_id(service: Service, message: Message, is_heartbeat: bool) -> Option
     }
 }
 
-fn place_in_log(message: Message, index: u64) -> Clue {
-    Clue::of((message.at(&[1, 3, 1]).0, index))
+fn place_in_log(message: Message, index: u64) -> CorrelationKey {
+    CorrelationKey::of((message.at(&[1, 3, 1]).0, index))
 }
 
 pub fn client_command(request: Message) -> Command {

@@ -38,7 +38,7 @@ impl Wire {
     fn call(&mut self, action: SocketAction, data: &[u8], length: usize) -> &mut Self {
         let call = SocketCall {
             task: Task { slot: 1, goid: 1 },
-            draw: Default::default(),
+            sampling: Default::default(),
             connection: 1,
             peer: ([127, 0, 0, 1], 1).into(),
             local: ([127, 0, 0, 1], 9000).into(),

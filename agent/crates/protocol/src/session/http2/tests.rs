@@ -50,7 +50,7 @@ impl Wire {
         *at = at.wrapping_add(length as u32);
         let call = SocketCall {
             task: Task { slot: 1, goid: 1 },
-            draw: Default::default(),
+            sampling: Default::default(),
             connection: 1,
             peer: ([127, 0, 0, 1], 1).into(),
             local: ([127, 0, 0, 1], 1).into(),

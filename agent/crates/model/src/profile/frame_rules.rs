@@ -10,12 +10,12 @@ use serde::Deserialize;
 use crate::trace_type::TraceType;
 
 /// Each probed function costs a few probes in each process.
-const MOST_PROBED: usize = 256;
-const MOST_STEP_NAMES: usize = 256;
-const LONGEST_STEP_NAME: usize = 64;
+const MAX_PROBED: usize = 256;
+const MAX_STEP_NAMES: usize = 256;
+const MAX_STEP_NAME_LENGTH: usize = 64;
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Mark {
+pub enum FrameRule {
     /// The work below it is a span.
     Span(Layer),
     /// An HTTP request that is sent below it has this name, and this type if one is given.
@@ -34,7 +34,7 @@ pub struct Named {
 pub struct Layer {
     pub named: Named,
     pub kind: Kind,
-    /// Whether it is also what [`Mark::Detach`] is.
+    /// Whether it is also what [`FrameRule::Detach`] is.
     pub detaches: bool,
     /// What it is instead, below a span of one of these types.
     pub within: Vec<Named>,
@@ -60,7 +60,7 @@ impl Kind {
     }
 }
 
-impl Mark {
+impl FrameRule {
     pub fn layer(&self) -> Option<&Layer> {
         if let Self::Span(layer) = self { Some(layer) } else { None }
     }
@@ -73,11 +73,11 @@ impl Layer {
         static NAMES: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
         let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b" ._".contains(byte);
         let argument = str::from_utf8(argument).ok().filter(|text| {
-            (1..=LONGEST_STEP_NAME).contains(&text.len()) && text.as_bytes().iter().all(is_plain)
+            (1..=MAX_STEP_NAME_LENGTH).contains(&text.len()) && text.as_bytes().iter().all(is_plain)
         })?;
         let name = self.named.trace_type.span_name(&argument.replace(' ', "_"));
         let mut names = NAMES.lock().unwrap_or_else(PoisonError::into_inner);
-        if names.len() < MOST_STEP_NAMES && !names.contains(&*name) {
+        if names.len() < MAX_STEP_NAMES && !names.contains(&*name) {
             names.insert(name.clone().leak());
         }
         names.get(&*name).copied()
@@ -90,7 +90,7 @@ impl Layer {
 
 /// Marks by the full name of their Go function.
 #[derive(Debug)]
-pub struct Marks(pub BTreeMap<String, Mark>);
+pub struct FrameRules(pub BTreeMap<String, FrameRule>);
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -120,7 +120,7 @@ pub struct WrittenClient {
     names: BTreeMap<String, String>,
 }
 
-impl Marks {
+impl FrameRules {
     pub fn new(
         layers: Vec<WrittenLayer>,
         clients: Vec<WrittenClient>,
@@ -141,12 +141,12 @@ impl Marks {
                     kind,
                     within: within.iter().map(named).collect(),
                 };
-                listed.push((function, Mark::Span(layer)));
+                listed.push((function, FrameRule::Span(layer)));
             }
         }
         for WrittenClient { trace_type, go_prefix, names } in clients {
             let mark = |(function, name)| {
-                (format!("{go_prefix}{function}"), Mark::Client { name, trace_type })
+                (format!("{go_prefix}{function}"), FrameRule::Client { name, trace_type })
             };
             listed.extend(names.into_iter().map(mark));
         }
@@ -154,18 +154,20 @@ impl Marks {
             .iter()
             .filter_map(|(_, mark)| mark.layer())
             .filter(|layer| layer.kind != Kind::Layer);
-        if probed.count() > MOST_PROBED {
+        if probed.count() > MAX_PROBED {
             return Err(format!(
-                "at most {MOST_PROBED} functions can be probed; give some the kind \"layer\""
+                "at most {MAX_PROBED} functions can be probed; give some the kind \"layer\""
             ));
         }
-        let mut marks = BTreeMap::new();
+        let mut frame_rules = BTreeMap::new();
         for (function, mark) in listed {
-            if marks.insert(function.clone(), mark).is_some() {
+            if frame_rules.insert(function.clone(), mark).is_some() {
                 return Err(format!("{function} is listed twice; keep one"));
             }
         }
-        detach.into_iter().for_each(|function| _ = marks.entry(function).or_insert(Mark::Detach));
-        Ok(Self(marks))
+        detach
+            .into_iter()
+            .for_each(|function| _ = frame_rules.entry(function).or_insert(FrameRule::Detach));
+        Ok(Self(frame_rules))
     }
 }

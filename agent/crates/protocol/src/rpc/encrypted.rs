@@ -9,9 +9,9 @@ use super::pairing::Steps;
 use crate::call::{Call, Command, Outcome, Step};
 
 const QUIET: Duration = Duration::from_secs(1);
-const LONGEST_BURST: Duration = Duration::from_secs(5);
+const MAX_BURST_DURATION: Duration = Duration::from_secs(5);
 /// A request that no byte follows for this long wanted no answer.
-const LONGEST_WAIT: Duration = Duration::from_secs(30);
+const MAX_WAIT: Duration = Duration::from_secs(30);
 
 struct Burst {
     number: u64,
@@ -21,9 +21,9 @@ struct Burst {
 }
 
 #[derive(Default)]
-pub struct Sealed(Option<Box<Burst>>);
+pub struct EncryptedTraffic(Option<Box<Burst>>);
 
-impl Sealed {
+impl EncryptedTraffic {
     pub fn count(
         &mut self,
         system: Option<&'static str>,
@@ -58,14 +58,14 @@ impl Sealed {
             let [turns, total, longest] = outcome.turns.unwrap_or_default();
             outcome.turns = Some([turns + 1, total + wait, longest.max(wait)]);
         }
-        if time.since(burst.start) >= LONGEST_BURST {
+        if time.since(burst.start) >= MAX_BURST_DURATION {
             self.finish(steps.out);
         }
     }
 
     pub fn tick(&mut self, now: KernelTime, out: &mut Vec<Step>) {
         let is_over = |burst: &Burst| match burst.asked {
-            Some(_) => now.since(burst.start) >= LONGEST_WAIT,
+            Some(_) => now.since(burst.start) >= MAX_WAIT,
             None => now.since(burst.outcome.end) >= QUIET,
         };
         if self.0.as_deref().is_some_and(is_over) {

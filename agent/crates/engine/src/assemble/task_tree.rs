@@ -5,14 +5,14 @@ use std::{cell::Cell, rc::Rc};
 
 use borehole_model::{
     event::{Stack, Task},
-    profile::{Kind, Layer, Mark},
+    profile::{FrameRule, Kind, Layer},
     server::Server,
     time::KernelTime,
     trace_type::TraceType,
 };
 use foldhash::HashMap;
 
-const MOST_TASKS: usize = 65_536;
+const MAX_TASKS: usize = 65_536;
 
 /// One call of a function that the profile names.
 #[derive(Debug)]
@@ -57,14 +57,14 @@ impl Scope {
 }
 
 #[derive(Clone, Default)]
-pub struct Place {
+pub struct CallPath {
     /// The innermost scope.
     pub scope: Option<Rc<Scope>>,
     /// The work has shed whatever request started it.
     pub detached: bool,
 }
 
-impl Place {
+impl CallPath {
     pub fn outwards(&self) -> impl Iterator<Item = &Scope> {
         still_open(self.scope.as_ref()).into_iter().flat_map(|scope| scope.outwards())
     }
@@ -82,7 +82,7 @@ impl Drop for Frame {
 #[derive(Default)]
 struct TaskState {
     goid: u64,
-    inherited: Place,
+    inherited: CallPath,
     /// What the task worked for when it was last seen.
     purpose: Option<u64>,
     /// Its frames then, outermost first.
@@ -90,7 +90,7 @@ struct TaskState {
 }
 
 /// A task, as one event shows it.
-pub struct Sighting<'a> {
+pub struct StackSample<'a> {
     pub task: Task,
     pub stack: Stack<'a>,
     /// The request that it works for.
@@ -102,15 +102,15 @@ pub struct Sighting<'a> {
 
 /// Tasks are keyed as in the kernel, by a slot that later goroutines reuse.
 #[derive(Default)]
-pub struct Lineage {
+pub struct TaskTree {
     tasks: HashMap<u64, TaskState>,
     scopes: u64,
 }
 
-impl Lineage {
+impl TaskTree {
     /// Returns whether there was room to remember it.
-    pub fn started(&mut self, child: Task, inherited: Place) -> bool {
-        let fits = self.tasks.len() < MOST_TASKS || self.tasks.contains_key(&child.slot);
+    pub fn started(&mut self, child: Task, inherited: CallPath) -> bool {
+        let fits = self.tasks.len() < MAX_TASKS || self.tasks.contains_key(&child.slot);
         if fits {
             self.tasks.insert(
                 child.slot,
@@ -125,13 +125,13 @@ impl Lineage {
     }
 
     /// Where `task` was started.
-    pub fn inherited_place(&self, task: Task) -> Place {
+    pub fn inherited_call_path(&self, task: Task) -> CallPath {
         self.state(task).map(|state| state.inherited.clone()).unwrap_or_default()
     }
 
     /// Where `task` was when it was last seen.
-    pub fn last_place(&self, task: Task) -> Place {
-        self.state(task).map_or_else(Place::default, |state| Place {
+    pub fn last_call_path(&self, task: Task) -> CallPath {
+        self.state(task).map_or_else(CallPath::default, |state| CallPath {
             scope: state.open.last().map(|frame| frame.1.clone()).or(state.inherited.scope.clone()),
             ..state.inherited
         })
@@ -153,39 +153,41 @@ impl Lineage {
 
     /// Where a task is, going by its stack. Without a probe, a frame is taken for the same call
     /// as last time while it has the same caller and serves the same purpose.
-    pub fn locate(&mut self, server: &Server, sighting: &Sighting) -> Place {
-        let Sighting { task, stack, purpose, time, entering } = *sighting;
+    pub fn locate(&mut self, server: &Server, sample: &StackSample) -> CallPath {
+        let StackSample { task, stack, purpose, time, entering } = *sample;
         if stack.0.is_empty() && !self.tasks.contains_key(&task.slot) {
-            return Place::default();
+            return CallPath::default();
         }
         if self.state(task).is_none() {
-            self.started(task, Place::default());
+            self.started(task, CallPath::default());
         }
         let mut overflow = TaskState::default();
         let state = self.tasks.get_mut(&task.slot).unwrap_or(&mut overflow);
         if std::mem::replace(&mut state.purpose, purpose) != purpose {
             state.open.clear();
         }
-        let mut place =
-            Place { scope: still_open(state.inherited.scope.as_ref()).cloned(), ..state.inherited };
+        let mut call_path = CallPath {
+            scope: still_open(state.inherited.scope.as_ref()).cloned(),
+            ..state.inherited
+        };
         let mut depth = 0;
         if stack.is_cut() {
             // The outer frames are missing; they can only be the ones seen last.
             depth = state.open.len();
-            place.scope = state.open.last().map(|frame| frame.1.clone()).or(place.scope);
+            call_path.scope = state.open.last().map(|frame| frame.1.clone()).or(call_path.scope);
         }
         let mut caller = 0;
         for (index, address) in stack.outermost_first().enumerate() {
-            for mark in server.symbols.marks_before(address) {
-                if mark.layer().map_or(matches!(mark, Mark::Detach), |layer| layer.detaches) {
-                    place = Place { scope: None, detached: true };
+            for mark in server.symbols.frame_rules_before(address) {
+                if mark.layer().map_or(matches!(mark, FrameRule::Detach), |layer| layer.detaches) {
+                    call_path = CallPath { scope: None, detached: true };
                 }
                 let Some(layer) = mark.layer() else { continue };
                 let entry = entering.filter(|(entered, _)| {
                     index + 1 == stack.0.len() && std::ptr::eq(*entered, layer)
                 });
                 let is_within =
-                    |trace_type| place.outwards().any(|scope| scope.trace_type == trace_type);
+                    |trace_type| call_path.outwards().any(|scope| scope.trace_type == trace_type);
                 let named = layer
                     .within
                     .iter()
@@ -196,7 +198,7 @@ impl Lineage {
                     scope.trace_type == named.trace_type
                         && (layer.kind != Kind::Unit || scope.kind() == Kind::Unit)
                 };
-                if place.outwards().any(is_repeat) {
+                if call_path.outwards().any(is_repeat) {
                     let own = state.open[..depth]
                         .iter()
                         .rfind(|frame| entry.is_some() && std::ptr::eq(frame.1.layer, layer));
@@ -208,8 +210,8 @@ impl Lineage {
                 };
                 if entry.is_some() || !state.open.get(depth).is_some_and(is_known) {
                     let is_own_trace = layer.kind == Kind::Unit
-                        && (purpose.is_none() || place.detached)
-                        && place.outwards().all(|scope| scope.kind() != Kind::Unit);
+                        && (purpose.is_none() || call_path.detached)
+                        && call_path.outwards().all(|scope| scope.kind() != Kind::Unit);
                     self.scopes += 1;
                     let scope = Scope {
                         id: self.scopes,
@@ -218,19 +220,19 @@ impl Lineage {
                         trace_type: named.trace_type,
                         first_seen: time,
                         was_entered: entry.is_some(),
-                        parent: place.scope.take().filter(|_| !is_own_trace),
+                        parent: call_path.scope.take().filter(|_| !is_own_trace),
                         has_returned: Cell::new(false),
                         reentries: Cell::new(0),
                     };
                     state.open.truncate(depth);
                     state.open.push(Frame(caller, Rc::new(scope)));
                 }
-                place.scope = Some(state.open[depth].1.clone());
+                call_path.scope = Some(state.open[depth].1.clone());
                 depth += 1;
             }
             caller = address;
         }
         state.open.truncate(depth);
-        place
+        call_path
     }
 }

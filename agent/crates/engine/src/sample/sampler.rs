@@ -14,11 +14,11 @@ use borehole_model::{
 use foldhash::{HashMap, HashSet};
 
 use super::{Filter, Network, depth_for, proxies, prune::prune};
-use crate::join::{Adoption, Ruling};
+use crate::join::{Inherited, ParentContext};
 use borehole_model::span::Evidence;
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Selection {
+pub struct Sampler {
     pub types: TypeSet,
     pub rate: Rate,
     pub rules: Vec<Rule>,
@@ -34,21 +34,21 @@ pub struct Selection {
 }
 
 /// What a target takes of a trace.
-pub struct Choice {
+pub struct Sampled {
     pub copy: Option<Trace>,
-    pub root: Adoption,
+    pub root: ParentContext,
     /// For each of the trace's calls, in order.
-    pub callees: Vec<Adoption>,
+    pub callees: Vec<ParentContext>,
 }
 
 /// A token bucket on the events' clock. It holds two seconds' worth.
 #[derive(Default)]
-pub struct Allowance {
+pub struct TokenBucket {
     spent: f64,
     at: KernelTime,
 }
 
-impl Allowance {
+impl TokenBucket {
     pub const SECONDS_HELD: u32 = 2;
 
     fn take(&mut self, per_second: u32, now: KernelTime) -> bool {
@@ -61,7 +61,7 @@ impl Allowance {
     }
 }
 
-impl Selection {
+impl Sampler {
     /// A request that takes this long is kept. One that was reported stuck always follows.
     pub fn slow_threshold(&self) -> Option<Duration> {
         self.keep_slow.into_iter().chain(self.stuck_after).min()
@@ -108,17 +108,17 @@ impl Selection {
         &self,
         trace: &Trace,
         stands_out: bool,
-        allowance: &mut Allowance,
+        token_bucket: &mut TokenBucket,
         losses: &Losses,
-    ) -> Adoption {
+    ) -> ParentContext {
         let origin = &trace.origin;
         let caller = origin.caller.as_ref().filter(|_| self.application_aware);
-        // Each process on the way of a remote call judges its own part, so they go by the id that
-        // they share. Other requests must go by the kernel's draw, which decided their detail.
+        // Each process on the way of a remote call samples its own part, so they go by the id that
+        // they share. Other requests must go by the kernel's sampling decision, which decided their detail.
         let has_rpc = || trace.spans.iter().any(|span| span.trace_type == TraceType::Rpc);
         let random = match caller.filter(|_| has_rpc()) {
             Some(caller) => u128::from_be_bytes(caller.trace.to_bytes()) as u64 & RANDOM,
-            None => origin.draw.random(),
+            None => origin.sampling.random(),
         };
         let asked = caller.and_then(|caller| caller.sampled).filter(|_| self.follow_caller);
         let is_unwanted = asked == Some(false) || origin.is_routine;
@@ -127,13 +127,13 @@ impl Selection {
         let mut is_sampled = rate.keeps(random) || stands_out;
         if !is_sampled && !origin.is_routine && asked == Some(true) {
             // The kernel has a limit too; past that one there is only a summary to give.
-            is_sampled = (origin.draw.is_detailed() || !self.wants_detail())
-                && allowance.take(self.caller_limit, origin.began);
+            is_sampled = (origin.sampling.is_detailed() || !self.wants_detail())
+                && token_bucket.take(self.caller_limit, origin.began);
             losses.add(Loss::CallerCapped, (!is_sampled).into());
         }
         // A trace that was kept for another reason, or twice, stands for no known number of others.
         let is_by_rate = rate.keeps(random) && asked != Some(true) && origin.stuck_for.is_none();
-        Adoption {
+        ParentContext {
             trace: caller.map_or(trace.id, |caller| caller.trace),
             parent: caller.filter(|_| origin.traced_calls.is_empty()).map(|caller| caller.span),
             random,
@@ -147,11 +147,11 @@ impl Selection {
     fn take(
         &self,
         trace: &Trace,
-        ruling: &Ruling,
+        inherited: &Inherited,
         stands_out: bool,
-        allowance: &mut Allowance,
+        token_bucket: &mut TokenBucket,
         losses: &Losses,
-    ) -> Option<Adoption> {
+    ) -> Option<ParentContext> {
         let (origin, root) = (&trace.origin, trace.spans.first()?);
         if origin.stuck_for.is_some()
             && (origin.stuck_for != self.stuck_after || profile::is_long_running(&root.name))
@@ -159,32 +159,32 @@ impl Selection {
             return None;
         }
         let stands_out = origin.stuck_for.is_some() || stands_out;
-        let alone = Adoption {
+        let alone = ParentContext {
             trace: trace.id,
             parent: None,
-            random: origin.draw.random(),
+            random: origin.sampling.random(),
             is_sampled: false,
             is_whole: false,
             threshold: None,
         };
-        let below = |above: Adoption| {
+        let below = |above: ParentContext| {
             let by_rule = self.rule_for(root).map(|rate| rate.keeps(above.random));
             let is_whole = above.is_whole || stands_out;
-            Adoption {
+            ParentContext {
                 is_whole,
                 is_sampled: is_whole || by_rule.unwrap_or(above.is_sampled),
                 ..above
             }
         };
-        match ruling {
-            Ruling::Adopted(above) => Some(below(*above)),
-            Ruling::Serves(calls) if !calls.is_empty() => {
-                Some(below(Adoption { is_sampled: true, ..alone }))
+        match inherited {
+            Inherited::Adopted(above) => Some(below(*above)),
+            Inherited::Serves(calls) if !calls.is_empty() => {
+                Some(below(ParentContext { is_sampled: true, ..alone }))
             }
             _ if !self.filter.passes(root) => None,
-            Ruling::Serves(_) => Some(below(alone)),
-            Ruling::Declined => stands_out.then(|| below(alone)),
-            Ruling::Open => Some(self.by_root(trace, stands_out, allowance, losses)),
+            Inherited::Serves(_) => Some(below(alone)),
+            Inherited::Declined => stands_out.then(|| below(alone)),
+            Inherited::Open => Some(self.by_root(trace, stands_out, token_bucket, losses)),
         }
     }
 
@@ -192,15 +192,15 @@ impl Selection {
     pub fn select(
         &self,
         trace: Cow<Trace>,
-        ruling: Ruling,
-        allowance: &mut Allowance,
+        inherited: Inherited,
+        token_bucket: &mut TokenBucket,
         losses: &Losses,
-    ) -> Option<Choice> {
+    ) -> Option<Sampled> {
         let trace = proxies::see_through(&self.trusted_proxies, trace);
         let caller = trace.origin.caller.clone().filter(|_| self.application_aware);
-        let ruling = if caller.is_some() { Ruling::Open } else { ruling };
+        let inherited = if caller.is_some() { Inherited::Open } else { inherited };
         let kept_for = self.kept_for(&trace);
-        let root = self.take(&trace, &ruling, kept_for.is_some(), allowance, losses)?;
+        let root = self.take(&trace, &inherited, kept_for.is_some(), token_bucket, losses)?;
         let wanted_by_rule = |span: &Span| self.rule_for(span).map(|rate| rate.keeps(root.random));
         // What lies below a call is known to its callee alone.
         let may_want_callees = || {
@@ -215,7 +215,7 @@ impl Selection {
         }
         let calls: Vec<_> = trace.calls().map(|(_, call)| call.id).collect();
         let mut copy = Trace { id: root.trace, ..trace.into_owned() };
-        if let Ruling::Serves(calls) = ruling {
+        if let Inherited::Serves(calls) = inherited {
             copy.spans[0].links = calls;
         }
         let root_attributes = &mut copy.spans[0].attributes;
@@ -244,18 +244,18 @@ impl Selection {
                 top.attributes.set_some(Attr::Threshold, own_threshold.map(Rate::format_threshold));
             }
         }
-        let root = Adoption { threshold: root.threshold.filter(|_| caller.is_none()), ..root };
+        let root = ParentContext { threshold: root.threshold.filter(|_| caller.is_none()), ..root };
         self.attach(&mut copy, &root, caller.as_ref());
         let for_callee = |call| {
             let parent = dropped.nearest_kept(call).or(root.parent);
-            Adoption { parent, is_sampled: !unsampled.contains(&call), ..root }
+            ParentContext { parent, is_sampled: !unsampled.contains(&call), ..root }
         };
         let callees = calls.into_iter().map(for_callee).collect();
-        Some(Choice { copy: Some(copy).filter(|copy| !copy.spans.is_empty()), root, callees })
+        Some(Sampled { copy: Some(copy).filter(|copy| !copy.spans.is_empty()), root, callees })
     }
 
     /// Hangs a pruned copy from what is above it, and drops the links that would lead nowhere.
-    fn attach(&self, copy: &mut Trace, root: &Adoption, caller: Option<&Caller>) {
+    fn attach(&self, copy: &mut Trace, root: &ParentContext, caller: Option<&Caller>) {
         copy.state = match caller {
             Some(caller) => {
                 // The caller's threshold describes only the traces that the caller chose.

@@ -1,5 +1,5 @@
 //! Follows the turns of a connection, without parsing it: a request starts at the first read
-//! after a response, and there its sampling is drawn.
+//! after a response, and there its sampling is decided.
 
 use aya_ebpf::{macros::map, maps::LruHashMap};
 use borehole_common::{
@@ -30,8 +30,8 @@ const TLS_APPLICATION_DATA: u8 = 0x17;
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-struct Turn {
-    draw: u64,
+struct ConnState {
+    sampling: u64,
     /// When a read, and a write, first found the peer not ready; or 0.
     waiting_since: [u64; 2],
     sends: u32,
@@ -58,13 +58,13 @@ struct Turn {
     followed: u32,
 }
 
-// An evicted connection gets a new window and a new draw; the agent notices the second.
+// An evicted connection gets a new window and a new sampling decision; the agent notices the second.
 #[map]
-static TURNS: LruHashMap<u32, Turn> = LruHashMap::with_max_entries(32_768, 0);
+static CONN_STATES: LruHashMap<u32, ConnState> = LruHashMap::with_max_entries(32_768, 0);
 
 /// Connections of an RPC server on which the agent finds nothing to read.
 #[map]
-static SPARED: LruHashMap<u32, u8> = LruHashMap::with_max_entries(16_384, 0);
+static NO_COPY_CONNS: LruHashMap<u32, u8> = LruHashMap::with_max_entries(16_384, 0);
 
 /// The bytes that a call moved, and the first of its buffers.
 pub struct Traffic {
@@ -74,15 +74,15 @@ pub struct Traffic {
 }
 
 #[inline(always)]
-fn known(connection: u32) -> Option<&'static mut Turn> {
+fn known(connection: u32) -> Option<&'static mut ConnState> {
     // SAFETY: RCU keeps the entry's memory until the program ends, and it is plain numbers.
-    TURNS.get_ptr_mut(connection).map(|turn| unsafe { &mut *turn })
+    CONN_STATES.get_ptr_mut(connection).map(|turn| unsafe { &mut *turn })
 }
 
 #[inline(always)]
-fn known_or_new(connection: u32) -> Option<&'static mut Turn> {
+fn known_or_new(connection: u32) -> Option<&'static mut ConnState> {
     known(connection).or_else(|| {
-        let _ = TURNS.insert(connection, blank::<Turn>()?, 0);
+        let _ = CONN_STATES.insert(connection, blank::<ConnState>()?, 0);
         let turn = known(connection)?;
         (turn.window_left, turn.answered, turn.unframed_turns) = (HEAD_WINDOW, 1, 1);
         turn.sends = u32::MAX;
@@ -109,8 +109,8 @@ pub fn is_http2(connection: u32) -> bool {
 }
 
 #[inline(always)]
-pub fn is_spared(connection: u32) -> bool {
-    SPARED.get_ptr(connection).is_some()
+pub fn is_not_copied(connection: u32) -> bool {
+    NO_COPY_CONNS.get_ptr(connection).is_some()
 }
 
 /// Gives a TLS library's call its place in the plain text. That is counted from where TCP was,
@@ -173,14 +173,14 @@ pub fn place(call: &Call, event: &mut SocketEvent, end: u64, result: i64) -> boo
     true
 }
 
-/// Returns the connection's draw, and how much of the call has to be copied for its heads.
+/// Returns the connection's sampling decision, and how much of the call has to be copied for its heads.
 /// Aims `scan` at the call if it may hold a caller's wish.
 #[inline(always)]
 pub fn advance(call: &Call, traffic: &Traffic, scan: &mut Scan) -> Option<(u64, u32)> {
     let turn = known_or_new(call.connection)?;
     if call.wants & wants::RPC != 0 && may_carry_rpc(turn, call, traffic) {
-        turn.draw = sampling::draw(0);
-        return Some((turn.draw, if is_spared(call.connection) { 0 } else { WHOLE }));
+        turn.sampling = sampling::decide(0);
+        return Some((turn.sampling, if is_not_copied(call.connection) { 0 } else { WHOLE }));
     }
     if turn.followed != 0 {
         let window = if call.sends != 0 { turn.window_left } else { 0 };
@@ -190,7 +190,7 @@ pub fn advance(call: &Call, traffic: &Traffic, scan: &mut Scan) -> Option<(u64, 
     if turn.framed != 0 {
         let is_data =
             is_inside_data_frame(&mut turn.data_left[usize::from(call.sends) % 2], traffic);
-        return Some((turn.draw, if is_data { 0 } else { traffic.length }));
+        return Some((turn.sampling, if is_data { 0 } else { traffic.length }));
     }
     if turn.sends != u32::from(call.sends) {
         (turn.sends, turn.window_left) = (call.sends.into(), HEAD_WINDOW);
@@ -205,11 +205,11 @@ pub fn advance(call: &Call, traffic: &Traffic, scan: &mut Scan) -> Option<(u64, 
             traffic.length < 64 && user::<u32>(traffic.address + 8) == u32::from_ne_bytes(*b" 100");
         turn.answered = (!is_interim).into();
     }
-    Some((turn.draw, window))
+    Some((turn.sampling, window))
 }
 
 #[inline(never)]
-fn may_carry_rpc(turn: &mut Turn, call: &Call, traffic: &Traffic) -> bool {
+fn may_carry_rpc(turn: &mut ConnState, call: &Call, traffic: &Traffic) -> bool {
     if turn.unframed_turns < 2 && turn.sends != u32::from(call.sends) {
         let is_unframed = matches!(
             &user::<[u8; 4]>(traffic.address),
@@ -245,7 +245,7 @@ fn is_inside_data_frame(left: &mut u32, traffic: &Traffic) -> bool {
 }
 
 #[inline(always)]
-fn read(turn: &mut Turn, traffic: &Traffic, scan: &mut Scan) -> Option<()> {
+fn read(turn: &mut ConnState, traffic: &Traffic, scan: &mut Scan) -> Option<()> {
     let policy = sampling::policy()?;
     if turn.answered != 0 {
         turn.answered = 0;
@@ -255,16 +255,16 @@ fn read(turn: &mut Turn, traffic: &Traffic, scan: &mut Scan) -> Option<()> {
         turn.framed = (u32::from_ne_bytes(start) == u32::from_ne_bytes(*b"PRI ")).into();
         let is_method =
             first.is_ascii_uppercase() && (traffic.length == 1 || second.is_ascii_uppercase());
-        if is_method || turn.draw == 0 || first == TLS_APPLICATION_DATA {
-            (turn.draw, turn.scanned) =
-                (sampling::draw_request(policy, first), (!is_method).into());
+        if is_method || turn.sampling == 0 || first == TLS_APPLICATION_DATA {
+            (turn.sampling, turn.scanned) =
+                (sampling::decide_request(policy, first), (!is_method).into());
         }
     }
     // Go can read a request's first byte apart from the rest.
     if turn.scanned == 0 && traffic.length > 1 {
         turn.scanned = 1;
-        turn.draw |= is_hop(traffic.address, policy.hop_path) * DETAILED;
-        if turn.draw & DETAILED == 0 && policy.caller_limit != 0 {
+        turn.sampling |= is_hop(traffic.address, policy.hop_path) * DETAILED;
+        if turn.sampling & DETAILED == 0 && policy.caller_limit != 0 {
             scan.aim(traffic.address, traffic.contiguous);
         }
     }
@@ -287,11 +287,11 @@ fn is_hop(address: u64, path: u64) -> u64 {
 pub fn follow_caller(connection: u32, time: u64) -> Option<u64> {
     sampling::may_follow_caller(sampling::policy()?, time).then_some(())?;
     let turn = known(connection)?;
-    turn.draw |= DETAILED;
-    Some(turn.draw)
+    turn.sampling |= DETAILED;
+    Some(turn.sampling)
 }
 
 #[inline(always)]
 pub fn forget(connection: u32) {
-    let _ = TURNS.remove(connection);
+    let _ = CONN_STATES.remove(connection);
 }

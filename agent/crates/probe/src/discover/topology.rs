@@ -18,8 +18,8 @@ use super::mounts::{Mount, all_mounts};
 
 const SLOW_CALL: u64 = 10_000_000;
 const LIFE: Duration = Duration::from_secs(10);
-const DEEPEST_STACK: usize = 8;
-const MOST_MEMBERS: usize = 32;
+const MAX_STACK_DEPTH: usize = 8;
+const MAX_MEMBERS: usize = 32;
 
 /// A process's storage, as last read.
 struct Storage {
@@ -42,9 +42,9 @@ impl Storage {
 }
 
 #[derive(Default)]
-pub struct Stacks(HashMap<Pid, Storage>);
+pub struct DeviceTopology(HashMap<Pid, Storage>);
 
-impl Stacks {
+impl DeviceTopology {
     /// Reads a process's mounts now, since it may be gone by the time that a trace needs them.
     pub fn add(&mut self, pid: Pid, is_traced: impl Fn(Pid) -> bool) {
         self.0.retain(|pid, _| is_traced(*pid));
@@ -71,7 +71,7 @@ impl Stacks {
         }
         let mount = mount_of(&storage.mounts, span.attributes.text(Attr::FilePath)?)?;
         let devices = storage.by_device.entry(mount.device.clone()).or_insert_with(|| {
-            stack(Path::new("/sys/dev/block").join(&mount.device), DEEPEST_STACK)
+            stack(Path::new("/sys/dev/block").join(&mount.device), MAX_STACK_DEPTH)
         });
         span.attributes.set(Attr::MountPoint, mount.point.clone());
         span.attributes.set(Attr::FileSystem, mount.file_system.clone());
@@ -86,16 +86,15 @@ fn mount_of<'a>(mounts: &'a [Mount], path: &str) -> Option<&'a Mount> {
     above.max_by_key(|mount| mount.point.len())
 }
 
-/// Such as `dm-0 (vg-data) on md0 (raid1) on [sda, sdb]`, from a device's folder in sysfs.
-fn stack(folder: PathBuf, depth: usize) -> Option<String> {
-    let folder = folder.canonicalize().ok().filter(|_| depth > 0)?;
-    let mut text = folder.file_name()?.to_string_lossy().into_owned();
-    let label =
-        ["dm/name", "md/level"].iter().find_map(|it| fs::read_to_string(folder.join(it)).ok());
+/// Such as `dm-0 (vg-data) on md0 (raid1) on [sda, sdb]`, from a device's directory in sysfs.
+fn stack(dir: PathBuf, depth: usize) -> Option<String> {
+    let dir = dir.canonicalize().ok().filter(|_| depth > 0)?;
+    let mut text = dir.file_name()?.to_string_lossy().into_owned();
+    let label = ["dm/name", "md/level"].iter().find_map(|it| fs::read_to_string(dir.join(it)).ok());
     text.extend(label.map(|label| format!(" ({})", label.trim())));
-    let members = fs::read_dir(folder.join("slaves")).into_iter().flatten().flatten();
-    let disk = folder.parent().filter(|_| folder.join("partition").exists()).map(PathBuf::from);
-    let below = members.map(|member| member.path()).take(MOST_MEMBERS).chain(disk);
+    let members = fs::read_dir(dir.join("slaves")).into_iter().flatten().flatten();
+    let disk = dir.parent().filter(|_| dir.join("partition").exists()).map(PathBuf::from);
+    let below = members.map(|member| member.path()).take(MAX_MEMBERS).chain(disk);
     let mut below: Vec<_> = below.filter_map(|member| stack(member, depth - 1)).collect();
     below.sort();
     Some(match &below[..] {

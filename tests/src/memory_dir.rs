@@ -1,4 +1,4 @@
-//! A temporary folder in memory. The machine's own disk can stall for half a second at any time,
+//! A temporary directory in memory. The machine's own disk can stall for half a second at any time,
 //! so a drive that has to be healthy cannot be on it.
 
 use std::{path::Path, process::Command};
@@ -8,13 +8,13 @@ use tempfile::TempDir;
 
 use crate::process::output;
 
-pub struct MemoryFolder(TempDir);
+pub struct MemoryDir(TempDir);
 
-impl MemoryFolder {
+impl MemoryDir {
     pub fn mount() -> Result<Self> {
-        let folder = tempfile::tempdir()?;
-        output(Command::new("mount").args(["-t", "tmpfs", "none"]).arg(folder.path()))?;
-        Ok(Self(folder))
+        let dir = tempfile::tempdir()?;
+        output(Command::new("mount").args(["-t", "tmpfs", "none"]).arg(dir.path()))?;
+        Ok(Self(dir))
     }
 
     pub fn path(&self) -> &Path {
@@ -22,7 +22,7 @@ impl MemoryFolder {
     }
 }
 
-impl Drop for MemoryFolder {
+impl Drop for MemoryDir {
     fn drop(&mut self) {
         let _ = output(Command::new("umount").arg("--lazy").arg(self.path()));
     }

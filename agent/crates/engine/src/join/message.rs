@@ -17,9 +17,9 @@ impl TargetId {
     }
 }
 
-/// How one target takes the callee's half of a call.
+/// How one target takes the callee's subtrace of a call.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Adoption {
+pub struct ParentContext {
     pub trace: TraceId,
     /// The nearest span above the call that the target gets.
     pub parent: Option<SpanId>,
@@ -33,26 +33,30 @@ pub struct Adoption {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Verdict {
-    /// The targets that judged the caller's trace. Those without an adoption do not want it.
-    pub judges: Arc<[TargetId]>,
-    pub adoptions: Vec<(TargetId, Adoption)>,
+pub struct RemoteDecision {
+    /// The targets that sampled the caller's trace. Those without a parent context do not want it.
+    pub deciders: Arc<[TargetId]>,
+    pub parent_contexts: Vec<(TargetId, ParentContext)>,
     /// The start and the end of the caller's span, and how far they were moved from its clock.
     pub times: [u64; 2],
     pub shift: i64,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Notice {
+pub enum DecisionMessage {
     /// The caller's trace is still open.
     Pending(HopKey),
-    Decided(HopKey, Verdict),
+    Decided(HopKey, RemoteDecision),
 }
 
-impl Notice {
-    /// Its size, in keys and adoptions.
+impl DecisionMessage {
+    /// Its size, in keys and parent contexts.
     pub fn weight(&self) -> usize {
-        if let Self::Decided(_, verdict) = self { verdict.adoptions.len().max(1) } else { 1 }
+        if let Self::Decided(_, decision) = self {
+            decision.parent_contexts.len().max(1)
+        } else {
+            1
+        }
     }
 }
 
@@ -65,10 +69,10 @@ pub struct Skew {
 
 /// What has been decided elsewhere about a trace, for one target.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Ruling {
-    /// Nothing: it is judged by itself.
+pub enum Inherited {
+    /// Nothing: it is sampled by itself.
     Open,
-    Adopted(Adoption),
+    Adopted(ParentContext),
     Declined,
     /// It is work for several calls. These are the ones that the target gets, as they now are.
     Serves(Vec<borehole_model::span::Link>),

@@ -13,16 +13,16 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 static BELL: LazyLock<Option<OwnedFd>> =
     LazyLock::new(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).ok());
 
-pub fn ring() {
-    BELL.iter().for_each(|bell| _ = rustix::io::write(bell, &1_u64.to_ne_bytes()));
+pub fn wake() {
+    BELL.iter().for_each(|waker| _ = rustix::io::write(waker, &1_u64.to_ne_bytes()));
 }
 
-/// Sleeps until the bell rings, a signal comes or `other` is readable, or for `longest`.
+/// Sleeps until the waker is woken, a signal comes or `other` is readable, or for `longest`.
 pub fn sleep(longest: Duration, other: Option<BorrowedFd>) {
     let all = BELL.iter().map(AsFd::as_fd).chain(other);
     let mut all: Vec<_> = all.map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN)).collect();
     let _ = poll(&mut all, Some(&Timespec::try_from(longest).unwrap_or_default()));
-    if let Some(bell) = BELL.as_ref().filter(|_| !all[0].revents().is_empty()) {
-        let _ = rustix::io::read(bell, &mut [0; 8]);
+    if let Some(waker) = BELL.as_ref().filter(|_| !all[0].revents().is_empty()) {
+        let _ = rustix::io::read(waker, &mut [0; 8]);
     }
 }

@@ -4,10 +4,10 @@ use std::{cell::Cell, sync::Arc};
 
 use borehole_model::loss::{Loss, Losses};
 
-const MOST_CONNECTIONS: usize = 65_536;
-const MOST_CONNECTION_MEMORY: usize = 32 << 20;
-const MOST_DRAFTS: usize = 65_536;
-const MOST_NODES: usize = 500_000;
+const MAX_CONNECTIONS: usize = 65_536;
+const MAX_CONNECTION_MEMORY: usize = 32 << 20;
+const MAX_OPEN_TRACES: usize = 65_536;
+const MAX_NODES: usize = 500_000;
 
 /// How much of one thing is in use.
 #[derive(Default)]
@@ -25,15 +25,15 @@ impl Gauge {
 }
 
 #[derive(Default)]
-pub struct Budget {
+pub struct Quotas {
     pub connections: Gauge,
     pub connection_memory: Gauge,
-    pub drafts: Gauge,
+    pub open_traces: Gauge,
     pub nodes: Gauge,
     pub losses: Arc<Losses>,
 }
 
-impl Budget {
+impl Quotas {
     fn allows(&self, within: bool, otherwise: Loss) -> bool {
         if !within {
             self.losses.add(otherwise, 1);
@@ -42,21 +42,21 @@ impl Budget {
     }
 
     pub fn allows_connection(&self) -> bool {
-        self.allows(self.connections.get() < MOST_CONNECTIONS, Loss::ConnectionTableFull)
+        self.allows(self.connections.get() < MAX_CONNECTIONS, Loss::ConnectionTableFull)
     }
 
     pub fn allows_buffers(&self) -> bool {
         self.allows(
-            self.connection_memory.get() <= MOST_CONNECTION_MEMORY,
+            self.connection_memory.get() <= MAX_CONNECTION_MEMORY,
             Loss::ConnectionTableFull,
         )
     }
 
-    pub fn allows_draft(&self) -> bool {
-        self.allows(self.drafts.get() < MOST_DRAFTS, Loss::TraceTableFull)
+    pub fn allows_open_trace(&self) -> bool {
+        self.allows(self.open_traces.get() < MAX_OPEN_TRACES, Loss::TraceTableFull)
     }
 
     pub fn allows_node(&self, tree_is_full: bool) -> bool {
-        self.allows(!tree_is_full && self.nodes.get() < MOST_NODES, Loss::SpanLimit)
+        self.allows(!tree_is_full && self.nodes.get() < MAX_NODES, Loss::SpanLimit)
     }
 }

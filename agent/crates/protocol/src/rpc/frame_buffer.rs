@@ -5,7 +5,7 @@ use borehole_model::time::KernelTime;
 use super::connection::Traffic;
 
 #[derive(Default)]
-pub struct Gathering {
+pub struct FrameBuffer {
     pub is_in_step: bool,
     pub kept: Vec<u8>,
     /// How many of the frame's bytes have gone by, kept or not.
@@ -13,19 +13,19 @@ pub struct Gathering {
     pub start: KernelTime,
 }
 
-impl Gathering {
+impl FrameBuffer {
     pub fn has_kept_all(&self) -> bool {
         self.taken == self.kept.len() as u64
     }
 
     /// Takes bytes until `end` of the frame have gone by. Nothing after a gap is kept.
-    pub fn take_until(&mut self, end: u64, most_kept: usize, traffic: &mut Traffic) {
+    pub fn take_until(&mut self, end: u64, max_kept: usize, traffic: &mut Traffic) {
         if self.taken == 0 {
             self.start = traffic.time;
         }
         let piece = traffic.bytes.take(end - self.taken);
         if self.has_kept_all() {
-            self.kept.extend(piece.seen.iter().take(most_kept - self.kept.len()));
+            self.kept.extend(piece.seen.iter().take(max_kept - self.kept.len()));
         }
         self.taken += piece.len();
     }

@@ -32,13 +32,13 @@ impl FromStr for CpuBudget {
     }
 }
 
-pub struct Governor {
+pub struct AdaptiveRate {
     budget: CpuBudget,
     /// No rate is higher than this.
     pub ceiling: Rate,
 }
 
-impl Governor {
+impl AdaptiveRate {
     pub fn new(budget: CpuBudget) -> Self {
         Self { budget, ceiling: Rate::new(1.0) }
     }
@@ -71,11 +71,11 @@ mod tests {
 
     #[test]
     fn the_rate_settles_within_the_budget_and_comes_back() {
-        let mut governor = Governor::new(CpuBudget(0.1));
+        let mut adaptive_rate = AdaptiveRate::new(CpuBudget(0.1));
         let mut run = |cost: fn(f64) -> f64| {
-            let moves =
-                (0..30).filter(|_| governor.adjust(cost(governor.ceiling.share.min(0.5)), 0.5));
-            (moves.count(), governor.ceiling.share)
+            let moves = (0..30)
+                .filter(|_| adaptive_rate.adjust(cost(adaptive_rate.ceiling.share.min(0.5)), 0.5));
+            (moves.count(), adaptive_rate.ceiling.share)
         };
         let (moves, rate) = run(|rate| 0.02 + 2.0 * rate);
         assert!(moves < 4 && (0.025..=0.04).contains(&rate), "{moves} moves, to {rate}");

@@ -8,14 +8,14 @@ use std::{
 
 use borehole_model::time::KernelTime;
 
-pub struct Recent<K, V> {
+pub struct TtlMap<K, V> {
     entries: HashMap<K, (KernelTime, V)>,
     /// With the keys that have been taken since, until they reach the front.
     order: VecDeque<(KernelTime, K)>,
     most: usize,
 }
 
-impl<K: Copy + Eq + Hash, V> Recent<K, V> {
+impl<K: Copy + Eq + Hash, V> TtlMap<K, V> {
     pub fn new(most: usize) -> Self {
         Self { entries: HashMap::new(), order: VecDeque::new(), most }
     }

@@ -3,9 +3,9 @@
 use std::hash::{BuildHasher, Hash};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Clue(u64);
+pub struct CorrelationKey(u64);
 
-impl Clue {
+impl CorrelationKey {
     pub fn of(ids: impl Hash) -> Self {
         Self(foldhash::quality::FixedState::default().hash_one(ids))
     }

@@ -4,24 +4,24 @@ use std::time::Duration;
 
 use borehole_model::profile::CLIENT_CLOSED_REQUEST;
 
-use super::draft::Draft;
+use super::open_trace::OpenTrace;
 
 /// The widest of the targets' wishes. By default it takes everything.
 #[derive(Clone, Copy, Default)]
-pub struct Interest {
+pub struct PreFilter {
     /// The lowest of any rate or rule.
     pub threshold: u64,
     /// The shortest time after which a request counts as slow.
     pub slow: Option<Duration>,
     pub errors: bool,
-    /// Calls between processes are reported whatever their request's draw.
+    /// Calls between processes are reported whatever their request's sampling decision.
     pub hops: bool,
 }
 
-impl Interest {
+impl PreFilter {
     /// It errs towards keeping; sampling decides exactly.
-    pub(super) fn passes_over(&self, draft: &Draft) -> bool {
-        let Some(exchange) = draft.exchange() else { return false };
+    pub(super) fn passes_over(&self, open_trace: &OpenTrace) -> bool {
+        let Some(exchange) = open_trace.exchange() else { return false };
         let may_have_failed = || {
             let response = exchange.response.as_ref();
             exchange.broken.is_some()
@@ -29,21 +29,24 @@ impl Interest {
                     it.status >= CLIENT_CLOSED_REQUEST || it.reply.error_code().is_some()
                 })
         };
-        let is_bare = draft.tree.len() == 0
-            && draft.adopted.is_empty()
-            && draft.id.is_none()
+        let is_bare = open_trace.tree.len() == 0
+            && open_trace.children.is_empty()
+            && open_trace.id.is_none()
             && exchange.caller.is_none()
             && exchange.between_nodes.is_none();
         is_bare
-            && draft.draw.random() < self.threshold
-            && self.slow.is_none_or(|slow| exchange.end.since(draft.began()) < slow)
+            && open_trace.sampling.random() < self.threshold
+            && self.slow.is_none_or(|slow| exchange.end.since(open_trace.began()) < slow)
             && !(self.errors && may_have_failed())
     }
 
     /// The same, and nothing that comes later can belong to it, so it need not linger.
-    pub(super) fn is_done_with(&self, draft: &Draft) -> bool {
-        let may_grow = self.slow.is_some() || self.errors || self.hops || draft.draw.is_detailed();
-        let is_linked = draft.adopter.is_some() || draft.awaited > 0 || !draft.clues.is_empty();
-        !may_grow && !is_linked && self.passes_over(draft)
+    pub(super) fn is_done_with(&self, open_trace: &OpenTrace) -> bool {
+        let may_grow =
+            self.slow.is_some() || self.errors || self.hops || open_trace.sampling.is_detailed();
+        let is_linked = open_trace.parent_ref.is_some()
+            || open_trace.awaited > 0
+            || !open_trace.correlation_keys.is_empty();
+        !may_grow && !is_linked && self.passes_over(open_trace)
     }
 }

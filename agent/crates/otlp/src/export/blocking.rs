@@ -9,7 +9,7 @@ use prost::Message;
 use tokio::{runtime::Runtime, time::Instant};
 
 use super::{
-    Link,
+    OtlpEndpoint,
     exporter::advice,
     retry,
     transport::{SendError, Transport},
@@ -21,13 +21,13 @@ const FIRST_CONTACT: Duration = Duration::from_secs(5);
 const LATER_CONTACT: Duration = Duration::from_secs(300);
 const POLL: Duration = Duration::from_millis(100);
 
-pub struct Courier {
+pub struct BlockingExporter {
     transport: Transport,
     runtime: Runtime,
     has_answered: bool,
 }
 
-pub enum Receipt {
+pub enum ExportResult {
     Accepted,
     Refused {
         spans: usize,
@@ -37,8 +37,8 @@ pub enum Receipt {
     Undelivered(String),
 }
 
-impl Courier {
-    pub fn new(link: Link) -> io::Result<Self> {
+impl BlockingExporter {
+    pub fn new(link: OtlpEndpoint) -> io::Result<Self> {
         let runtime = runtime()?;
         let transport = runtime.block_on(async { Transport::new(link) });
         Ok(Self { transport, runtime, has_answered: false })
@@ -51,7 +51,7 @@ impl Courier {
         request: &ExportTraceServiceRequest,
         spans: usize,
         goes_on: impl FnMut(&str) -> bool,
-    ) -> Receipt {
+    ) -> ExportResult {
         let Self { transport, runtime, has_answered } = self;
         let body = Bytes::from(request.encode_to_vec());
         let (goes_on, mut contact) = (&RefCell::new(goes_on), Instant::now());
@@ -73,13 +73,15 @@ impl Courier {
         let outcome = runtime.block_on(retry::persist(Duration::MAX, attempt, pause));
         self.has_answered = true;
         match outcome.map(|response| response.partial_success) {
-            Ok(Some(partial)) if partial.rejected_spans > 0 => Receipt::Refused {
+            Ok(Some(partial)) if partial.rejected_spans > 0 => ExportResult::Refused {
                 spans: spans.min(partial.rejected_spans as usize),
                 cause: bounded(partial.error_message.as_bytes(), 200),
             },
-            Ok(_) => Receipt::Accepted,
-            Err(SendError { retryable: false, cause, .. }) => Receipt::Refused { spans, cause },
-            Err(error) => Receipt::Undelivered(advice(self.transport.destination(), &error)),
+            Ok(_) => ExportResult::Accepted,
+            Err(SendError { retryable: false, cause, .. }) => {
+                ExportResult::Refused { spans, cause }
+            }
+            Err(error) => ExportResult::Undelivered(advice(self.transport.destination(), &error)),
         }
     }
 }

@@ -3,20 +3,20 @@
 use std::{collections::VecDeque, rc::Rc, time::Duration};
 
 use borehole_model::{
-    event::{Draw, Total},
+    event::{SamplingDecision, Total},
     hop::Hop,
     span::{Attr, Attributes, Link, SpanId, TraceId},
     time::KernelTime,
     trace_type::TraceType,
 };
-use borehole_protocol::{Clue, session::Exchange};
+use borehole_protocol::{CorrelationKey, session::Exchange};
 
 use super::{
-    budget::Budget,
     call_span::Rpc,
-    lineage::{Place, Scope},
+    quotas::Quotas,
     request_span::Endpoints,
     spans::trace_id,
+    task_tree::{CallPath, Scope},
     timeline::Timeline,
     tree::{NodeId, Tree},
 };
@@ -28,13 +28,13 @@ use borehole_model::span::Incomplete;
 /// A server can answer at quorum while other drives still work, so a trace waits for quiet.
 const LINGER: Duration = Duration::from_millis(500);
 /// The same, while a known step of its work is still to come.
-const PATIENT_LINGER: Duration = Duration::from_secs(5);
+const EXTENDED_LINGER: Duration = Duration::from_secs(5);
 /// Work that goes on this long after the response has a life of its own.
-const LONGEST_LINGER: Duration = Duration::from_secs(30);
+const MAX_LINGER: Duration = Duration::from_secs(30);
 /// Endless background loops are cut into traces of this length.
-const LONGEST_BACKGROUND: Duration = Duration::from_secs(5);
+const MAX_BACKGROUND_DURATION: Duration = Duration::from_secs(5);
 
-pub type DraftId = u64;
+pub type OpenTraceId = u64;
 
 /// What gathers the work that no request caused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -49,8 +49,8 @@ pub enum Group {
 }
 
 impl Group {
-    pub fn of(place: &Place, task: Task) -> Self {
-        match place.outwards().last() {
+    pub fn of(call_path: &CallPath, task: Task) -> Self {
+        match call_path.outwards().last() {
             Some(scope) if scope.kind() == Kind::Layer => Self::Scope(scope.id),
             Some(scope) => Self::Piece(scope.id),
             None => Self::Task { slot: task.slot, goid: task.goid },
@@ -75,24 +75,24 @@ pub enum Root {
     Background(Group),
 }
 
-/// The span that a draft's own will hang from, and the evidence for that.
+/// The span that an open trace's own will hang from, and the evidence for that.
 #[derive(Clone, Copy)]
-pub struct Adopter {
-    pub draft: DraftId,
+pub struct ParentRef {
+    pub open_trace: OpenTraceId,
     pub node: NodeId,
     pub link: Evidence,
 }
 
-pub struct Draft {
+pub struct OpenTrace {
     pub root: Root,
-    pub draw: Draw,
+    pub sampling: SamplingDecision,
     /// Fixed early by a link to it, or by the report of a stuck request that its trace is to follow.
     pub id: Option<TraceId>,
     pub root_id: Option<SpanId>,
     pub links: Vec<Link>,
-    pub clues: VecDeque<Clue>,
+    pub correlation_keys: VecDeque<CorrelationKey>,
     pub expects_more: bool,
-    /// The name of the work that its call began, and that the calls which it adopts go on with.
+    /// The name of the work that its call began, and that the child calls go on with.
     pub gathers: Option<&'static str>,
     /// What the kernel added up, if it did so for this request alone.
     pub totals: Option<Vec<Total>>,
@@ -110,23 +110,23 @@ pub struct Draft {
     pub incomplete: Option<Incomplete>,
     /// Its timed calls that may not have returned.
     timed_calls: Vec<Rc<Scope>>,
-    pub adopter: Option<Adopter>,
-    /// The drafts that could each have been its adopter.
-    pub possible_causes: Vec<DraftId>,
-    /// How many of the drafts that it has adopted are still open, and those that have closed.
+    pub parent_ref: Option<ParentRef>,
+    /// The open traces that could each have been its parent.
+    pub possible_causes: Vec<OpenTraceId>,
+    /// How many of the open traces that are its children are still open, and those that have closed.
     pub awaited: usize,
-    pub adopted: Vec<Draft>,
+    pub children: Vec<OpenTrace>,
 }
 
-impl Draft {
-    pub fn new(root: Root, draw: Draw, opened: KernelTime) -> Self {
+impl OpenTrace {
+    pub fn new(root: Root, sampling: SamplingDecision, opened: KernelTime) -> Self {
         Self {
             root,
-            draw,
+            sampling,
             id: None,
             root_id: None,
             links: Vec::new(),
-            clues: VecDeque::new(),
+            correlation_keys: VecDeque::new(),
             expects_more: false,
             gathers: None,
 
@@ -142,15 +142,15 @@ impl Draft {
             facts: Attributes::default(),
             incomplete: None,
             timed_calls: Vec::new(),
-            adopter: None,
+            parent_ref: None,
             awaited: 0,
-            adopted: Vec::new(),
+            children: Vec::new(),
         }
     }
 
-    /// An empty draft for a report on this one while it is unanswered.
+    /// An empty open trace for a report on this one while it is unanswered.
     pub fn blank_report(&self, root: Root) -> Self {
-        let mut report = Self::new(root, self.draw, self.opened);
+        let mut report = Self::new(root, self.sampling, self.opened);
         report.arrived = self.arrived;
         report.facts.set_some(Attr::Unread, self.facts.number(Attr::Unread));
         report
@@ -192,7 +192,7 @@ impl Draft {
     }
 
     pub fn fixed_id(&mut self, random: &mut fastrand::Rng) -> TraceId {
-        *self.id.get_or_insert_with(|| trace_id(self.draw, random))
+        *self.id.get_or_insert_with(|| trace_id(self.sampling, random))
     }
 
     /// A link to its root, which has this type.
@@ -205,24 +205,24 @@ impl Draft {
         self.last_activity = self.last_activity.max(time);
     }
 
-    pub fn has_room(&mut self, budget: &Budget) -> bool {
-        let has_room = budget.allows_node(self.tree.is_full());
+    pub fn has_room(&mut self, quotas: &Quotas) -> bool {
+        let has_room = quotas.allows_node(self.tree.is_full());
         if !has_room {
             self.incomplete.get_or_insert(Incomplete::SpanLimit);
         }
         has_room
     }
 
-    /// With those of the drafts that it has adopted.
+    /// With those of the open traces that are its children.
     pub fn nodes(&self) -> usize {
-        self.tree.len() + self.adopted.iter().map(Self::nodes).sum::<usize>()
+        self.tree.len() + self.children.iter().map(Self::nodes).sum::<usize>()
     }
 
-    /// Adds the calls that it has made, and those that the drafts it has adopted have.
+    /// Adds the calls that it has made, and those that the open traces it has adopted have.
     pub fn list_hops(&self, into: &mut Vec<Hop>) {
         into.extend(self.rpc().filter(|rpc| !rpc.ends.is_served()).and_then(|rpc| rpc.hop));
         into.extend(self.tree.hops());
-        self.adopted.iter().for_each(|adopted| adopted.list_hops(into));
+        self.children.iter().for_each(|children| children.list_hops(into));
     }
 
     pub fn await_return(&mut self, scope: Rc<Scope>) {
@@ -236,19 +236,17 @@ impl Draft {
 
     /// `waits` says whether one of its calls or block requests is still in flight.
     pub fn is_due(&self, now: KernelTime, waits: bool) -> bool {
-        let linger = if self.expects_more { PATIENT_LINGER } else { LINGER };
+        let linger = if self.expects_more { EXTENDED_LINGER } else { LINGER };
         let quiet = !waits && now.since(self.last_activity) >= linger;
         let age = now.since(self.opened);
         match (self.ended(), &self.root) {
             _ if self.gathers.is_some() => quiet,
-            (Some(end), _) => quiet || now.since(end) >= LONGEST_LINGER,
+            (Some(end), _) => quiet || now.since(end) >= MAX_LINGER,
             (None, Root::Request { .. } | Root::Call(_)) => false,
             (None, Root::Withdrawn) => true,
-            (None, Root::Background(Group::Piece(_)) | Root::Shared) => {
-                quiet || age >= LONGEST_LINGER
-            }
+            (None, Root::Background(Group::Piece(_)) | Root::Shared) => quiet || age >= MAX_LINGER,
             (None, Root::Background(_)) => {
-                quiet || age >= if waits { LONGEST_LINGER } else { LONGEST_BACKGROUND }
+                quiet || age >= if waits { MAX_LINGER } else { MAX_BACKGROUND_DURATION }
             }
         }
     }

@@ -1,4 +1,4 @@
-//! A ledger's histograms as rates and latencies, for people.
+//! A registry's histograms as rates and latencies, for people.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -6,13 +6,13 @@ use borehole_engine::sample::Redaction;
 use serde::Serialize;
 
 use super::{
-    Ledger,
+    Registry,
     family::Series,
     histogram::{Histogram, bounds},
 };
 
 #[derive(Serialize)]
-pub struct Pace {
+pub struct RateSummary {
     /// A service, or a drive's mount point and device.
     pub place: String,
     pub operation: String,
@@ -24,9 +24,13 @@ pub struct Pace {
 }
 
 /// Of requests, and of drives; in each, those that took the most time first.
-pub fn paces(ledger: &Ledger, period: Duration, redaction: &Redaction) -> [Vec<Pace>; 2] {
+pub fn rate_summaries(
+    registry: &Registry,
+    period: Duration,
+    redaction: &Redaction,
+) -> [Vec<RateSummary>; 2] {
     let mut tables = [BTreeMap::<_, Histogram>::new(), BTreeMap::new()];
-    for family in ledger.families(redaction) {
+    for family in registry.families(redaction) {
         let Series::Histograms(series) = family.series else { continue };
         for (labels, histogram) in series.into_iter().filter(|(_, it)| it.count() > 0) {
             let label = |name| labels.iter().find(|it| it.0 == name).map(|it| it.1.clone());
@@ -40,13 +44,13 @@ pub fn paces(ledger: &Ledger, period: Duration, redaction: &Redaction) -> [Vec<P
                 .merge(&histogram);
         }
     }
-    let pace = |((place, operation), histogram): ((Option<_>, Option<_>), Histogram)| {
+    let rate_summary = |((place, operation), histogram): ((Option<_>, Option<_>), Histogram)| {
         let (count, mut below) = (histogram.count(), 0);
         let p99 = bounds().zip(histogram.counts).find(|(_, more)| {
             below += more;
             below * 100 >= count * 99
         });
-        Pace {
+        RateSummary {
             place: place.unwrap_or_default(),
             operation: operation.unwrap_or_default(),
             count,
@@ -56,8 +60,10 @@ pub fn paces(ledger: &Ledger, period: Duration, redaction: &Redaction) -> [Vec<P
         }
     };
     tables.map(|table| {
-        let mut paces: Vec<_> = table.into_iter().map(pace).collect();
-        paces.sort_by_key(|pace| std::cmp::Reverse(pace.mean_ns.saturating_mul(pace.count)));
-        paces
+        let mut rate_summaries: Vec<_> = table.into_iter().map(rate_summary).collect();
+        rate_summaries.sort_by_key(|rate_summary| {
+            std::cmp::Reverse(rate_summary.mean_ns.saturating_mul(rate_summary.count))
+        });
+        rate_summaries
     })
 }

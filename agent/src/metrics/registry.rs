@@ -19,8 +19,8 @@ use super::{
 };
 
 /// Of requests that name their bucket; of those that do not; and of drives.
-pub const MOST_SERIES: usize = 1024;
-const LONGEST_BUCKET: usize = 255;
+pub const MAX_SERIES: usize = 1024;
+const MAX_BUCKET_LENGTH: usize = 255;
 
 /// An HTTP request of a client's.
 pub struct Request<'a> {
@@ -44,7 +44,7 @@ impl<'a> Request<'a> {
 
     fn bucket(&self) -> &'a str {
         let named = self.root.attributes.text(Attr::Bucket);
-        named.filter(|name| name.len() <= LONGEST_BUCKET).unwrap_or_default()
+        named.filter(|name| name.len() <= MAX_BUCKET_LENGTH).unwrap_or_default()
     }
 
     fn status(&self) -> u64 {
@@ -80,7 +80,7 @@ struct Tally {
 
 type ByName<T> = HashMap<String, T>;
 
-pub struct Ledger {
+pub struct Registry {
     /// By service, bucket and operation, with a place in `tallies`. No bucket is the empty one.
     places: ByName<ByName<ByName<usize>>>,
     tallies: Vec<Tally>,
@@ -89,7 +89,7 @@ pub struct Ledger {
     losses: Arc<Losses>,
 }
 
-impl Ledger {
+impl Registry {
     pub fn new(losses: Arc<Losses>) -> Self {
         let (places, tallies, drives) = Default::default();
         Self { places, tallies, with_bucket: 0, drives, losses }
@@ -102,7 +102,7 @@ impl Ledger {
     fn place_or_new(&mut self, request: &Request, bucket: &str) -> Option<usize> {
         self.place(request, bucket).or_else(|| {
             let without_bucket = self.tallies.len() - self.with_bucket;
-            if MOST_SERIES == if bucket.is_empty() { without_bucket } else { self.with_bucket } {
+            if MAX_SERIES == if bucket.is_empty() { without_bucket } else { self.with_bucket } {
                 self.losses.add(Loss::SeriesTableFull, 1);
                 return None;
             }
@@ -143,7 +143,7 @@ impl Ledger {
     }
 
     pub fn count_calls(&mut self, drive: &Drive, latencies: &Latencies) {
-        if self.drives.len() < MOST_SERIES || self.drives.contains_key(drive) {
+        if self.drives.len() < MAX_SERIES || self.drives.contains_key(drive) {
             self.drives.entry(drive.clone()).or_default().add_many(latencies);
         } else {
             self.losses.add(Loss::SeriesTableFull, latencies.counts.iter().sum());
