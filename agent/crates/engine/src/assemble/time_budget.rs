@@ -78,7 +78,10 @@ pub fn settle(
             Some(_) => Some((State::Throttled, it)),
             None => was_held(&open_trace.timeline, it, until).then_some((State::Limited, it)),
         });
-    let stops: Vec<_> = pauses.chain(throttles).collect();
+    let stalled =
+        waits.throttles.during(times).flat_map(|it| cannot_have_run(&open_trace.timeline, it));
+    let stops: Vec<_> =
+        pauses.chain(throttles).chain(stalled.map(|it| (State::Throttled, it))).collect();
     for (state, [from, to]) in stops {
         open_trace.timeline.add(StateInterval::new(state, [from.max(times[0]), to.min(until)]));
     }
@@ -110,4 +113,38 @@ fn was_held(timeline: &Timeline, [from, to]: [KernelTime; 2], until: KernelTime)
         is_soon(it.end) || it.state == State::Ready && it.start < to && from < it.end
     };
     is_soon(until) || timeline.intervals.iter().any(shows_it)
+}
+
+/// The parts of a throttle in which Go took a goroutine to be running. Another CPU can finish its
+/// slice of the quota, but after that no thread of the cgroup runs.
+fn cannot_have_run(
+    timeline: &Timeline,
+    [from, to]: [KernelTime; 2],
+) -> impl Iterator<Item = [KernelTime; 2]> {
+    let all_stopped = KernelTime(from.0 + SOON);
+    let running = timeline.intervals.iter().filter(|it| it.state == State::Running);
+    running
+        .map(move |it| [it.start.max(all_stopped), it.end.min(to)])
+        .filter(|[start, end]| start < end)
+}
+
+#[cfg(test)]
+mod tests {
+    use borehole_model::{event::SamplingDecision, span::Attr};
+
+    use super::*;
+    use crate::assemble::open_trace::Root;
+
+    #[test]
+    fn a_goroutine_that_seems_to_run_through_a_throttle_was_throttled() {
+        let at = |milliseconds: u64| KernelTime(milliseconds * 1_000_000);
+        let mut trace = OpenTrace::new(Root::Shared, SamplingDecision(0), at(0));
+        trace.timeline.add(StateInterval::new(State::Running, [at(0), at(100)]));
+        let mut waits = ProcessWaits::default();
+        waits.throttles.add([at(5), at(95)]);
+        settle(&mut trace, at(100), &waits, &Quotas::default());
+        let budget = trace.timeline.into_budget();
+        let parts = [Attr::OnCpu, Attr::Throttled].map(|part| budget.number(part));
+        assert_eq!(parts, [Some(at(20).0), Some(at(80).0)]);
+    }
 }
