@@ -1,13 +1,15 @@
-"""marked_load.py prepare BUCKET | run OBJECTS CLIENTS [LARGEST]
+"""marked_load.py prepare BUCKET | run OBJECTS CLIENTS [LARGEST] | repeat FILE OBJECTS CLIENTS
 
 `run` writes, reads and deletes objects. Each has a size of its own, and its bytes repeat its key,
-so that a witness can tell whose a file or a block is.
+so that a witness can tell whose a file or a block is. `repeat` creates FILE after one such run, and
+then runs again for as long as FILE exists.
 """
 
 import contextlib
 import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from botocore.exceptions import ClientError
 from logged_client import BUCKET, connect
@@ -51,8 +53,17 @@ def run(objects: int, clients: int, largest: int = max(SIZES)) -> None:
         list(pool.map(round_trip, range(objects), sizes))
 
 
+def repeat(flag: Path, objects: int, clients: int) -> None:
+    run(objects, clients)
+    flag.touch()
+    while flag.exists():
+        run(objects, clients)
+
+
 if __name__ == "__main__":
     if sys.argv[1] == "prepare":
         prepare(sys.argv[2])
+    elif sys.argv[1] == "repeat":
+        repeat(Path(sys.argv[2]), *map(int, sys.argv[3:]))
     else:
         run(*map(int, sys.argv[2:]))

@@ -5,7 +5,7 @@ use std::{env, path::PathBuf, process::Command};
 use anyhow::{Result, ensure};
 
 use crate::{
-    collector::Collector,
+    backends::collector::Collector,
     process::{Running, Signal, wrapped},
     spans::Spans,
 };

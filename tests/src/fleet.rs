@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use crate::{
-    network::{Network, Node},
+    hosts::network::{Network, Node},
     process::{Signal, wait_for},
     service::Service,
 };

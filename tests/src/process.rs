@@ -3,8 +3,12 @@
 use std::{
     fs,
     net::TcpListener,
+    ops::Range,
     process::{Child, Command, ExitStatus, Stdio},
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{
+        Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
     thread::sleep,
     time::{Duration, Instant},
 };
@@ -53,8 +57,16 @@ pub fn resident_bytes(pid: u32) -> Result<u64> {
     Ok(size.context("it has no memory")?.trim().parse::<u64>()? << 10)
 }
 
+/// Returns a port that nothing listens on. It is below the kernel's ephemeral ports and is handed
+/// out only once, so neither a client nor another test can take it first.
 pub fn free_port() -> Result<u16> {
-    Ok(TcpListener::bind("127.0.0.1:0")?.local_addr()?.port())
+    const PORTS: Range<u32> = 20_000..32_000;
+    static TAKEN: AtomicU32 = AtomicU32::new(0);
+    let first = std::process::id().wrapping_mul(997);
+    let next =
+        |_| PORTS.start + first.wrapping_add(TAKEN.fetch_add(1, Relaxed)) % PORTS.len() as u32;
+    let mut ports = PORTS.map(next).map(|port| port as u16);
+    ports.find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok()).context("no port is free")
 }
 
 /// Gives this thread, and all that it starts from now on, a network with only a loopback.
@@ -87,6 +99,11 @@ pub fn run(command: &mut Command) -> Result<()> {
     let status = command.status().with_context(|| cannot_run(command))?;
     ensure!(status.success(), "{:?} ended with {status}", command.get_program());
     Ok(())
+}
+
+/// Runs a command to its end. Its output is shown only if it fails.
+pub fn run_quietly(command: &mut Command) -> Result<()> {
+    output(command).map(drop)
 }
 
 /// A command that runs `program` through `wrapper`, such as `unshare`, if there is one.

@@ -9,7 +9,7 @@ use tempfile::TempDir;
 
 use crate::{
     agent::{self, Agent},
-    collector,
+    backends::collector,
     process::output,
     spans::Spans,
 };

@@ -1,6 +1,9 @@
 //! Spans as a back end received them.
 
-use std::collections::{BTreeMap, HashMap};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
 
 #[derive(Clone, Debug, Default)]
 pub struct Span {
@@ -20,7 +23,7 @@ pub struct Span {
     pub start: u64,
     pub end: u64,
     /// With those of its resource, all as text.
-    pub attributes: BTreeMap<String, String>,
+    pub attributes: Arc<BTreeMap<String, String>>,
 }
 
 impl Span {

@@ -6,10 +6,10 @@ use std::{
     process::Command,
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
 
-use crate::process::run;
+use crate::process::run_quietly;
 
 const PYTHON_PACKAGES: &[&str] = &[
     "boto3==1.45.8",
@@ -22,7 +22,9 @@ const NEWEST_MINIO: &str = "github.com/minio/minio@v0.0.0-20260212201848-7aac2a2
 pub const MINIO_WITH_GO_1_20: &str = "2023.08.23";
 /// Its calls between nodes give their time as a date, to the second.
 pub const MINIO_WITH_DATED_CALLS: &str = "2024.02.06";
-const MC: &str = "github.com/minio/mc@latest";
+const USUAL_MINIO: &str = "2025.01.20";
+const MC_VERSION: &str = "2025.08.13";
+const MC: &str = "github.com/minio/mc@RELEASE.2025-08-13T08-35-41Z";
 const JAEGER: &str = "github.com/jaegertracing/jaeger";
 const JAEGER_VERSION: &str = "v1.75.0";
 const COLLECTOR_VERSION: &str = "v0.165.0";
@@ -32,7 +34,7 @@ pub fn cache() -> Result<PathBuf> {
     let variable = |name| env::var_os(name).map(PathBuf::from);
     let user_cache = variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
     let dir = variable("BOREHOLE_CACHE").or_else(|| Some(user_cache?.join("borehole")));
-    dir.context("there is no home folder; set BOREHOLE_CACHE")
+    dir.context("there is no home directory; set BOREHOLE_CACHE")
 }
 
 pub fn on_path(name: &str) -> Option<PathBuf> {
@@ -72,38 +74,57 @@ pub fn conda_create(dir: &Path) -> Option<Command> {
     Some(command)
 }
 
-/// A Go program: from `PATH`, else conda-forge's build, else built from source.
-fn go_program(name: &str, conda_package: &str, go_package: &str) -> Result<PathBuf> {
-    // Midnight Commander is also called mc.
-    let is_ours = |path: &PathBuf| {
-        name != "mc"
-            || crate::process::output(Command::new(path).arg("--version"))
-                .is_ok_and(|text| text.contains("MinIO"))
-    };
-    if let Some(path) = on_path(name).filter(is_ours) {
-        return Ok(path);
+/// A command for Go. Its compiler is much faster with a larger heap.
+fn go(needed_for: &str) -> Result<Command> {
+    let go =
+        on_path("go").with_context(|| format!("install Go, so that {needed_for} can be built"))?;
+    let mut command = Command::new(go);
+    command.env("GOGC", "400");
+    Ok(command)
+}
+
+/// conda-forge's build of this version. A program on `PATH` stands in only without a conda client.
+fn conda_program(name: &str, package: &str, version: &str) -> Result<PathBuf> {
+    let dir = cached(&format!("{package}-{version}"), |dir| {
+        let missing = format!("install micromamba, or put {name} ({version} or later) on PATH");
+        run_quietly(conda_create(dir).context(missing)?.arg(format!("{package}={version}")))
+    });
+    match on_path(name) {
+        Some(own) if dir.is_err() && conda_create(&own).is_none() => Ok(own),
+        _ => Ok(dir?.join("bin").join(name)),
     }
-    let dir = cached(conda_package, |dir| match (conda_create(dir), on_path("go")) {
-        (Some(mut conda), _) => run(conda.arg(conda_package)),
-        (None, Some(go)) => {
-            run(Command::new(go).args(["install", "-v", go_package]).env("GOBIN", dir.join("bin")))
-        }
-        (None, None) => {
-            bail!("put {name} on PATH, or install Go or micromamba so that it can be fetched")
-        }
+}
+
+/// The same for a Go program, which is built from source without a conda client.
+fn go_program(name: &str, conda_package: &str, version: &str, source: &str) -> Result<PathBuf> {
+    let dir = cached(&format!("{conda_package}-{version}"), |dir| match conda_create(dir) {
+        Some(mut conda) => run_quietly(conda.arg(format!("{conda_package}={version}"))),
+        None => run_quietly(go(name)?.args(["install", source]).env("GOBIN", dir.join("bin"))),
     })?;
     Ok(dir.join("bin").join(name))
 }
 
+/// The release that most tests use. Without a conda client, it is the newest one.
 pub fn minio() -> Result<PathBuf> {
-    go_program("minio", "minio-server", NEWEST_MINIO)
+    minio_release(USUAL_MINIO).or_else(|error| match conda_create(Path::new("")) {
+        Some(_) => Err(error),
+        None => newest_minio(),
+    })
+}
+
+/// Two different releases. It fails if only one can be had.
+pub fn both_minio_releases() -> Result<[PathBuf; 2]> {
+    Ok([minio_release(USUAL_MINIO)?, newest_minio()?])
 }
 
 /// The release of February 2026, which comes only as source.
 pub fn newest_minio() -> Result<PathBuf> {
     let dir = cached("minio-2026-02", |dir| {
-        let go = on_path("go").context("install Go, so that the newest MinIO can be built")?;
-        run(Command::new(go).args(["install", "-ldflags=-s -w", NEWEST_MINIO]).env("GOBIN", dir))
+        run_quietly(
+            go("the newest MinIO")?
+                .args(["install", "-ldflags=-s -w", NEWEST_MINIO])
+                .env("GOBIN", dir),
+        )
     })?;
     Ok(dir.join("minio"))
 }
@@ -112,7 +133,7 @@ pub fn newest_minio() -> Result<PathBuf> {
 pub fn minio_release(date: &str) -> Result<PathBuf> {
     let dir = cached(&format!("minio-{date}"), |dir| {
         let mut conda = conda_create(dir).context("install micromamba, for older MinIOs")?;
-        run(conda.arg(format!("minio-server={date}")))
+        run_quietly(conda.arg(format!("minio-server={date}")))
     })?;
     Ok(dir.join("bin/minio"))
 }
@@ -120,11 +141,10 @@ pub fn minio_release(date: &str) -> Result<PathBuf> {
 /// The newest MinIO and the mc that it depends on, for another architecture than this machine's.
 pub fn foreign_minio(architecture: &str) -> Result<[PathBuf; 2]> {
     let dir = cached(&format!("minio-and-mc-2026-02-{architecture}"), |dir| {
-        let go = on_path("go").context("install Go, so that MinIO can be built")?;
         fs::create_dir_all(dir)?;
         let go = |arguments: &[&str]| {
             let target = [("GOARCH", architecture), ("CGO_ENABLED", "0")];
-            run(Command::new(&go).args(arguments).envs(target).current_dir(dir))
+            run_quietly(go("MinIO")?.args(arguments).envs(target).current_dir(dir))
         };
         go(&["mod", "init", "servers"])?;
         go(&["mod", "edit", "-require", NEWEST_MINIO])?;
@@ -133,18 +153,6 @@ pub fn foreign_minio(architecture: &str) -> Result<[PathBuf; 2]> {
             .try_for_each(|package| go(&["build", "-mod=mod", "-ldflags=-s -w", package]))
     })?;
     Ok(["minio", "mc"].map(|name| dir.join(name)))
-}
-
-/// From `PATH`, else conda-forge's build.
-fn conda_program(name: &str, package: &str, version: &str) -> Result<PathBuf> {
-    if let Some(path) = on_path(name) {
-        return Ok(path);
-    }
-    let dir = cached(package, |dir| {
-        let missing = format!("put {name} ({version} or later) on PATH, or install micromamba");
-        run(conda_create(dir).context(missing)?.arg(format!("{package}={version}")))
-    })?;
-    Ok(dir.join("bin").join(name))
 }
 
 pub fn seaweedfs() -> Result<PathBuf> {
@@ -178,34 +186,31 @@ pub fn prometheus() -> Result<PathBuf> {
 }
 
 pub fn mc() -> Result<PathBuf> {
-    go_program("mc", "minio-client", MC)
+    go_program("mc", "minio-client", MC_VERSION, MC)
 }
 
 /// A client built on the AWS SDK for Go.
 pub fn s5cmd() -> Result<PathBuf> {
-    go_program("s5cmd", "s5cmd", "github.com/peak/s5cmd/v2@v2.3.0")
+    go_program("s5cmd", "s5cmd", "2.3.0", "github.com/peak/s5cmd/v2@v2.3.0")
 }
 
 /// A Python that has boto3, PyIceberg and OpenTelemetry's SDK.
 pub fn python() -> Result<PathBuf> {
     let dir = cached(&format!("python-{:.8x}", Sha256::digest(PYTHON_PACKAGES.concat())), |dir| {
-        run(Command::new("python3").args(["-m", "venv"]).arg(dir))?;
-        run(Command::new(dir.join("bin/pip")).arg("install").args(PYTHON_PACKAGES))
+        run_quietly(Command::new("python3").args(["-m", "venv"]).arg(dir))?;
+        run_quietly(Command::new(dir.join("bin/pip")).arg("install").args(PYTHON_PACKAGES))
     })?;
     Ok(dir.join("bin/python"))
 }
 
 /// Jaeger, built with the few parts that the tests use.
 pub fn jaeger() -> Result<PathBuf> {
-    if let Some(path) = on_path("jaeger") {
+    if let Some(path) = on_path("jaeger").filter(|_| on_path("go").is_none()) {
         return Ok(path);
     }
     let dir = cached(&format!("jaeger-{JAEGER_VERSION}"), |dir| {
-        let go = on_path("go")
-            .context("put jaeger (version 2) on PATH, or install Go so that it can be built")?;
-        eprintln!("Jaeger is built from source, once. That takes several minutes.");
         fs::create_dir_all(dir)?;
-        let go = |arguments: &[&str]| run(Command::new(&go).args(arguments).current_dir(dir));
+        let go = |arguments: &[&str]| run_quietly(go("Jaeger")?.args(arguments).current_dir(dir));
         fs::write(dir.join("main.go"), include_str!("jaeger.go"))?;
         // Only a package below Jaeger's own command may import its parts.
         go(&["mod", "init", &format!("{JAEGER}/cmd/jaeger/tests")])?;
@@ -217,12 +222,10 @@ pub fn jaeger() -> Result<PathBuf> {
 
 /// The OpenTelemetry Collector, built with the few parts that the tests use.
 pub fn otel_collector() -> Result<PathBuf> {
-    if let Some(path) = on_path("otelcol-contrib") {
+    if let Some(path) = on_path("otelcol-contrib").filter(|_| on_path("go").is_none()) {
         return Ok(path);
     }
     let dir = cached(&format!("otelcol-fleet-{COLLECTOR_VERSION}"), |dir| {
-        let go = on_path("go")
-            .context("put otelcol-contrib on PATH, or install Go so that it can be built")?;
         let (core, contrib) = (
             "go.opentelemetry.io/collector",
             "github.com/open-telemetry/opentelemetry-collector-contrib",
@@ -238,7 +241,9 @@ pub fn otel_collector() -> Result<PathBuf> {
         fs::create_dir_all(dir)?;
         fs::write(dir.join("parts.yaml"), parts.to_string())?;
         let builder = format!("{core}/cmd/builder@{COLLECTOR_VERSION}");
-        run(Command::new(go).args(["run", &builder, "--config", "parts.yaml"]).current_dir(dir))
+        run_quietly(
+            go("the Collector")?.args(["run", &builder, "--config", "parts.yaml"]).current_dir(dir),
+        )
     })?;
     Ok(dir.join("otelcol"))
 }
@@ -247,7 +252,7 @@ pub fn otel_collector() -> Result<PathBuf> {
 pub fn jaeger_interface() -> Result<Option<PathBuf>> {
     let (name, program) = ("jaeger-query", "jaeger-query/bin/jaeger-query");
     if let Some(mut conda) = conda_create(&cache()?.join(name)) {
-        cached(name, |_| run(conda.arg(name)))?;
+        cached(name, |_| run_quietly(conda.arg(name)))?;
     }
     Ok(Some(cache()?.join(program)).filter(|path| path.exists()))
 }

@@ -2,13 +2,17 @@
 
 use anyhow::{Result, ensure};
 use borehole_tests::{
-    accuracy::{self, Transport},
-    cycles,
-    minio::{Minio, Options},
-    other_servers::Product,
-    ozone::{self, Ozone},
+    bench::{
+        accuracy::{self, Transport},
+        cycles, scale,
+    },
     recording::Recording,
-    scale, tools,
+    servers::{
+        minio::{Minio, Options},
+        other_servers::Product,
+        ozone::{self, Ozone},
+    },
+    tools,
 };
 
 use crate::{root, test};
@@ -126,7 +130,7 @@ pub fn analyze(spans: usize) -> Result<()> {
 }
 
 pub fn cycles(count: usize) -> Result<()> {
-    let releases = [tools::minio()?, tools::newest_minio()?];
+    let releases = tools::both_minio_releases()?;
     prepare()?;
     for program in releases {
         println!("== {}", program.display());

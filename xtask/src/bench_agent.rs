@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use borehole_tests::overhead::{Estimate, Single, Tracer, Workload, figures};
+use borehole_tests::bench::overhead::{Estimate, Single, Tracer, Workload, figures};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 pub const PARTS: [&str; 3] = ["agent", "scale", "memory"];

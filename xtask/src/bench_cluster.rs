@@ -2,11 +2,15 @@
 
 use anyhow::{Result, ensure};
 use borehole_tests::{
-    accuracy::{self, CLIENTS},
-    hop_cost::{self, Cost},
-    memory_dir::MemoryDir,
-    minio_cluster::{MinioCluster, Options},
-    ozone::{self, Ozone},
+    bench::{
+        accuracy::{self, CLIENTS},
+        hop_cost::{self, Cost},
+    },
+    hosts::memory_dir::MemoryDir,
+    servers::{
+        minio_cluster::{MinioCluster, Options},
+        ozone::{self, Ozone},
+    },
     tools,
 };
 

@@ -1,7 +1,7 @@
 //! `cargo xtask bench faults`.
 
 use anyhow::{Result, ensure};
-use borehole_tests::{faults, process::isolate_network, tools};
+use borehole_tests::{bench::faults, process::isolate_network, tools};
 
 use crate::{root, test};
 

@@ -4,8 +4,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use borehole_tests::{
-    overhead::{Cluster, Estimate, Single, Subject, Tracer, Trial, TwoOzones, Workload, bpftrace},
-    ozone, tools,
+    bench::overhead::{
+        Cluster, Estimate, Single, Subject, Tracer, Trial, TwoOzones, Workload, bpftrace,
+    },
+    servers::ozone,
+    tools,
 };
 
 use crate::{bench, bench_agent, test};

@@ -30,7 +30,7 @@ pub fn target_dir() -> Result<PathBuf> {
         .ancestors()
         .nth(2)
         .map(Path::to_owned)
-        .context("xtask is not in a target folder")
+        .context("xtask is not in a target directory")
 }
 
 pub fn build_release() -> Result<PathBuf> {

@@ -1,7 +1,7 @@
 //! `cargo xtask demo`: the main job, from nothing.
 
 use anyhow::{Result, ensure};
-use borehole_tests::{agent::Agent, jaeger::Jaeger, minio::Minio, tools};
+use borehole_tests::{agent::Agent, backends::jaeger::Jaeger, servers::minio::Minio, tools};
 
 use crate::root;
 
@@ -60,9 +60,7 @@ pub fn run(with_jaeger: bool) -> Result<()> {
             Some(url) => println!("Jaeger: {url}/search?service=minio&operation=s3.PutObject"),
             None => {
                 println!("Jaeger: {}/api/traces?service=minio", jaeger.query_url);
-                eprintln!(
-                    "This Jaeger has no web interface. For one, put a release of jaeger on PATH, or install micromamba."
-                );
+                eprintln!("This Jaeger has no web interface. Install micromamba to get one.");
             }
         }
         eprintln!("Anyone may use {}/photos, and is traced. Ctrl-C ends the demo.", minio.url());

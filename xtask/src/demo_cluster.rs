@@ -4,9 +4,9 @@ use anyhow::{Result, ensure};
 use borehole_tests::{
     agent::{self, Agent},
     fleet::Fleet,
-    minio_cluster::{self, MinioCluster, NODES, Options},
     process::{Running, output},
     recording::Recording,
+    servers::minio_cluster::{self, MinioCluster, NODES, Options},
 };
 
 use crate::{root, test};

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use borehole_tests::{
     agent::Agent,
-    ozone::{self, Ozone},
+    servers::ozone::{self, Ozone},
 };
 
 use crate::{root, test};

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use borehole_tests::{
-    image::{Image, OWN_ARCHITECTURE, copy},
+    hosts::image::{Image, OWN_ARCHITECTURE, copy},
     process::{output, run},
     tools, workspace,
 };

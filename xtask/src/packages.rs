@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::Result;
-use borehole_tests::{image::copy, process::output, workspace};
+use borehole_tests::{hosts::image::copy, process::output, workspace};
 
 use crate::dist::{self, VERSION, write};
 

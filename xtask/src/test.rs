@@ -1,14 +1,17 @@
 //! `cargo xtask test`: gets what the tests need, and runs them.
 
-use std::process::Command;
+use std::{process::Command, time::Instant};
 
 use anyhow::{Result, ensure};
 use borehole_tests::{
-    go_server, hdfs,
-    other_servers::Product,
-    ozone::{self, Role},
+    hosts::vm,
     process::{self, output, wrapped},
-    tools, vm,
+    servers::{
+        go_server, hdfs,
+        other_servers::Product,
+        ozone::{self, Role},
+    },
+    tools,
 };
 
 use crate::{cargo::cargo, ebpf, root};
@@ -43,7 +46,9 @@ pub fn apt_install(packages: &[&str]) -> Result<()> {
     );
     eprintln!("Installing {}", packages.join(" "));
     let install = r#"apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends "$@""#;
-    process::run(wrapped(&root::wrapper()?, "sh").args(["-c", install, "sh"]).args(packages))
+    process::run_quietly(
+        wrapped(&root::wrapper()?, "sh").args(["-c", install, "sh"]).args(packages),
+    )
 }
 
 /// Takes programs and their Debian packages.
@@ -82,21 +87,23 @@ pub fn install_python() -> Result<()> {
     apt_install(if has_venv { &[] } else { &["python3-venv"] })
 }
 
-pub fn run(filter: Option<String>, long: bool) -> Result<()> {
-    ebpf::check_stamp()?;
+/// Runs one phase, and prints how long it took.
+fn timed(phase: &str, run: impl FnOnce() -> Result<()>) -> Result<()> {
+    let (start, outcome) = (Instant::now(), run());
+    eprintln!("{phase} took {} s", start.elapsed().as_secs());
+    outcome
+}
+
+/// Installs and downloads what comes ready to run. It mostly waits for the network.
+fn download(long: bool) -> Result<()> {
     install_packages()?;
     for fetch in [
         tools::minio,
-        tools::newest_minio,
         tools::mc,
         tools::s5cmd,
         tools::python,
-        tools::jaeger,
-        tools::otel_collector,
         tools::prometheus,
         tools::actionlint,
-        || go_server::build(go_server::OLDEST_GO),
-        || go_server::build(go_server::NEWEST_GO),
         || vm::OLDEST.kernel(),
     ] {
         fetch()?;
@@ -106,12 +113,38 @@ pub fn run(filter: Option<String>, long: bool) -> Result<()> {
     if long {
         install_missing(&[("krb5kdc", "krb5-kdc"), ("kadmin.local", "krb5-admin-server")])?;
     }
-    for class_path in [Role::Shell.class_path(), Role::Recon.class_path(), hdfs::class_path()] {
-        class_path?;
-    }
+    [Role::Shell.class_path(), Role::Recon.class_path(), hdfs::class_path()]
+        .into_iter()
+        .try_for_each(|it| it.map(drop))
+}
+
+fn build_go_programs() -> Result<()> {
+    let builds = [
+        tools::newest_minio,
+        tools::jaeger,
+        tools::otel_collector,
+        || go_server::build(go_server::OLDEST_GO),
+        || go_server::build(go_server::NEWEST_GO),
+    ];
+    builds.into_iter().try_for_each(|build| build().map(drop))
+}
+
+pub fn run(filter: Option<String>, long: bool) -> Result<()> {
+    ebpf::check_stamp()?;
     let features = long.then_some("--features=borehole-tests/long");
-    process::run(cargo("build --workspace --all-targets --locked").args(features))?;
-    process::run(as_root(&[])?.args(features).args(filter).args(["--", "--include-ignored"]))
+    std::thread::scope(|scope| {
+        let others = [
+            scope.spawn(|| timed("Downloading", || download(long))),
+            scope.spawn(|| timed("Building the Go programs", build_go_programs)),
+        ];
+        let mut build = cargo("build --workspace --all-targets --locked");
+        timed("Building the workspace", || process::run(build.args(features)))?;
+        others.into_iter().try_for_each(|other| other.join().expect("a phase has panicked"))
+    })?;
+    let mut tests = as_root(&[])?;
+    timed("Testing", || {
+        process::run(tests.args(features).args(filter).args(["--", "--include-ignored"]))
+    })
 }
 
 /// `cargo test`, which builds as the user and runs as root, with these `NAME=VALUE`.

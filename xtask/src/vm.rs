@@ -4,11 +4,13 @@ use std::{env, fs, os::unix::fs::symlink, path::PathBuf, process::Command};
 
 use anyhow::{Result, ensure};
 use borehole_tests::{
-    image::{OWN_ARCHITECTURE, copy},
+    hosts::{
+        image::{OWN_ARCHITECTURE, copy},
+        vm::{self, Machine},
+        vm_minio, vm_stack,
+    },
     process::{output, run, wrapped},
     tools,
-    vm::{self, Machine},
-    vm_minio, vm_stack,
 };
 
 use crate::{dist, packages, root, test};

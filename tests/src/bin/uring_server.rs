@@ -116,7 +116,7 @@ impl Ring {
 
 fn main() -> Result<()> {
     let [_, port, dir] = &std::env::args().collect::<Vec<_>>()[..] else {
-        bail!("usage: uring_server PORT FOLDER")
+        bail!("usage: uring_server PORT DIR")
     };
     let (listener, mut ring) =
         (TcpListener::bind(format!("127.0.0.1:{port}"))?, Ring(IoUring::new(8)?));

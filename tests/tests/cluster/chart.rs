@@ -5,12 +5,10 @@ use std::{env, fs, path::PathBuf, process::Command};
 use anyhow::Result;
 use borehole_tests::{
     agent,
-    collector::Collector,
-    image,
-    kubelets::Cluster,
-    minio::{ENVIRONMENT, PASSWORD, USER},
-    network::SWITCH,
+    backends::collector::Collector,
+    hosts::{image, kubelets::Cluster, network::SWITCH},
     process::{output, turn, wait_for},
+    servers::minio::{ENVIRONMENT, PASSWORD, USER},
     spans::Spans,
     tools, workspace,
 };

@@ -3,12 +3,12 @@
 use anyhow::Result;
 use borehole_tests::{
     agent::{self, Agent},
-    collector::Collector,
+    backends::collector::Collector,
     fleet::Fleet,
-    minio_cluster::{MinioCluster, NODES, Options},
-    network::{ALL_NODES, SWITCH},
+    hosts::network::{ALL_NODES, SWITCH},
     process::{Running, Signal, bystander, free_port, turn, wait_for},
     recording::Recording,
+    servers::minio_cluster::{MinioCluster, NODES, Options},
 };
 
 use crate::nodes::{puts, stored_by};

@@ -3,9 +3,9 @@
 use anyhow::Result;
 use borehole_tests::{
     agent::{self, Agent},
-    minio_cluster::{MinioCluster, Options},
     process::{Running, Signal, turn, wait_for},
     recording::Recording,
+    servers::minio_cluster::{MinioCluster, Options},
 };
 use serde_json::Value;
 

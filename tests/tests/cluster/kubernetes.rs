@@ -2,8 +2,7 @@
 
 use anyhow::Result;
 use borehole_tests::{
-    kubernetes::Kubernetes,
-    network::Network,
+    hosts::{kubernetes::Kubernetes, network::Network},
     process::{bystander, turn, wait_for},
     service::Service,
     tools,

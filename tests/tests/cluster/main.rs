@@ -6,5 +6,6 @@ mod diagnosis;
 mod kubernetes;
 mod minio;
 mod nodes;
+mod peer_faults;
 mod pods;
 mod sampling;

@@ -4,11 +4,11 @@ use std::{collections::BTreeSet, time::UNIX_EPOCH};
 
 use anyhow::Result;
 use borehole_tests::{
-    accuracy,
     agent::Agent,
-    collector::Collector,
-    minio_cluster::{MinioCluster, NODES, Options},
+    backends::collector::Collector,
+    bench::accuracy,
     process::{Running, output, turn},
+    servers::minio_cluster::{MinioCluster, NODES, Options},
     spans::{Span, Spans},
     tools,
 };

@@ -4,11 +4,10 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use borehole_tests::{
-    collector::Collector,
+    backends::collector::Collector,
     fleet::Fleet,
-    minio::Logged,
-    minio_cluster::MinioCluster,
-    network::SWITCH,
+    hosts::network::SWITCH,
+    servers::{minio::Logged, minio_cluster::MinioCluster},
     spans::{Span, Spans},
 };
 

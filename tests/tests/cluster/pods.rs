@@ -8,10 +8,10 @@ use std::{
 
 use anyhow::Result;
 use borehole_tests::{
-    collector::Collector,
-    kubernetes::Kubernetes,
-    minio::{Minio, Options},
+    backends::collector::Collector,
+    hosts::kubernetes::Kubernetes,
     process::{isolate_network, turn, wait_for},
+    servers::minio::{Minio, Options},
     service::Service,
 };
 use serde_json::{Value, json};

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use borehole_tests::{
-    minio_cluster::{MinioCluster, NODES, Options},
     process::turn,
+    servers::minio_cluster::{MinioCluster, NODES, Options},
     spans::Spans,
 };
 

@@ -4,7 +4,7 @@ use std::{fs, os::unix::fs::FileExt, process::Command};
 
 use anyhow::Result;
 use borehole_tests::{
-    memory_dir::MemoryDir,
+    hosts::memory_dir::MemoryDir,
     process::{Running, output},
     recording::Recording,
 };

@@ -9,10 +9,10 @@ use std::{
 use anyhow::{Context, Result};
 use borehole_tests::{
     agent,
-    minio::{Minio, Options},
-    network::{Network, SWITCH, ip},
+    hosts::network::{Network, SWITCH, ip},
     process::{Signal, output, wrapped},
     recording::Recording,
+    servers::minio::{Minio, Options},
     spans::budget_share,
 };
 

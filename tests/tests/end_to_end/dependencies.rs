@@ -11,10 +11,10 @@ use std::{
 use anyhow::Result;
 use borehole_tests::{
     agent,
-    minio::{Minio, Options},
-    name_server::{self, NameServer, State},
+    faults::name_server::{self, NameServer, State},
     process::{Running, Signal, isolate_network, wrapped},
     recording::Recording,
+    servers::minio::{Minio, Options},
     spans::budget_share,
 };
 

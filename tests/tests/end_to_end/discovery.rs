@@ -5,9 +5,9 @@ use std::{fs, path::Path, process::Command};
 use anyhow::Result;
 use borehole_tests::{
     agent::{self, Agent},
-    collector::Collector,
-    minio::{Minio, Options},
+    backends::collector::Collector,
     process::{Running, free_port, output},
+    servers::minio::{Minio, Options},
     tools,
 };
 

@@ -11,11 +11,13 @@ use std::{
 use anyhow::Result;
 use borehole_tests::{
     agent::{self, Agent},
-    collector::{Answer, Collector, decode},
-    jaeger::Jaeger,
-    minio::{Minio, Options, USER},
+    backends::{
+        collector::{Answer, Collector, decode},
+        jaeger::Jaeger,
+    },
     process::{free_port, output, wait_for},
     recording::Recording,
+    servers::minio::{Minio, Options, USER},
 };
 
 fn read_back_through_jaeger(protocol: &str, url: fn(&Jaeger) -> &str) -> Result<()> {
@@ -230,7 +232,8 @@ fn a_web_interface_is_not_taken_for_a_collector() -> Result<()> {
     let console = format!("127.0.0.1:{}", free_port()?);
     let (minio, _website) = (Minio::start()?, Minio::start_with(&Options::with_console(&console))?);
     let (pid, endpoint) = (minio.pid(), format!("--endpoint http://{console}"));
-    assert_eq!(ureq::post(format!("http://{console}/v1/traces")).send("")?.status(), 200);
+    let post = || Ok(ureq::post(format!("http://{console}/v1/traces")).send("").ok());
+    assert_eq!(wait_for("the Console", post)?.status(), 200);
     let recording = Recording::of(pid, "--type s3", || minio.put("recorded", 1))?;
     for command in
         [format!("doctor --pid {pid} {endpoint}"), format!("replay {recording} {endpoint}")]

@@ -9,11 +9,11 @@ use std::{
 
 use anyhow::Result;
 use borehole_tests::{
-    memory_dir::MemoryDir,
-    minio::{Minio, Options},
+    faults::slow_drive::SlowDrive,
+    hosts::memory_dir::MemoryDir,
     process::{output, wait_for},
     recording::Recording,
-    slow_drive::SlowDrive,
+    servers::minio::{Minio, Options},
     spans::{Span, Spans, budget_share},
 };
 use serde_json::Value;

@@ -9,10 +9,10 @@ use std::{
 
 use anyhow::Result;
 use borehole_tests::{
-    collector::Collector,
-    minio::{Minio, Options},
+    backends::collector::Collector,
     process::wait_for,
     recording::Recording,
+    servers::minio::{Minio, Options},
     service::Service,
     spans::budget_share,
 };

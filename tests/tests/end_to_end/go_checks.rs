@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use borehole_tests::{
     agent::{self, capture},
-    go_server::{self, GoServer},
     process::output,
+    servers::go_server::{self, GoServer},
     spans::{Span, Spans},
 };
 

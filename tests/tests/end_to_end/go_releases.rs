@@ -3,7 +3,7 @@
 use anyhow::Result;
 use borehole_tests::{
     agent::capture,
-    go_server::{self, GoServer, NEWEST_GO, OLDEST_GO},
+    servers::go_server::{self, GoServer, NEWEST_GO, OLDEST_GO},
 };
 
 use crate::go_checks::{assert_whole, is_traced_whole};

@@ -10,8 +10,8 @@ use std::{
 use anyhow::Result;
 use borehole_tests::{
     agent::{Agent, capture},
-    minio::{DOMAIN, Minio, Options, PASSWORD, USER},
     process::{Running, Signal, free_port},
+    servers::minio::{DOMAIN, Minio, Options, PASSWORD, USER},
     spans::Spans,
 };
 

@@ -3,7 +3,11 @@
 use std::{fs, os::unix::fs::PermissionsExt};
 
 use anyhow::Result;
-use borehole_tests::{agent, browser::Browser, recording::Recording, terminal::Terminal};
+use borehole_tests::{
+    agent,
+    clients::{browser::Browser, terminal::Terminal},
+    recording::Recording,
+};
 
 use crate::{
     errors::{assert_one_line, outcome},

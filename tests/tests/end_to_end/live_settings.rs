@@ -10,9 +10,9 @@ use std::{
 use anyhow::Result;
 use borehole_tests::{
     agent,
-    collector::Collector,
-    minio::Minio,
+    backends::collector::Collector,
     process::{Signal, bystander, free_port, wait_for},
+    servers::minio::Minio,
     service::Service,
 };
 

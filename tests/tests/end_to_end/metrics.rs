@@ -5,12 +5,11 @@ use std::{fs, net::TcpStream, process::Command};
 
 use anyhow::Result;
 use borehole_tests::{
-    collector::Collector,
-    jaeger::Jaeger,
-    minio::{Minio, Options},
-    otel_collector::OtelCollector,
+    backends::{
+        collector::Collector, jaeger::Jaeger, otel_collector::OtelCollector, prometheus::Prometheus,
+    },
     process::{Running, Signal, bystander, free_port, output, wait_for},
-    prometheus::Prometheus,
+    servers::minio::{Minio, Options},
     service::Service,
     workspace,
 };

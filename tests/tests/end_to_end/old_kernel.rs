@@ -3,8 +3,9 @@
 use anyhow::Result;
 use borehole_tests::{
     agent,
+    hosts::{vm, vm_minio},
     process::{bystander, output},
-    tools, vm, vm_minio,
+    tools,
 };
 
 const SLOWER_FORM: &str = "in their slower form";

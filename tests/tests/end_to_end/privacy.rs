@@ -5,9 +5,9 @@ use std::{fs, os::unix::process::ExitStatusExt};
 use anyhow::Result;
 use borehole_tests::{
     agent::{self, Agent, capture},
-    collector::Collector,
-    minio::{Minio, Options, PASSWORD, USER},
+    backends::collector::Collector,
     process::{Running, Signal, bystander, free_port, output, wait_for},
+    servers::minio::{Minio, Options, PASSWORD, USER},
     service::Service,
 };
 use sha2::{Digest, Sha256};

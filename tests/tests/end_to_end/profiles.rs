@@ -5,9 +5,8 @@ use std::{fs, process::Command};
 use anyhow::Result;
 use borehole_tests::{
     agent::{self, capture},
-    minio::Minio,
-    other_servers::Product,
     process::{output, wait_for},
+    servers::{minio::Minio, other_servers::Product},
     tools, workspace,
 };
 
@@ -89,8 +88,8 @@ fn an_entry_that_matches_nothing_is_reported_and_costs_only_itself() -> Result<(
 fn types_lists_each_type_and_the_built_in_profile_fits_both_releases() -> Result<()> {
     let listed = output(&mut agent::command(&[], "types")?)?;
     assert_eq!(listed.lines().count(), 26, "{listed}");
-    for program in [tools::minio()?, tools::newest_minio()?] {
-        let minio = Minio::start_with(&borehole_tests::minio::Options {
+    for program in tools::both_minio_releases()? {
+        let minio = Minio::start_with(&borehole_tests::servers::minio::Options {
             program: Some(program),
             ..Default::default()
         })?;

@@ -5,8 +5,8 @@ use std::{fs, path::Path, process::Command};
 use anyhow::Result;
 use borehole_tests::{
     agent::capture,
-    minio::Minio,
     process::{Running, free_port, output},
+    servers::minio::Minio,
 };
 
 /// Starts nginx with one server. `rest` says how it answers.

@@ -5,10 +5,10 @@ use std::{fs, os::unix::fs::MetadataExt, process::Command};
 use anyhow::Result;
 use borehole_tests::{
     agent::{self, Agent},
-    minio::Minio,
+    clients::terminal::Terminal,
     process::{Running, Signal, bystander, output, wait_for},
     recording::{Recording, spans_in},
-    terminal::Terminal,
+    servers::minio::Minio,
 };
 
 use crate::errors::assert_one_line;
@@ -130,7 +130,11 @@ fn a_hangup_ends_a_recording_whole_unless_nohup_has_it_ignored() -> Result<()> {
         (Minio::start()?, [Recording::reserve()?, Recording::reserve()?]);
     let record = format!("record --pid {} --type s3 -o {protected}", minio.pid());
     let mut survivor = Agent(Running::start(&mut agent::command(&["nohup".into()], &record)?)?);
-    let mut agent = plain.start(minio.pid(), "--type s3")?;
+    // The tests themselves may run under nohup.
+    let with_hangups = ["env".into(), "--default-signal=HUP".into()];
+    let record = format!("record --pid {} --type s3 -o {plain}", minio.pid());
+    let mut agent = Agent(Running::start(&mut agent::command(&with_hangups, &record)?)?);
+    agent.await_tracing(1)?;
     survivor.await_tracing(1)?;
     minio.put("before", 1)?;
     [&agent, &survivor].iter().try_for_each(|it| it.0.signal(Signal::HUP))?;

@@ -13,9 +13,9 @@ use std::{
 
 use anyhow::Result;
 use borehole_tests::{
-    collector::Collector,
-    go_server::{self, GoServer, NEWEST_GO, OLDEST_GO},
+    backends::collector::Collector,
     process::{Running, output, wait_for},
+    servers::go_server::{self, GoServer, NEWEST_GO, OLDEST_GO},
     service::Service,
 };
 

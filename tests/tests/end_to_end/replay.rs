@@ -5,12 +5,14 @@ use std::{fs, time::UNIX_EPOCH};
 use anyhow::Result;
 use borehole_tests::{
     agent::{self, Agent},
-    collector::{Answer, Collector},
-    jaeger::Jaeger,
-    minio::Minio,
-    otel_collector::OtelCollector,
+    backends::{
+        collector::{Answer, Collector},
+        jaeger::Jaeger,
+        otel_collector::OtelCollector,
+    },
     process::{free_port, output, wait_for},
     recording::{Recording, spans_in},
+    servers::minio::Minio,
     spans::{Span, Spans},
 };
 use serde_json::{Value, json};

@@ -5,13 +5,12 @@ use std::{collections::BTreeSet, process::Command};
 use anyhow::Result;
 use borehole_tests::{
     agent::{Agent, capture},
-    collector::Collector,
-    jaeger::Jaeger,
-    memory_dir::MemoryDir,
-    minio::{Minio, Options},
+    backends::{collector::Collector, jaeger::Jaeger},
+    faults::slow_drive::SlowDrive,
+    hosts::memory_dir::MemoryDir,
     process::{output, wait_for},
+    servers::minio::{Minio, Options},
     service::Service,
-    slow_drive::SlowDrive,
     spans::{Span, Spans},
 };
 

@@ -8,9 +8,9 @@ use std::{
 use anyhow::Result;
 use borehole_tests::{
     agent::Agent,
-    minio::Minio,
     process::{Signal, output},
     recording::Recording,
+    servers::minio::Minio,
     spans::{Span, budget_share},
 };
 

@@ -4,15 +4,17 @@ use std::{collections::BTreeSet, fs, net::TcpStream, process::Command};
 
 use anyhow::Result;
 use borehole_tests::{
-    accuracy::{self, Transport},
     agent::{Agent, capture},
-    collector::Collector,
-    cycles,
-    minio::{Minio, Options},
+    backends::collector::Collector,
+    bench::{
+        accuracy::{self, Transport},
+        cycles,
+    },
+    hosts::tls::{Http2Proxy, certify},
     process::{Running, Signal, free_port, output, wait_for},
+    servers::minio::{Minio, Options},
     service::Service,
     spans::{Span, Spans},
-    tls::{Http2Proxy, certify},
     tools, workspace,
 };
 
@@ -71,7 +73,7 @@ fn tls_gives_the_same_spans_as_plain_text_in_both_versions_and_releases() -> Res
         );
         anyhow::Ok(spans)
     };
-    for program in [tools::minio()?, tools::newest_minio()?] {
+    for program in tools::both_minio_releases()? {
         let options = |tls| Options { tls, program: Some(program.clone()), ..Options::default() };
         let plain = outline(&traffic(&Minio::start_with(&options(false))?, "")?);
         assert!(

@@ -5,9 +5,9 @@ use std::{process::Command, thread::scope};
 use anyhow::Result;
 use borehole_tests::{
     agent::{self, Agent},
-    minio::{Minio, Options},
+    clients::terminal::Terminal,
     process::{Running, output, wait_for},
-    terminal::Terminal,
+    servers::minio::{Minio, Options},
 };
 use serde_json::Value;
 

@@ -5,12 +5,12 @@ use std::os::unix::fs::FileExt;
 
 use anyhow::Result;
 use borehole_tests::{
-    accuracy,
     agent::{Agent, capture},
-    memory_dir::MemoryDir,
-    minio::{Minio, Options},
+    bench::accuracy,
+    faults::slow_drive::SlowDrive,
+    hosts::memory_dir::MemoryDir,
     process::Signal,
-    slow_drive::SlowDrive,
+    servers::minio::{Minio, Options},
 };
 
 use crate::raw_client::{RawClient, head};

@@ -6,9 +6,9 @@ use std::{collections::BTreeSet, fs, path::PathBuf, process::Command};
 use anyhow::{Context, Result};
 use borehole_tests::{
     agent::{Agent, capture},
-    collector::Collector,
-    minio::{Minio, Options, PASSWORD, USER},
+    backends::collector::Collector,
     process::{Running, free_port, isolate_network, output, wait_for},
+    servers::minio::{Minio, Options, PASSWORD, USER},
     spans::{Span, Spans},
     tools,
 };
@@ -17,7 +17,7 @@ use serde_json::Value;
 use crate::discovery::Namespace;
 
 fn in_both_releases(test: impl Fn(&dyn Fn() -> Options) -> Result<()>) -> Result<()> {
-    [tools::minio()?, tools::newest_minio()?].into_iter().try_for_each(|program: PathBuf| {
+    tools::both_minio_releases()?.into_iter().try_for_each(|program: PathBuf| {
         let environment = vec![
             ("MINIO_SCANNER_SPEED", "fastest".into()),
             ("MINIO_KMS_SECRET_KEY", format!("key:{}=", "A".repeat(43))),

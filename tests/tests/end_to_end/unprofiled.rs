@@ -5,7 +5,7 @@ use std::process::Command;
 use anyhow::Result;
 use borehole_tests::{
     agent::{Agent, capture},
-    collector::Collector,
+    backends::collector::Collector,
     process::{Running, free_port, output, wait_for},
     service::Service,
     spans::Span,

@@ -10,11 +10,11 @@ use std::{
 
 use anyhow::Result;
 use borehole_tests::{
-    cpu_limit::CpuLimit,
-    memory_dir::MemoryDir,
-    minio::{Minio, Options, PASSWORD, USER},
+    faults::cpu_limit::CpuLimit,
+    hosts::memory_dir::MemoryDir,
     process::{Running, Signal, cpu_time, output, wait_for},
     recording::Recording,
+    servers::minio::{Minio, Options, PASSWORD, USER},
     spans::{Span, budget_share},
 };
 

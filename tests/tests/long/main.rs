@@ -7,4 +7,3 @@ mod nodes;
 mod old_releases;
 mod ozone_modes;
 mod ozone_nodes;
-mod peer_faults;

@@ -5,10 +5,12 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use borehole_tests::{
     agent::{self, capture},
-    minio::{Minio, Options},
-    minio_cluster::{self, MinioCluster},
+    hosts::tls::Http2Proxy,
     process::{output, turn},
-    tls::Http2Proxy,
+    servers::{
+        minio::{Minio, Options},
+        minio_cluster::{self, MinioCluster},
+    },
     tools,
 };
 

@@ -4,11 +4,12 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use borehole_tests::{
-    collector::Collector,
-    jaeger::Jaeger,
-    kerberos,
-    ozone::{self, Ozone, Role},
+    backends::{collector::Collector, jaeger::Jaeger},
     process::{turn, wait_for},
+    servers::{
+        kerberos,
+        ozone::{self, Ozone, Role},
+    },
     spans::{Span, Spans},
     tools,
 };
@@ -24,7 +25,7 @@ fn with_ozones_own_tracing_on_the_spans_land_under_its_spans_in_jaeger() -> Resu
     ozone.await_bucket()?;
     // Tracing is off in this file's terms, so Borehole only follows callers.
     let site = dir.path().join("off.xml");
-    borehole_tests::java::write_settings(
+    borehole_tests::servers::java::write_settings(
         &site,
         &format!("ozone.tracing.endpoint={}", jaeger.grpc_url),
     )?;

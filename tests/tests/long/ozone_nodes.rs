@@ -4,13 +4,12 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use borehole_tests::{
-    accuracy,
-    collector::Collector,
+    backends::collector::Collector,
+    bench::accuracy,
     fleet::Fleet,
-    memory_dir::MemoryDir,
-    network::SWITCH,
-    ozone::{Ozone, Role},
+    hosts::{memory_dir::MemoryDir, network::SWITCH},
     process::{Running, Signal, turn, wait_for},
+    servers::ozone::{Ozone, Role},
     tools,
 };
 

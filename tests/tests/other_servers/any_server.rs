@@ -1,7 +1,7 @@
 //! SeaweedFS, Garage and Ceph's gateway.
 
 use anyhow::Result;
-use borehole_tests::{accuracy, other_servers::Product, spans::Spans};
+use borehole_tests::{bench::accuracy, servers::other_servers::Product, spans::Spans};
 
 fn agrees_with_its_witnesses(product: Product, service: &str) -> Result<Spans> {
     let _turn = crate::turn();

@@ -1,7 +1,7 @@
 //! HDFS, which shares Ozone's RPC layer.
 
 use anyhow::Result;
-use borehole_tests::{agent::capture, hdfs::Hdfs, process::output};
+use borehole_tests::{agent::capture, process::output, servers::hdfs::Hdfs};
 
 #[test]
 fn a_name_nodes_calls_have_their_methods_names_and_exceptions() -> Result<()> {

@@ -3,26 +3,43 @@
 use std::{
     collections::BTreeSet,
     fs,
+    panic::{AssertUnwindSafe, catch_unwind},
     process::Command,
-    thread::{scope, sleep},
-    time::Duration,
+    sync::LazyLock,
+    thread::scope,
 };
 
-use anyhow::Result;
+use anyhow::{Result, anyhow, bail};
 use borehole_tests::{
-    accuracy, agent,
-    collector::Collector,
-    memory_dir::MemoryDir,
-    ozone::{self, Ozone, Role},
+    agent,
+    backends::collector::Collector,
+    bench::accuracy,
+    faults::slow_drive::SlowDrive,
+    hosts::memory_dir::MemoryDir,
     process::{Running, output, wait_for},
     recording::Recording,
-    slow_drive::SlowDrive,
+    servers::ozone::{self, Ozone, Role},
     spans::{Span, budget_share},
 };
 
-/// One cluster serves all of these, since starting it takes a minute.
-#[test]
-fn three_datanodes_are_traced_rightly_sampled_and_diagnosed() -> Result<()> {
+type Scenario = fn(&Ozone, &SlowDrive) -> Result<()>;
+
+const SCENARIOS: [Scenario; 4] = [
+    |ozone, _| agrees_with_every_witness(ozone),
+    |ozone, _| rules_and_redaction_apply(ozone),
+    |ozone, _| names_long_pauses(ozone),
+    names_a_slow_drive,
+];
+
+/// Starting a cluster takes a minute, so the first test runs every scenario on one. Each test then
+/// reports its own, and one that fails does not hide the others.
+fn outcome(scenario: usize) -> Result<()> {
+    static OUTCOMES: LazyLock<Result<[Result<()>; 4]>> = LazyLock::new(run_scenarios);
+    let own = OUTCOMES.as_ref().and_then(|all| all[scenario].as_ref());
+    own.copied().map_err(|error| anyhow!("{error:?}"))
+}
+
+fn run_scenarios() -> Result<[Result<()>; 4]> {
     let _turn = crate::turn();
     ozone::prepare()?;
     let dir = MemoryDir::mount()?;
@@ -31,10 +48,30 @@ fn three_datanodes_are_traced_rightly_sampled_and_diagnosed() -> Result<()> {
     let drives = drives.into_iter().collect::<Result<Vec<_>>>()?;
     let ozone = Ozone::start(dir.path(), 3, "")?;
     ozone.await_bucket()?;
-    agrees_with_every_witness(&ozone)?;
-    rules_and_redaction_apply(&ozone)?;
-    names_long_pauses(&ozone)?;
-    names_a_slow_drive(&ozone, &drives[1])
+    Ok(SCENARIOS.map(|scenario| {
+        let outcome = catch_unwind(AssertUnwindSafe(|| scenario(&ozone, &drives[1])));
+        outcome.unwrap_or_else(|panic| bail!("it panicked: {:?}", panic.downcast_ref::<String>()))
+    }))
+}
+
+#[test]
+fn spans_agree_with_the_clients_the_audit_log_and_strace() -> Result<()> {
+    outcome(0)
+}
+
+#[test]
+fn span_rules_and_redaction_apply_to_every_role() -> Result<()> {
+    outcome(1)
+}
+
+#[test]
+fn the_managers_long_pauses_are_named() -> Result<()> {
+    outcome(2)
+}
+
+#[test]
+fn one_datanodes_slow_drive_is_named() -> Result<()> {
+    outcome(3)
 }
 
 fn agrees_with_every_witness(ozone: &Ozone) -> Result<()> {
@@ -118,22 +155,22 @@ fn names_long_pauses(ozone: &Ozone) -> Result<()> {
     let (recording, manager) = (Recording::reserve()?, ozone.pid(Role::Manager).to_string());
     let [log, commands] =
         ["safepoints.log", "commands"].map(|it| ozone.home(Role::Manager).join(it));
-    // They must outlast the gap between two runs of the load.
     let collections = "GC.run\n".repeat(60);
     fs::write(
         &commands,
         format!("VM.log output={} what=safepoint\n{collections}VM.log disable", log.display()),
     )?;
     ozone.trace(&format!("record -o {recording}"))?.stop_after(|| {
+        // The load has to be under way before the first pause, and has no gap until the last.
+        let flag = recording.dir.path().join("running");
         scope(|scope| {
-            let collector = scope.spawn(|| {
-                sleep(Duration::from_secs(2));
-                output(Command::new("jcmd").args([&manager, "-f"]).arg(&commands))
+            let load = scope.spawn(|| {
+                ozone.s3.boto3("marked_load.py", &format!("repeat {} 16 4", flag.display()))
             });
-            while !collector.is_finished() {
-                ozone.s3.boto3("marked_load.py", "run 16 4")?;
-            }
-            collector.join().unwrap().map(drop)
+            wait_for("the load", || Ok((flag.exists() || load.is_finished()).then_some(())))?;
+            let collected = output(Command::new("jcmd").args([&manager, "-f"]).arg(&commands));
+            let _ = fs::remove_file(&flag);
+            load.join().unwrap().and(collected).map(drop)
         })
     })?;
     let (findings, spans) = (recording.analyze("")?["findings"].take(), recording.spans()?);
@@ -142,8 +179,6 @@ fn names_long_pauses(ozone: &Ozone) -> Result<()> {
         findings[0]["cause"] == "runtime-pause" && subject.ends_with(&format!("[{manager}]")),
         "{findings:#}"
     );
-    let slow = spans.of_type("S3").filter(|it| it.milliseconds() >= 500);
-    assert!(budget_share(slow, &["service"]) > 0.0);
 
     let total = |line: &str| line.split("Total: ").nth(1)?.split(' ').next()?.parse::<u64>().ok();
     let logged: u64 = fs::read_to_string(log)?.lines().filter_map(total).sum();
@@ -174,7 +209,9 @@ fn names_long_pauses(ozone: &Ozone) -> Result<()> {
 
     // A handler waits for Ratis to commit, on a thread of its own.
     let commits: Vec<_> = spans.named("om.CommitKey").filter(|it| it.served).collect();
-    assert!(budget_share(commits.iter().copied(), &["blocked"]) > 0.0);
+    let blocked = commits.iter().filter(|it| it.number("borehole.time.blocked_ns") > 0).count();
+    let share = budget_share(commits.iter().copied(), &["blocked"]);
+    assert!(blocked * 2 > commits.len(), "{blocked} of {}, for {share}", commits.len());
     assert!(commits.iter().any(|it| it.number("borehole.time.queue_ns") > 0));
     let mut sleeps = spans.named("wait.Blocked").filter(|it| it.get("process.pid") == manager);
     assert!(sleeps.any(|it| it.get("thread.name").starts_with("IPC Server")

@@ -1,0 +1,6 @@
+//! The back ends that take spans and metrics.
+
+pub mod collector;
+pub mod jaeger;
+pub mod otel_collector;
+pub mod prometheus;

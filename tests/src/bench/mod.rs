@@ -1,0 +1,8 @@
+//! The benchmarks behind `cargo xtask bench`.
+
+pub mod accuracy;
+pub mod cycles;
+pub mod faults;
+pub mod hop_cost;
+pub mod overhead;
+pub mod scale;

@@ -1,0 +1,119 @@
+//! MinIO under load: one server, or a cluster of four nodes.
+
+use std::{fs, time::Duration};
+
+use anyhow::Result;
+
+use super::{Attached, Load, Outcome, Subject, Tracer, Workload};
+use crate::{
+    backends::collector::Sink,
+    fleet::Fleet,
+    hosts::network::SWITCH,
+    process::{Running, output},
+    servers::{
+        minio::{BUCKET, Minio, Options},
+        minio_cluster::MinioCluster,
+    },
+};
+
+const WARM_UP: Duration = Duration::from_secs(2);
+
+pub struct Single {
+    pub minio: Minio,
+    pub load: Load,
+    pub sink: Sink,
+    is_large: bool,
+}
+
+impl Single {
+    pub fn start(workload: Workload) -> Result<Self> {
+        // Its default number of requests at once would refuse some of 10,000 connections.
+        let environment = vec![("MINIO_API_REQUESTS_MAX", "20000".into())];
+        let options =
+            Options { tls: workload.tls, in_memory: true, environment, ..Options::default() };
+        let minio = Minio::start_with(&options)?;
+        minio.local_file("object", workload.bytes)?;
+        let urls = format!("{}/{BUCKET}/[1-{}]", minio.url(), workload.keys());
+        output(&mut minio.curl("--fail --upload-file object", &urls))?;
+        let load = workload.against(minio.url(), "")?;
+        load.run(WARM_UP)?;
+        Ok(Self { minio, load, sink: Sink::start_at("127.0.0.1")?, is_large: workload.is_large() })
+    }
+
+    pub fn object_url(&self) -> String {
+        format!("{}/{BUCKET}/1", self.minio.url())
+    }
+}
+
+impl Subject for Single {
+    fn attach(&self, tracer: Tracer) -> Result<Attached> {
+        if tracer != Tracer::BuiltIn {
+            return tracer.start(&self.pids(tracer), &self.sink);
+        }
+        let mut request = self.minio.curl("--head", &self.object_url());
+        Attached::mc(|arguments| self.minio.mc_command(arguments), || output(&mut request).is_ok())
+    }
+
+    fn pids(&self, _: Tracer) -> Vec<u32> {
+        vec![self.minio.pid()]
+    }
+
+    fn run(&self, _: Tracer, length: Duration) -> Result<Outcome> {
+        let outcome = self.load.run(length)?;
+        // MinIO keeps what was overwritten for minutes, which would fill the memory.
+        for drive in (1..=4).filter(|_| self.is_large) {
+            let trash = self.minio.drives.join(format!("d{drive}/.minio.sys/tmp/.trash"));
+            fs::read_dir(trash)?.flatten().for_each(|it| _ = fs::remove_dir_all(it.path()));
+        }
+        Ok(outcome)
+    }
+}
+
+/// Small uploads through the first node. Each node has an agent, and they are peers.
+pub struct Cluster {
+    cluster: MinioCluster,
+    load: Load,
+    sink: Sink,
+}
+
+impl Cluster {
+    pub fn start() -> Result<Self> {
+        let cluster = MinioCluster::start(Default::default())?;
+        output(&mut cluster.mc_command(0, &format!("anonymous set public local/{BUCKET}"))?)?;
+        let load = Workload::SMALL_PUT.against(cluster.url(0), "")?;
+        load.run(WARM_UP)?;
+        Ok(Self { cluster, load, sink: Sink::start_at(SWITCH)? })
+    }
+}
+
+impl Subject for Cluster {
+    fn attach(&self, tracer: Tracer) -> Result<Attached> {
+        let cluster = &self.cluster;
+        match tracer {
+            Tracer::Borehole { .. } => {
+                let flags = format!("--endpoint {} {}", self.sink.url, tracer.flags());
+                let fleet = Fleet::start(&cluster.network, &cluster.members(), &flags)?;
+                // So that each learns which peer has which callee.
+                self.load.run(WARM_UP / 2)?;
+                std::thread::sleep(WARM_UP);
+                Ok(Attached::Fleet(fleet))
+            }
+            Tracer::BuiltIn => {
+                Attached::mc(|it| cluster.mc_command(0, it), || cluster.put(0, "first", 1).is_ok())
+            }
+            _ => {
+                // The first second after a tracer has gone costs a cluster more.
+                self.load.run(WARM_UP)?;
+                tracer.start(&self.pids(tracer), &self.sink)
+            }
+        }
+    }
+
+    fn pids(&self, _: Tracer) -> Vec<u32> {
+        self.cluster.servers.iter().map(Running::pid).collect()
+    }
+
+    fn run(&self, _: Tracer, length: Duration) -> Result<Outcome> {
+        self.load.run(length)
+    }
+}

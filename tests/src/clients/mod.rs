@@ -1,0 +1,5 @@
+//! The programs that send requests, or that use Borehole as a person would.
+
+pub mod browser;
+pub mod s3_client;
+pub mod terminal;
