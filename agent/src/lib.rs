@@ -18,6 +18,8 @@ mod kubernetes;
 mod metrics;
 mod peer;
 mod peer_secret;
+#[cfg(test)]
+mod reference;
 mod signals;
 mod sinks;
 mod top;

@@ -24,7 +24,7 @@ use crate::{
 pub struct CommandLine {
     #[command(subcommand)]
     pub command: Command,
-    /// Also use this profile of a Go server, before the built-in ones (repeatable)
+    /// Also use this server profile, before the built-in ones (repeatable)
     #[arg(long = "profile", global = true, value_name = "FILE", help_heading = "Profiles")]
     pub profiles: Vec<PathBuf>,
 }
@@ -33,10 +33,10 @@ pub struct CommandLine {
 pub enum Command {
     /// Run as a long-lived agent: find servers, export to the targets, and take live changes
     Run {
-        /// Listen for `config` and `status` here [default: /run/borehole/control.sock]
+        /// Listen for `config` and `status` on this Unix socket [default: /run/borehole/control.sock]
         #[arg(long, value_name = "PATH")]
         control: Option<PathBuf>,
-        /// Keep live changes here [default: /var/lib/borehole/live.json, or beside --control]
+        /// Keep live changes in this file [default: /var/lib/borehole/live.json, or beside --control]
         #[arg(long, value_name = "FILE")]
         state: Option<PathBuf>,
         #[command(flatten)]
@@ -52,7 +52,7 @@ pub enum Command {
     Dump {
         #[command(flatten)]
         agent: RunningAgent,
-        /// Copy it here instead, or with - to standard output
+        /// Copy the recording to this file, or to standard output with -
         #[arg(short, long, value_name = "FILE")]
         output: Option<PathBuf>,
         /// Replace that file if it exists
@@ -126,7 +126,7 @@ pub enum Command {
         #[arg(ignore_case = true)]
         shell: clap_complete::Shell,
     },
-    /// Write the manual pages into a folder
+    /// Write the manual pages into a directory
     #[command(hide = true)]
     ManualPages { dir: PathBuf },
     /// Check whether this host and its servers can be traced, and say how to fix what cannot
@@ -219,13 +219,13 @@ impl Limit {
 
 #[derive(Args)]
 pub struct Recording {
-    /// Write here, or with - to standard output [default: borehole-HOST-TIME.jsonl.gz]
+    /// Write to this file, or to standard output with - [default: borehole-HOST-TIME.jsonl.gz]
     #[arg(short, long, value_name = "FILE")]
     pub output: Option<PathBuf>,
     /// Replace the file if it exists
     #[arg(long)]
     pub force: bool,
-    /// Stop before the file grows past this, such as 100MB; or off
+    /// Stop before the file grows past this size, such as 100MB; off sets no limit
     #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = text::size)]
     pub max_size: u64,
 }
@@ -253,7 +253,7 @@ pub struct Analyze {
 pub struct Top {
     #[command(flatten)]
     pub limit: Limit,
-    /// The time between frames, which the rates also cover
+    /// Show a frame this often; the rates cover the same period
     #[arg(long, value_name = "TIME", default_value = "2s", value_parser = interval)]
     pub interval: Duration,
     /// Print one frame, and stop
@@ -303,10 +303,10 @@ pub struct Capture {
     /// Give some operations a rate of their own, such as PutObject:1.0,GetObject:0.1
     #[arg(long, value_name = "RULES")]
     span_sampling: Vec<String>,
-    /// Keep requests that take this long at any rate, such as 500ms
+    /// Keep requests that take this long, such as 500ms, whatever the sample rate
     #[arg(long, value_name = "TIME")]
     keep_slow: Option<String>,
-    /// Keep 5xx answers, failed I/O and clients that gave up, at any rate
+    /// Keep requests with a 5xx, failed I/O or a client that gave up, whatever the sample rate
     #[arg(long, value_name = "on|off", num_args = 0..=1, default_missing_value = "on")]
     keep_errors: Option<String>,
     /// Report a request that makes no progress for this long [default: 10s with --keep-slow]
@@ -333,16 +333,16 @@ pub struct Capture {
     /// Take the client from X-Forwarded-For when a request comes from these addresses or networks
     #[arg(long, value_name = "NETWORKS")]
     trusted_proxies: Vec<String>,
-    /// Hash or drop names, such as bucket,key,user=drop,client=drop; alone, it hashes all four
+    /// Hash or drop names, such as bucket,key,user=drop,client=drop [without a value: hash all four]
     #[arg(long, value_name = "FIELDS", num_args = 0..=1, default_missing_value = "all")]
     redact: Vec<String>,
-    /// Lower the sample rates while the agent uses more of a core than this, such as 20%
+    /// Lower the sample rates while the agent uses more than this share of a core, such as 20%
     #[arg(long, value_name = "SHARE", allow_negative_numbers = true)]
     pub max_cpu: Option<CpuBudget>,
     /// Serve /metrics, /healthz and /readyz here, such as :9464 [default: no port is open]
     #[arg(long, value_name = "ADDR", value_parser = |typed: &str| peer::listening(typed, 9464))]
     pub metrics_listen: Option<SocketAddr>,
-    /// Count other processes' I/O on these of the servers' disks: all, off, or names such as sda
+    /// Count other processes' I/O on the servers' disks; give all, off, or names such as sda
     #[arg(long, value_name = "DISKS", env = "BOREHOLE_DRIVE_USERS", default_value = "all")]
     pub drive_users: DriveChoice,
     /// Read the bucket from hosts below this domain; MinIO's MINIO_DOMAIN needs no flag

@@ -24,19 +24,19 @@ const LAST_TRACES: Duration = Duration::from_secs(2);
 #[command(next_help_heading = "Flight recorder")]
 #[group(id = "flights")]
 pub struct Options {
-    /// Keep the latest traces in memory, and save them when a request takes this long [alone: 2s]
+    /// Keep the latest traces in memory, and save them when a request takes this long [without a value: 2s]
     #[arg(long, value_name = "TIME", num_args = 0..=1, default_missing_value = "on")]
     flight: Option<String>,
-    /// Save them here [default: flights, beside the live changes]
-    #[arg(long, value_name = "FOLDER")]
+    /// Save the flight recorder's files in this directory [default: flights, beside the live changes]
+    #[arg(long, value_name = "DIR")]
     flight_dir: Option<PathBuf>,
-    /// Keep this much history, as far as 32 MiB hold it
+    /// Keep this much history in memory, up to 32 MiB
     #[arg(long, value_name = "TIME", default_value = "1m", value_parser = history)]
     flight_history: Duration,
-    /// Remove the oldest files to keep this many
+    /// Keep at most this many files, and remove the oldest
     #[arg(long, value_name = "COUNT", default_value_t = 20, value_parser = clap::value_parser!(u16).range(1..))]
     flight_max_files: u16,
-    /// The same, for their size together
+    /// Keep the files' total size below this, and remove the oldest
     #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = disk)]
     flight_max_size: u64,
 }

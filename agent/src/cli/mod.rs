@@ -218,7 +218,6 @@ fn start_logging() {
         )
         .format(|out, record| {
             let message = record.args().to_string();
-            write!(out, "{}", progress::eraser())?;
             match record.level() {
                 log::Level::Error => writeln!(out, "borehole: error: {}", Escaped(&message)),
                 log::Level::Warn => writeln!(out, "borehole: warning: {}", Escaped(&message)),
@@ -228,5 +227,6 @@ fn start_logging() {
                     .try_for_each(|line| writeln!(out, "borehole: debug: {}", Escaped(line))),
             }
         })
+        .target(env_logger::Target::Pipe(Box::new(progress::LogWriter)))
         .init();
 }

@@ -26,7 +26,7 @@ impl OutputFile {
                 ConfigError(format!("{path:?} exists; give another name, or add --force")).into()
             }
             _ => anyhow!(
-                "cannot write {path:?}: {error}; give a file in a folder that you may write to"
+                "cannot write {path:?}: {error}; give a file in a directory that you may write to"
             ),
         };
         let as_it_is = |file| Self { file, path: path.into(), draft: None };

@@ -1,35 +1,46 @@
 //! A line of progress on standard error: redrawn in a terminal, and repeated rarely elsewhere.
 
 use std::{
-    io::{IsTerminal, Write, stderr},
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    io::{self, Write},
+    sync::LazyLock,
     time::{Duration, Instant},
 };
 
-use borehole_model::text::{self, Escaped};
+use borehole_model::text::Escaped;
+use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 
-const REDRAW: Duration = Duration::from_millis(200);
-const REPEAT: Duration = Duration::from_secs(2);
-const RAREST: Duration = Duration::from_secs(30);
+/// Outside a terminal, the line is logged at periods that double from the first to the second.
+const FIRST_PERIOD: Duration = Duration::from_secs(2);
+const MAX_PERIOD: Duration = Duration::from_secs(30);
+const REDRAW_PERIOD: Duration = Duration::from_millis(200);
 
-static IS_DRAWN: AtomicBool = AtomicBool::new(false);
+static TERMINAL: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
-/// What to print before another line, so that it does not join the progress line.
-pub fn eraser() -> &'static str {
-    if IS_DRAWN.swap(false, Relaxed) { "\r\x1b[K" } else { "" }
+/// Standard error, for the log. Its lines go above the line of progress.
+pub struct LogWriter;
+
+impl Write for LogWriter {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        TERMINAL.suspend(|| io::stderr().write_all(line)).map(|()| line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 pub struct Progress {
-    redraws: bool,
+    bar: ProgressBar,
     period: Duration,
     shown: Instant,
 }
 
 impl Progress {
     pub fn new() -> Self {
-        let redraws =
-            stderr().is_terminal() && std::env::var_os("TERM").is_none_or(|term| term != "dumb");
-        Self { redraws, period: if redraws { REDRAW } else { REPEAT }, shown: Instant::now() }
+        let style = ProgressStyle::with_template("{wide_msg}").expect("the template is valid");
+        let bar = ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear);
+        let period = if TERMINAL.is_hidden() { FIRST_PERIOD } else { REDRAW_PERIOD };
+        Self { bar: TERMINAL.add(bar), period, shown: Instant::now() }
     }
 
     pub fn show(&mut self, line: impl FnOnce() -> String) {
@@ -37,19 +48,11 @@ impl Progress {
             return;
         }
         self.shown = Instant::now();
-        if !self.redraws {
-            self.period = (self.period * 2).min(RAREST);
-            return log::info!("{}", line());
+        if TERMINAL.is_hidden() {
+            self.period = (self.period * 2).min(MAX_PERIOD);
+            log::info!("{}", line());
+        } else {
+            self.bar.set_message(Escaped(&line()).to_string());
         }
-        let columns = rustix::termios::tcgetwinsize(stderr()).map_or(0, |size| size.ws_col);
-        let width = if columns == 0 { 79 } else { usize::from(columns) - 1 };
-        let _ = write!(stderr(), "\r{}\x1b[K", text::fit(&Escaped(&line()).to_string(), width));
-        IS_DRAWN.store(true, Relaxed);
-    }
-}
-
-impl Drop for Progress {
-    fn drop(&mut self) {
-        let _ = write!(stderr(), "{}", eraser());
     }
 }

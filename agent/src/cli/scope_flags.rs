@@ -56,7 +56,7 @@ pub struct PeerFlags {
     /// Listen for other agents here, such as :4319 or 10.0.0.7:4319 [default: no port is open]
     #[arg(long = "peer-listen", value_name = "ADDR", value_parser = |typed: &str| listening(typed, DEFAULT_PORT))]
     listen: Option<SocketAddr>,
-    /// Another agent, a DNS name of many, or k8s:NAMESPACE/SERVICE (repeatable; its own address is harmless)
+    /// Join traces with this agent, all agents of this DNS name, or k8s:NAMESPACE/SERVICE (repeatable; may include this agent)
     #[arg(long = "peer", value_name = "ADDR")]
     named: Vec<String>,
     /// A file with the secret that all the agents share

@@ -14,8 +14,8 @@ const MAX_NAME_LENGTH: usize = 64;
 pub struct ConfigError(pub String);
 
 macro_rules! keys {
-    ($($variant:ident $name:literal = $default:literal,)+) => {
-        /// docs/settings.md explains each.
+    ($($(#[doc = $doc:literal])+ $variant:ident $name:literal = $default:literal,)+) => {
+        /// Each key's doc comment is its text in the manual's reference.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
         pub enum Key { $(#[serde(rename = $name)] $variant,)+ }
 
@@ -26,6 +26,11 @@ macro_rules! keys {
                 match self { $(Self::$variant => $name,)+ }
             }
 
+            #[cfg(test)]
+            pub fn description(self) -> &'static str {
+                match self { $(Self::$variant => concat!($($doc),+).trim_ascii(),)+ }
+            }
+
             pub fn default_value(self) -> &'static str {
                 match self { $(Self::$variant => $default,)+ }
             }
@@ -34,43 +39,83 @@ macro_rules! keys {
 }
 
 keys! {
+    /// Turns the target on or off. It is on once the target has an endpoint or `flight`.
     Enable "enable" = "off",
+    /// The collector's `http://` or `https://` URL. Over HTTP, a URL without a path gets
+    /// `/v1/traces`.
     Endpoint "endpoint" = "",
+    /// `http/protobuf` or `grpc`. Collectors usually take them on ports 4318 and 4317.
     Protocol "protocol" = "http/protobuf",
+    /// Headers for each request, as `name=value,…`. Write a comma in a value as `%2C`.
     Headers "headers" = "",
+    /// A PEM file with the authority to trust instead of the system's.
     TlsCa "tls_ca" = "",
+    /// A PEM file with a client certificate.
     TlsCert "tls_cert" = "",
+    /// A PEM file with that certificate's key.
     TlsSecret "tls_key" = "",
+    /// `gzip` or `none`.
     Compression "compression" = "gzip",
+    /// How long one attempt to send may take.
     Timeout "timeout" = "10s",
+    /// `off` sends no spans, for a target that takes only metrics.
     Traces "traces" = "on",
+    /// `on`, or a period such as `15s`, also sends metrics.
     Metrics "metrics" = "off",
+    /// Replaces `endpoint` for metrics alone.
     MetricsEndpoint "metrics_endpoint" = "",
+    /// Replaces `protocol` for metrics alone.
     MetricsProtocol "metrics_protocol" = "",
+    /// Replaces `headers` for metrics alone.
     MetricsHeaders "metrics_headers" = "",
+    /// Replaces `tls_ca` for metrics alone.
     MetricsTlsCa "metrics_tls_ca" = "",
+    /// Replaces `tls_cert` for metrics alone.
     MetricsTlsCert "metrics_tls_cert" = "",
+    /// Replaces `tls_key` for metrics alone.
     MetricsTlsSecret "metrics_tls_key" = "",
+    /// Replaces `compression` for metrics alone.
     MetricsCompression "metrics_compression" = "",
+    /// Replaces `timeout` for metrics alone.
     MetricsTimeout "metrics_timeout" = "",
+    /// `on` (2 s), or a time, makes this target the flight recorder. It must then have no endpoint.
     Flight "flight" = "off",
+    /// The types of span to keep, such as `s3,storage`.
     Type "type" = "all",
+    /// The share of traces to keep, such as `0.01` or `1%`.
     SampleRate "sample_rate" = "1",
+    /// Rates for single operations, such as `PutObject:1.0,GetObject:0.1`.
     SpanSampling "span_sampling" = "",
+    /// Keeps requests that take this long, such as `500ms`, at any rate.
     KeepSlow "keep_slow" = "off",
+    /// `on` keeps failed requests at any rate.
     KeepErrors "keep_errors" = "off",
+    /// Reports a request that makes no progress for this long. With `keep_slow`, it defaults to the
+    /// longer of that and 10 s.
     StuckAfter "stuck_after" = "off",
+    /// Keeps only requests for these buckets.
     Bucket "bucket" = "",
+    /// Keeps only requests for keys that start with one of these.
     Prefix "prefix" = "",
+    /// Keeps only requests with these access key ids.
     User "user" = "",
+    /// Keeps only requests from these addresses or networks.
     Client "client" = "",
+    /// The addresses or networks of proxies whose `X-Forwarded-For` names the client.
     TrustedProxies "trusted_proxies" = "",
+    /// Joins the trace of a caller that sends a trace context.
     ApplicationAware "application_aware" = "on",
+    /// Keeps what such a caller sampled, and drops what it did not.
     FollowCaller "follow_caller" = "on",
+    /// How many requests a second callers may add to the sample rate.
     CallerLimit "caller_limit" = "100",
+    /// The names to hash or drop, such as `bucket,key,user=drop`.
     Redact "redact" = "off",
+    /// The secret for redaction's hashes. Without it, each run has a random one.
     RedactSecret "redact_key" = "",
+    /// Replaces `service.name` in every resource.
     ServiceName "service_name" = "",
+    /// Attributes to replace or add in every resource, as `name=value,…`.
     ResourceAttributes "resource_attributes" = "",
 }
 

@@ -25,7 +25,7 @@ pub enum ControlError {
     #[error("another agent is using {0}; stop it, or give this one its own --control PATH")]
     InUse(PathBuf),
     #[error(
-        "cannot listen at {path} ({cause}); give --control a short path, in a writable folder, that is not another file's"
+        "cannot listen at {path} ({cause}); give --control a short path, in a writable directory, that is not another file's"
     )]
     Listen { path: PathBuf, cause: io::Error },
     #[error("no agent is listening at {0}; start `borehole run`, or give its --control PATH")]

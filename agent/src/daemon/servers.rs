@@ -25,7 +25,7 @@ impl ServerChoice {
     pub fn nothing_found(&self) -> String {
         let selectors = &self.selectors;
         match selectors.cgroups.iter().find(|cgroup| cgroup_dir(cgroup).is_none()) {
-        Some(cgroup) => format!("no server found: there is no cgroup {cgroup:?} (give its folder, or its path in /proc/PID/cgroup)"),
+        Some(cgroup) => format!("no server found: there is no cgroup {cgroup:?} (give its directory, or its path in /proc/PID/cgroup)"),
         None if !self.pods.takes_all() => "no server found in the chosen pods (check the --pod flags, and that borehole shares the host's PID namespace)".into(),
         None if selectors.is_empty() => "no server found (start MinIO or Ozone, or select another with --pid, --exe, --port or --cgroup)".into(),
         None => "no server found that matches the selectors (check them, and that borehole shares the host's PID namespace)".into(),

@@ -47,16 +47,14 @@ pub fn duration(typed: &str) -> Result<std::time::Duration, &'static str> {
 pub fn size(typed: &str) -> Result<u64, &'static str> {
     const FORM: &str = "give a size of at least 4KiB, such as 100MB or 2GiB; or off";
     let typed = unquote(typed).to_lowercase();
-    let (number, unit) = typed.split_at(typed.find(char::is_alphabetic).unwrap_or(typed.len()));
-    let power = unit.chars().next().and_then(|letter| "kmgt".find(letter)).map_or(0, |at| at + 1);
-    let base = match &unit[power.min(1)..] {
-        _ if typed == "off" => return Ok(u64::MAX),
-        "b" => 1000_f64,
-        "" | "i" | "ib" => 1024.0,
-        _ => return Err(FORM),
-    };
-    let bytes = number.trim().parse::<f64>().map_err(|_| FORM)? * base.powi(power as i32);
-    (bytes >= 4096.0).then_some(bytes as u64).ok_or(FORM)
+    // To the parser, `M` is a million.
+    let binary = if typed.ends_with(['k', 'm', 'g', 't']) { "i" } else { "" };
+    let bytes = format!("{typed}{binary}").parse().map(|size: bytesize::ByteSize| size.as_u64());
+    if typed == "off" {
+        Ok(u64::MAX)
+    } else {
+        bytes.ok().filter(|bytes| *bytes >= 4096).ok_or(FORM)
+    }
 }
 
 /// Cuts text to this many columns of a terminal, and says so with an ellipsis.
