@@ -44,7 +44,7 @@ macro_rules! described {
 
 /// The flags of a command and of those below it. A group that is in `seen` is only pointed to.
 fn flags_of(command: &Command, seen: &mut Vec<(String, String)>) -> String {
-    let name = command.get_bin_name().unwrap_or_default();
+    let name = command.get_bin_name().unwrap_or(command.get_name());
     let mut text = format!("\n## {name}\n\n{}.\n", command.get_about().unwrap_or_default());
     let flags =
         || command.get_arguments().filter(|it| !matches!(it.get_long(), Some("help" | "version")));
@@ -58,7 +58,11 @@ fn flags_of(command: &Command, seen: &mut Vec<(String, String)>) -> String {
                 flag.get_default_values().first().filter(|_| flag.get_action().takes_values());
             let default = default.map(|it| format!(" [default: {}]", it.display()));
             let variable = flag.get_env().map(|it| format!(" [env: {}]", it.display()));
-            [code(&flag.to_string()), [help].into_iter().chain(default).chain(variable).collect()]
+            let short = flag.get_short().map(|it| format!("-{it}, ")).unwrap_or_default();
+            [
+                code(&format!("{short}{flag}")),
+                [help].into_iter().chain(default).chain(variable).collect(),
+            ]
         };
         let rows = table(
             ["argument", "meaning"],

@@ -250,7 +250,8 @@ fn files_are_reloaded_when_swapped_or_on_sighup_and_a_broken_one_changes_nothing
         .wait_until("it reloaded", |agent| agent.stderr().matches("reloaded").count() == 3)?;
     let counters: BTreeSet<_> =
         service.status()?["losses"].as_object().unwrap().keys().cloned().collect();
-    let manual = fs::read_to_string(borehole_tests::workspace().join("docs/limits.md"))?;
+    let manual =
+        fs::read_to_string(borehole_tests::workspace().join("docs/reference/counters.md"))?;
     assert!(
         counters.len() > 10 && counters.iter().all(|name| manual.contains(&format!("`{name}`"))),
         "{counters:?}"
