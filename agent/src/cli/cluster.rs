@@ -9,6 +9,7 @@ use std::{
 
 use anyhow::{Result, anyhow, bail, ensure};
 use borehole_model::humanize::counted;
+use borehole_otlp::runtime::runtime;
 use tokio::{runtime::Runtime, task::JoinSet};
 
 use crate::{
@@ -17,7 +18,6 @@ use crate::{
     peer::{Connection, Options, allow_many_connections},
     peer_secret::Secret,
 };
-use borehole_otlp::runtime::runtime;
 
 pub struct Cluster {
     pub runtime: Runtime,

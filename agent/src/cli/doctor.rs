@@ -8,11 +8,11 @@ use borehole_probe::{
     binary::{BinaryError, Missing, Purpose},
     capture::{Coverage, Probes},
     discover::Found,
+    error::BTF_PATH,
     host,
 };
 
 use crate::{config::Target, daemon::servers::ServerChoice};
-use borehole_probe::error::BTF_PATH;
 
 #[derive(Default)]
 struct Report {

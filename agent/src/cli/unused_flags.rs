@@ -3,7 +3,10 @@
 
 use std::ffi::OsString;
 
-use borehole_model::trace_type::{TraceType, TypeSet};
+use borehole_model::{
+    text::switch,
+    trace_type::{TraceType, TypeSet},
+};
 use clap::{ArgMatches, CommandFactory, FromArgMatches, error::ErrorKind, parser::ValueSource};
 
 use super::{
@@ -11,7 +14,6 @@ use super::{
     scope_flags::PeerFlags,
 };
 use crate::config::Key;
-use borehole_model::text::switch;
 
 pub fn parse(
     arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>,

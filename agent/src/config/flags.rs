@@ -1,7 +1,8 @@
 //! Makes sure that the flags which describe a target reach one that is in use.
 
-use super::{ConfigError, Entry, Files, Key, Live, Scope, Settings, Shown, Sources};
 use borehole_model::text::switch;
+
+use super::{ConfigError, Entry, Files, Key, Live, Scope, Settings, Shown, Sources};
 
 impl Settings {
     fn default_has(&self, key: Key) -> bool {

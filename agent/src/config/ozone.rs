@@ -1,9 +1,8 @@
 //! The `ozone.tracing.*` keys of an `ozone-site.xml`, read as Ozone reads them.
 
-use borehole_model::{hadoop_xml, text};
+use borehole_model::{hadoop_xml, text, text::switch};
 
 use super::{ConfigError, Entry, Key, Scope};
-use borehole_model::text::switch;
 
 /// What the file says, and the defaults that hold where the environment is silent too.
 pub fn parse(text: &str, source: &str) -> Result<[Vec<Entry>; 2], ConfigError> {

@@ -9,7 +9,11 @@ use std::{
 
 use anyhow::{Context, Result};
 use borehole_engine::sample::CpuBudget;
-use borehole_model::{event::Pid, loss::Losses, span::Trace};
+use borehole_model::{
+    event::Pid,
+    loss::Losses,
+    span::{Incomplete, Trace},
+};
 use borehole_probe::{
     capture::{DriveChoice, waker},
     clock::Clock,
@@ -33,7 +37,6 @@ use crate::{
     peer::{self, Mesh},
     sinks::Recorder,
 };
-use borehole_model::span::Incomplete;
 
 /// How long the probes stay after the last target is turned off, for the requests in flight.
 const GRACE: Duration = Duration::from_millis(600);

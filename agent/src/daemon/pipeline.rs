@@ -19,7 +19,7 @@ use borehole_model::{
     hop::Hop,
     loss::{Loss, Losses},
     server::Server,
-    span::Trace,
+    span::{Incomplete, Trace},
     time::{KernelTime, Moment},
     trace_type::{Depth, TraceType, TypeSet},
 };
@@ -32,7 +32,6 @@ use borehole_probe::{
 use borehole_protocol::products::STORAGE_PATH;
 
 use crate::top::InFlight;
-use borehole_model::span::Incomplete;
 
 pub const TICK: Duration = Duration::from_millis(100);
 /// Events wait in the ring for this long while nothing is open. Their traces would linger for most of it.

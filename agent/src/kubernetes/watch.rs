@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, sync::mpsc, time::Duration};
 
 use borehole_model::text::with_causes;
+use borehole_otlp::runtime::runtime;
 use http_body_util::BodyExt;
 use serde::Deserialize;
 use tokio::{
@@ -15,7 +16,6 @@ use super::{
     api::{Account, MAX_ANSWER_SIZE, SILENT},
     pod::{Metadata, Object, Pod},
 };
-use borehole_otlp::runtime::runtime;
 
 const MAX_PODS: usize = 4096;
 const NEEDED: &str = "a ClusterRole that may list and watch pods";

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use borehole_probe::clock::own_cpu_time;
+use procfs_core::FromRead;
 
 use super::family::{Family, Labels, Series, Unit};
 use crate::control::{Status, TargetStatus};
-use procfs_core::FromRead;
 
 type Readings = BTreeMap<Labels, f64>;
 

@@ -10,6 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use borehole_otlp::runtime::runtime;
 use borehole_probe::capture::waker;
 use bytes::Bytes;
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
@@ -27,7 +28,6 @@ use super::{
     Family,
     text::{Format, Page},
 };
-use borehole_otlp::runtime::runtime;
 
 /// One more ends the oldest, so that idle ones cannot keep a probe out.
 const MAX_CONNECTIONS: usize = 16;

@@ -14,6 +14,7 @@ use borehole_model::{
     hop::Callee,
     loss::{Loss, Losses},
 };
+use borehole_otlp::runtime::runtime;
 use borehole_probe::clock::wall_clock;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{runtime::Runtime, sync::Semaphore};
@@ -29,7 +30,6 @@ use crate::{
     control::PeerStatus,
     peer_secret::{Secret, Tls},
 };
-use borehole_otlp::runtime::runtime;
 
 pub const MAX_PEERS: usize = 4096;
 /// With up to this many peers, all are told of a callee that none has claimed.

@@ -1,7 +1,6 @@
 //! The trees below requests.
 
-use std::collections::BTreeSet;
-use std::os::unix::fs::FileExt;
+use std::{collections::BTreeSet, os::unix::fs::FileExt};
 
 use anyhow::Result;
 use borehole_tests::{

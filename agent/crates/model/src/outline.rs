@@ -2,10 +2,9 @@
 
 use std::collections::HashMap;
 
-use crate::span::Value;
 use crate::{
     humanize::{duration, size},
-    span::{Attr, Span, Trace},
+    span::{Attr, Span, Trace, Value},
     text::Escaped,
 };
 

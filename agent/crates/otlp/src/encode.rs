@@ -3,11 +3,10 @@
 
 use std::sync::Arc;
 
-use borehole_model::span::{Attr, Resource, Span, Trace, TraceId, Value};
+use borehole_model::span::{Attr, Resource, Scalar, Span, Trace, TraceId, Value};
 use bytes::Bytes;
 
 use crate::queue::SpanBatch;
-use borehole_model::span::Scalar;
 
 /// Well below the 4 MiB at which gRPC servers commonly stop.
 pub const BATCH_BYTES: usize = 2 << 20;
@@ -242,11 +241,11 @@ pub fn requests_of(traces: &[Trace], added: &[(String, String)]) -> Vec<Encoded>
 
 #[cfg(test)]
 mod tests {
+    use borehole_model::trace_type::TraceType::Os;
     use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest;
     use prost::Message;
 
     use super::*;
-    use borehole_model::trace_type::TraceType::Os;
 
     #[test]
     fn a_huge_trace_is_split_below_the_grpc_limit() {

@@ -179,8 +179,9 @@ impl<T: SpanBatch> QueueSender<T> {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use borehole_model::trace_type::TraceType::Os;
+
+    use super::*;
 
     #[test]
     fn a_stuck_reader_costs_a_bounded_queue_and_every_span_is_counted() {

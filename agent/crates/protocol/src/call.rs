@@ -2,10 +2,14 @@
 
 use std::borrow::Cow;
 
-use borehole_model::{event::Task, hop::HopKey, span::Caller, time::KernelTime};
+use borehole_model::{
+    event::Task,
+    hop::HopKey,
+    span::{Caller, Incomplete},
+    time::KernelTime,
+};
 
 use crate::CorrelationKey;
-use borehole_model::span::Incomplete;
 
 /// What both ends of a call can name it by.
 #[derive(Clone, Copy, Debug, PartialEq)]

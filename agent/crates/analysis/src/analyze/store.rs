@@ -6,9 +6,8 @@ use borehole_model::{
     span::{Attr, TraceId},
     trace_type::TraceType,
 };
-use serde::{Deserialize, Serialize};
-
 pub use borehole_otlp::recording::json::Value;
+use serde::{Deserialize, Serialize};
 
 use super::tree::Tree;
 

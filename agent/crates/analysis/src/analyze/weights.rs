@@ -7,13 +7,12 @@ use std::time::Duration;
 
 use borehole_model::{
     sampling::{Rate, Rule, is_timed, slow_call},
-    span::Attr,
+    span::{Attr, Evidence},
     text::{self, switch},
 };
 use borehole_otlp::recording::notes::setting;
 
 use super::{load::FileFacts, store::Span, tree::Tree};
-use borehole_model::span::Evidence;
 
 /// What a recording's notes say of its sampling. The default is a file with no notes.
 #[derive(Default)]

@@ -1,20 +1,16 @@
 //! A remote call while its trace is open, and the span that it becomes.
 
+use std::{net::SocketAddr, rc::Rc};
+
 use borehole_model::{
-    span::{Attr, Attributes, Span, SpanId, SpanKind, Trace},
+    hop::{Callee, Hop, HopKey},
+    span::{Attr, Attributes, Evidence, Span, SpanId, SpanKind, Trace, Value},
     time::Moment,
     trace_type::TraceType,
 };
 use borehole_protocol::call::{Call, CallId, Outcome};
 
 use super::sent::split_host;
-use borehole_model::hop::Callee;
-use borehole_model::hop::Hop;
-use borehole_model::hop::HopKey;
-use borehole_model::span::Evidence;
-use borehole_model::span::Value;
-use std::net::SocketAddr;
-use std::rc::Rc;
 
 #[derive(Clone)]
 pub enum Ends {

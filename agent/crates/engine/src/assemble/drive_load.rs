@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use borehole_common::maps::Usage;
 use borehole_model::{
     event::{DriveLoad, UserKind},
-    span::{Attr, Attributes, name},
+    span::{Attr, Attributes, Evidence, name},
     trace_type::TraceType::Wait,
 };
 
@@ -13,7 +13,6 @@ use super::{
     table::TraceTable,
     tree::{Leaf, ROOT},
 };
-use borehole_model::span::Evidence;
 
 const MAX_USERS: usize = 12;
 /// Others must have queued this many requests, or bytes.

@@ -1,16 +1,16 @@
 //! Follows a Go server's goroutines, and the calls of the functions that its profile names.
 
-use super::open_trace::OpenTrace;
+use borehole_model::{
+    event::{FunctionCall, SamplingDecision, Spawn},
+    loss::Loss,
+    time::KernelTime,
+};
+
 use super::{
     attribution::Attribution,
-    open_trace::OpenTraceId,
+    open_trace::{OpenTrace, OpenTraceId},
     task_tree::{CallPath, StackSample},
 };
-use borehole_model::event::FunctionCall;
-use borehole_model::event::SamplingDecision;
-use borehole_model::event::Spawn;
-use borehole_model::loss::Loss;
-use borehole_model::time::KernelTime;
 
 pub fn spawned(work: &mut Attribution, spawn: &Spawn, time: KernelTime) {
     let (request, call_path) = work.locate(spawn.parent, spawn.context, spawn.stack, time);

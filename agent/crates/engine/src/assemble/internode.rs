@@ -1,5 +1,8 @@
 //! The multiplexed calls that a Go server serves for the other nodes of its cluster.
 
+use borehole_model::{
+    event::SamplingDecision, span::Incomplete, time::KernelTime, trace_type::TraceType,
+};
 use borehole_protocol::{
     call::{Call, Command, Outcome, Reply},
     products::InternodeCall,
@@ -12,10 +15,6 @@ use super::{
     open_trace::{OpenTraceId, Root},
     table::TraceTable,
 };
-use borehole_model::event::SamplingDecision;
-use borehole_model::span::Incomplete;
-use borehole_model::time::KernelTime;
-use borehole_model::trace_type::TraceType;
 
 /// The open traces of the calls, by the number that the kernel has put in their tasks' context.
 #[derive(Default)]

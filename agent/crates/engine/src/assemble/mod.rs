@@ -33,19 +33,14 @@ mod timeline;
 mod tree;
 mod unread;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, rc::Rc, sync::Arc, time::Duration};
 
-use borehole_model::event::DriveLoad;
-use borehole_model::event::SamplingDecision;
-use borehole_model::event::Total;
-use borehole_model::event::UnreadSocket;
-use borehole_model::span::Incomplete;
 use borehole_model::{
-    event::{Event, Pid, Tick},
+    event::{DriveLoad, Event, Pid, SamplingDecision, Tick, Total, UnreadSocket},
     hop::Hop,
     loss::Losses,
     server::Server,
-    span::Trace,
+    span::{Incomplete, Trace},
     time::{KernelTime, Moment},
 };
 pub use errno::routine_errors;
@@ -54,8 +49,6 @@ pub use pre_filter::PreFilter;
 use process::Process;
 use quotas::Quotas;
 pub use reports::Unanswered;
-use std::rc::Rc;
-use std::time::Duration;
 
 /// A connection this quiet is forgotten. If it wakes, it is joined like one that was already open.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(15 * 60);

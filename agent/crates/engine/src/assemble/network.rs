@@ -1,10 +1,19 @@
 //! The spans of DNS lookups, of connects, and of waits for peers whose protocol is not read.
 
+use std::time::Duration;
+
 use borehole_model::{
-    event::network::{NetworkStep, Step},
-    span::name,
+    event::{
+        SamplingDecision, Task,
+        network::{NetworkStep, Step},
+    },
+    loss::Loss,
+    span::{Attr, Incomplete, name},
+    time::KernelTime,
+    trace_type::TraceType,
 };
 use borehole_protocol::dns::Message;
+use foldhash::HashMap;
 
 use super::{
     attribution::{Attribution, link_through},
@@ -15,15 +24,6 @@ use super::{
     task_tree::CallPath,
     tree::Leaf,
 };
-use borehole_model::event::SamplingDecision;
-use borehole_model::event::Task;
-use borehole_model::loss::Loss;
-use borehole_model::span::Attr;
-use borehole_model::span::Incomplete;
-use borehole_model::time::KernelTime;
-use borehole_model::trace_type::TraceType;
-use foldhash::HashMap;
-use std::time::Duration;
 
 const MAX_LOOKUPS: usize = 1024;
 /// Resolvers give up well before this.

@@ -3,9 +3,10 @@
 use std::{collections::VecDeque, rc::Rc, time::Duration};
 
 use borehole_model::{
-    event::{SamplingDecision, Total},
+    event::{SamplingDecision, Task, Total},
     hop::Hop,
-    span::{Attr, Attributes, Link, SpanId, TraceId},
+    profile::Kind,
+    span::{Attr, Attributes, Evidence, Incomplete, Link, SpanId, TraceId},
     time::KernelTime,
     trace_type::TraceType,
 };
@@ -20,10 +21,6 @@ use super::{
     timeline::Timeline,
     tree::{NodeId, Tree},
 };
-use borehole_model::event::Task;
-use borehole_model::profile::Kind;
-use borehole_model::span::Evidence;
-use borehole_model::span::Incomplete;
 
 /// A server can answer at quorum while other drives still work, so a trace waits for quiet.
 const LINGER: Duration = Duration::from_millis(500);

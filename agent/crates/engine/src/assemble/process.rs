@@ -1,7 +1,19 @@
 //! One traced process. It hands each event to the part that follows that kind of work.
 
-use borehole_model::event::{Body, Event, Tick, UprobeEvent, network::Step};
+use std::{rc::Rc, sync::Arc, time::Duration};
+
+use borehole_model::{
+    event::{
+        Body, Context, DriveLoad, Event, FunctionCall, SamplingDecision, SocketAction, SocketCall,
+        Tick, Total, UnreadSocket, UprobeEvent, network::Step,
+    },
+    hop::Hop,
+    server::Server,
+    span::{Incomplete, Trace},
+    time::KernelTime,
+};
 use borehole_protocol::products::InternodeCall;
+use foldhash::HashSet;
 
 use super::{
     attribution::Attribution,
@@ -22,23 +34,6 @@ use super::{
     time_budget::ProcessWaits,
     unread::{self, UnreadSockets},
 };
-use borehole_model::event::Context;
-use borehole_model::event::DriveLoad;
-use borehole_model::event::FunctionCall;
-use borehole_model::event::SamplingDecision;
-use borehole_model::event::SocketAction;
-use borehole_model::event::SocketCall;
-use borehole_model::event::Total;
-use borehole_model::event::UnreadSocket;
-use borehole_model::hop::Hop;
-use borehole_model::server::Server;
-use borehole_model::span::Incomplete;
-use borehole_model::span::Trace;
-use borehole_model::time::KernelTime;
-use foldhash::HashSet;
-use std::rc::Rc;
-use std::sync::Arc;
-use std::time::Duration;
 
 const SWEEP_PERIOD: Duration = Duration::from_secs(1);
 

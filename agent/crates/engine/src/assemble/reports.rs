@@ -1,6 +1,14 @@
 //! Reports on the requests and remote calls that are still unanswered, for `--stuck-after` and `top`.
 
-use borehole_model::event::{Pid, Tick};
+use std::time::Duration;
+
+use borehole_model::{
+    event::{Pid, Tick, UnfinishedCall},
+    hop::Hop,
+    span::{Incomplete, Trace},
+    time::KernelTime,
+    trace_type::TraceType,
+};
 use borehole_protocol::{call::Outcome, session::Exchange};
 
 use super::{
@@ -13,13 +21,6 @@ use super::{
     spans,
     tree::{Leaf, ROOT},
 };
-use borehole_model::event::UnfinishedCall;
-use borehole_model::hop::Hop;
-use borehole_model::span::Incomplete;
-use borehole_model::span::Trace;
-use borehole_model::time::KernelTime;
-use borehole_model::trace_type::TraceType;
-use std::time::Duration;
 
 /// `top` shows the oldest requests, up to this many.
 pub const MAX_SHOWN: usize = 1000;

@@ -1,21 +1,20 @@
 //! The span of an HTTP request that a process has served.
 
-use borehole_model::domains::Ambiguity;
-use borehole_model::profile::{self, CLIENT_CLOSED_REQUEST, Served};
-use borehole_model::server::Server;
-use borehole_model::span::Attr;
-use borehole_model::span::Attributes;
-use borehole_model::span::Span;
-use borehole_model::span::SpanId;
-use borehole_model::span::SpanKind;
-use borehole_model::time::Moment;
-use borehole_model::trace_type::TraceType;
+use std::net::SocketAddr;
+
+use borehole_model::{
+    domains::Ambiguity,
+    profile::{self, CLIENT_CLOSED_REQUEST, Served},
+    server::Server,
+    span::{Attr, Attributes, Span, SpanId, SpanKind},
+    time::Moment,
+    trace_type::TraceType,
+};
 use borehole_protocol::{
     iceberg,
     products::REST_SYSTEM,
     session::{Break, Exchange},
 };
-use std::net::SocketAddr;
 
 #[derive(Clone, Copy)]
 pub struct Endpoints {

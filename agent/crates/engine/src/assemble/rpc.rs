@@ -3,6 +3,14 @@
 
 use std::{borrow::Cow, collections::hash_map::Entry};
 
+use borehole_model::{
+    event::{SamplingDecision, SocketAction, SocketCall},
+    loss::Loss,
+    server::Server,
+    span::{Evidence, Incomplete},
+    time::KernelTime,
+    trace_type::TraceType,
+};
 use borehole_protocol::{
     CorrelationKey,
     call::{Call, Outcome, Step},
@@ -18,15 +26,6 @@ use super::{
     table::TraceTable,
     tree::ROOT,
 };
-use borehole_model::event::SamplingDecision;
-use borehole_model::event::SocketAction;
-use borehole_model::event::SocketCall;
-use borehole_model::loss::Loss;
-use borehole_model::server::Server;
-use borehole_model::span::Evidence;
-use borehole_model::span::Incomplete;
-use borehole_model::time::KernelTime;
-use borehole_model::trace_type::TraceType;
 
 /// How many span names the peers of one process may choose, and how long each may be.
 const MAX_NAMES: usize = 512;

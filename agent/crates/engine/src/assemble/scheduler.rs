@@ -1,12 +1,16 @@
 //! Puts what the kernel's and Go's schedulers report on the timelines of requests.
 
+use std::{collections::VecDeque, rc::Rc};
+
 use borehole_model::{
     bounded_map::BoundedMap,
     event::{
-        CallId,
+        CallId, Task,
         schedule::{Schedule, Thread},
     },
-    span::name,
+    loss::Losses,
+    span::{Attr, Attributes, Evidence, name},
+    time::KernelTime,
     trace_type::TraceType::Wait,
 };
 
@@ -18,14 +22,6 @@ use super::{
     timeline::{MIN_WAIT_SPAN, Site, State, StateInterval},
     tree::{Leaf, ROOT},
 };
-use borehole_model::event::Task;
-use borehole_model::loss::Losses;
-use borehole_model::span::Attr;
-use borehole_model::span::Attributes;
-use borehole_model::span::Evidence;
-use borehole_model::time::KernelTime;
-use std::collections::VecDeque;
-use std::rc::Rc;
 
 const MAX_THREADS: usize = 4096;
 /// How many times off the CPU are remembered for one thread of an RPC server.

@@ -1,8 +1,9 @@
 //! What a client span says of the request that it stands for.
 
-use borehole_model::hop::Hop;
-use borehole_model::span::Attr;
-use borehole_model::span::Attributes;
+use borehole_model::{
+    hop::Hop,
+    span::{Attr, Attributes},
+};
 
 #[derive(Clone, Default)]
 pub struct Sent {

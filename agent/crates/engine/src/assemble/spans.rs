@@ -3,7 +3,9 @@
 use borehole_model::{
     event::SamplingDecision,
     server::Server,
-    span::{Attr, Attributes, Incomplete, Origin, Span, SpanId, SpanKind, Trace, TraceId},
+    span::{
+        Attr, Attributes, Evidence, Incomplete, Origin, Span, SpanId, SpanKind, Trace, TraceId,
+    },
     time::Moment,
     trace_type::TraceType,
 };
@@ -14,7 +16,6 @@ use super::{
     request_span::{ambiguity_of, request_span},
     tree::{Node, ROOT},
 };
-use borehole_model::span::Evidence;
 
 /// A request's open trace gives one trace. Other work gives one for each outermost span.
 pub fn traces(

@@ -2,15 +2,14 @@
 
 use std::collections::VecDeque;
 
+use borehole_model::{span::Evidence, time::KernelTime, trace_type::TraceType};
+
 use super::{
     open_trace::OpenTrace,
     quotas::Quotas,
     timeline::{State, StateInterval, Timeline, Wait},
     tree::{Leaf, ROOT},
 };
-use borehole_model::span::Evidence;
-use borehole_model::time::KernelTime;
-use borehole_model::trace_type::TraceType;
 
 const MAX_STOPS: usize = 4096;
 /// A request that moves this soon after its process was throttled had been held up by that.

@@ -8,7 +8,7 @@ use borehole_model::{
     hop::Hop,
     loss::Losses,
     profile::Kind,
-    span::{Attributes, Incomplete},
+    span::{Attributes, Evidence, Incomplete},
     time::KernelTime,
     trace_type::TraceType,
 };
@@ -19,7 +19,6 @@ use super::{
     sent::Sent,
     task_tree::{CallPath, Scope},
 };
-use borehole_model::span::Evidence;
 
 /// How many calls of one name a span shows singly, before the rest fold into one.
 const SINGLE_CALLS: u32 = 16;

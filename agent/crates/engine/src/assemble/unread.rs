@@ -1,23 +1,19 @@
 //! Reports the requests that a server has not read at all. They are known only from the host's
 //! socket table, so their reports have no operation.
 
-use borehole_model::{operations::UNKNOWN, span::Origin};
+use std::{net::SocketAddr, time::Duration};
+
+use borehole_model::{
+    event::{SamplingDecision, UnreadSocket},
+    operations::UNKNOWN,
+    server::Server,
+    span::{Attr, Attributes, Incomplete, Origin, Span, SpanKind, Trace},
+    time::Moment,
+    trace_type::TraceType,
+};
+use foldhash::HashMap;
 
 use super::{rpc::OTHER_NAME, spans::trace_id};
-use borehole_model::event::SamplingDecision;
-use borehole_model::event::UnreadSocket;
-use borehole_model::server::Server;
-use borehole_model::span::Attr;
-use borehole_model::span::Attributes;
-use borehole_model::span::Incomplete;
-use borehole_model::span::Span;
-use borehole_model::span::SpanKind;
-use borehole_model::span::Trace;
-use borehole_model::time::Moment;
-use borehole_model::trace_type::TraceType;
-use foldhash::HashMap;
-use std::net::SocketAddr;
-use std::time::Duration;
 
 /// The sockets that the last scan found, by their client's and their server's address.
 #[derive(Default)]

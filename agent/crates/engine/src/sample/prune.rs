@@ -1,7 +1,6 @@
 //! Removes spans from a trace without leaving any that points at a missing parent.
 
-use borehole_model::span::DroppedSpans;
-use borehole_model::span::{Attr, Span, SpanId, Trace};
+use borehole_model::span::{Attr, DroppedSpans, Span, SpanId, Trace};
 
 /// Each span that `keeps` picks hangs from its nearest kept ancestor, or becomes a root.
 /// `keeps` sees every span with its original parent, parents first.

@@ -4,12 +4,10 @@
 
 use std::borrow::Cow;
 
-use borehole_model::span::Privacy;
-use borehole_model::span::Span;
 use borehole_model::{
     domains::Ambiguity,
     profile::Profile,
-    span::{Attr, Trace, Value},
+    span::{Attr, Privacy, Span, Trace, Value},
     text,
 };
 use borehole_protocol::credentials;

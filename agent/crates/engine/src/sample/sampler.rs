@@ -7,7 +7,7 @@ use borehole_model::{
     loss::{Loss, Losses},
     profile,
     sampling::{Rate, Rule, is_timed},
-    span::{Attr, Caller, Incomplete, Span, SpanKind, Trace},
+    span::{Attr, Caller, Evidence, Incomplete, Span, SpanKind, Trace},
     time::KernelTime,
     trace_type::{Depth, TraceType, TypeSet},
 };
@@ -15,7 +15,6 @@ use foldhash::{HashMap, HashSet};
 
 use super::{Filter, Network, depth_for, proxies, prune::prune};
 use crate::join::{Inherited, ParentContext};
-use borehole_model::span::Evidence;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sampler {

@@ -1,4 +1,4 @@
-use std::borrow::Cow;
+use std::{borrow::Cow, net::IpAddr};
 
 use borehole_common::policy::{DETAILED, RANDOM};
 use borehole_model::{
@@ -13,7 +13,6 @@ use borehole_model::{
 
 use super::{testing::sampler, *};
 use crate::join::Inherited;
-use std::net::IpAddr;
 
 /// An upload that the lowest `keeping_rate` just keeps.
 fn upload(keeping_rate: f64) -> Trace {

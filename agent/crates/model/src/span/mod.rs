@@ -11,9 +11,12 @@ pub use attributes::{Attributes, Resource, Scalar, Value};
 pub use dropped::DroppedSpans;
 pub use opentelemetry::trace::{SpanId, TraceId};
 
-use crate::event::Pid;
 use crate::{
-    domains::Ambiguity, event::SamplingDecision, hop::Hop, profile::Profile, time::KernelTime,
+    domains::Ambiguity,
+    event::{Pid, SamplingDecision},
+    hop::Hop,
+    profile::Profile,
+    time::KernelTime,
     trace_type::TraceType,
 };
 

@@ -16,10 +16,10 @@ use super::{
     Destination, OtlpEndpoint, retry,
     transport::{Outcome, SendError, Signal, Transport},
 };
-use crate::runtime::runtime;
 use crate::{
     encode::{self, Encoded, Packed},
     queue::{Queue, QueueSender, SpanBatch},
+    runtime::runtime,
 };
 
 /// With one request at a time, a collector 100 ms away would get at most 41,000 spans a second.

@@ -1,10 +1,12 @@
 //! Changes recorded spans on their way to a collector: drops types, and moves times.
 
-use borehole_model::{span::Attr, trace_type::TypeSet};
+use borehole_model::{
+    span::{Attr, DroppedSpans},
+    trace_type::TypeSet,
+};
 use opentelemetry_proto::tonic::trace::v1::Span;
 
 use super::json;
-use borehole_model::span::DroppedSpans;
 
 /// A span's id, and enough of its trace's to tell producers that count from 1 apart.
 type SpanKey = [[u8; 8]; 2];

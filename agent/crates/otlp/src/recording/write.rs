@@ -2,8 +2,7 @@
 
 use std::io::{self, Write};
 
-use borehole_model::span::Scalar;
-use borehole_model::span::{Attr, Resource, Span, Trace, Value};
+use borehole_model::span::{Attr, Resource, Scalar, Span, Trace, Value};
 use flate2::{Compression, write::GzEncoder};
 
 /// A line ends at the first span past this. The Collector splits lines at 1 MiB.

@@ -166,8 +166,9 @@ mod tests {
         process::{Command, Stdio},
     };
 
-    use super::*;
     use borehole_model::profile;
+
+    use super::*;
 
     /// Starts a process in `directory`, with the variables and arguments of a command `line`.
     fn settings_of(product: &str, directory: &Path, line: &str) -> String {

@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 
 use borehole_model::event::Pid;
+use procfs_core::process::MountInfo;
 
 use super::procfs::Process;
-use procfs_core::process::MountInfo;
 
 /// File systems that store nothing.
 const VIRTUAL: &[&str] =

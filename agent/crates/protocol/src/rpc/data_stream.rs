@@ -1,7 +1,7 @@
 //! Ratis's data streams, which carry a block in packets of their own format. A stream is one call,
 //! because the datanode writes a packet's bytes only after later ones have come.
 
-use borehole_model::hop::HopKey;
+use borehole_model::{hop::HopKey, span::Incomplete};
 
 use super::{
     connection::Traffic,
@@ -13,7 +13,6 @@ use crate::{
     products,
     protobuf::Message,
 };
-use borehole_model::span::Incomplete;
 
 const MAX_HEADER_LENGTH: usize = 4096;
 /// Of a packet's data: enough for the request that opens a stream.

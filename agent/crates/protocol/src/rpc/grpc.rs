@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use borehole_model::{hop::HopKey, text::bounded, time::KernelTime};
+use borehole_model::{hop::HopKey, span::Incomplete, text::bounded, time::KernelTime};
 
 use super::{
     connection::Traffic,
@@ -20,7 +20,6 @@ use crate::{
     products::Service,
     protobuf::{Message, TruncatingReader},
 };
-use borehole_model::span::Incomplete;
 
 const SYSTEM: &str = "grpc";
 /// A byte that says whether the message is compressed, and its length.

@@ -1,6 +1,6 @@
 //! Hadoop RPC: frames with a length before them, whose replies name the call that they answer.
 
-use borehole_model::{hop::HopKey, time::KernelTime};
+use borehole_model::{hop::HopKey, span::Incomplete, time::KernelTime};
 
 use super::{
     connection::Traffic,
@@ -14,7 +14,6 @@ use crate::{
     protobuf::Message,
     trace_context,
 };
-use borehole_model::span::Incomplete;
 
 const SYSTEM: &str = "hadoop_rpc";
 const PREAMBLE: (&[u8], usize) = (b"hrpc\x09", 7);

@@ -6,10 +6,9 @@ use std::{
     time::Duration,
 };
 
-use borehole_model::{event::Task, time::KernelTime};
+use borehole_model::{event::Task, span::Incomplete, time::KernelTime};
 
 use crate::call::{Call, Outcome, Step};
-use borehole_model::span::Incomplete;
 
 const MAX_OPEN: usize = 4096;
 const MAX_EARLY: usize = 64;

@@ -175,10 +175,10 @@ fn is_date(text: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use borehole_model::domains::Domain;
     use proptest::prelude::*;
 
     use super::*;
-    use borehole_model::domains::Domain;
 
     fn read(line: &str, headers: &str) -> Request {
         let head = format!("{line} HTTP/1.1\r\n{headers}\r\n\r\n");

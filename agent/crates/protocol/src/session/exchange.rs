@@ -1,9 +1,12 @@
 //! One request with its response, as far as they were seen.
 
-use borehole_model::{event::Task, span::Caller, time::KernelTime};
+use borehole_model::{
+    event::Task,
+    span::{Caller, Incomplete},
+    time::KernelTime,
+};
 
 use crate::{products::RestCall, s3};
-use borehole_model::span::Incomplete;
 
 #[derive(Clone)]
 pub struct Exchange {

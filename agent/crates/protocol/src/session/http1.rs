@@ -4,7 +4,9 @@
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use borehole_model::{
+    domains::Domains,
     event::{SocketAction, SocketCall, Task},
+    span::Incomplete,
     time::KernelTime,
 };
 
@@ -17,8 +19,6 @@ use crate::{
     products::RestCall,
     s3, trace_context,
 };
-use borehole_model::domains::Domains;
-use borehole_model::span::Incomplete;
 
 const MAX_PIPELINED: usize = 1024;
 /// A response whose end cannot be found is taken to have ended after this much silence.

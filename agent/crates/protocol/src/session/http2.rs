@@ -4,7 +4,10 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use borehole_model::{
+    domains::Domains,
     event::{SocketAction, SocketCall},
+    operations::UNKNOWN,
+    span::Incomplete,
     time::KernelTime,
 };
 
@@ -18,9 +21,6 @@ use crate::{
     },
     s3, trace_context,
 };
-use borehole_model::domains::Domains;
-use borehole_model::operations::UNKNOWN;
-use borehole_model::span::Incomplete;
 
 const MAX_STREAMS: usize = 1024;
 

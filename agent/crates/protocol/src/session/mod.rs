@@ -10,13 +10,13 @@ use std::sync::Arc;
 use borehole_model::{
     domains::Domains,
     event::{SocketAction, SocketCall},
+    span::Incomplete,
     time::KernelTime,
 };
 pub use exchange::{Break, Exchange, Progress, Response};
 use proxy_header::{Header, HeaderReader};
 
 use crate::http::StreamSlice;
-use borehole_model::span::Incomplete;
 
 pub struct Session {
     domains: Arc<Domains>,

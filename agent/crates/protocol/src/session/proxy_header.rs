@@ -60,14 +60,14 @@ impl HeaderReader {
 
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-    use crate::session::{Progress, Session};
     use borehole_model::{
         event::{SocketAction, SocketCall, Task},
         time::KernelTime,
     };
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::session::{Progress, Session};
 
     /// What a session makes of these reads, and of one response.
     fn outcome<'a>(reads: impl Iterator<Item = &'a [u8]>) -> Vec<String> {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use borehole_model::{
     event::{BlockRequest, CallId},
-    span::{Attr, Attributes},
+    span::{Attr, Attributes, Evidence},
     time::KernelTime,
     trace_type::TraceType,
 };
@@ -15,7 +15,6 @@ use crate::assemble::{
     open_trace::OpenTraceId,
     tree::{Leaf, NodeId},
 };
-use borehole_model::span::Evidence;
 
 const MAX_HELD: usize = 32_768;
 const MAX_WAIT: Duration = Duration::from_secs(120);

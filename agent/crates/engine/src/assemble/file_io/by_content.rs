@@ -1,9 +1,15 @@
 //! Finds whose work a file call is when its thread does not say: by an id in its path, or in
 //! what it writes. A call that serves several requests is linked to each, and given to none.
 
+use std::collections::BTreeMap;
+
 use borehole_model::{
     bounded_map::BoundedMap,
+    event::{Content, FileCall, SamplingDecision, UnfinishedCall},
+    loss::{Loss, Losses},
     profile::{FileRole, Profile},
+    span::Evidence,
+    trace_type::TraceType,
 };
 use borehole_protocol::{CorrelationKey, products::journal};
 
@@ -11,15 +17,6 @@ use crate::assemble::{
     open_trace::{OpenTraceId, Root},
     table::{MAX_LINKS, TraceTable},
 };
-use borehole_model::event::Content;
-use borehole_model::event::FileCall;
-use borehole_model::event::SamplingDecision;
-use borehole_model::event::UnfinishedCall;
-use borehole_model::loss::Loss;
-use borehole_model::loss::Losses;
-use borehole_model::span::Evidence;
-use borehole_model::trace_type::TraceType;
-use std::collections::BTreeMap;
 
 const MAX_WRITERS: usize = 1024;
 const MAX_LOGS: usize = 1024;

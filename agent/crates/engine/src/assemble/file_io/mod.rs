@@ -4,7 +4,17 @@ mod blocks;
 mod by_content;
 mod drives;
 
+use std::time::Duration;
+
 use blocks::Blocks;
+use borehole_model::{
+    event::{BlockRequest, Content, FileCall, SamplingDecision, UnfinishedCall},
+    loss::{Loss, Losses},
+    server::Server,
+    span::{Evidence, Incomplete},
+    time::KernelTime,
+    trace_type::TraceType,
+};
 use by_content::Journals;
 use drives::Drives;
 
@@ -15,19 +25,6 @@ use super::{
     table::TraceTable,
     tree::{Leaf, NodeId},
 };
-use borehole_model::event::BlockRequest;
-use borehole_model::event::Content;
-use borehole_model::event::FileCall;
-use borehole_model::event::SamplingDecision;
-use borehole_model::event::UnfinishedCall;
-use borehole_model::loss::Loss;
-use borehole_model::loss::Losses;
-use borehole_model::server::Server;
-use borehole_model::span::Evidence;
-use borehole_model::span::Incomplete;
-use borehole_model::time::KernelTime;
-use borehole_model::trace_type::TraceType;
-use std::time::Duration;
 
 /// How long a trace stays open for a block request that one of its calls has queued.
 const BLOCK_TIMEOUT: Duration = Duration::from_secs(5);

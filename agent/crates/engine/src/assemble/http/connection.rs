@@ -1,16 +1,17 @@
 //! Which request a connection was serving at each moment.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    time::Duration,
+};
 
 use borehole_model::{
-    event::{Context, SamplingDecision, Task},
+    event::{Context, SamplingDecision, SocketCall, Task},
     time::KernelTime,
 };
 use borehole_protocol::session::{Exchange, Session};
 
 use crate::assemble::{open_trace::OpenTraceId, request_span::Endpoints};
-use borehole_model::event::SocketCall;
-use std::time::Duration;
 
 /// The first byte of a TLS record that changes the cipher, and of one of the handshake.
 const HANDSHAKE_RECORDS: [u8; 2] = [0x14, 0x16];

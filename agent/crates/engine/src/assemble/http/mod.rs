@@ -7,7 +7,7 @@ use std::{collections::hash_map::Entry, sync::Arc};
 use borehole_model::{
     bounded_map::BoundedMap,
     event::{Context, SocketAction, SocketCall, Task},
-    loss::Loss,
+    loss::{Loss, Losses},
     server::Server,
     span::{Attr, Attributes, Incomplete},
     time::KernelTime,
@@ -27,7 +27,6 @@ use super::{
     table::TraceTable,
     timeline::{State, StateInterval},
 };
-use borehole_model::loss::Losses;
 
 /// A handshake takes fewer calls than this, so the plain text of more is not being reported.
 const MAX_HANDSHAKE_CALLS: u32 = 32;

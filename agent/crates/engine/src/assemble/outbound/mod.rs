@@ -4,11 +4,19 @@
 mod pending;
 mod sockets;
 
+use std::net::SocketAddr;
+
 use borehole_model::{
+    event::{FunctionCall, SamplingDecision, SocketCall, Task},
+    hop::Hop,
+    loss::Loss,
     profile::FrameRule,
+    span::{Evidence, Incomplete},
+    time::KernelTime,
     trace_type::TraceType::{Bootstrap, Internal, Network, Object, Storage},
 };
 use borehole_protocol::products::{InternodeCall, REST_SYSTEM};
+use foldhash::HashSet;
 use pending::{Open, Outgoing};
 use sockets::OutboundConns;
 
@@ -21,17 +29,6 @@ use super::{
     task_tree::CallPath,
     tree::{Leaf, NodeId},
 };
-use borehole_model::event::FunctionCall;
-use borehole_model::event::SamplingDecision;
-use borehole_model::event::SocketCall;
-use borehole_model::event::Task;
-use borehole_model::hop::Hop;
-use borehole_model::loss::Loss;
-use borehole_model::span::Evidence;
-use borehole_model::span::Incomplete;
-use borehole_model::time::KernelTime;
-use foldhash::HashSet;
-use std::net::SocketAddr;
 
 const METHODS: [(&str, &str); 7] = [
     ("GET", "http.GET"),

@@ -2,10 +2,10 @@
 
 use std::collections::VecDeque;
 
-use crate::assemble::{open_trace::OpenTraceId, task_tree::CallPath, tree::Leaf};
-use borehole_model::event::Task;
-use borehole_model::hop::Hop;
+use borehole_model::{event::Task, hop::Hop};
 use foldhash::HashMap;
+
+use crate::assemble::{open_trace::OpenTraceId, task_tree::CallPath, tree::Leaf};
 
 const MAX_OPEN: usize = 16_384;
 const MAX_DISPLACED: usize = 256;

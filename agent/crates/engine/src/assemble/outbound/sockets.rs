@@ -1,10 +1,15 @@
 //! What the socket adds to a request between nodes: the key that names it, and its last byte,
 //! which can come long after the sender has its answer's head.
 
+use borehole_model::{
+    event::{SocketAction, SocketCall, Task},
+    time::KernelTime,
+};
 use borehole_protocol::{
     http::{Collected, HeadBuffer, REQUEST_STARTS, RequestHead, StreamSlice},
     products::RestCall,
 };
+use foldhash::HashMap;
 
 use super::pending::Outgoing;
 use crate::assemble::{
@@ -13,11 +18,6 @@ use crate::assemble::{
     timeline::{self, State},
     tree::NodeId,
 };
-use borehole_model::event::SocketAction;
-use borehole_model::event::SocketCall;
-use borehole_model::event::Task;
-use borehole_model::time::KernelTime;
-use foldhash::HashMap;
 
 /// Where the span of a connection's request is.
 #[derive(Clone, Copy)]

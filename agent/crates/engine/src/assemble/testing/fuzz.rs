@@ -2,11 +2,11 @@
 //! steps, each an action byte and its data, so that cuts, gaps and pauses are searched too.
 
 use borehole_common::{events as raw, hooks};
+use borehole_model::span::Incomplete;
 use borehole_protocol::testing::{frames as grpc, *};
 use bytemuck::Zeroable;
 
 use super::*;
-use borehole_model::span::Incomplete;
 
 const BETWEEN_STEPS: &[u8] = b"\xf5\xf5";
 

@@ -4,7 +4,7 @@ pub mod fuzz;
 
 use borehole_common::policy::DETAILED;
 use borehole_model::{
-    event::*,
+    event::{SocketAction, *},
     outline::outline,
     profile::{self, FrameRule, Layer},
     server::Symbols,
@@ -12,7 +12,6 @@ use borehole_model::{
 };
 
 use super::*;
-use borehole_model::event::SocketAction;
 
 pub const MILLISECOND: u64 = 1_000_000;
 /// Connections from this number on are those that the server made.

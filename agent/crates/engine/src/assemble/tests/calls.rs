@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
-use borehole_model::event::SocketAction::{Received, Sent};
+use borehole_model::{
+    event::SocketAction::{Received, Sent},
+    span::Incomplete,
+};
 use borehole_protocol::testing::{frames as grpc, *};
 
 use super::*;
-use borehole_model::span::Incomplete;
 
 const LOOP: Task = Task { slot: 1, goid: 0 };
 const WORKER: Actor = Actor(Task { slot: 2, goid: 0 }, Context::NONE);

@@ -1,10 +1,9 @@
 //! Calls between the nodes of a cluster.
 
-use borehole_model::hop::Hop;
+use borehole_model::{hop::Hop, span::Incomplete};
 use borehole_protocol::products::InternodeCall;
 
 use super::*;
-use borehole_model::span::Incomplete;
 
 fn call(id: u64, handler: u8) -> GridCall<'static> {
     GridCall { ids: [1, 2, id], handler, size: 10, other: b"http://node2:9000" }

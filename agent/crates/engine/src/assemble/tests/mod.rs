@@ -5,11 +5,14 @@ mod unread;
 mod waits;
 
 use borehole_common::policy::DETAILED;
-use borehole_model::{event::*, loss::Loss, span::Attr};
+use borehole_model::{
+    event::*,
+    loss::Loss,
+    span::{Attr, Incomplete},
+};
 use bytemuck::Zeroable;
 
 use super::{testing::*, *};
-use borehole_model::span::Incomplete;
 
 #[test]
 fn work_three_goroutines_down_hangs_from_its_layers() {

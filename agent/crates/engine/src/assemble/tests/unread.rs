@@ -2,14 +2,16 @@
 
 use std::time::Duration;
 
-use borehole_model::event::{
-    SocketAction::{Received, Sent},
-    UnreadSocket,
+use borehole_model::{
+    event::{
+        SocketAction::{Received, Sent},
+        UnreadSocket,
+    },
+    span::Incomplete,
 };
 use borehole_protocol::testing::*;
 
 use super::{waits::budget, *};
-use borehole_model::span::Incomplete;
 
 impl Scene {
     /// The bytes of the next read arrive now, and the server stalls for this long.

@@ -9,9 +9,8 @@ mod ratis;
 mod scm;
 mod trace_id;
 
-pub use ratis::stream_command;
-
 use borehole_model::hop::HopKey;
+pub use ratis::stream_command;
 
 use crate::{
     CorrelationKey,

@@ -3,12 +3,12 @@ use borehole_model::{
         SocketAction::{self, *},
         SocketCall, Task,
     },
+    span::Incomplete,
     time::KernelTime,
 };
 use proptest::prelude::*;
 
 use super::*;
-use borehole_model::span::Incomplete;
 
 /// Plays the kernel for one connection. Time advances by one with each call.
 struct Wire {
