@@ -11,7 +11,7 @@ use borehole_tests::{
     servers::minio_cluster::{MinioCluster, NODES, Options},
 };
 
-use crate::nodes::{puts, stored_by};
+use crate::uploads::{puts, stored_by};
 
 /// Its exit code and what it said.
 fn refusal(command: &mut std::process::Command) -> Result<(Option<i32>, String)> {

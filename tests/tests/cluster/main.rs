@@ -9,3 +9,4 @@ mod nodes;
 mod peer_faults;
 mod pods;
 mod sampling;
+mod uploads;

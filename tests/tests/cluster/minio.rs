@@ -14,7 +14,10 @@ use borehole_tests::{
 };
 use serde_json::Value;
 
-use crate::nodes::{HOST, nodes_with, puts, start_agents, stored_by};
+use crate::{
+    nodes::{HOST, nodes_with, start_agents},
+    uploads::{puts, stored_by},
+};
 
 fn comes_out_whole(cluster: &MinioCluster, objects: usize, rate: f64) -> Result<Spans> {
     let (score, spans) = accuracy::cluster::of_minio(cluster, objects, rate)?;

@@ -12,7 +12,10 @@ use borehole_tests::{
     spans::{Span, Spans},
 };
 
-use crate::nodes::{HOST, puts, start_agents, stored_by};
+use crate::{
+    nodes::{HOST, start_agents},
+    uploads::{puts, stored_by},
+};
 
 /// The load sends the key with this number through node4.
 fn is_node4s(key: &str) -> bool {

@@ -9,7 +9,10 @@ use borehole_tests::{
     spans::Spans,
 };
 
-use crate::nodes::{HOST, nodes_with, puts, start_agents, stored_by};
+use crate::{
+    nodes::{HOST, nodes_with, start_agents},
+    uploads::{puts, stored_by},
+};
 
 /// The spans of a small load, and the keys that it wrote.
 fn under(cluster: &MinioCluster, arguments: &str) -> Result<(Spans, Vec<String>)> {
