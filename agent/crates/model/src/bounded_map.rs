@@ -23,6 +23,18 @@ impl<K: Hash + Eq, V, const MAX_ENTRIES: usize> BoundedMap<K, V, MAX_ENTRIES> {
         self.0.insert(key, value);
     }
 
+    /// Inserts into a table whose entries are mostly never needed, so that an eviction is no loss.
+    pub fn insert_uncounted(&mut self, key: K, value: V) {
+        self.0.insert(key, value);
+        if self.0.len() > MAX_ENTRIES {
+            self.0.pop_front();
+        }
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &K> {
+        self.0.keys()
+    }
+
     /// Returns the value for `key`, which starts as the default.
     pub fn entry(&mut self, key: K, losses: &Losses) -> &mut V
     where
@@ -84,5 +96,12 @@ mod tests {
             [Some(11), None, Some(3), Some(4)]
         );
         assert_eq!(losses.get(Loss::TableEvicted), 1);
+    }
+
+    #[test]
+    fn an_uncounted_insert_keeps_the_bound_and_the_most_recent_entries() {
+        let mut map = BoundedMap::<u8, (), 2>::default();
+        [1, 2, 1, 3].into_iter().for_each(|key| map.insert_uncounted(key, ()));
+        assert!(map.keys().eq(&[1, 3]));
     }
 }

@@ -7,7 +7,6 @@ mod ready;
 pub mod testing;
 #[cfg(test)]
 mod tests;
-mod ttl_map;
 
 use std::{
     collections::{BTreeMap, HashMap, VecDeque},
@@ -16,6 +15,7 @@ use std::{
 };
 
 use borehole_model::{
+    bounded_map::BoundedMap,
     hop::{Callee, Hop, HopKey},
     loss::{Loss, Losses},
     span::{Attr, SpanId, SpanKind, Trace},
@@ -24,7 +24,6 @@ use borehole_model::{
 };
 pub use message::{DecisionMessage, Inherited, ParentContext, RemoteDecision, Skew, TargetId};
 pub use ready::{LinkTarget, Ready};
-use ttl_map::TtlMap;
 
 /// How often a caller says that it is still undecided, and how long a subtrace waits without a message.
 pub const REMINDER_PERIOD: Duration = Duration::from_secs(2);
@@ -53,16 +52,16 @@ struct Held {
 
 pub struct Joiner {
     pub reach: Reach,
-    /// Oldest first.
+    /// The subtraces that wait for a decision, oldest first.
     held: BTreeMap<u64, Held>,
     by_key: HashMap<HopKey, u64>,
     held_bytes: usize,
     numbered: u64,
-    /// Those that came before their subtraces.
-    decisions: TtlMap<HopKey, (RemoteDecision, Skew)>,
-    link_targets: TtlMap<SpanId, LinkTarget>,
-    /// The names by which this node has been called, and when last.
-    callees: HashMap<Callee, KernelTime>,
+    /// The decisions that came before their subtraces.
+    decisions: BoundedMap<HopKey, (KernelTime, RemoteDecision, Skew), MAX_REMEMBERED>,
+    link_targets: BoundedMap<SpanId, (KernelTime, LinkTarget), MAX_REMEMBERED>,
+    /// The names by which this node has been called.
+    callees: BoundedMap<Callee, (), MAX_CALLEES>,
     ready: VecDeque<Ready>,
     losses: Arc<Losses>,
 }
@@ -75,9 +74,9 @@ impl Joiner {
             by_key: HashMap::new(),
             held_bytes: 0,
             numbered: 0,
-            decisions: TtlMap::new(MAX_REMEMBERED),
-            link_targets: TtlMap::new(MAX_REMEMBERED),
-            callees: HashMap::new(),
+            decisions: BoundedMap::default(),
+            link_targets: BoundedMap::default(),
+            callees: BoundedMap::default(),
             ready: VecDeque::new(),
             losses,
         }
@@ -88,7 +87,7 @@ impl Joiner {
     }
 
     pub fn serves(&self, callee: Callee) -> bool {
-        self.callees.contains_key(&callee)
+        self.callees.get(&callee).is_some()
     }
 
     pub fn held_bytes(&self) -> usize {
@@ -116,25 +115,18 @@ impl Joiner {
         };
         // Anyone can send a request with any name in it, but only a node's is accepted.
         if root.attributes.number(Attr::Status).is_none_or(|status| status == 200) {
-            self.note_callee(callee, now);
+            self.callees.insert_uncounted(callee, ());
         }
-        match self.decisions.take(&key) {
-            Some((decision, skew)) => self.ready.push_back(Ready::decided(trace, decision, skew)),
+        match self.decisions.remove(&key) {
+            Some((_, decision, skew)) => {
+                self.ready.push_back(Ready::decided(trace, decision, skew))
+            }
             None if self.by_key.contains_key(&key)
                 || trusts_callers && trace.origin.caller.is_some() =>
             {
                 self.ready.push_back(Ready::alone(trace))
             }
             None => self.hold(trace, Some(key), now),
-        }
-    }
-
-    fn note_callee(&mut self, callee: Callee, now: KernelTime) {
-        self.callees.insert(callee, now);
-        if self.callees.len() > MAX_CALLEES
-            && let Some((&oldest, _)) = self.callees.iter().min_by_key(|(_, last)| **last)
-        {
-            self.callees.remove(&oldest);
         }
     }
 
@@ -169,7 +161,7 @@ impl Joiner {
             None => {
                 let links = trace.spans[0].links.iter();
                 let link_targets = links
-                    .filter_map(|link| Some((*link, self.link_targets.get(&link.span)?.clone())));
+                    .filter_map(|link| Some((*link, self.link_targets.get(&link.span)?.1.clone())));
                 let link_targets = link_targets.collect();
                 Ready::shared(trace, link_targets)
             }
@@ -190,14 +182,14 @@ impl Joiner {
             }
             // Most that are never claimed are for other nodes. One that is missed counts as unjoined.
             (DecisionMessage::Decided(_, decision), None) => {
-                self.decisions.insert(key, (decision, skew), now)
+                self.decisions.insert_uncounted(key, (now, decision, skew))
             }
         }
     }
 
     /// Notes what became of a call that shared work links to.
     pub fn settle(&mut self, linked_as: SpanId, link_target: LinkTarget, now: KernelTime) {
-        self.link_targets.insert(linked_as, link_target, now);
+        self.link_targets.insert_uncounted(linked_as, (now, link_target));
     }
 
     /// Lets go of what has waited long enough, or has nothing left to wait for.
@@ -214,8 +206,8 @@ impl Joiner {
         };
         let due = self.held.iter().filter(|(_, held)| is_due(held)).map(|(number, _)| *number);
         due.collect::<Vec<_>>().into_iter().for_each(|number| self.give_up(number));
-        self.decisions.expire(now, RETENTION);
-        self.link_targets.expire(now, RETENTION);
+        self.decisions.expire(|(since, ..)| now.since(*since) > RETENTION);
+        self.link_targets.expire(|(since, _)| now.since(*since) > RETENTION);
     }
 
     pub fn has_subtraces(&self) -> bool {
