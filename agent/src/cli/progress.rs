@@ -16,12 +16,22 @@ const REDRAW_PERIOD: Duration = Duration::from_millis(200);
 
 static TERMINAL: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
+/// indicatif leaves the cursor at the right edge. The `^C` that a terminal echoes would wrap from
+/// there, and the wrong line would then be cleared.
+fn return_cursor() {
+    if !TERMINAL.is_hidden() {
+        _ = io::stderr().write_all(b"\r");
+    }
+}
+
 /// Standard error, for the log. Its lines go above the line of progress.
 pub struct LogWriter;
 
 impl Write for LogWriter {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        TERMINAL.suspend(|| io::stderr().write_all(line)).map(|()| line.len())
+        TERMINAL.suspend(|| io::stderr().write_all(line))?;
+        return_cursor();
+        Ok(line.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -53,6 +63,7 @@ impl Progress {
             log::info!("{}", line());
         } else {
             self.bar.set_message(Escaped(&line()).to_string());
+            return_cursor();
         }
     }
 }
