@@ -39,6 +39,8 @@ pub fn build(release: &str) -> Result<PathBuf> {
                 .args(["build", "-ldflags=-s -w", "-buildvcs=false", "-o"])
                 .arg(dir.join("server"))
                 .envs([("GOTOOLCHAIN", &*format!("go{release}")), ("CGO_ENABLED", "0")])
+                // Go 1.19's package index fails on a toolchain that is in the module cache.
+                .env("GODEBUG", "goindex=0")
                 .current_dir(source()),
         )
     })?;
