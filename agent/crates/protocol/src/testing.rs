@@ -1,6 +1,29 @@
-//! Builds protobuf, DNS, Hadoop RPC, gRPC and Ratis messages for tests.
+//! Builds protobuf, DNS, Hadoop RPC, gRPC and Ratis messages for tests, and the socket calls
+//! that carry them.
 
+use borehole_model::event::{SocketAction, SocketCall, Task};
 use prost::encoding::encode_varint;
+
+/// A call that moves all of `data`, at the start of an accepted plain-text connection.
+pub fn socket_call(action: SocketAction, data: &[u8]) -> SocketCall<'_> {
+    SocketCall {
+        task: Task { slot: 1, goid: 1 },
+        sampling: Default::default(),
+        connection: 1,
+        peer: ([127, 0, 0, 1], 1).into(),
+        local: ([127, 0, 0, 1], 9000).into(),
+        action,
+        starts_call: true,
+        encrypted: false,
+        dialled: false,
+        waiting_since: None,
+        arrived: None,
+        read_at: 0,
+        write_at: 0,
+        length: data.len() as u32,
+        data,
+    }
+}
 
 pub fn number(field: u64, value: u64) -> Vec<u8> {
     let mut out = Vec::new();

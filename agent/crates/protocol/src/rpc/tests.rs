@@ -28,19 +28,11 @@ impl Wire {
         let call = SocketCall {
             task: Task { slot: 1, goid: 0 },
             sampling: SamplingDecision(0),
-            connection: 1,
-            peer: ([127, 0, 0, 1], 1).into(),
             local: ([127, 0, 0, 1], 1).into(),
-            action,
-            dialled: false,
-            starts_call: true,
-            encrypted: false,
-            waiting_since: None,
-            arrived: None,
             read_at,
             write_at,
             length,
-            data,
+            ..crate::testing::socket_call(action, data)
         };
         self.connection.feed(&call, KernelTime(self.now), &mut self.steps);
         self

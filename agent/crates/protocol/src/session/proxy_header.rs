@@ -61,7 +61,7 @@ impl HeaderReader {
 #[cfg(test)]
 mod tests {
     use borehole_model::{
-        event::{SocketAction, SocketCall, Task},
+        event::{SocketAction, SocketCall},
         time::KernelTime,
     };
     use proptest::prelude::*;
@@ -75,23 +75,7 @@ mod tests {
         let answer = (SocketAction::Sent, &b"HTTP/1.1 204 X\r\n\r\n"[..]);
         let reads = reads.filter(|data| !data.is_empty());
         for (action, data) in reads.map(|data| (SocketAction::Received, data)).chain([answer]) {
-            let call = SocketCall {
-                task: Task { slot: 1, goid: 1 },
-                sampling: Default::default(),
-                connection: 1,
-                peer: ([127, 0, 0, 1], 1).into(),
-                local: ([127, 0, 0, 1], 9000).into(),
-                action,
-                starts_call: true,
-                encrypted: false,
-                dialled: false,
-                waiting_since: None,
-                arrived: None,
-                read_at,
-                write_at: 0,
-                length: data.len() as u32,
-                data,
-            };
+            let call = SocketCall { read_at, ..crate::testing::socket_call(action, data) };
             let session = session.get_or_insert_with(|| Session::new(&call, 0, Default::default()));
             session.feed(&call, KernelTime(1), 0, &mut out);
             read_at = read_at.wrapping_add(call.length);

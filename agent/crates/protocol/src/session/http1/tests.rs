@@ -1,7 +1,7 @@
 use borehole_model::{
     event::{
         SocketAction::{self, *},
-        SocketCall, Task,
+        SocketCall,
     },
     span::Incomplete,
     time::KernelTime,
@@ -37,21 +37,11 @@ impl Wire {
 
     fn call(&mut self, action: SocketAction, data: &[u8], length: usize) -> &mut Self {
         let call = SocketCall {
-            task: Task { slot: 1, goid: 1 },
-            sampling: Default::default(),
-            connection: 1,
-            peer: ([127, 0, 0, 1], 1).into(),
-            local: ([127, 0, 0, 1], 9000).into(),
-            action,
-            starts_call: true,
-            encrypted: false,
-            dialled: false,
             waiting_since: self.waiting_since.take(),
-            arrived: None,
             read_at: self.read_at,
             write_at: self.write_at,
             length: length as u32,
-            data,
+            ..crate::testing::socket_call(action, data)
         };
         self.time += 1;
         let connection =

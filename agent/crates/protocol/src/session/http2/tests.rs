@@ -1,7 +1,7 @@
 use borehole_model::{
     event::{
         SocketAction::{self, Received, Sent},
-        SocketCall, Task,
+        SocketCall,
     },
     time::KernelTime,
 };
@@ -49,21 +49,12 @@ impl Wire {
         let at = &mut self.at[usize::from(action == Sent)];
         *at = at.wrapping_add(length as u32);
         let call = SocketCall {
-            task: Task { slot: 1, goid: 1 },
-            sampling: Default::default(),
-            connection: 1,
-            peer: ([127, 0, 0, 1], 1).into(),
             local: ([127, 0, 0, 1], 1).into(),
-            action,
-            starts_call: true,
             encrypted: true,
-            dialled: false,
-            waiting_since: None,
-            arrived: None,
             read_at,
             write_at,
             length: length as u32,
-            data,
+            ..crate::testing::socket_call(action, data)
         };
         if self.is_watched {
             let session =
