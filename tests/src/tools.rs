@@ -65,9 +65,13 @@ pub fn cached(name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<Path
     Ok(dir)
 }
 
+fn conda_client() -> Option<PathBuf> {
+    ["micromamba", "mamba", "conda"].into_iter().find_map(on_path)
+}
+
 /// A command that installs conda-forge packages into `dir`, if a conda client is at hand.
 pub fn conda_create(dir: &Path) -> Option<Command> {
-    let mut command = Command::new(["micromamba", "mamba", "conda"].into_iter().find_map(on_path)?);
+    let mut command = Command::new(conda_client()?);
     command
         .args(["create", "--yes", "--override-channels", "--channel", "conda-forge", "--prefix"])
         .arg(dir);
@@ -90,7 +94,7 @@ fn conda_program(name: &str, package: &str, version: &str) -> Result<PathBuf> {
         run_quietly(conda_create(dir).context(missing)?.arg(format!("{package}={version}")))
     });
     match on_path(name) {
-        Some(own) if dir.is_err() && conda_create(&own).is_none() => Ok(own),
+        Some(own) if dir.is_err() && conda_client().is_none() => Ok(own),
         _ => Ok(dir?.join("bin").join(name)),
     }
 }
@@ -106,7 +110,7 @@ fn go_program(name: &str, conda_package: &str, version: &str, source: &str) -> R
 
 /// The release that most tests use. Without a conda client, it is the newest one.
 pub fn minio() -> Result<PathBuf> {
-    minio_release(USUAL_MINIO).or_else(|error| match conda_create(Path::new("")) {
+    minio_release(USUAL_MINIO).or_else(|error| match conda_client() {
         Some(_) => Err(error),
         None => newest_minio(),
     })
