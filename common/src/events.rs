@@ -16,6 +16,7 @@ pub mod kind {
     pub const THREAD: u32 = 8;
     pub const PAUSE: u32 = 9;
     pub const NETWORK: u32 = 10;
+    pub const CPU_SAMPLE: u32 = 11;
 }
 
 /// Values of [`NetworkEvent::step`].
@@ -221,6 +222,18 @@ pub struct ScheduleEvent {
     /// 1 when its cgroup had used up its share of the CPUs.
     pub is_throttled: u32,
     pub tail_length: u64,
+}
+
+/// A timer has found a task running.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct CpuSampleEvent {
+    pub header: Header,
+    pub task: Task,
+    /// The id of the goroutine that started it, or 0.
+    pub parent_goid: u64,
+    pub stack_length: u64,
+    pub stack: [[u8; 8]; SPAWN_FRAMES],
 }
 
 /// Each is text that ends with a NUL.

@@ -71,6 +71,9 @@ pub struct GoLayout {
     /// In `runtime.g`: where a goroutine that is not running will go on, and its frame there.
     pub g_address: u32,
     pub g_frame: u32,
+    /// It is 0 before Go 1.21.
+    pub g_parent_goid: u32,
+    pub padding: u32,
     pub grid: GridLayout,
 }
 

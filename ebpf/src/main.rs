@@ -13,6 +13,7 @@ mod arrival;
 mod block;
 mod calls;
 mod conn_state;
+mod cpu_samples;
 mod descriptors;
 mod dialling;
 mod disk_errors;

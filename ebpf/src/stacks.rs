@@ -51,7 +51,7 @@ pub fn chain<const FRAMES: usize>(
 
 /// The instruction and the frame pointer at which the thread entered the kernel.
 #[inline(always)]
-fn innermost() -> [u64; 2] {
+pub fn innermost() -> [u64; 2] {
     let registers = user_registers();
     [setting!(registers.instruction), setting!(registers.frame_pointer)]
         .map(|offset| kernel(registers + offset))

@@ -129,6 +129,9 @@ pub enum Command {
     /// Write the manual pages into a directory
     #[command(hide = true)]
     ManualPages { dir: PathBuf },
+    /// Read the free space of file systems for the agent that has started this process
+    #[command(hide = true, name = borehole_probe::resources::statfs::COMMAND)]
+    StatfsHelper,
     /// Check whether this host and its servers can be traced, and say how to fix what cannot
     Doctor {
         #[command(flatten)]

@@ -50,8 +50,13 @@ pub fn run(servers: &ServerChoice, targets: &[Target]) -> ExitCode {
     let kernel = format!("Linux {} on {}", host::kernel_release(), std::env::consts::ARCH);
     let mut probes = None;
     if privileged.is_some() && btf.is_some() {
-        let everything =
-            Coverage { depth: Depth::Drives, waits: true, network: true, drive_users: true };
+        let everything = Coverage {
+            depth: Depth::Drives,
+            waits: true,
+            network: true,
+            drive_users: true,
+            cpu_samples: true,
+        };
         probes = report.check("kernel", Probes::load(everything, false), |(probes, _)| {
             let verified = probes
                 .verified_instructions()

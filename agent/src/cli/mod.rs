@@ -83,6 +83,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         }
         Command::ManualPages { dir } => clap_mangen::generate_to(CommandLine::command(), &dir)
             .with_context(|| format!("cannot write into {dir:?}"))?,
+        Command::StatfsHelper => borehole_probe::resources::statfs::serve(),
         Command::Config { agent, action } => remote::config(&agent.control, action)?,
         Command::Status { agent, json } => remote::status(&agent.control, json)?,
         Command::Watch { capture, limit } => {

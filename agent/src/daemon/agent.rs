@@ -27,6 +27,7 @@ use super::{
     pipeline::{IDLE_TICK, Pipeline, PollResult, TICK},
     scanner::Scanner,
     servers::ServerChoice,
+    stats::{self, StatsCollector},
     taps::RemoteTarget,
     targets::Targets,
     throttle::Throttle,
@@ -76,6 +77,8 @@ pub struct Agent {
     pub remote_targets: Vec<RemoteTarget>,
     pub joining: Joining,
     throttle: Option<Throttle>,
+    /// Present while a target writes a recording.
+    stats: Option<StatsCollector>,
     changed: Instant,
     last_trim: Instant,
     events: u64,
@@ -115,6 +118,7 @@ impl Agent {
             remote_targets: Vec::new(),
             joining: Joining::new(mesh, losses.clone(), clock.now().kernel),
             throttle: options.max_cpu.map(Throttle::new),
+            stats: None,
             changed: Instant::now(),
             last_trim: Instant::now(),
             events: 0,
@@ -235,12 +239,13 @@ impl Agent {
         if self.pipeline.is_none() {
             waker::sleep(longest, None);
         }
-        let count = &mut |trace: &Trace| self.targets.meters.count(trace);
+        let count = &mut |trace: &Trace| self.targets.count(trace);
         let PollResult { traces, mut departed, started, events } =
             self.pipeline.as_mut().map(|it| it.step(longest, count)).unwrap_or_default();
         self.events += events;
         self.schedule_deep_tier();
         self.send(traces.into_iter().flatten());
+        self.collect_stats();
         if self.targets.meters.are_due() {
             self.count_file_calls();
             let status = self.status();
@@ -257,7 +262,7 @@ impl Agent {
         let untraced = self.servers.iter().filter(|(pid, _)| !self.is_traced(**pid));
         departed.extend(untraced.filter(|(_, found)| !found.is_current()).map(|(pid, _)| *pid));
         for pid in departed {
-            self.servers.remove(&pid);
+            self.servers.remove(&pid).inspect(|found| stats::note_exit(found, &self.targets));
             self.scanner.forget(pid);
         }
         self.scanner.look_at(started);
@@ -275,6 +280,17 @@ impl Agent {
             log::info!("no target is enabled, so the probes are detached");
         }
         Ok(())
+    }
+
+    fn collect_stats(&mut self) {
+        match self.pipeline.as_mut().filter(|_| self.targets.have_stats()) {
+            Some(pipeline) => {
+                let stats = self.stats.get_or_insert_with(|| StatsCollector::start(&self.servers));
+                stats.step(&self.servers, pipeline, &mut self.targets);
+            }
+            None if self.stats.take().is_some() => self.targets.flush_totals(),
+            None => {}
+        }
     }
 
     fn schedule_deep_tier(&mut self) {
@@ -296,6 +312,8 @@ impl Agent {
 
     fn send(&mut self, traces: impl IntoIterator<Item = Trace>) {
         let now = self.clock.now().kernel;
+        let note = |trace: &Trace| self.stats.iter_mut().for_each(|it| it.note_paths(trace));
+        let traces = traces.into_iter().inspect(note);
         self.joining.step(traces, self.pipeline.as_ref(), &mut self.targets, now);
     }
 

@@ -11,6 +11,7 @@ pub mod notices;
 mod pipeline;
 mod scanner;
 pub mod servers;
+mod stats;
 mod taps;
 pub mod targets;
 mod throttle;

@@ -21,6 +21,7 @@ use borehole_model::{
     loss::{Loss, Losses},
     server::Server,
     span::{Incomplete, Trace},
+    stats::CpuSamples,
     time::{KernelTime, Moment},
     trace_type::{Depth, TraceType, TypeSet},
 };
@@ -53,6 +54,8 @@ pub struct CaptureSpec {
     /// In rising order.
     pub stuck_after: Vec<Duration>,
     pub has_flight_recorder: bool,
+    /// Some target writes a recording, which has statistics.
+    pub has_stats: bool,
 }
 
 impl CaptureSpec {
@@ -69,6 +72,7 @@ impl CaptureSpec {
             waits,
             network: self.types.contains(TraceType::Network),
             drive_users: waits && depth == Depth::Drives && !drives.is_off(),
+            cpu_samples: waits && self.has_stats,
         }
     }
 
@@ -423,6 +427,10 @@ impl Pipeline {
         let tick = self.intake.drain(true);
         let (requests, request_count) = self.intake.assembler.unanswered(&tick);
         InFlight { tick, requests, request_count, blocks }
+    }
+
+    pub fn take_cpu_samples(&mut self, pid: Pid) -> Vec<CpuSamples> {
+        self.intake.assembler.take_cpu_samples(pid)
     }
 
     pub fn drive_times(&mut self) -> Vec<DriveTime> {

@@ -56,8 +56,9 @@ impl Agent {
                 }
             };
             log::info!("{} has begun to capture from this agent", tap.from.ip());
-            let (name, added) = (target.name.clone(), target.resource.clone());
-            self.remote_targets.push(RemoteTarget { target, is_over: tap.is_over.clone() });
+            let added = target.resource.clone();
+            self.remote_targets
+                .push(RemoteTarget { target: target.clone(), is_over: tap.is_over.clone() });
             if let Err(error) = self.prepare(&self.all_targets(&self.configured)) {
                 self.remote_targets.pop();
                 tap.refuse(error.to_string());
@@ -65,7 +66,7 @@ impl Agent {
             }
             let named = |found: &Found| format!("{} (pid {})", found.server.name, found.server.pid);
             self.targets.add_remote_sink(
-                name,
+                &target,
                 RemoteSink {
                     as_recording: tap.opening.as_recording,
                     added,

@@ -15,7 +15,8 @@ use borehole_engine::{
 use borehole_model::{
     hop::Hop,
     loss::{Loss, Losses},
-    span::{Span, SpanKind},
+    span::{Resource, Span, SpanKind, Trace},
+    stats::Stats,
     time::KernelTime,
     trace_type::TypeSet,
 };
@@ -25,7 +26,9 @@ use super::{meters::Meters, pipeline::CaptureSpec};
 use crate::{
     config::{Target, recorded_settings},
     control::{Status, TargetStatus},
-    sinks::{FlightConfig, FlightRecorder, Recorder, RemoteSink, SinkBuffer, terminal},
+    sinks::{
+        FlightConfig, FlightRecorder, Recorder, RemoteSink, SinkBuffer, StatsWriter, terminal,
+    },
 };
 
 pub const FLUSH_TIMEOUT: Duration = Duration::from_secs(10);
@@ -61,12 +64,20 @@ struct Sink {
     token_bucket: TokenBucket,
     losses: Arc<Losses>,
     last_wanted: Instant,
+    /// Only a sink that writes a recording has this.
+    stats: Option<StatsWriter>,
 }
 
 impl Sink {
     fn new(buffer: SinkBuffer, kind: SinkKind, losses: Arc<Losses>) -> Self {
         let (redaction, token_bucket) = Default::default();
-        Self { buffer, kind, redaction, token_bucket, losses, last_wanted: Instant::now() }
+        let last_wanted = Instant::now();
+        Self { buffer, kind, redaction, token_bucket, losses, last_wanted, stats: None }
+    }
+
+    fn flush_totals(&mut self) {
+        let lines = self.stats.iter_mut().flat_map(StatsWriter::request_notes);
+        lines.for_each(|line| self.buffer.add_note(line));
     }
 }
 
@@ -126,13 +137,16 @@ impl Targets {
         let mut stuck_after: Vec<_> = all().filter_map(|sampler| sampler.stuck_after).collect();
         stuck_after.sort();
         stuck_after.dedup();
+        let has_stats = has_flight_recorder || self.recorder.is_some() || self.have_stats();
         let mut needs = CaptureSpec {
             types: all().fold(TypeSet::NONE, |types, sampler| types.union(sampler.types)),
             policy: kernel_policy(&current, &earlier, self.salt),
             pre_filter: pre_filter(&all().copied().collect::<Vec<_>>()),
             stuck_after,
             has_flight_recorder,
+            has_stats,
         };
+        needs.pre_filter.counts = has_stats;
         if self.meters.are_on_with(next.unwrap_or(&self.current)) {
             (needs.pre_filter.counts, needs.policy.times_drives) = (true, 1);
         }
@@ -143,6 +157,9 @@ impl Targets {
     pub fn change(&mut self, targets: Vec<Target>, since: KernelTime) -> std::io::Result<()> {
         self.meters.change(&targets)?;
         self.flights.iter().for_each(|flights| flights.set(targets.iter().find_map(flight_config)));
+        for stats in self.sinks.values_mut().filter_map(|sink| sink.stats.as_mut()) {
+            stats.target.enabled = false;
+        }
         for target in &targets {
             let is_flight = target.flight.is_some();
             if target.enabled
@@ -159,6 +176,7 @@ impl Targets {
             }
             if let Some(sink) = self.sinks.get_mut(&target.name) {
                 sink.redaction = target.redaction.clone();
+                sink.stats.iter_mut().for_each(|stats| stats.target = target.clone());
                 if let (SinkKind::Collector(updater), Some(link)) = (&sink.kind, &target.link) {
                     updater.to(link);
                 }
@@ -176,6 +194,8 @@ impl Targets {
 
     fn start_sink(&mut self, target: &Target) -> std::io::Result<Sink> {
         let losses = Arc::new(Losses::part_of(self.losses.clone()));
+        let is_recorded =
+            target.link.is_none() && (target.flight.is_some() || self.recorder.is_some());
         let (buffer, kind) = if let Some(link) = &target.link {
             let (sender, updater) = export::start(link.clone(), losses.clone())?;
             (SinkBuffer::Packed(sender, Default::default()), SinkKind::Collector(updater))
@@ -186,14 +206,39 @@ impl Targets {
         } else {
             (terminal::start(losses.clone()).into(), SinkKind::Local)
         };
-        Ok(Sink::new(buffer, kind, losses))
+        let stats = is_recorded.then(|| StatsWriter::new(target.clone()));
+        Ok(Sink { stats, ..Sink::new(buffer, kind, losses) })
     }
 
     /// Adds the sink of a `--cluster` command. Its target has to come with the next change.
-    pub fn add_remote_sink(&mut self, name: String, remote_sink: RemoteSink) {
+    pub fn add_remote_sink(&mut self, target: &Target, remote_sink: RemoteSink) {
         let losses = Arc::new(Losses::part_of(self.losses.clone()));
-        let buffer = remote_sink.start(losses.clone()).into();
-        self.sinks.insert(name, Sink::new(buffer, SinkKind::Remote, losses));
+        let stats = remote_sink.as_recording.then(|| StatsWriter::new(target.clone()));
+        let sink = Sink::new(remote_sink.start(losses.clone()).into(), SinkKind::Remote, losses);
+        self.sinks.insert(target.name.clone(), Sink { stats, ..sink });
+    }
+
+    /// Whether any target writes a recording, which has statistics.
+    pub fn have_stats(&self) -> bool {
+        self.sinks.values().filter_map(|sink| sink.stats.as_ref()).any(|it| it.target.enabled)
+    }
+
+    /// Counts a trace in the metrics and in the statistics, whether or not any target keeps it.
+    pub fn count(&mut self, trace: &Trace) {
+        self.meters.count(trace);
+        self.sinks.values_mut().flat_map(|sink| &mut sink.stats).for_each(|it| it.count(trace));
+    }
+
+    pub fn add_stats(&self, resource: &Resource, stats: &Stats) {
+        for sink in self.sinks.values() {
+            let line = sink.stats.as_ref().and_then(|it| it.server_note(resource, stats.clone()));
+            line.into_iter().for_each(|line| sink.buffer.add_note(line));
+        }
+    }
+
+    /// Sends each recording the totals of the requests since last time.
+    pub fn flush_totals(&mut self) {
+        self.sinks.values_mut().for_each(Sink::flush_totals);
     }
 
     /// Whether every target joins a caller whose context is on the wire.
@@ -205,7 +250,7 @@ impl Targets {
     /// root if shared work links to it.
     pub fn route(&mut self, ready: Ready) -> (Vec<(Hop, RemoteDecision)>, Option<LinkTarget>) {
         let (trace, root) = (&ready.trace, &ready.trace.spans[0]);
-        self.meters.count(trace);
+        self.count(trace);
         let epoch = self.epochs.partition_point(|epoch| epoch.since <= trace.origin.began);
         let Some(epoch) = self.epochs.get(epoch.saturating_sub(1)) else {
             return Default::default();
@@ -303,6 +348,7 @@ impl Targets {
 
     /// Flushes every target, and returns how many spans were delivered in all.
     pub fn finish(mut self, status: &Status) -> u64 {
+        self.flush_totals();
         let (deadline, pushers) = (Instant::now() + FLUSH_TIMEOUT, self.meters.close(status));
         let flushed: u64 = self.sinks.into_values().map(|sink| sink.buffer.finish(deadline)).sum();
         pushers.into_iter().for_each(|pusher| pusher.finish(deadline));

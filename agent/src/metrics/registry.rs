@@ -9,7 +9,7 @@ use borehole_model::{
     domains::Ambiguity,
     loss::{Loss, Losses},
     profile,
-    span::{Attr, Span, SpanKind, Trace, TraceId},
+    span::{Attr, Span, Trace, TraceId},
 };
 use foldhash::HashMap;
 
@@ -31,15 +31,10 @@ pub struct Request<'a> {
 }
 
 impl<'a> Request<'a> {
-    /// Not a call between nodes, nor the report of a request that is still going on.
     pub fn of(trace: &'a Trace) -> Option<Self> {
-        let root = trace.spans.first()?;
-        let is_one = root.kind == SpanKind::Server
-            && root.attributes.text(Attr::Method).is_some()
-            && root.attributes.text(Attr::RpcSystem).is_none()
-            && trace.origin.stuck_for.is_none();
+        let root = trace.spans.first().filter(|_| trace.is_request())?;
         let service = trace.resource.text("service.name").unwrap_or_default();
-        is_one.then_some(Self { root, service, trace: trace.id, ambiguity: trace.origin.ambiguity })
+        Some(Self { root, service, trace: trace.id, ambiguity: trace.origin.ambiguity })
     }
 
     fn bucket(&self) -> &'a str {

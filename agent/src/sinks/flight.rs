@@ -23,7 +23,7 @@ use borehole_otlp::{
 
 use super::{
     DumpDirectory, Recorder,
-    recorder::{FLUSH_PERIOD, FLUSH_SPANS, Full},
+    recorder::{FLUSH_PERIOD, FLUSH_SPANS, Full, waiting_notes},
 };
 
 const MAX_HELD_BYTES: usize = 32 << 20;
@@ -122,7 +122,8 @@ impl FlightRecorder {
     fn add(&self, traces: &[Trace], lost_before: Vec<u64>, queue: &Queue) -> Option<bool> {
         let spans = traces.iter().map(|trace| trace.spans.len()).sum();
         queue.settle(spans, None);
-        let config = self.history().config.clone().filter(|_| spans > 0)?;
+        let notes = waiting_notes(queue);
+        let config = self.history().config.clone().filter(|_| spans > 0 || !notes.is_empty())?;
         let is_slow = |trace: &Trace| {
             let root = &trace.spans[0];
             root.kind == SpanKind::Server
@@ -130,7 +131,7 @@ impl FlightRecorder {
                 && Sampler::is_slow(root, config.threshold)
         };
         let has_slow_request = traces.iter().any(is_slow);
-        let members = members(traces, &config.added).ok()?;
+        let members = [members(traces, &config.added).ok()?, notes].concat();
         let (at, traces, spans) = (Instant::now(), traces.len() as u64, spans as u64);
         let mut history = self.history();
         history.bytes += members.len();

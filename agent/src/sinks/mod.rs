@@ -5,6 +5,7 @@ mod flight;
 mod flight_files;
 mod outbox;
 mod recorder;
+mod stats;
 mod tap;
 pub mod terminal;
 
@@ -12,4 +13,5 @@ pub use flight::{FlightConfig, FlightRecorder};
 pub use flight_files::DumpDirectory;
 pub use outbox::SinkBuffer;
 pub use recorder::{Full, Recorder, Tally, file_name};
+pub use stats::StatsWriter;
 pub use tap::RemoteSink;

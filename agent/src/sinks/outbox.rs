@@ -28,6 +28,13 @@ impl SinkBuffer {
         }
     }
 
+    /// Only a recording takes notes.
+    pub fn add_note(&self, line: Vec<u8>) {
+        if let Self::Whole(sender, _) = self {
+            sender.send_note(line);
+        }
+    }
+
     pub fn flush(&mut self) {
         match self {
             Self::Whole(sender, traces) => sender.send(std::mem::take(traces)),

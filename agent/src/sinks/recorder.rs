@@ -78,8 +78,10 @@ impl Recorder {
         QueueSender::spawn(losses, move |queue| {
             while let Some(traces) = queue.gather(FLUSH_SPANS, Instant::now() + FLUSH_PERIOD) {
                 self.flush(&traces, queue);
+                self.add(&waiting_notes(queue), 0, 0);
                 self.note_losses();
             }
+            self.add(&waiting_notes(queue), 0, 0);
             self.close();
         })
     }
@@ -108,7 +110,7 @@ impl Recorder {
         self.judge(closed.map(|()| true));
     }
 
-    /// Writes what another agent has compressed, and returns how many spans there was room for.
+    /// Writes lines that are compressed already, and returns how many spans there was room for.
     pub fn add(&mut self, members: &[u8], traces: u64, spans: u64) -> u64 {
         if self.tally.full.get().is_none() {
             let written = self.append_within_limit(members);
@@ -178,8 +180,18 @@ impl Recorder {
 }
 
 fn note(attributes: impl Iterator<Item = (String, Value)>) -> io::Result<Vec<u8>> {
+    compress(&stamped_line(attributes)?)
+}
+
+/// The notes that wait in a queue, as they go into a recording.
+pub fn waiting_notes(queue: &Queue) -> Vec<u8> {
+    queue.take_notes().iter().filter_map(|line| compress(line).ok()).flatten().collect()
+}
+
+/// A note's line, with the format and the time.
+pub fn stamped_line(attributes: impl Iterator<Item = (String, Value)>) -> io::Result<Vec<u8>> {
     let now = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
     let stamp =
         [(notes::FORMAT.into(), notes::CURRENT_FORMAT.into()), (notes::TIME.into(), now.into())];
-    compress(&note_line(&stamp.into_iter().chain(attributes).collect::<Vec<_>>())?)
+    note_line(&stamp.into_iter().chain(attributes).collect::<Vec<_>>())
 }

@@ -10,8 +10,13 @@ use borehole_model::{
     loss::{Loss, Losses},
     span::Trace,
 };
-use borehole_otlp::{encode, queue::QueueSender, recording::members};
+use borehole_otlp::{
+    encode,
+    queue::{Queue, QueueSender},
+    recording::members,
+};
 
+use super::recorder::waiting_notes;
 use crate::peer::Chunk;
 
 const PERIOD: Duration = Duration::from_millis(500);
@@ -38,6 +43,7 @@ impl RemoteSink {
                     let spans = chunk.spans as usize;
                     queue.settle(spans, (!(self.send)(chunk)).then_some(Loss::ExportFailed));
                 }
+                self.send_notes(queue);
                 let before = std::mem::replace(&mut told, self.counts(&own));
                 let grown = told.iter().filter(|(name, count)| before[*name] < **count);
                 let losses: BTreeMap<_, _> =
@@ -46,7 +52,15 @@ impl RemoteSink {
                     (self.send)(Chunk { losses, ..Chunk::default() });
                 }
             }
+            self.send_notes(queue);
         })
+    }
+
+    fn send_notes(&self, queue: &Queue) {
+        let data = waiting_notes(queue);
+        if !data.is_empty() {
+            (self.send)(Chunk { data, ..Chunk::default() });
+        }
     }
 
     /// Without those of the agent's other targets.

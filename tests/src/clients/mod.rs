@@ -5,3 +5,4 @@ pub mod raw_client;
 pub mod s3_client;
 pub mod terminal;
 pub mod traffic;
+pub mod workload;

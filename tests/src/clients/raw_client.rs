@@ -30,7 +30,10 @@ pub fn head(line: &str, headers: &str) -> String {
 
 impl RawClient {
     pub fn connect(address: &str) -> Result<Self> {
-        let stream = TcpStream::connect(address)?;
+        Self::on(TcpStream::connect(address)?)
+    }
+
+    pub fn on(stream: TcpStream) -> Result<Self> {
         stream.set_nodelay(true)?;
         stream.set_read_timeout(Some(Duration::from_secs(60)))?;
         Ok(Self(BufReader::new(stream)))

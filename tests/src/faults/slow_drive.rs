@@ -14,7 +14,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use fuser::{
-    BackgroundSession, FileAttr, FileType, Filesystem, ReplyAttr, ReplyData, ReplyEmpty,
+    BackgroundSession, FileAttr, FileType, Filesystem, ReplyAttr, ReplyData, ReplyEmpty, ReplyOpen,
     ReplyWrite, Request,
 };
 use tempfile::NamedTempFile;
@@ -27,6 +27,9 @@ const SIZE: u64 = 2 << 30;
 struct Faults {
     delay: AtomicU64,
     fails: AtomicBool,
+    seek_ms: AtomicU64,
+    /// In bytes a second, or 0 for no limit.
+    bandwidth: AtomicU64,
 }
 
 pub struct SlowDrive {
@@ -42,6 +45,15 @@ pub struct SlowDrive {
 
 impl SlowDrive {
     pub fn mount(at: &Path) -> Result<Self> {
+        Self::mount_with(at, 0)
+    }
+
+    /// Nothing is cached below its file system, so reads can be slow too.
+    pub fn mount_uncached(at: &Path) -> Result<Self> {
+        Self::mount_with(at, fuser::consts::FOPEN_DIRECT_IO)
+    }
+
+    fn mount_with(at: &Path, open_flags: u32) -> Result<Self> {
         let memory = MemoryDir::mount()?;
         let image = NamedTempFile::new_in(memory.path())?;
         image.as_file().set_len(SIZE)?;
@@ -49,7 +61,13 @@ impl SlowDrive {
         output(Command::new(mkfs).arg("-q").arg(image.path()))?;
         let (faults, served) = (Arc::<Faults>::default(), NamedTempFile::new()?);
         let fuse = fuser::spawn_mount2(
-            Backing { file: image.into_file(), faults: faults.clone() },
+            Backing {
+                file: image.into_file(),
+                faults: faults.clone(),
+                open_flags,
+                head: 0,
+                owed: Duration::ZERO,
+            },
             served.path(),
             &[],
         )?;
@@ -73,6 +91,20 @@ impl SlowDrive {
         self.faults.delay.store(milliseconds, Relaxed);
     }
 
+    /// Makes it work like a hard disk, one request at a time. A flush takes the time of a seek, and so
+    /// does a read or a write that does not follow the one before.
+    pub fn set_disk(&self, seek_ms: u64, megabytes_a_second: u64) {
+        self.faults.seek_ms.store(seek_ms, Relaxed);
+        self.faults.bandwidth.store(megabytes_a_second * 1_000_000, Relaxed);
+    }
+
+    /// Mounts it again, which empties the kernel's caches of it. Nothing may be using it.
+    pub fn remount(&self) -> Result<()> {
+        output(Command::new("umount").arg(&self.mount_point))?;
+        let mut mount = Command::new("mount");
+        output(mount.args(["-o", "loop"]).arg(self.served.path()).arg(&self.mount_point)).map(drop)
+    }
+
     /// Makes each write fail from now on.
     pub fn fail(&self) {
         self.faults.fails.store(true, Relaxed);
@@ -82,6 +114,7 @@ impl SlowDrive {
 impl Drop for SlowDrive {
     fn drop(&mut self) {
         self.set_delay(0);
+        self.set_disk(0, 0);
         // This frees the loop device too; FUSE goes last, when the fields are dropped.
         let _ = output(Command::new("umount").arg("--lazy").arg(&self.mount_point));
     }
@@ -91,9 +124,27 @@ impl Drop for SlowDrive {
 struct Backing {
     file: File,
     faults: Arc<Faults>,
+    open_flags: u32,
+    /// Where the last read or write ended.
+    head: u64,
+    /// Time for moving bytes that is still too short to sleep.
+    owed: Duration,
 }
 
 impl Backing {
+    /// Without an offset, it is a flush.
+    fn work_as_disk(&mut self, offset: Option<u64>, bytes: u64) {
+        if offset != Some(self.head) {
+            self.owed += Duration::from_millis(self.faults.seek_ms.load(Relaxed));
+        }
+        let nanoseconds = (bytes * 1_000_000_000).checked_div(self.faults.bandwidth.load(Relaxed));
+        self.owed += Duration::from_nanos(nanoseconds.unwrap_or(0));
+        self.head = offset.map_or(self.head, |offset| offset + bytes);
+        if self.owed >= Duration::from_millis(1) {
+            std::thread::sleep(std::mem::take(&mut self.owed));
+        }
+    }
+
     fn stall(&self) {
         // In steps, so that lowering the delay frees a write that hangs.
         let start = Instant::now();
@@ -106,6 +157,10 @@ impl Backing {
 }
 
 impl Filesystem for Backing {
+    fn open(&mut self, _: &Request, _: u64, _: i32, reply: ReplyOpen) {
+        reply.opened(0, self.open_flags);
+    }
+
     fn getattr(&mut self, _: &Request, ino: u64, _: Option<u64>, reply: ReplyAttr) {
         let attributes = FileAttr {
             ino,
@@ -138,6 +193,7 @@ impl Filesystem for Backing {
         _: Option<u64>,
         reply: ReplyData,
     ) {
+        self.work_as_disk(Some(offset as u64), size.into());
         let mut bytes = vec![0; size as usize];
         match self.file.read_at(&mut bytes, offset as u64) {
             Ok(length) => reply.data(&bytes[..length]),
@@ -158,6 +214,7 @@ impl Filesystem for Backing {
         reply: ReplyWrite,
     ) {
         self.stall();
+        self.work_as_disk(Some(offset as u64), data.len() as u64);
         if self.faults.fails.load(Relaxed) {
             return reply.error(libc::EIO);
         }
@@ -169,6 +226,7 @@ impl Filesystem for Backing {
 
     fn fsync(&mut self, _: &Request, _: u64, _: u64, _: bool, reply: ReplyEmpty) {
         self.stall();
+        self.work_as_disk(None, 0);
         reply.ok();
     }
 }

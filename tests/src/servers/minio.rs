@@ -33,6 +33,8 @@ pub struct Options {
     pub port: Option<u16>,
     /// The directory that holds `d1` to `d4`, as the server sees it.
     pub drives: Option<PathBuf>,
+    /// In place of `d{1...4}`, such as `d1` for a single drive.
+    pub drive_names: &'static str,
     /// Without `drives`: whether they are in memory, where they never stall.
     pub in_memory: bool,
     pub environment: Vec<(&'static str, String)>,
@@ -50,6 +52,7 @@ impl Default for Options {
             host: "127.0.0.1",
             port: None,
             drives: None,
+            drive_names: "d{1...4}",
             in_memory: false,
             environment: Vec::new(),
             program: None,
@@ -101,7 +104,7 @@ impl Minio {
             .args(["server", "--address", &address, "--certs-dir"])
             .arg(dir.path().join("certs"))
             .args(options.arguments.iter().filter(|argument| argument.starts_with("--")))
-            .arg(drives.join("d{1...4}"))
+            .arg(drives.join(options.drive_names))
             .args(options.arguments.iter().filter(|argument| !argument.starts_with("--")));
         command.envs(ENVIRONMENT).env("MINIO_DOMAIN", DOMAIN);
         let process = Running::start(command.envs(options.environment.clone()))?;
@@ -139,7 +142,8 @@ impl Minio {
         Ok(fs::write(self.dir.path().join(name), vec![b'x'; bytes])?)
     }
 
-    fn client(&self, program: PathBuf) -> Command {
+    /// A program with the credentials and the endpoint in its environment.
+    pub fn client(&self, program: PathBuf) -> Command {
         let mut command = Command::new(program);
         command.current_dir(&self.dir).envs([
             (
@@ -193,7 +197,7 @@ impl Minio {
     /// Stores one small object below `prefix`, and copies it on the drives, which is much faster.
     pub fn put_many(&self, prefix: &str, count: usize) -> Result<()> {
         self.put(&format!("{prefix}/0"), 10)?;
-        for drive in ["d1", "d2", "d3", "d4"] {
+        for drive in ["d1", "d2", "d3", "d4"].iter().filter(|it| self.drives.join(it).exists()) {
             let dir = |index: usize| self.drives.join(format!("{drive}/{BUCKET}/{prefix}/{index}"));
             for index in 1..count {
                 fs::create_dir(dir(index))?;

@@ -15,6 +15,7 @@ pub mod profile;
 pub mod sampling;
 pub mod server;
 pub mod span;
+pub mod stats;
 pub mod syscalls;
 #[cfg(any(test, feature = "testing"))]
 pub mod testing;

@@ -75,6 +75,8 @@ named_enum! {
         UserTableFull = "user_table_full",
         /// DNS queries that were not followed.
         LookupTableFull = "lookup_table_full",
+        /// Notes of statistics that a recording lacks, because its destination was too slow.
+        StatsDropped = "stats_dropped",
     }
 }
 
@@ -84,10 +86,16 @@ impl Loss {
         [Self::CallerCapped, Self::QueueFull, Self::ExportRefused, Self::ExportFailed];
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Losses {
     counts: [AtomicU64; Loss::ALL.len()],
     whole: Option<Arc<Losses>>,
+}
+
+impl Default for Losses {
+    fn default() -> Self {
+        Self { counts: std::array::from_fn(|_| AtomicU64::new(0)), whole: None }
+    }
 }
 
 impl Losses {

@@ -12,6 +12,7 @@ use borehole_model::{
 };
 
 const MAX_SPANS: usize = 200_000;
+const MAX_NOTE_BYTES: usize = 8 << 20;
 
 #[derive(Clone, Default)]
 pub struct Progress {
@@ -37,6 +38,8 @@ struct State<T> {
     traces: VecDeque<T>,
     /// The spans in `traces`.
     waiting: usize,
+    /// Lines for a recording that hold no spans.
+    notes: Vec<Vec<u8>>,
     progress: Progress,
     closed: bool,
     reader_left: bool,
@@ -92,6 +95,10 @@ impl<T: SpanBatch> Queue<T> {
         waited.unwrap_or_else(PoisonError::into_inner).0.take(max_spans)
     }
 
+    pub fn take_notes(&self) -> Vec<Vec<u8>> {
+        std::mem::take(&mut self.lock().notes)
+    }
+
     /// Records how the last attempt went, and returns how the one before it did.
     pub fn swap_problem(&self, problem: Option<String>) -> Option<String> {
         std::mem::replace(&mut self.lock().progress.problem, problem)
@@ -120,6 +127,7 @@ impl<T: SpanBatch> QueueSender<T> {
         let state = State {
             traces: VecDeque::new(),
             waiting: 0,
+            notes: Vec::new(),
             progress: Progress::default(),
             closed: false,
             reader_left: false,
@@ -150,6 +158,15 @@ impl<T: SpanBatch> QueueSender<T> {
             }
         }
         self.0.changed.notify_all();
+    }
+
+    /// A note that does not fit is dropped, and counted.
+    pub fn send_note(&self, line: Vec<u8>) {
+        let notes = &mut self.0.lock().notes;
+        match notes.iter().chain([&line]).map(Vec::len).sum() {
+            0..=MAX_NOTE_BYTES => notes.push(line),
+            _ => self.0.losses.add(Loss::StatsDropped, 1),
+        }
     }
 
     pub fn progress(&self) -> Progress {

@@ -7,3 +7,4 @@ pub mod clock;
 pub mod discover;
 pub mod error;
 pub mod host;
+pub mod resources;

@@ -4,6 +4,7 @@
 mod attribution;
 mod call_span;
 mod correlation_index;
+mod cpu_profile;
 mod deep_coverage;
 mod drive_load;
 mod errno;
@@ -42,6 +43,7 @@ use borehole_model::{
     loss::Losses,
     server::Server,
     span::{Incomplete, Trace},
+    stats::CpuSamples,
     time::{KernelTime, Moment},
 };
 pub use deep_coverage::DeepCoverage;
@@ -165,6 +167,11 @@ impl Assembler {
         if let Some(process) = self.processes.get_mut(&event.pid) {
             process.feed(event);
         }
+    }
+
+    /// The samples of a process's CPU since they were last taken.
+    pub fn take_cpu_samples(&mut self, pid: Pid) -> Vec<CpuSamples> {
+        self.processes.get_mut(&pid).map(|process| process.cpu.take()).unwrap_or_default()
     }
 
     /// Adds a trace for a second in which others used the drive of a server.

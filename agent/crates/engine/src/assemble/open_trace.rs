@@ -99,6 +99,7 @@ pub struct OpenTrace {
     pub is_intermittent: bool,
     /// The longest stall that has been reported.
     pub stuck_for: Duration,
+    pub cpu_samples: u32,
     pub opened: KernelTime,
     /// When its first bytes arrived, if they then lay unread in the socket.
     pub arrived: Option<KernelTime>,
@@ -136,6 +137,7 @@ impl OpenTrace {
             is_shallow: false,
             is_intermittent: false,
             stuck_for: Duration::ZERO,
+            cpu_samples: 0,
             opened,
             arrived: None,
             last_activity: opened,

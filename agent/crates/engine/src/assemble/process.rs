@@ -17,6 +17,7 @@ use foldhash::HashSet;
 
 use super::{
     attribution::Attribution,
+    cpu_profile::CpuCounts,
     deep_coverage, drive_load,
     file_io::FileIo,
     functions,
@@ -41,6 +42,7 @@ const SWEEP_PERIOD: Duration = Duration::from_secs(1);
 pub struct Process {
     pub server: Arc<Server>,
     pub table: TraceTable,
+    pub cpu: CpuCounts,
     task_tree: TaskTree,
     http: Http,
     rpc: RpcConns,
@@ -71,6 +73,7 @@ impl Process {
         let waits = ProcessWaits { has_goroutines: server.has_goroutines, ..Default::default() };
         Self {
             table: TraceTable::new(quotas, waits, random),
+            cpu: CpuCounts::default(),
             task_tree: TaskTree::default(),
             http: Http::new(server.clone()),
             rpc: RpcConns::default(),
@@ -110,6 +113,13 @@ impl Process {
             Body::Function(call) => self.function_call(&call, time),
             Body::Schedule(event) => self.scheduler.schedule(&mut attribution!(self), event, time),
             Body::Pause(start) => scheduler::pause(&mut self.table, [start, time]),
+            Body::CpuSample(sample) => {
+                self.cpu.add(sample.stack, &*self.server.symbols);
+                let request = self.http.request_run_by(sample.task, sample.parent_goid);
+                if let Some(open_trace) = request.and_then(|id| self.table.get_mut(id)) {
+                    open_trace.cpu_samples += 1;
+                }
+            }
             Body::Network(event) => match event.step {
                 Step::Accepted => {
                     let waited = time.since(event.start).as_nanos() as u64;

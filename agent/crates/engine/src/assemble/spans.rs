@@ -31,6 +31,7 @@ pub fn traces(
         began,
         sampling: open_trace.sampling,
         profile: server.profile,
+        cpu_samples: open_trace.cpu_samples,
         ..Origin::default()
     };
     match &mut open_trace.root {
@@ -113,7 +114,7 @@ pub fn traces(
     traces
 }
 
-fn is_used_by_requests(trace_type: TraceType) -> bool {
+pub fn is_used_by_requests(trace_type: TraceType) -> bool {
     use TraceType::{Disk, Iam, Internal, Kms, Network, Object, Os, Storage};
     matches!(trace_type, Object | Storage | Os | Disk | Network | Internal | Iam | Kms)
 }

@@ -11,9 +11,11 @@ mod sampler;
 pub mod testing;
 #[cfg(test)]
 mod tests;
+mod totals;
 
 pub use adaptive_rate::{AdaptiveRate, CpuBudget};
 pub use filter::{Filter, Network};
 pub use policy::{depth_for, kernel_policy, pre_filter};
 pub use redact::Redaction;
 pub use sampler::{Sampled, Sampler, TokenBucket};
+pub use totals::{RequestTotals, ServerTotals};

@@ -12,8 +12,8 @@ use borehole_common::{
 use bytemuck::Pod;
 
 use super::{
-    BlockRequest, Body, CallId, Content, Event, FileCall, FunctionCall, GridCall, SamplingDecision,
-    SocketAction, SocketCall, Spawn, Stack, UprobeEvent, network, schedule,
+    BlockRequest, Body, CallId, Content, CpuSample, Event, FileCall, FunctionCall, GridCall,
+    SamplingDecision, SocketAction, SocketCall, Spawn, Stack, UprobeEvent, network, schedule,
 };
 use crate::{syscalls, time::KernelTime};
 
@@ -43,6 +43,7 @@ pub fn decode(record: &[u8], kernel: KernelConstants) -> Option<Event<'_>> {
         kind::GOROUTINE | kind::THREAD => Body::Schedule(schedule::decode(record)?),
         kind::PAUSE => Body::Pause(schedule::decode(record)?.asleep_since),
         kind::NETWORK => Body::Network(network::decode(record, kernel)?),
+        kind::CPU_SAMPLE => Body::CpuSample(cpu_sample(record)?),
         _ => return None,
     };
     let time = KernelTime(header.time);
@@ -193,6 +194,13 @@ fn spawn(record: &[u8]) -> Option<Spawn<'_>> {
     Some(Spawn { parent: event.parent, child: event.child, context: event.context, stack })
 }
 
+fn cpu_sample(record: &[u8]) -> Option<CpuSample<'_>> {
+    let (event, _) = split::<raw::CpuSampleEvent>(record)?;
+    let frames = &record[offset_of!(raw::CpuSampleEvent, stack)..];
+    let stack = Stack(frames.get(..usize::try_from(event.stack_length).ok()?)?.as_chunks().0);
+    Some(CpuSample { task: event.task, parent_goid: event.parent_goid, stack })
+}
+
 pub fn block(record: &[u8], kernel: KernelConstants) -> Option<BlockRequest> {
     let (event, _) = split::<raw::BlockEvent>(record)?;
     Some(BlockRequest {
@@ -230,7 +238,7 @@ mod tests {
     proptest! {
         #![proptest_config(crate::testing::seeded())]
         #[test]
-        fn a_record_never_claims_more_than_it_holds(kind in 0..11u32, tail in prop::collection::vec(0..3u8, 0..900)) {
+        fn a_record_never_claims_more_than_it_holds(kind in 0..12u32, tail in prop::collection::vec(0..3u8, 0..900)) {
             let record = [&kind.to_ne_bytes()[..], &tail].concat();
             match decode(&record, KernelConstants::default()).map(|event| event.body) {
                 Some(Body::Socket(call)) => prop_assert!(call.data.len() <= call.length as usize),
@@ -241,6 +249,7 @@ mod tests {
                 Some(Body::Content(content)) => prop_assert!(content.data.len() < record.len()),
                 Some(Body::Schedule(it)) => prop_assert!(it.stack.0.len() * 8 < record.len()),
                 Some(Body::Network(it)) => prop_assert!(it.peer.port() < 0x300),
+                Some(Body::CpuSample(it)) => prop_assert!(it.stack.0.len() * 8 < record.len()),
                 Some(Body::Pause(_)) | None => {}
             }
         }

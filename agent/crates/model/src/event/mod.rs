@@ -41,6 +41,15 @@ pub enum Body<'a> {
     /// The runtime has had the whole process stopped since then.
     Pause(KernelTime),
     Network(NetworkStep<'a>),
+    CpuSample(CpuSample<'a>),
+}
+
+/// A timer has found a task of the process running.
+pub struct CpuSample<'a> {
+    pub task: Task,
+    /// The id of the goroutine that started it, or 0.
+    pub parent_goid: u64,
+    pub stack: Stack<'a>,
 }
 
 /// Lets the pure stages know the time. All events before `now` have been delivered.

@@ -81,6 +81,17 @@ impl Trace {
         made.filter_map(|span| Some((span.hop?, span)))
     }
 
+    /// Whether it is a client's HTTP request. A call between nodes is none, and neither is the report
+    /// of a request that is still going on.
+    pub fn is_request(&self) -> bool {
+        self.spans.first().is_some_and(|root| {
+            root.kind == SpanKind::Server
+                && root.attributes.text(Attr::Method).is_some()
+                && root.attributes.text(Attr::RpcSystem).is_none()
+                && self.origin.stuck_for.is_none()
+        })
+    }
+
     /// About how many bytes it has allocated.
     pub fn memory(&self) -> usize {
         let text = |(_, value): &(_, Value)| match value {
@@ -124,4 +135,6 @@ pub struct Origin {
     /// Set on the report of a request that has made no progress for this long.
     pub stuck_for: Option<Duration>,
     pub profile: Option<&'static Profile>,
+    /// How many samples of the CPU found its request running.
+    pub cpu_samples: u32,
 }

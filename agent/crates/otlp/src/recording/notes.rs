@@ -17,6 +17,9 @@ pub const LOSS: &str = "borehole.lost.";
 /// On the last note: why the recording stopped.
 pub const END: &str = "borehole.recording.end";
 
+/// On a note of statistics, which has the resource of its server. The value is JSON.
+pub const STATS: &str = "borehole.stats";
+
 /// The keys of the settings from which a reader learns how a recording was sampled.
 pub mod setting {
     pub const SAMPLE_RATE: &str = "sample_rate";

@@ -18,6 +18,7 @@ mod scheduler;
 mod site;
 mod sites;
 mod types;
+mod version;
 
 use std::fs::File;
 
@@ -62,6 +63,7 @@ pub struct GoProgram {
     /// The entry point as linked, which shows how far a loaded copy was moved.
     pub entry: u64,
     pub profile: Option<&'static Profile>,
+    pub version: Option<String>,
     pub runtime: Result<GoRuntime, BinaryError>,
     pub code: CodeMap,
     pub names: Names,
@@ -105,6 +107,7 @@ impl GoProgram {
         };
         Ok(Self {
             entry: image.entry,
+            version: version::read(&image),
             profile,
             runtime,
             code,

@@ -1,4 +1,4 @@
-//! The names of a Go program's functions, for saying where a goroutine waits.
+//! The names of a Go program's functions, for saying where a goroutine waits or runs.
 
 use super::functions::Functions;
 
@@ -22,6 +22,9 @@ const PLUMBING: [&str; 12] = [
     "golang.org/x/sync/",
     "type:",
 ];
+
+/// The garbage collector's work is its own, so its functions keep their names.
+const COLLECTOR: &[u8] = b"runtime.gcDrain";
 
 #[derive(Debug, Default)]
 pub struct Names {
@@ -51,7 +54,8 @@ impl Names {
     /// Functions must come in order of address. A name keeps the last part of its package's path,
     /// and loses its type parameters.
     pub fn push(&mut self, end: u64, name: &[u8]) {
-        let is_plumbing = PLUMBING.iter().any(|start| name.starts_with(start.as_bytes()));
+        let is_plumbing = PLUMBING.iter().any(|start| name.starts_with(start.as_bytes()))
+            && !name.starts_with(COLLECTOR);
         let name = if is_plumbing || self.text.len() >= MAX_TEXT { &[] } else { name };
         let (name, method) = match (memchr::memchr(b'[', name), memchr::memrchr(b']', name)) {
             (Some(open), Some(close)) => (&name[..open], &name[close + 1..]),

@@ -150,6 +150,7 @@ impl<'a> Types<'a> {
             self.of("*runtime.g", ["sched", register])?.into_iter().try_fold(0, u32::checked_add)
         };
         (layout.g_address, layout.g_frame) = saved("pc").zip(saved("bp")).unwrap_or_default();
+        layout.g_parent_goid = self.of("*runtime.g", ["parentGoid"]).map_or(0, |[offset]| offset);
         layout.grid = grid::layout(self).unwrap_or(layout.grid);
         let tls = tcp.is_some() && self.of("*tls.Conn", ["conn"]) == Some([0]);
         Library { layout, tls, closes, http_client, http2_server }

@@ -10,6 +10,7 @@ pub struct Coverage {
     pub waits: bool,
     pub network: bool,
     pub drive_users: bool,
+    pub cpu_samples: bool,
 }
 
 /// Where the sockets of the watched processes are read.

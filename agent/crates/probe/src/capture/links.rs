@@ -15,6 +15,7 @@ use borehole_model::event::Pid;
 
 use super::{
     coverage::{Coverage, PROGRAMS, SocketSources, Tier},
+    cpu_timers::CpuTimers,
     program_named,
     uprobes::Uprobes,
 };
@@ -33,6 +34,7 @@ pub(super) struct Links {
     /// The deep tier's sets of uprobes, whether or not they are attached now.
     deep_sets: BTreeMap<(Pid, usize), (File, Sites)>,
     has_deep_tier: bool,
+    cpu_timers: Option<CpuTimers>,
 }
 
 impl Links {
@@ -47,6 +49,7 @@ impl Links {
             sockets,
             deep_sets,
             has_deep_tier: true,
+            cpu_timers: None,
         }
     }
 
@@ -56,6 +59,10 @@ impl Links {
         sockets: SocketSources,
     ) -> Result<(), CaptureError> {
         (self.coverage, self.sockets) = (coverage, sockets);
+        let running = self.cpu_timers.take();
+        self.cpu_timers = coverage
+            .cpu_samples
+            .then(|| running.unwrap_or_else(|| CpuTimers::start(&mut self.program)));
         self.update_tracepoints()
     }
 

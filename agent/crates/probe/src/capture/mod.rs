@@ -3,6 +3,7 @@
 
 mod btf;
 mod coverage;
+mod cpu_timers;
 mod drive_users;
 mod insn_patch;
 mod latency;

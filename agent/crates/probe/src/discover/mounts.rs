@@ -1,6 +1,6 @@
 //! Where servers have their file systems mounted. It never touches the mounts themselves.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, path::Path};
 
 use borehole_model::event::Pid;
 use procfs_core::process::MountInfo;
@@ -19,6 +19,7 @@ pub struct Mount {
     pub device: String,
     pub file_system: String,
     pub is_virtual: bool,
+    pub is_read_only: bool,
     is_part: bool,
 }
 
@@ -27,8 +28,9 @@ pub fn all_mounts(pid: Pid) -> Vec<Mount> {
     Process(pid).text("mountinfo").lines().filter_map(read).collect()
 }
 
-pub(super) fn read(line: &str) -> Option<Mount> {
-    let MountInfo { majmin, root, mount_point, fs_type, .. } = MountInfo::from_line(line).ok()?;
+pub(crate) fn read(line: &str) -> Option<Mount> {
+    let MountInfo { majmin, root, mount_point, fs_type, mount_options, super_options, .. } =
+        MountInfo::from_line(line).ok()?;
     // The parser leaves the kernel's escapes as they are.
     let point = mount_point.to_string_lossy().into_owned();
     Some(Mount {
@@ -36,8 +38,15 @@ pub(super) fn read(line: &str) -> Option<Mount> {
         device: majmin,
         is_virtual: VIRTUAL.contains(&&*fs_type),
         file_system: fs_type,
+        is_read_only: mount_options.contains_key("ro") || super_options.contains_key("ro"),
         is_part: root != "/",
     })
+}
+
+/// A later mount hides an earlier one at the same place.
+pub fn mount_of<'a>(mounts: &'a [Mount], path: &str) -> Option<&'a Mount> {
+    let above = mounts.iter().filter(|mount| Path::new(path).starts_with(&mount.point));
+    above.max_by_key(|mount| mount.point.len())
 }
 
 /// By `MAJOR:MINOR`. The first process that has a file system names it.

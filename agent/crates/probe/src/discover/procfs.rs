@@ -68,7 +68,7 @@ impl Process {
     }
 
     /// The parsers take only UTF-8, and a name in these files can be any bytes.
-    fn parsed<T: FromRead>(self, name: &str) -> Option<T> {
+    pub fn parsed<T: FromRead>(self, name: &str) -> Option<T> {
         T::from_read(self.text(name).as_bytes()).ok()
     }
 

@@ -14,7 +14,7 @@ use borehole_model::{
     trace_type::TraceType,
 };
 
-use super::mounts::{Mount, all_mounts};
+use super::mounts::{Mount, all_mounts, mount_of};
 
 const SLOW_CALL: u64 = 10_000_000;
 const LIFE: Duration = Duration::from_secs(10);
@@ -78,12 +78,6 @@ impl DeviceTopology {
         span.attributes.set_some(Attr::DeviceStack, devices.clone());
         Some(())
     }
-}
-
-/// A later mount hides an earlier one at the same place.
-fn mount_of<'a>(mounts: &'a [Mount], path: &str) -> Option<&'a Mount> {
-    let above = mounts.iter().filter(|mount| Path::new(path).starts_with(&mount.point));
-    above.max_by_key(|mount| mount.point.len())
 }
 
 /// Such as `dm-0 (vg-data) on md0 (raid1) on [sda, sdb]`, from a device's directory in sysfs.

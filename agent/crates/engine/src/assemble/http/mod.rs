@@ -31,6 +31,8 @@ use super::{
 /// A handshake takes fewer calls than this, so the plain text of more is not being reported.
 const MAX_HANDSHAKE_CALLS: u32 = 32;
 const MAX_ACCEPTED: usize = 16_384;
+/// The most connections that are looked through for each sample of the CPU.
+const MAX_SEARCHED: usize = 2048;
 
 pub struct Http {
     server: Arc<Server>,
@@ -77,6 +79,16 @@ impl Http {
         let is_reader =
             || conn.current.is_some_and(|(_, open, reader)| (open, reader) == (open_trace, task));
         (task.goid != 0 || (is_reader() && self.is_on_one_request(task))).then_some(open_trace)
+    }
+
+    /// The request whose handler is this task, or started it. This needs no probe of the deep tier.
+    pub fn request_run_by(&self, task: Task, parent_goid: u64) -> Option<OpenTraceId> {
+        let is_its_handler = |reader: Task| match reader.goid {
+            0 => reader == task && self.is_on_one_request(task),
+            goid => goid == task.goid || goid == parent_goid,
+        };
+        let mut open = self.connections.values().take(MAX_SEARCHED).filter_map(|conn| conn.current);
+        open.find(|(.., reader)| is_its_handler(*reader)).map(|(_, id, _)| id)
     }
 
     /// A thread may be an event loop, so it is evidence only while it has no other request open.
