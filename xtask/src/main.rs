@@ -4,6 +4,7 @@ mod bench;
 mod bench_agent;
 mod bench_cluster;
 mod bench_faults;
+mod bench_incidents;
 mod bench_overhead;
 mod bench_production;
 mod cargo;
@@ -112,6 +113,8 @@ enum Bench {
         #[arg(value_parser = bench_faults::names(), default_values = bench_faults::names())]
         faults: Vec<String>,
     },
+    /// Re-enact incidents on real servers, and score the first findings of `analyze`
+    Incidents(bench_incidents::Arguments),
     /// Attach and detach over and over under TLS load, and check every answer
     Cycles {
         /// For each of the two MinIO releases
@@ -152,6 +155,7 @@ fn main() -> anyhow::Result<()> {
             bench_overhead::run(&parts, rounds, seconds)
         }
         Task::Bench(Bench::Faults { faults }) => bench_faults::run(&faults),
+        Task::Bench(Bench::Incidents(arguments)) => bench_incidents::run(arguments),
         Task::Bench(Bench::Cycles { count }) => bench::cycles(count),
         Task::Bench(Bench::Slots { count, cluster }) => bench::slots(count, cluster),
         Task::Bench(Bench::Analyze { spans }) => bench::analyze(spans),

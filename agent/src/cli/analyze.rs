@@ -20,10 +20,10 @@ pub fn run(Analyze { files, against, report, json, html }: Analyze) -> Result<()
     let page = html.as_deref().map(page_file).transpose()?;
     let inputs = Inputs::open(&files)?;
     // Summed up and dropped first, so that only one recording is in memory at a time.
-    let before = other(&against)?.map(|analysis| analysis.overview());
+    let before = other(&against)?.map(|analysis| compare::Before::of(&analysis));
     let analysis = open(inputs)?;
     let mut overview = analysis.overview();
-    overview.changes = before.map(|before| compare::changes(&before, &overview));
+    before.inspect(|before| compare::compare(before, &analysis, &mut overview));
 
     let is_interactive = stdin().is_terminal()
         && stdout().is_terminal()

@@ -19,7 +19,7 @@ pub fn read(bytes: &[u8]) -> usize {
     let Some(loaded) = lines.ok().and_then(|lines| load(vec![lines]).ok()) else { return 0 };
     let analysis = Analysis::new(loaded);
     let mut overview = analysis.overview();
-    overview.changes = Some(compare::changes(&overview, &overview));
+    compare::compare(&compare::Before::of(&analysis), &analysis, &mut overview);
     html::render(&analysis, &overview);
     assert!(!report::render(&analysis, &overview).contains('\x1b'));
     analysis.files[0].spans as usize

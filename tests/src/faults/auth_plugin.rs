@@ -26,7 +26,6 @@ pub struct AuthPlugin {
 }
 
 impl AuthPlugin {
-    /// It keeps no connection alive, so its name is looked up for each request.
     pub fn start() -> Result<Self> {
         let listener = TcpListener::bind("127.0.0.1:0")?;
         let plugin = Self { port: listener.local_addr()?.port(), faults: Arc::default() };

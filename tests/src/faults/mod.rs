@@ -4,5 +4,6 @@ pub mod auth_plugin;
 pub mod cgroup;
 pub mod cpu_limit;
 pub mod name_server;
+pub mod redis;
 pub mod relay;
 pub mod slow_drive;

@@ -12,7 +12,7 @@ use borehole_tests::{
     agent::Agent,
     bench::overhead::gauges::has_tracepoint,
     clients::traffic::{Mix, Traffic},
-    faults::{cpu_limit::CpuLimit, name_server},
+    faults::{cpu_limit::CpuLimit, name_server, redis::with_redis},
     hosts::network::SWITCH,
     process::{Signal, turn, wait_for},
     recording::Recording,
@@ -21,7 +21,6 @@ use borehole_tests::{
 
 use crate::{
     connections::{behind_a_link, transfer_with_loss},
-    dependencies::with_redis,
     findings::{Rigged, first_finding, with_healthy_drives, with_webhook},
     stalls::stalled,
     waits::{OnFuse, delete_behind_download, upload_beside_dd},

@@ -122,6 +122,8 @@ counters! {
         /// The time that a hypervisor took from those CPUs.
         steal_ns,
         major_faults,
+        /// The pages of files that its cgroup had dropped from the cache, and soon read again.
+        refaults,
         /// The time in which some task of its cgroup waited for memory. Without cgroup v2, of its host.
         memory_stall_ns,
         /// These three are of its network namespace.

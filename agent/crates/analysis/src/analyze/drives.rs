@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, num::NonZeroU16};
 
 use borehole_model::{
     profile,
-    span::Attr,
+    span::{Attr, Incomplete},
     trace_type::TraceType::{Disk, Os},
 };
 use foldhash::HashMap;
@@ -41,6 +41,10 @@ pub struct Drive {
     pub calls: BTreeMap<String, Latencies>,
     /// By call and error.
     pub errors: BTreeMap<(String, String), (Estimate, Example)>,
+    /// When its first and its last failed call ended.
+    pub failing: Option<[u64; 2]>,
+    /// When the last call that took a second returned.
+    pub last_long_call: u64,
     /// Nanoseconds on the critical paths of requests.
     pub awaited: f64,
     /// Nanoseconds in calls that no request caused.
@@ -75,6 +79,13 @@ impl Drive {
             self.background += busy as f64 * f64::from(cause.concurrent_weight(mean_weight));
         }
         self.slowest = self.slowest.max(Some((slowest, example)));
+        if slowest >= 1_000_000_000 && !call.is_marked(Incomplete::Stuck) {
+            self.last_long_call = self.last_long_call.max(call.end());
+        }
+        if call.failed {
+            let [first, last] = self.failing.unwrap_or([call.end(); 2]);
+            self.failing = Some([first.min(call.end()), last.max(call.end())]);
+        }
         if call.failed && self.errors.len() < MAX_KINDS {
             let kind = (call.name.into(), call.text(Attr::Error).unwrap_or("an error").into());
             let (seen, shown) = self.errors.entry(kind).or_insert((Estimate::default(), example));
@@ -109,21 +120,29 @@ impl Drives {
                 continue;
             } else if is_outside_storage(tree, index) && self.by_path(host, &node.span).is_none() {
                 let path = node.span.text(Attr::FilePath).unwrap_or_default();
-                root_of(path).or(device_of(tree, index)).inspect(|root| self.insert(host, root));
+                let device = device_of(tree, index).filter(|it| self.on_device(host, it).is_none());
+                root_of(path).or(device).and_then(|root| self.insert(host, root));
             }
         }
     }
 
     pub fn learn_path(&mut self, host: Label, path: &str) {
-        root_of(path).inspect(|root| self.insert(host, root));
+        root_of(path).and_then(|root| self.insert(host, root));
     }
 
-    fn insert(&mut self, host: Label, path: &str) {
+    /// Nothing if there are too many.
+    pub fn insert(&mut self, host: Label, path: &str) -> Option<DriveId> {
         if self.find(host, path).is_none() && self.all.len() < MAX_DRIVES {
             self.all.push(Drive { host, path: path.into(), ..Drive::default() });
             let id = NonZeroU16::new(self.all.len() as u16).map(DriveId);
             self.by_host.entry(host).or_default().extend(id.map(|id| (path.into(), id)));
         }
+        self.find(host, path)
+    }
+
+    pub fn on_device(&self, host: Label, device: &str) -> Option<DriveId> {
+        let drives = self.by_host.get(&host)?.values().copied();
+        drives.filter(|id| self[*id].devices.first().is_some_and(|own| own == device)).min()
     }
 
     fn find(&self, host: Label, path: &str) -> Option<DriveId> {
@@ -150,6 +169,7 @@ impl Drives {
                     (node.parent.and_then(|parent| drives[parent]))
                         .or_else(|| self.by_path(host, &node.span))
                         .or_else(|| self.find(host, device_of(tree, index)?))
+                        .or_else(|| self.on_device(host, device_of(tree, index)?))
                 }
                 None => None,
             });
@@ -192,6 +212,14 @@ impl super::Analysis {
         match self.drives.by_host.len() {
             0 | 1 => drive.path.clone(),
             _ => format!("{}:{}", &self.labels[drive.host], drive.path),
+        }
+    }
+
+    /// The same, and its device.
+    pub fn drive_and_device(&self, id: DriveId) -> String {
+        match self.drives[id].devices.first().filter(|device| **device != self.drives[id].path) {
+            Some(device) => format!("{} ({device})", self.drive_name(id)),
+            None => self.drive_name(id),
         }
     }
 }

@@ -8,7 +8,7 @@ use std::fmt;
 use borehole_model::humanize;
 
 /// The width of an [`Interval`] on each side, in standard deviations.
-const DEVIATIONS: f64 = 3.0;
+pub const DEVIATIONS: f64 = 3.0;
 
 /// A count. It is exact when every weight was 1.
 #[derive(Clone, Copy, Debug, Default)]

@@ -109,7 +109,7 @@ impl Analysis {
                 }
                 Term::AtLeast(length) => units.retain(|unit| unit.took >= *length),
                 Term::StartsIn(period) => units.retain(|unit| period.contains(&unit.start)),
-                Term::Failed => units.retain(|unit| unit.failed),
+                Term::Failed => units.retain(|unit| unit.attributes.failed),
                 Term::Background | Term::LongRunning => {}
                 Term::Word(word) => words.push(word.as_str()),
             }

@@ -36,7 +36,8 @@ impl Dimension {
     }
 
     pub fn of(self, unit: &Unit) -> Label {
-        [unit.name, unit.bucket, unit.client, unit.user, unit.host][self as usize]
+        let it = &unit.attributes;
+        [it.operation, it.bucket, it.client, it.user, it.host][self as usize]
     }
 }
 
@@ -168,7 +169,7 @@ fn samples_by<'a, K: Hash + Eq>(
         } else {
             sample.weighted.push((unit.took, unit.weight));
         }
-        if unit.failed {
+        if unit.attributes.failed {
             sample.errors += Estimate::of(1, unit.weight);
         }
     }

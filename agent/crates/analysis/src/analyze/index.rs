@@ -5,23 +5,27 @@ use std::hash::BuildHasher;
 use borehole_model::{
     profile::{self, CLIENT_CLOSED_REQUEST},
     span::{Attr, Incomplete},
+    stats::{prefix_of, size_step},
     trace_type::TraceType::{self, Disk, Object, Os, Rpc, S3},
 };
 
 use super::{
     activity::{Activity, Cause},
-    critical_path,
-    delays::{Delays, Stalled},
-    drives::{DriveId, Drives, Example},
+    breakdown::{Breakdown, Place},
+    detail::Detail,
+    drives::{DriveId, Drives},
     estimate::Estimate,
     labels::{Label, Labels},
-    links::{LinkId, Links},
+    links::Links,
     load::{Extent, FileFacts, Loaded},
     loads::Loads,
+    mean::Mean,
+    readings::Readings,
+    request_log::{Attributes, Class, RequestLog, Row},
     stalls::Stalls,
     store::{Span, Store, TraceIndex},
     tree::Tree,
-    weights::{Sampling, Weight},
+    weights::Sampling,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,55 +50,60 @@ pub struct Unit {
     pub node: u32,
     pub start: u64,
     pub took: u64,
-    pub name: Label,
-    pub host: Label,
-    pub bucket: Label,
-    pub client: Label,
-    pub user: Label,
+    pub attributes: Attributes,
     /// A hash of its bucket and key, or 0.
     pub object: u32,
-    /// The drive that has most of its critical path, and how much.
-    pub drive: Option<DriveId>,
-    pub drive_time: f32,
-    /// Its place in the analysis's `remotes`.
-    remote: u32,
-    /// All of its critical path that is in file calls and block requests.
-    pub io_time: f32,
-    pub client_wait: f32,
+    /// Its place in the analysis's `details`.
+    detail: u32,
     pub bytes: f32,
     /// How many like it there were, for this one that was kept.
     pub weight: f32,
-    /// Files and directories that it opened, as far as this can count.
-    pub opens: u16,
+    /// The drive that has most of its critical path.
+    pub drive: Option<DriveId>,
     pub role: Role,
-    pub failed: bool,
-    pub writes: bool,
-    pub incomplete: bool,
+    pub flags: Flags,
+}
+
+#[derive(Clone, Copy)]
+pub struct Flags(u8);
+
+impl Flags {
+    const HTTP: u8 = 1;
+    const WRITES: u8 = 2;
+    const PART: u8 = 4;
+    const INCOMPLETE: u8 = 8;
+
+    fn of(span: &Span) -> Self {
+        let method = span.text(Attr::Method);
+        let flags = [
+            (Self::HTTP, method.is_some()),
+            (Self::WRITES, matches!(method, Some("PUT" | "POST" | "DELETE"))),
+            (Self::PART, span.number(Attr::PartNumber).is_some()),
+            (Self::INCOMPLETE, span.text(Attr::Incomplete).is_some()),
+        ];
+        Self(flags.into_iter().filter(|(_, holds)| *holds).map(|(flag, _)| flag).sum())
+    }
+
+    pub fn writes(self) -> bool {
+        self.0 & Self::WRITES != 0
+    }
+
+    /// It moves one part of a multipart object.
+    pub fn is_part(self) -> bool {
+        self.0 & Self::PART != 0
+    }
+
+    pub fn is_incomplete(self) -> bool {
+        self.0 & Self::INCOMPLETE != 0
+    }
 }
 
 // There can be many millions.
 const _: () = assert!(size_of::<Unit>() <= 80);
 
-/// The link between hosts, and the other service, that have most of a unit's critical path.
-#[derive(Default)]
-pub struct Remote {
-    pub link: Option<LinkId>,
-    pub link_time: f32,
-    pub service: Label,
-    pub service_time: f32,
-}
-
 /// How many units these kept ones stand for.
 pub fn count_of<'a>(units: impl IntoIterator<Item = &'a Unit>) -> Estimate {
     units.into_iter().map(|unit| Estimate::of(1, unit.weight)).sum()
-}
-
-/// What is known of each node of one trace, before its units are made.
-struct NodeFacts {
-    drives: Vec<Option<DriveId>>,
-    weights: Vec<Weight>,
-    /// The nodes that are calls to another host, in order, each with its link.
-    crossings: Vec<(usize, LinkId)>,
 }
 
 impl Unit {
@@ -106,10 +115,15 @@ impl Unit {
         matches!(self.role, Role::Request | Role::Service)
     }
 
-    /// Requests of one class can be expected to take about as long as each other.
-    pub fn class(&self) -> (Label, u32) {
-        (self.name, (self.bytes as u64 >> 14).max(1).ilog2() / 2)
+    pub fn class(&self) -> Class {
+        self.attributes.class()
     }
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct CallsPerRequest {
+    pub file_calls: Mean,
+    pub syncs: Mean,
 }
 
 pub struct Analysis {
@@ -120,15 +134,17 @@ pub struct Analysis {
     pub labels: Labels,
     /// In order of their starts.
     pub units: Vec<Unit>,
+    pub(super) log: RequestLog,
+    pub(super) readings: Readings,
     pub drives: Drives,
     pub links: Links,
     pub loads: Loads,
     pub stalls: Stalls,
-    /// Few units have any, so they are kept apart.
-    pub(super) delays: foldhash::HashMap<Example, Delays>,
-    /// The first is shared by all units that called nobody.
-    remotes: Vec<Remote>,
+    /// The first is shared by all units of which there is nothing to say.
+    details: Vec<Detail>,
     pub activity: Activity,
+    /// By operation, from whole traces.
+    pub(super) calls: foldhash::HashMap<Label, CallsPerRequest>,
     /// The host of each resource.
     pub hosts: Vec<Label>,
     pub spans: u64,
@@ -139,23 +155,36 @@ pub struct Analysis {
 }
 
 impl Analysis {
-    pub fn new(Loaded { mut store, files, extent, stalls }: Loaded) -> Self {
-        let (traces, mut labels) = (store.merge(), Labels::new());
+    pub fn new(Loaded { mut store, files, extent, stalls, stats }: Loaded) -> Self {
+        let (traces, mut labels, mut drives) = (store.merge(), stats.labels, Drives::new());
+        let hosts: Vec<_> =
+            host_names(&store.resources).iter().map(|name| labels.of(name)).collect();
+        let on_host = |(resource, mut row): (u32, Row)| {
+            row.attributes.host = hosts[resource as usize];
+            row
+        };
+        let exact: Vec<_> = stats.rows.into_iter().map(on_host).collect();
+        let readings = Readings::new(stats.readings, &hosts, &mut drives);
+        stalls
+            .blocked_paths()
+            .for_each(|(resource, path)| drives.learn_path(hosts[resource as usize], path));
         let mut analysis = Self {
-            hosts: host_names(&store.resources).iter().map(|name| labels.of(name)).collect(),
+            readings: Readings { are_dropped: stats.is_dropped, ..readings },
+            hosts,
             store: Store::default(),
             sampling: Sampling::new(&files),
             files,
             extent,
             labels,
             units: Vec::new(),
-            drives: Drives::new(),
+            log: RequestLog::default(),
+            drives,
             links: Links::default(),
             loads: Loads::default(),
             stalls,
-            delays: Default::default(),
-            remotes: vec![Remote::default()],
+            details: vec![Detail::default()],
             activity: Activity::new(extent.start, extent.end),
+            calls: Default::default(),
             spans: 0,
             traces: traces.len() as u64,
             cut_traces: 0,
@@ -164,7 +193,37 @@ impl Analysis {
         analysis.cut_traces =
             store.visit(&traces, &mut |trace, tree: &Tree| analysis.add(trace, tree));
         analysis.units.sort_unstable_by_key(|unit| (unit.start, unit.trace, unit.node));
-        Self { store, ..analysis }
+        analysis.readings.adopt_drives(&mut analysis.drives);
+        Self { store, log: analysis.request_log(exact), ..analysis }
+    }
+
+    fn request_log(&self, exact: Vec<Row>) -> RequestLog {
+        let counted: foldhash::HashSet<_> = exact.iter().map(|row| row.attributes.host).collect();
+        let others = self.units.iter().filter(|unit| {
+            unit.is_served()
+                && (unit.flags.0 & Flags::HTTP == 0 || !counted.contains(&unit.attributes.host))
+        });
+        RequestLog::new(
+            exact,
+            others.map(|unit| self.row_of(unit)),
+            self.extent.end - self.extent.start,
+        )
+    }
+
+    /// The requests that one kept request stands for.
+    pub(super) fn row_of(&self, unit: &Unit) -> Row {
+        Row {
+            attributes: unit.attributes,
+            end: unit.end(),
+            count: unit.weight.into(),
+            kept: 1,
+            took: unit.took as f64,
+            client_wait: self.detail(unit).time_in(Place::Client),
+            unread: self.detail(unit).time_in(Place::Unread),
+            bytes: unit.bytes,
+            is_service: unit.role == Role::Service,
+            ..Row::default()
+        }
     }
 
     pub fn has(&self, trace_type: TraceType) -> bool {
@@ -175,25 +234,26 @@ impl Analysis {
         self.units.iter().filter(|unit| unit.role == Role::Request)
     }
 
-    pub fn remote(&self, unit: &Unit) -> &Remote {
-        &self.remotes[unit.remote as usize]
+    pub(super) fn detail(&self, unit: &Unit) -> &Detail {
+        &self.details[unit.detail as usize]
     }
 
     fn add(&mut self, trace: TraceIndex, tree: &Tree) {
         self.spans += tree.0.len() as u64;
         self.loads.add(tree, &self.hosts, &mut self.labels);
         self.drives.learn(tree, &self.hosts);
-        let drives = self.drives.of_spans(tree, &self.hosts);
-        let weights = self.sampling.weights(tree);
-        let crossings = self.links.add(tree, &self.hosts, &weights);
-        let facts = NodeFacts { drives, weights, crossings };
+        let (drives, weights) =
+            (self.drives.of_spans(tree, &self.hosts), self.sampling.weights(tree));
+        self.links.add(tree, &self.hosts, &weights);
+        self.links.add_failures(trace, tree, &mut self.labels);
         let (mut role, mut root) = (Role::Request, 0);
         for (index, node) in tree.0.iter().enumerate() {
             // Below an application's spans or an FTP command's, a request is a unit too.
             if node.parent.is_none() || node.span.is(S3) {
                 (role, root) = (self.role_of(&node.span), index);
-                let unit = self.unit(trace, tree, index, role, &facts);
+                let unit = self.unit(trace, tree, index, role, &drives, weights[index].of_span);
                 self.followed += u64::from(self.sampling.followed(&node.span));
+                self.count_calls(&unit, tree);
                 self.units.push(unit);
             }
             // A block request is part of the call that queued it.
@@ -204,18 +264,33 @@ impl Analysis {
                 && !node.span.is_total()
                 && !self.is_reported_again(&node.span)
             {
-                let (call, weight) = (&node.span, facts.weights[index]);
+                let (call, weight) = (&node.span, weights[index]);
                 let host = self.hosts[call.resource as usize];
                 let cause =
                     (role == Role::Background).then(|| Cause::of(&tree[root], &mut self.labels));
                 let mean_weight = weight.of_call(call.busy() / call.count(), call.failed);
                 self.activity.add(host, call, mean_weight, cause);
-                if let Some(drive) = facts.drives[index] {
+                if let Some(drive) = drives[index] {
                     let devices = tree.children(index).filter_map(|it| tree[it].text(Attr::Device));
                     devices.for_each(|device| self.drives[drive].note_device(device));
                     self.drives[drive].add(call, weight, (trace, root as u32), cause);
                 }
             }
+        }
+    }
+
+    fn count_calls(&mut self, unit: &Unit, tree: &Tree) {
+        if unit.role == Role::Request && self.has(Os) && !unit.flags.is_incomplete() {
+            let calls = tree.from(unit.node as usize).map(|at| &tree[at]).filter(|it| it.is(Os));
+            let syncs: u64 =
+                calls.clone().filter(|it| it.name.contains("sync")).map(Span::count).sum();
+            let means = self.calls.entry(unit.attributes.operation).or_default();
+            means.file_calls.add(
+                calls.map(Span::count).sum::<u64>() as f64,
+                unit.weight.into(),
+                1.0,
+            );
+            means.syncs.add(syncs as f64, unit.weight.into(), 1.0);
         }
     }
 
@@ -250,111 +325,70 @@ impl Analysis {
         tree: &Tree,
         top: usize,
         role: Role,
-        NodeFacts { drives, weights, crossings }: &NodeFacts,
+        drive_of: &[Option<DriveId>],
+        weight: f32,
     ) -> Unit {
-        let (span, weight) = (&tree[top], weights[top].of_span);
-        let (mut by_drive, mut by_link, mut io_time) = (Vec::new(), Vec::new(), 0);
-        let (mut by_service, mut delays) = (Vec::new(), Delays::default());
-        for (index, mut own) in critical_path(tree, top) {
-            if tree[index].served {
-                delays.add(&tree[index], self.hosts[tree[index].resource as usize]);
-            }
-            if let Some((time, cause)) = self.stalls.behind(tree, index, own) {
-                own -= time;
-                match cause {
-                    Stalled::Paused { resource } => {
-                        delays.pause.add(time, self.hosts[resource as usize])
-                    }
-                    Stalled::Blocked { path } => {
-                        let host = self.hosts[tree[index].resource as usize];
-                        self.drives.learn_path(host, path);
-                        io_time += time;
-                        self.drives
-                            .of_path(host, path)
-                            .inspect(|it| add_to(&mut by_drive, *it, time));
-                    }
-                    Stalled::LookingUp { server } => {
-                        delays.lookup.add(time, self.labels.of(server))
-                    }
-                }
-            }
-            if tree[index].is(Os) || tree[index].is(Disk) {
-                io_time += own;
-                drives[index].inspect(|drive| add_to(&mut by_drive, *drive, own));
-            } else if let Ok(found) = crossings.binary_search_by_key(&index, |(call, _)| *call) {
-                add_to(&mut by_link, crossings[found].1, own);
-            } else if let Some(service) = tree.service_called_by(index) {
-                add_to(&mut by_service, self.labels.of(&service), own);
-            }
+        let span = &tree[top];
+        let (hosts, drives, stalls) = (&self.hosts[..], &self.drives, &self.stalls);
+        let breakdown = Breakdown { tree, hosts, drives, drive_of, stalls };
+        let is_judged =
+            matches!(role, Role::Request | Role::Stuck) && Detail::is_worth_having(tree, top);
+        let parts = if is_judged || tree.0.len() > 1 { breakdown.of(top) } else { Vec::new() };
+        let detail = Detail::new(tree, top, &parts, &mut self.labels);
+        let on_drives = detail.waits.iter().filter_map(|wait| match wait.place {
+            Place::Drive(drive) => Some((drive, wait.time)),
+            _ => None,
+        });
+        for (drive, time) in on_drives.clone().filter(|_| role == Role::Request) {
+            self.drives[drive].awaited += f64::from(time) * f64::from(weight);
         }
-        self.delays.extend(delays.is_notable().then_some(((trace, top as u32), delays)));
-        let service = by_service.into_iter().max_by_key(|(_, time)| *time);
-        let link = by_link.into_iter().max_by_key(|(_, time)| *time);
-        let mut remote = 0;
-        if link.is_some() || service.is_some() {
-            remote = self.remotes.len() as u32;
-            self.remotes.push(Remote {
-                link: link.map(|(link, _)| link),
-                link_time: link.map_or(0.0, |(_, time)| time as f32),
-                service: service.map_or(Label::NONE, |(service, _)| service),
-                service_time: service.map_or(0.0, |(_, time)| time as f32),
-            });
-        }
-        if role == Role::Request {
-            for (drive, time) in &by_drive {
-                self.drives[*drive].awaited += *time as f64 * f64::from(weight);
-            }
-        }
-        let drive = by_drive.into_iter().max_by_key(|(_, time)| *time);
-        let (bucket, number) =
-            (span.text(Attr::Bucket), |name| span.number(name).unwrap_or(0) as f32);
+        let drive = on_drives.max_by(|a, b| a.1.total_cmp(&b.1)).map(|(drive, _)| drive);
+        let place = if is_judged { self.details.len() as u32 } else { 0 };
+        self.details.extend(is_judged.then_some(detail));
+
+        let (bucket, key) = (span.text(Attr::Bucket), span.text(Attr::Key));
         // The work of a remote call is elsewhere, so its time would pass for waiting on a key.
         let has_calls = tree.from(top).any(|index| tree[index].is(Rpc));
         let hash =
             |key| foldhash::quality::FixedState::default().hash_one((bucket, key)) as u32 | 1;
-        let mut label = |text: Option<&str>| text.map_or(Label::NONE, |text| self.labels.of(text));
+        let (labels, bytes, status) =
+            (&mut self.labels, span.bytes_moved(), span.number(Attr::Status));
+        let mut label = |text: Option<&str>| text.map_or(Label::NONE, |text| labels.of(text));
+        let [operation, bucket, client, user] =
+            [Some(span.name), bucket, span.text(Attr::ClientAddress), span.text(Attr::User)]
+                .map(&mut label);
+        let prefix = key.or(span.text(Attr::Prefix)).map(prefix_of);
+        let [prefix, user_agent, error] =
+            [prefix, span.text(Attr::UserAgent), span.text(Attr::Error)]
+                .map(|text| labels.of_detail(text.unwrap_or_default()));
+        // Not every stored recording marks a 499 as failed.
+        let gave_up = role == Role::Request && status == Some(CLIENT_CLOSED_REQUEST.into());
         Unit {
             trace,
             node: top as u32,
             start: span.start,
             took: span.took,
-            name: label(Some(span.name)),
-            host: self.hosts[span.resource as usize],
-            bucket: label(bucket),
-            client: label(span.text(Attr::ClientAddress)),
-            user: label(span.text(Attr::User)),
-            object: span.text(Attr::Key).filter(|_| !has_calls).map_or(0, hash),
-            drive: drive.map(|(drive, _)| drive),
-            drive_time: drive.map_or(0.0, |(_, time)| time as f32),
-            remote,
-            io_time: io_time as f32,
-            client_wait: span.client_wait() as f32,
-            bytes: [
-                Attr::RequestSize,
-                Attr::ResponseSize,
-                Attr::RpcRequestSize,
-                Attr::RpcResponseSize,
-            ]
-            .map(number)
-            .iter()
-            .sum(),
+            attributes: Attributes {
+                operation,
+                host: self.hosts[span.resource as usize],
+                bucket,
+                prefix,
+                user,
+                client,
+                user_agent,
+                error,
+                status: status.and_then(|status| status.try_into().ok()).unwrap_or(0),
+                size: size_step(bytes as u64),
+                failed: span.failed || gave_up,
+            },
+            object: key.filter(|_| !has_calls).map_or(0, hash),
+            detail: place,
+            bytes: bytes as f32,
             weight,
-            opens: tree.opens(top).try_into().unwrap_or(u16::MAX),
+            drive,
             role,
-            // Not every stored recording marks a 499 as failed.
-            failed: span.failed
-                || role == Role::Request
-                    && span.number(Attr::Status) == Some(CLIENT_CLOSED_REQUEST.into()),
-            writes: matches!(span.text(Attr::Method), Some("PUT" | "POST" | "DELETE")),
-            incomplete: span.text(Attr::Incomplete).is_some(),
+            flags: Flags::of(span),
         }
-    }
-}
-
-fn add_to<T: PartialEq>(sums: &mut Vec<(T, u64)>, owner: T, time: u64) {
-    match sums.iter_mut().find(|(known, _)| *known == owner) {
-        Some((_, sum)) => *sum += time,
-        None => sums.push((owner, time)),
     }
 }
 

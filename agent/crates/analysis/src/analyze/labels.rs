@@ -3,6 +3,7 @@
 use indexmap::IndexSet;
 
 const MAX_LABELS: usize = 1 << 20;
+const MAX_DETAILS: usize = MAX_LABELS / 8;
 const MAX_LABEL_LENGTH: usize = 256;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -16,9 +17,24 @@ impl Label {
 
 pub struct Labels(IndexSet<Box<str>, foldhash::fast::RandomState>);
 
-impl Labels {
-    pub fn new() -> Self {
+impl Default for Labels {
+    fn default() -> Self {
         Self(["".into(), "(others)".into()].into_iter().collect())
+    }
+}
+
+impl Labels {
+    pub fn find(&self, name: &str) -> Option<Label> {
+        self.0.get_index_of(name).map(|index| Label(index as u32))
+    }
+
+    /// For names of which there can be no end, such as prefixes. They leave room for the others.
+    pub fn of_detail(&mut self, name: &str) -> Label {
+        match self.0.len() {
+            _ if name.is_empty() => Label::NONE,
+            0..MAX_DETAILS => self.of(name),
+            _ => self.find(name).unwrap_or(Label::NONE),
+        }
     }
 
     pub fn of(&mut self, name: &str) -> Label {

@@ -15,6 +15,7 @@ use indexmap::IndexSet;
 use serde::Serialize;
 
 use super::{
+    readings::LoadedStats,
     stalls::Stalls,
     store::{Name, Packer, Span, Store, Value},
 };
@@ -24,7 +25,7 @@ const MAX_SPANS: u64 = 100_000_000;
 const MAX_STORE_BYTES: usize = 8 << 30;
 const MAX_RESOURCES: usize = 100_000;
 /// Longer spans are taken to be this long, which keeps every sum in range. It is about 19 hours.
-const MAX_SPAN_DURATION: u64 = 1 << 46;
+pub const MAX_SPAN_DURATION: u64 = 1 << 46;
 
 #[derive(Debug, thiserror::Error)]
 pub enum LoadError {
@@ -50,6 +51,8 @@ pub struct FileFacts {
     pub losses: BTreeMap<String, u64>,
     pub end: Option<String>,
     pub damage: Option<String>,
+    #[serde(skip)]
+    pub unreadable_stats: u64,
 }
 
 /// What has to be known of all the spans before any trace is looked at.
@@ -76,6 +79,7 @@ pub struct Loaded {
     pub files: Vec<FileFacts>,
     pub extent: Extent,
     pub stalls: Stalls,
+    pub stats: LoadedStats,
 }
 
 struct Shared {
@@ -96,6 +100,7 @@ pub fn load(files: Vec<Lines>) -> Result<Loaded, LoadError> {
         files: Vec::new(),
         extent: Extent::EMPTY,
         stalls: Stalls::default(),
+        stats: LoadedStats::default(),
     };
     let shared = Mutex::new(Shared {
         loaded,
@@ -123,6 +128,11 @@ pub fn load(files: Vec<Lines>) -> Result<Loaded, LoadError> {
     let Shared { mut loaded, resources, .. } =
         shared.into_inner().unwrap_or_else(PoisonError::into_inner);
     loaded.store.resources = resources.into_iter().collect();
+    // A sample can begin late and end early, or hold nothing.
+    let times = loaded.stats.rows.iter().map(|(_, row)| row.times());
+    for [start, end] in times.filter(|[start, _]| *start > 0) {
+        loaded.extent.join(Extent { start, end, ..Extent::EMPTY });
+    }
     loaded.extent.start = loaded.extent.start.min(loaded.extent.end);
     Ok(loaded)
 }
@@ -206,7 +216,8 @@ impl Shared {
     fn resource_of(&mut self, group: &json::ResourceSpans) -> Result<u32, LoadError> {
         let attributes = group.resource.as_ref().map_or(&[][..], |resource| &resource.attributes);
         let spans = group.scope_spans.iter().map(|scope| scope.spans.len() as u64).sum::<u64>();
-        if spans == 0 {
+        let stats = attributes.iter().find(|pair| pair.key == notes::STATS).filter(|_| spans == 0);
+        if spans == 0 && stats.is_none() {
             if attributes.iter().any(|pair| pair.key == notes::FORMAT) {
                 attributes.iter().for_each(|pair| self.file().note(pair));
             }
@@ -222,9 +233,16 @@ impl Shared {
         {
             return Err(LoadError::TooLarge);
         }
-        let pairs =
-            attributes.iter().map(|pair| (pair.key.to_string(), pair.value.text().into_owned()));
-        Ok(self.resources.insert_full(pairs.collect()).0 as u32)
+        let of_note = [notes::FORMAT, notes::TIME, notes::STATS];
+        let pairs = attributes.iter().filter(|pair| !of_note.contains(&&*pair.key));
+        let pairs = pairs.map(|pair| (pair.key.to_string(), pair.value.text().into_owned()));
+        let resource = self.resources.insert_full(pairs.collect()).0 as u32;
+        match stats.map(|pair| serde_json::from_str(&pair.value.text())) {
+            Some(Ok(stats)) => self.loaded.stats.add(resource, stats),
+            Some(Err(_)) => self.file().unreadable_stats += 1,
+            None => {}
+        }
+        Ok(resource)
     }
 }
 

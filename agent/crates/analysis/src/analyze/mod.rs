@@ -2,25 +2,32 @@
 //! It knows span types and attributes, and nothing of how results are shown.
 
 mod activity;
+mod breakdown;
 pub mod compare;
+mod contrast;
 mod critical_path;
-mod delays;
+mod detail;
 pub mod drives;
 pub mod estimate;
 pub mod filter;
 pub mod findings;
 pub mod groups;
+mod hardware;
 mod index;
 mod labels;
 mod latencies;
 mod links;
 pub mod load;
 mod loads;
+mod mean;
 pub mod overview;
+mod readings;
+mod request_log;
 mod stalls;
 pub mod store;
 #[cfg(test)]
 mod tests;
+mod time_set;
 pub mod time_spent;
 pub mod tree;
 mod weights;

@@ -1,10 +1,6 @@
 //! All that a report says of an analysis. It is also the form of `analyze --json`.
 
-use borehole_model::{
-    humanize::{counted, duration},
-    span::Attr,
-    trace_type::TraceType,
-};
+use borehole_model::{humanize::counted, span::Attr, trace_type::TraceType};
 use borehole_otlp::recording::notes::CURRENT_FORMAT;
 use serde::Serialize;
 
@@ -15,7 +11,7 @@ use super::{
     drives::Example,
     estimate::Estimate,
     filter::{Filter, Term},
-    findings::{self, Finding},
+    findings::{self, Diagnosis, Finding},
     groups::{self, Dimension, DriveFigures, Group, Period},
     load::FileFacts,
     time_spent::Place,
@@ -23,10 +19,6 @@ use super::{
 
 const SLOWEST: usize = 20;
 const PERIODS: usize = 60;
-/// A request stands out from this many times the median of its kind, and from this length.
-const OUTLIER: (u64, u64) = (10, 100_000_000);
-/// A request this long is slow, even if all of its kind are.
-const SLOW_ANYWAY: u64 = 1_000_000_000;
 
 #[derive(Serialize)]
 pub struct Overview {
@@ -82,11 +74,9 @@ impl Analysis {
     pub fn overview(&self) -> Overview {
         let units = self.select(&Filter::default());
         let mut groups = <[Vec<Group>; 5]>::default();
-        let (findings, (verdict, time_spent), timeline) = std::thread::scope(|scope| {
+        let (Diagnosis { findings, verdict, time_spent }, timeline) = std::thread::scope(|scope| {
             scope.spawn(|| groups = Dimension::ALL.map(|by| self.groups(&units, by)));
-            let findings = findings::find(self);
-            let verdict = self.verdict(&findings);
-            (findings, verdict, self.timeline(&units, PERIODS))
+            (findings::diagnose(self), self.timeline(&units, PERIODS))
         });
         let [operations, buckets, clients, users, nodes] = groups;
         let requests = count_of(units.iter().copied().filter(|unit| unit.is_served()));
@@ -135,43 +125,11 @@ impl Analysis {
                 start_unix_ns: unit.start,
                 duration_ns: unit.took,
                 status: span.number(Attr::Status),
-                failed: unit.failed,
+                failed: unit.attributes.failed,
                 example: (unit.trace, unit.node),
             }
         };
         groups::slowest(units.iter().copied(), most).into_iter().map(entry).collect()
-    }
-
-    fn verdict(&self, findings: &[Finding]) -> (String, Vec<Place>) {
-        if !findings.is_empty() {
-            return (
-                format!("{}, the weightiest first.", counted(findings.len() as u64, "finding")),
-                Vec::new(),
-            );
-        }
-        let usual = groups::figures_by(self.requests(), Unit::class);
-        let is_slow = |unit: &&Unit| {
-            unit.took >= (OUTLIER.0 * usual[&unit.class()].p50_ns).clamp(OUTLIER.1, SLOW_ANYWAY)
-        };
-        let slow: Vec<_> = self.requests().filter(is_slow).collect();
-        let failed = count_of(self.requests().filter(|unit| unit.failed));
-        let mut verdict = match groups::slowest(slow.iter().copied(), 1).first() {
-            _ if usual.is_empty() => "No finding: the recording holds no requests.".into(),
-            None => "No finding, and no request stands out as slow.".into(),
-            Some(worst) => format!(
-                "No finding. {} took long, up to {} (trace {}), and the data does not show a cause.",
-                count_of(slow.iter().copied()).counted("request"),
-                duration(worst.took),
-                self.store.id(worst.trace)
-            ),
-        };
-        if failed.kept > 0 {
-            verdict += &format!(
-                " {} failed, or lost the client; search for is:error.",
-                failed.counted("request")
-            );
-        }
-        (verdict, self.time_spent(&slow))
     }
 
     /// What limits the trust that the findings deserve.
@@ -187,17 +145,19 @@ impl Analysis {
                 is_open.then(|| format!("{path:?} ends at a flush: its recorder was killed, ran out of room, or still runs")),
                 (file.format > Some(CURRENT_FORMAT)).then(|| format!("{path:?} is from a newer Borehole; upgrade to see all of it")),
                 (!losses.is_empty()).then(|| format!("the recorder of {path:?} lost: {}", losses.join(" "))),
+                (file.unreadable_stats > 0).then(|| format!("{path:?} has {} of statistics that cannot be read", counted(file.unreadable_stats, "note"))),
                 self.sampling.has_no_sample(index).then(|| {
                     format!("{path:?} was sampled at 0, so its figures leave out the ordinary requests; record with a rate above 0 to estimate them")
                 }),
             ];
             warnings.extend(remarks.into_iter().flatten());
         }
-        let incomplete = self.requests().filter(|unit| unit.incomplete).count() as u64;
+        let incomplete = self.requests().filter(|unit| unit.flags.is_incomplete()).count() as u64;
         let remarks = [
             (requests.rounded() > requests.kept).then(|| {
                 format!("the figures are estimates from a sample of {}", counted(requests.kept, "request"))
             }),
+            self.readings.are_dropped.then(|| "the files hold too many statistics, so the findings rest on the traces alone; give fewer".into()),
             (self.followed > 0).then(|| {
                 format!("callers chose to keep {}, and those that they did not sample are missing", counted(self.followed, "request"))
             }),

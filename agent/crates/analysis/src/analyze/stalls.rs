@@ -79,6 +79,11 @@ impl Stalls {
         self.0.sort_unstable();
     }
 
+    /// The resource and the path of each file call that a scan has found blocked.
+    pub fn blocked_paths(&self) -> impl Iterator<Item = (u32, &str)> {
+        self.0.iter().filter_map(|stall| Some((stall.resource, stall.file_call(true)?)))
+    }
+
     /// The latest first.
     fn ending_within(&self, resource: u32, [start, end]: [u64; 2]) -> impl Iterator<Item = &Stall> {
         let after = |time| self.0.partition_point(|it| (it.resource, it.end) <= (resource, time));

@@ -108,6 +108,13 @@ impl Span<'_> {
         self.number(Attr::Busy).unwrap_or(self.took)
     }
 
+    /// The size of a request and of its answer.
+    pub fn bytes_moved(&self) -> f64 {
+        let sizes =
+            [Attr::RequestSize, Attr::ResponseSize, Attr::RpcRequestSize, Attr::RpcResponseSize];
+        sizes.iter().filter_map(|size| self.number(*size)).map(|size| size as f64).sum()
+    }
+
     /// A time budget leaves out the server's own delay in waking.
     pub fn client_wait(&self) -> u64 {
         let whole = self.number(Attr::ClientWait).unwrap_or(0).min(self.took);
@@ -126,7 +133,7 @@ impl Span<'_> {
 
     /// Whether it is one of the waits that a time budget sums up.
     pub fn is_in_budget(&self) -> bool {
-        self.is(TraceType::Wait) && self.name != "wait.Lock"
+        self.is(TraceType::Wait) && self.name != super::breakdown::LOCK_SPAN
     }
 
     /// Whether it adds up calls whose times are not known.

@@ -11,6 +11,7 @@ use borehole_otlp::recording::{
 use proptest::prelude::*;
 
 mod sampled;
+mod stats;
 
 use super::{critical_path, load::load, *};
 use crate::present::{html, report};
@@ -88,7 +89,7 @@ fn analysis(files: &[Vec<Trace>]) -> Analysis {
 }
 
 fn causes(traces: Vec<Trace>) -> Vec<String> {
-    let findings = findings::find(&analysis(&[traces]));
+    let findings = findings::diagnose(&analysis(&[traces])).findings;
     findings.iter().map(|it| format!("{} {}", it.cause.name(), it.subject)).collect()
 }
 
@@ -98,7 +99,7 @@ fn scanner(during: std::ops::Range<u64>) -> impl Iterator<Item = Trace> {
         let times = [index * 100, index * 100 + 99];
         let mut sketch = Sketch::new(10_000 + index, "scanner.ScanCycle", Scanner, times);
         (0..4).for_each(|drive| {
-            _ = sketch.sync(drive, times).set(Attr::Count, 25).set(Attr::Busy, 5 * MS)
+            _ = sketch.sync(drive, times).set(Attr::Count, 25).set(Attr::Busy, 50 * MS)
         });
         sketch.0
     })
@@ -115,9 +116,9 @@ fn requests_that_lay_unread_blame_the_server_once_whether_or_not_it_resumed() {
     resumed.set(Attr::Method, "GET").set(Attr::Unread, 12_000 * MS);
     for (traces, words) in [
         (vec![report()], "1 request still lay unread"),
-        (vec![report(), resumed.0], "1 request waited 12.0 s in their sockets"),
+        (vec![report(), resumed.0], "1 request took 12.0 s on average"),
     ] {
-        let [finding] = &findings::find(&analysis(&[traces]))[..] else { panic!() };
+        let [finding] = &findings::diagnose(&analysis(&[traces])).findings[..] else { panic!() };
         assert_eq!(finding.cause.name(), "server-stall");
         assert!(finding.sentence.contains(words), "{}", finding.sentence);
     }
@@ -155,7 +156,7 @@ fn a_drive_is_slow_beside_its_peers_even_now_and_then() {
         causes(uploads(500, |index| [1, if index % 50 == 0 { 400 } else { 1 }, 1, 1])),
         ["slow-drive /d1"]
     );
-    assert_eq!(causes(uploads(50, |_| [300, 300, 300, 300])).len(), 4);
+    assert_eq!(causes(uploads(50, |_| [300; 4])), ["drive-saturation /d0, /d1, /d2, /d3"]);
 }
 
 #[test]
@@ -251,7 +252,8 @@ fn requests_that_share_a_slow_lookup_blame_the_name_server_and_not_the_service()
 fn a_busy_host_is_blamed_only_if_it_holds_up_much_and_a_limit_or_a_queue_at_once() {
     let among = |others, part| {
         let held = (0..10).map(|index| {
-            let mut sketch = Sketch::new(5000 + index, "s3.GetObject", S3, [0, 200]);
+            let mut sketch =
+                Sketch::new(5000 + index, "s3.GetObject", S3, [index * 100, index * 100 + 200]);
             sketch.set(part, 150 * MS);
             sketch.0
         });
@@ -317,12 +319,12 @@ fn cluster(transit: impl Fn([u64; 2]) -> u64) -> Vec<Trace> {
 }
 
 #[test]
-fn a_host_is_blamed_for_its_links_a_link_for_itself_and_none_when_all_are_alike() {
+fn a_host_is_blamed_for_its_links_a_link_for_itself_and_no_host_when_all_are_alike() {
     let slow_where =
         |is_slow: fn([u64; 2]) -> bool| causes(cluster(|ends| if is_slow(ends) { 50 } else { 1 }));
     assert_eq!(slow_where(|ends| ends.contains(&2)), ["network n2"]);
     assert_eq!(slow_where(|ends| ends == [1, 3]), ["network n1 - n3"]);
-    assert_eq!(slow_where(|_| true), [""; 0]);
+    assert_eq!(slow_where(|_| true), ["network all nodes"]);
 }
 
 #[test]
@@ -429,7 +431,7 @@ proptest! {
             prop_assert_eq!(path.iter().map(|(_, own)| own).sum::<u64>(), unit.took);
         }
         let mut overview = analysis.overview();
-        overview.changes = Some(compare::changes(&overview, &overview));
+        compare::compare(&compare::Before::of(&analysis), &analysis, &mut overview);
         prop_assert!(overview.timeline.len() <= 62 && report::render(&analysis, &overview).starts_with("Findings"));
         prop_assert!(html::render(&analysis, &overview).starts_with(html::START));
     }

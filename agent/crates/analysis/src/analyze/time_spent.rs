@@ -2,19 +2,19 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use borehole_model::{
-    span::Attr,
-    trace_type::TraceType::{Disk, Os},
-};
+use borehole_model::{span::Attr, trace_type::TraceType::Os};
 use serde::Serialize;
 
-use super::{Analysis, Unit, critical_path, delays::Stalled, groups, tree::Tree};
+use super::{
+    Analysis, Unit,
+    breakdown::{self, Breakdown, Part},
+    groups,
+    store::Span,
+};
 
 /// How many requests are looked at on each side.
 const SAMPLE: usize = 200;
 const MAX_PLACES: usize = 5;
-const MAX_LEVELS: usize = 32;
-const PAUSED: &str = "paused by the runtime";
 
 /// Means for one request.
 #[derive(Clone, Serialize)]
@@ -35,26 +35,6 @@ struct Weighted<'a> {
 fn sample<'a>(units: &[&'a Unit]) -> Vec<Weighted<'a>> {
     let chosen = units.iter().step_by(units.len().div_ceil(SAMPLE).max(1));
     chosen.map(|unit| Weighted { unit, weight: unit.weight.into() }).collect()
-}
-
-/// What a request's time budget has for the gaps between its calls. When each part fell is not
-/// recorded, so they go to the longest gaps.
-fn gap_fillers(tree: &Tree, served: usize) -> [(String, u64); 8] {
-    let sleeps = tree.from(served).map(|at| &tree[at]).filter(|span| span.name == "wait.Blocked");
-    let site = sleeps
-        .max_by_key(|span| span.busy())
-        .and_then(|it| it.text(Attr::Function).or(it.text(Attr::Thread)));
-    let part = |name| tree[served].number(name).unwrap_or(0);
-    [
-        ("waiting for the client".into(), tree[served].client_wait()),
-        (PAUSED.into(), part(Attr::Paused)),
-        ("throttled by the CPU limit".into(), part(Attr::Throttled)),
-        ("unread in its socket".into(), tree[served].unread()),
-        ("in the server's queue".into(), part(Attr::Queued)),
-        (site.map_or("blocked".into(), |site| format!("blocked in {site}")), part(Attr::Blocked)),
-        ("waiting for a CPU".into(), part(Attr::CpuWait)),
-        ("on a CPU".into(), part(Attr::OnCpu)),
-    ]
 }
 
 impl Analysis {
@@ -128,73 +108,45 @@ impl Analysis {
     fn means(&self, units: &[Weighted]) -> BTreeMap<String, u64> {
         let (mut reader, mut sums) = (self.store.reader(), BTreeMap::<String, f64>::new());
         for Weighted { unit, weight } in units {
-            let mut add =
-                |place, time: u64| *sums.entry(place).or_default() += time as f64 * weight;
-            let tree = reader.tree(unit.trace);
-            let drives = self.drives.of_spans(&tree, &self.hosts);
-            let mut path = critical_path(&tree, unit.node as usize);
-            path.sort_by_key(|(_, own)| std::cmp::Reverse(*own));
-            let mut fillers = BTreeMap::new();
-            for (index, mut own) in path {
-                if let Some((time, cause)) = self.stalls.behind(&tree, index, own) {
-                    let place = match cause {
-                        Stalled::Paused { .. } => PAUSED.into(),
-                        Stalled::Blocked { path } => {
-                            let host = self.hosts[tree[index].resource as usize];
-                            let drive =
-                                self.drives.of_path(host, path).map(|it| self.drive_name(it));
-                            format!(
-                                "while a call was blocked on {}",
-                                drive.as_deref().unwrap_or(path)
-                            )
-                        }
-                        Stalled::LookingUp { server } => {
-                            format!("waiting for the name server {server}")
-                        }
-                    };
-                    add(place, time);
-                    own -= time;
-                }
-                let call =
-                    tree.0[index].parent.filter(|parent| tree[*parent].is(Os)).unwrap_or(index);
-                let name = tree[call].name;
-                let place = match drives[call] {
-                    _ if tree[call].type_index.is_none() => format!("in {name}"),
-                    Some(drive) if tree[call].is(Os) || tree[call].is(Disk) => {
-                        format!("{name} on {}", self.drive_name(drive))
-                    }
-                    None if tree[call].is(Os) || tree[call].is(Disk) => name.to_owned(),
-                    _ if let Some(callee) =
-                        tree.children(call).find(|it| tree[call].outgoing && tree[*it].served) =>
-                    {
-                        let host = self.hosts[tree[callee].resource as usize];
-                        format!("on the way to and from {}", &self.labels[host])
-                    }
-                    _ if let Some(service) = tree.service_called_by(call) => {
-                        format!("waiting for {service}")
-                    }
-                    _ => {
-                        let upwards = std::iter::successors(Some(index), |at| tree.0[*at].parent);
-                        let served =
-                            upwards.take(MAX_LEVELS).find(|at| tree[*at].served).unwrap_or(index);
-                        for (place, left) in
-                            fillers.entry(served).or_insert_with(|| gap_fillers(&tree, served))
-                        {
-                            let taken = own.min(*left);
-                            (own, *left) = (own - taken, *left - taken);
-                            add(place.clone(), taken);
-                        }
-                        if self.has(Os) {
-                            format!("in {name}, between calls")
-                        } else {
-                            format!("in {name}")
-                        }
-                    }
-                };
-                add(place, own);
+            let tree = &reader.tree(unit.trace);
+            let (hosts, drives, stalls) = (&self.hosts[..], &self.drives, &self.stalls);
+            let drive_of = &drives.of_spans(tree, hosts);
+            for part in (Breakdown { tree, hosts, drives, drive_of, stalls }).of(unit.node as usize)
+            {
+                *sums.entry(self.in_words(&part, &tree[part.node])).or_default() +=
+                    part.time as f64 * weight;
             }
         }
         let count: f64 = units.iter().map(|it| it.weight).sum();
         sums.into_iter().map(|(place, sum)| (place, (sum / count) as u64)).collect()
+    }
+
+    fn in_words(&self, part: &Part, span: &Span) -> String {
+        use breakdown::Place::*;
+        let name = span.name;
+        match &part.place {
+            Drive(drive) if span.served => {
+                format!("while a call was blocked on {}", self.drive_name(*drive))
+            }
+            Drive(drive) => format!("{name} on {}", self.drive_name(*drive)),
+            FileSystem if span.served => "while a file call was blocked".into(),
+            FileSystem => name.into(),
+            Link(host) => format!("on the way to and from {}", &self.labels[*host]),
+            Peer(other) | Service(other) => format!("waiting for {other}"),
+            NameServer(server) => format!("waiting for the name server {server}"),
+            Client => "waiting for the client".into(),
+            Unread => "unread in its socket".into(),
+            Queue => "in the server's queue".into(),
+            Paused => "paused by the runtime".into(),
+            Throttled => "throttled by the CPU limit".into(),
+            CpuWait => "waiting for a CPU".into(),
+            OnCpu => "on a CPU".into(),
+            Blocked(site) if site.is_empty() => "blocked".into(),
+            Blocked(site) => format!("blocked in {site}"),
+            Unseen | Unexplained if span.type_index.is_some() && self.has(Os) => {
+                format!("in {name}, between calls")
+            }
+            Unseen | Unexplained => format!("in {name}"),
+        }
     }
 }

@@ -40,10 +40,11 @@ pub fn render(analysis: &Analysis, overview: &Overview) -> String {
                 (time_spent(&overview.time_spent))
                 @for (index, finding) in overview.findings.iter().enumerate() {
                     article {
-                        h3 { (index + 1) ". " (finding.cause.name()) }
+                        h3 { (index + 1) ". " (report::title(finding)) }
                         p { (inert(&finding.sentence)) }
+                        p { (finding.when()) " " (finding.next_step) }
                         (time_spent(&finding.evidence.time_spent))
-                        (waterfall(finding.example, index == 0))
+                        @if let Some(example) = finding.example { (waterfall(example, index == 0)) }
                     }
                 }
                 @if let Some(changes) = &overview.changes {

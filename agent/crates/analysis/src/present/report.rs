@@ -14,14 +14,14 @@ pub fn render(analysis: &Analysis, overview: &Overview) -> String {
     lines.extend(indented(wrap(&overview.verdict, COLUMNS - 2)));
     lines.extend(indented(time_spent(&overview.time_spent, COLUMNS - 2)));
     for (index, finding) in overview.findings.iter().enumerate() {
-        lines.extend([String::new(), format!("{}. {}", index + 1, finding.cause.name())]);
+        lines.extend([String::new(), format!("{}. {}", index + 1, title(finding))]);
         // On one line, for grep.
         lines.extend(indented(wrap(&finding.sentence, usize::MAX / 2)));
         lines.extend(indented(evidence(finding, COLUMNS - 2)));
-        let example = Waterfall::new(analysis, finding.example);
-        lines.extend(indented(
-            example.essential(MAX_SPANS).iter().map(|row| row.line(COLUMNS - 2)).collect(),
-        ));
+        if let Some(example) = finding.example.map(|example| Waterfall::new(analysis, example)) {
+            let rows = example.essential(MAX_SPANS);
+            lines.extend(indented(rows.iter().map(|row| row.line(COLUMNS - 2)).collect()));
+        }
     }
     let mut section = |title: &str, body: Vec<String>| {
         lines.extend([String::new(), title.into()]);
@@ -56,9 +56,16 @@ pub fn time_spent(places: &[Place], columns: usize) -> Vec<String> {
     lines.filter(|_| !places.is_empty()).collect()
 }
 
+pub fn title(finding: &Finding) -> String {
+    format!("{} ({})", finding.cause.name(), finding.severity.name())
+}
+
 pub fn evidence(finding: &Finding, columns: usize) -> Vec<String> {
-    let example = format!("Example trace {}", finding.evidence.example_trace_id);
-    [time_spent(&finding.evidence.time_spent, columns), vec![String::new(), example]].concat()
+    let mut lines = wrap(&format!("{} {}", finding.when(), finding.next_step), columns);
+    lines.extend(time_spent(&finding.evidence.time_spent, columns));
+    let example = finding.evidence.example_trace_id.iter();
+    lines.extend(example.flat_map(|id| [String::new(), format!("Example trace {id}")]));
+    lines
 }
 
 /// A line on the whole, one on each file, and the warnings.

@@ -83,6 +83,8 @@ impl Cgroup {
             resources.usage.throttled_periods = value_after(&counts, "nr_throttled").unwrap_or(0);
         }
         resources.memory_limit_bytes = upwards(&self.memory).filter_map(memory_limit).min();
+        let counts = text(&self.memory, "memory.stat");
+        resources.usage.refaults = value_after(&counts, "workingset_refault_file").unwrap_or(0);
         let mut pressure = [self.memory.join("memory.pressure"), "/proc/pressure/memory".into()]
             .into_iter()
             .filter_map(|file| value_after(&fs::read_to_string(file).ok()?, "total"));

@@ -33,13 +33,23 @@ fn sample(settings: &str, seed: u64, traces: &[Trace]) -> Vec<Trace> {
 }
 
 /// Reads a file whose notes give these settings.
-fn overview(settings: &str, traces: &[Trace]) -> Overview {
+fn read(settings: &str, traces: &[Trace]) -> Analysis {
     let pairs = settings.split(' ').filter_map(|pair| pair.split_once('='));
     let setting =
         |(key, value): (&str, &str)| (format!("{}{key}", notes::SETTING), value.to_owned().into());
     let note: Vec<_> = pairs.map(setting).chain([(notes::FORMAT.into(), 1_u64.into())]).collect();
     let text = [note_line(&note).unwrap(), span_lines(traces, &[]).unwrap().concat()].concat();
-    Analysis::new(load(vec![lines_of(text)]).unwrap()).overview()
+    Analysis::new(load(vec![lines_of(text)]).unwrap())
+}
+
+fn overview(settings: &str, traces: &[Trace]) -> Overview {
+    read(settings, traces).overview()
+}
+
+fn changes(before: &Analysis, after: &Analysis) -> Vec<String> {
+    let mut overview = after.overview();
+    compare::compare(&compare::Before::of(before), after, &mut overview);
+    overview.changes.unwrap().sentences
 }
 
 fn recorded(settings: &str, seed: u64, traces: &[Trace]) -> Overview {
@@ -71,7 +81,8 @@ fn a_sample_gives_the_figures_of_all_the_traffic() {
     let (finding, drive) = (&overview.findings[0], &overview.drives[0]);
     assert_eq!((&*drive.name, drive.p99_ns), ("/d2", MS));
     assert_eq!((&*finding.subject, finding.evidence.requests), ("/d2", 24));
-    assert_eq!(finding.evidence.time_lost_ns / MS, 24 * 1500);
+    // What a healthy drive could have taken is not lost.
+    assert!((24 * 1460..=24 * 1500).contains(&(finding.evidence.time_lost_ns / MS)));
 }
 
 #[test]
@@ -125,7 +136,7 @@ fn one_request_with_a_large_weight_is_no_finding() {
     };
     assert_eq!(causes(vec![held(1)]), [""; 0]);
     let finding = overview("", &(1..=10).map(held).collect::<Vec<_>>()).findings.remove(0);
-    assert!(finding.sentence.contains("~1,000 requests waited 150.0 s"), "{}", finding.sentence);
+    assert!(finding.sentence.contains("~1,000 requests took 200.0 ms"), "{}", finding.sentence);
     assert_eq!((finding.evidence.requests, finding.evidence.kept), (1000, 10));
 }
 
@@ -142,6 +153,7 @@ fn requests(traces: Vec<Trace>) -> Vec<Trace> {
 fn sampling_is_not_taken_for_a_change_and_does_not_hide_one() {
     let mut same = requests(traffic());
     same[1].spans[0].name = "s3.DeleteObject".into();
+    let recorded = |settings, seed, traces| read(settings, &sample(settings, seed, traces));
     let whole = recorded("sample_rate=1", 0, &same);
     let settings = [
         INCIDENT,
@@ -151,16 +163,31 @@ fn sampling_is_not_taken_for_a_change_and_does_not_hide_one() {
     ];
     for (seed, settings) in (0..20).zip(settings.into_iter().cycle()) {
         let sampled = recorded(settings, seed, &same);
-        for changes in [compare::changes(&whole, &sampled), compare::changes(&sampled, &whole)] {
-            assert!(changes.sentences[0].starts_with("No "), "{settings}: {:?}", changes.sentences);
+        for changes in [changes(&whole, &sampled), changes(&sampled, &whole)] {
+            assert!(changes[0].starts_with("No "), "{settings}: {changes:?}");
         }
     }
     let mut worse = requests(uploads(6000, |index| [20 + index % 8; 4]));
     worse.iter_mut().step_by(50).for_each(|trace| trace.spans[0].failed = true);
-    let changes = compare::changes(&recorded(INCIDENT, 1, &same), &recorded(INCIDENT, 2, &worse));
-    let [slower, failing] = &changes.sentences[..] else { panic!("{:?}", changes.sentences) };
-    assert!(slower.contains("times slower: its median"), "{slower}");
-    assert!(failing.starts_with("s3.PutObject failed 120 of ~"), "{failing}");
+    let found = changes(&recorded(INCIDENT, 1, &same), &recorded(INCIDENT, 2, &worse));
+    let says = |start: &str, words: &str| {
+        found.iter().any(|it| it.starts_with(start) && it.contains(words))
+    };
+    assert!(
+        says("s3.PutObject is", "% slower (+") && says("s3.PutObject gets errors more", ""),
+        "{found:?}"
+    );
+}
+
+#[test]
+fn a_change_of_less_than_a_factor_of_two_is_given_in_percent_with_its_interval() {
+    let [before, after] = [6, 10].map(|took| read("", &requests(uploads(600, |_| [took; 4]))));
+    assert_eq!(
+        changes(&before, &after),
+        [
+            "s3.PutObject is 57% slower (+52% to +63%): its typical time went from 7.0 ms to 11.0 ms."
+        ]
+    );
 }
 
 /// An upload of which nothing was seen, and the reports of a call on `/d3` that began meanwhile.
@@ -184,7 +211,7 @@ fn beside_blocked_call(
 #[test]
 fn a_call_that_blocked_between_slots_explains_only_the_requests_that_it_fits_in() {
     let first = |traces: Vec<Trace>| {
-        let found = findings::find(&analysis(&[traces])).remove(0);
+        let found = findings::diagnose(&analysis(&[traces])).findings.remove(0);
         format!("{} {} {}", found.cause.name(), found.subject, found.evidence.requests)
     };
     assert_eq!(

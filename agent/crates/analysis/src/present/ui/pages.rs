@@ -131,14 +131,14 @@ fn findings(state: &State, columns: usize) -> Page {
     let rows = overview.findings.iter().map(|it| {
         let lost =
             Some(it.evidence.time_lost_ns).filter(|time| *time > 0).map_or("-".into(), duration);
-        [it.cause.name().into(), it.subject.clone(), lost]
+        [it.cause.name().into(), it.severity.name().into(), it.subject.clone(), lost]
     });
     Page {
         detail: [wrap(&finding.sentence, columns), report::evidence(finding, columns), about]
             .concat(),
         detail_leads: true,
         ..Page::of_table(
-            &Table::new(["cause", "where", ">time lost"], rows),
+            &Table::new(["cause", "severity", "where", ">time lost"], rows),
             columns,
             "Enter example",
         )

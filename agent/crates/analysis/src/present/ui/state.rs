@@ -248,7 +248,7 @@ impl<'a> State<'a> {
             ))
         };
         let (words, terms) = match (self.tab, BREAKDOWNS[self.breakdown]) {
-            (Tab::Findings, _) => return self.open(self.overview.findings.get(selected)?.example),
+            (Tab::Findings, _) => return self.open(self.overview.findings.get(selected)?.example?),
             (Tab::Slowest, _) => return self.open(self.view.slowest.get(selected)?.example),
             (Tab::Changes, _) => return None,
             (Tab::Operations, _) => named(Dimension::Operation, &self.view.groups[0])?,
