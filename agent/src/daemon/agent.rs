@@ -286,7 +286,7 @@ impl Agent {
         match self.pipeline.as_mut().filter(|_| self.targets.have_stats()) {
             Some(pipeline) => {
                 let stats = self.stats.get_or_insert_with(|| StatsCollector::start(&self.servers));
-                stats.step(&self.servers, pipeline, &mut self.targets);
+                stats.step(&self.servers, pipeline, &mut self.targets, &self.losses);
             }
             None if self.stats.take().is_some() => self.targets.flush_totals(),
             None => {}

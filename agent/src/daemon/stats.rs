@@ -7,6 +7,7 @@ use std::{
 
 use borehole_model::{
     event::Pid,
+    loss::{Loss, Losses},
     span::{Attr, Trace},
     stats::{Resources, Stats},
     trace_type::TraceType,
@@ -60,7 +61,9 @@ impl StatsCollector {
         servers: &BTreeMap<Pid, Found>,
         pipeline: &mut Pipeline,
         targets: &mut Targets,
+        losses: &Losses,
     ) {
+        losses.add(Loss::StatsDropped, self.monitor.take_dropped());
         for (pid, mut resources) in self.monitor.exchange(servers.keys().copied().collect()) {
             let Some(found) = servers.get(&pid) else { continue };
             let version = found.program.go().and_then(|go| go.version.clone());

@@ -132,7 +132,7 @@ fn a_slow_drive_is_named_and_is_what_changed() -> Result<()> {
     assert!(found["evidence"]["time_spent"][0]["place"].as_str().unwrap().ends_with("/d3"));
     let changes = recording.analyze(&format!("--against {before}"))?["changes"]["sentences"].take();
     let is_about_uploads = |it: &Value| {
-        it.to_string().contains("s3.PutObject is") && it.to_string().contains("times slower")
+        it.to_string().contains("s3.PutObject is") && it.to_string().contains("% slower (+")
     };
     assert!(changes.as_array().unwrap().iter().any(is_about_uploads), "{changes:#}");
     Ok(())

@@ -130,7 +130,7 @@ fn narrow_link(run: &mut Run) -> Result<Vec<Expected>> {
     let rate = run.draw("kilobytes_a_second", 1500..=2500);
     run.record(&site, &load, |window| {
         shell(&format!(
-            "nft add table ip narrow {{ chain all {{ type filter hook input priority 0; ip daddr 127.0.0.1 limit rate over {rate} kbytes/second drop; }}; }}"
+            "nft add table ip narrow {{ chain inbound {{ type filter hook input priority 0; ip daddr 127.0.0.1 limit rate over {rate} kbytes/second drop; }}; }}"
         ))?;
         window.wait().and_then(|()| shell("nft delete table ip narrow"))
     })?;

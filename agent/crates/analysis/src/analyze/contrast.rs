@@ -77,7 +77,12 @@ impl<'a> Population<'a> {
 
     /// For each field, the value that most of them have, if there is one.
     pub fn common(&self) -> Vec<Term<'a>> {
-        let least = COVERAGE * self.weight(&Description::default());
+        self.shared_by(COVERAGE)
+    }
+
+    /// The same, for a share of them that is over a half.
+    pub fn shared_by(&self, share: f64) -> Vec<Term<'a>> {
+        let least = share * self.weight(&Description::default());
         let top = |field: Field| {
             let mut weights = HashMap::<_, f64>::default();
             self.0

@@ -34,6 +34,7 @@ struct Shared {
     pids: Vec<Pid>,
     paths: Vec<(Pid, StoragePath)>,
     readings: Vec<(Pid, Resources)>,
+    dropped: u64,
 }
 
 /// Its thread ends when this is dropped.
@@ -52,6 +53,7 @@ impl ResourceMonitor {
             while let Some(shared) = shared.upgrade() {
                 let readings = look(&shared, &mut servers, &mut helper);
                 let room = MAX_WAITING.saturating_sub(lock(&shared).readings.len());
+                lock(&shared).dropped += readings.len().saturating_sub(room) as u64;
                 lock(&shared).readings.extend(readings.into_iter().take(room));
                 std::thread::sleep(PERIOD / LOOKS);
             }
@@ -63,6 +65,11 @@ impl ResourceMonitor {
     pub fn note_path(&self, pid: Pid, path: StoragePath) {
         let paths = &mut lock(&self.0).paths;
         paths.extend((paths.len() < MAX_WAITING).then_some((pid, path)));
+    }
+
+    /// How many readings had no room since last time.
+    pub fn take_dropped(&self) -> u64 {
+        std::mem::take(&mut lock(&self.0).dropped)
     }
 
     /// Sets the servers to read, and gives the readings since last time.

@@ -11,6 +11,8 @@ use crate::analyze::{
 
 /// A smaller change than this share is not worth a sentence, however certain it is.
 const SMALLEST: f64 = 0.05;
+/// Two runs of the same traffic differ by this much, however many requests they have.
+const UNCHANGED: Interval = Interval { low: 0.98, high: 1.02 };
 /// The tail varies much from one run to the next, so it has changed only by this factor.
 const TAIL_CHANGE: f64 = 1.5;
 const ENOUGH_VALUES: f64 = 5.0;
@@ -22,7 +24,7 @@ pub struct Ratio(pub f64, pub Interval);
 impl Ratio {
     /// Nothing if noise can explain it.
     pub fn beyond_noise(self) -> Option<Self> {
-        ((self.0 - 1.0).abs() >= SMALLEST && !self.1.overlaps(Interval::exact(1.0))).then_some(self)
+        ((self.0 - 1.0).abs() >= SMALLEST && !self.1.overlaps(UNCHANGED)).then_some(self)
     }
 
     pub fn of_means(before: &Mean, after: &Mean) -> Option<Self> {

@@ -9,6 +9,8 @@ use crate::analyze::{
     time_set::{SECOND, TimeSet},
 };
 
+/// Holders have this share of the demand.
+const MOST: f64 = 0.55;
 /// The shortest calm time that can show that the holders were there before.
 const CALM: f64 = 4.0 * SECOND;
 
@@ -29,17 +31,28 @@ impl<'a> Holders<'a> {
         demand: impl Fn(&Row) -> f64,
         others: &Population<'a>,
     ) -> Option<Self> {
+        Self::find_among(context, times, demand, others, &Description::default())
+    }
+
+    fn find_among(
+        context: &Context<'a>,
+        times: &TimeSet,
+        demand: impl Fn(&Row) -> f64,
+        others: &Population<'a>,
+        among: &Description,
+    ) -> Option<Self> {
         let rows = || context.rows_during(times);
-        let by_demand: Population = rows()
-            .map(|row| (context.values(row), demand(row) * times.share_of(row.times())))
-            .collect();
-        let mut description = by_demand.contrast(others);
+        let demands =
+            || rows().map(|row| (context.values(row), demand(row) * times.share_of(row.times())));
+        let by_demand: Population = demands().collect();
+        let suspected: Population = demands().filter(|(it, _)| among.covers(it)).collect();
+        let mut description = suspected.contrast(others);
         description.0.retain(|(field, _)| *field != Field::Error);
         let own = || rows().filter(|row| description.covers(&context.values(row)));
         let share = by_demand.weight(&description) / by_demand.weight(&Description::default());
         let (count, is_service) =
             (own().map(|row| row.count).sum(), own().all(|row| row.is_service));
-        (!description.0.is_empty() && share >= 0.5).then_some(Self {
+        (!description.0.is_empty() && share >= MOST).then_some(Self {
             description,
             share,
             count,
@@ -58,12 +71,14 @@ impl<'a> Holders<'a> {
             context.rows_during(times).map(|row| (context.values(row), demand(row))).collect();
         let is_identity =
             |field: &Field| !matches!(field, Field::Node | Field::Error | Field::Prefix);
-        let candidates = by_demand.common().into_iter().filter(|(field, _)| is_identity(field));
+        let candidates =
+            by_demand.shared_by(MOST).into_iter().filter(|(field, _)| is_identity(field));
         let judged = candidates.filter_map(|term| {
-            let is_bystander =
-                |it: &Victim| !Description(vec![term]).covers(&context.values(&it.row));
+            let among = Description(vec![term]);
+            let is_bystander = |it: &Victim| !among.covers(&context.values(&it.row));
             let harm = Harm::of(context, victims.iter().copied().filter(is_bystander));
-            let holders = Self::find(context, times, &demand, &harm.population(context))?;
+            let holders =
+                Self::find_among(context, times, &demand, &harm.population(context), &among)?;
             (harm.is_incident()
                 && holders.is_a_tenant()
                 && !holders.were_there_before(context, times, &demand))

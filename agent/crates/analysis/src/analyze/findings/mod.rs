@@ -14,7 +14,7 @@ mod peers;
 mod suspects;
 mod unexplained;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use borehole_model::humanize::{counted, time_of_day};
 pub use cause::{Cause, Severity};
@@ -31,6 +31,7 @@ use super::{
     contrast::{self, Values},
     drives::{DriveId, Example},
     groups,
+    index::Role,
     labels::Label,
     request_log::Row,
     time_set::{SECOND, TimeSet},
@@ -237,7 +238,10 @@ impl<'a> Candidate<'a> {
                 counted(failed.round() as u64, "request")
             )
         });
-        let sentences = [self.claim, harm.in_words(context), failures.unwrap_or_default()];
+        // The claim itself tells of requests that have not ended.
+        let has_ended = harm.units.first().is_none_or(|unit| unit.role != Role::Stuck);
+        let hurt = if has_ended { harm.in_words(context) } else { String::new() };
+        let sentences = [self.claim, hurt, failures.unwrap_or_default()];
         let longest = harm.victims.iter().map(|it| it.excess).fold(0.0, f64::max);
         let waits =
             json!({ "longest_wait_ns": longest as u64, "mean_wait_ns": harm.mean_excess() as u64 });
@@ -292,7 +296,9 @@ pub fn diagnose(analysis: &Analysis) -> Diagnosis {
     let is_minor: Vec<_> =
         found.iter().map(|it| found.iter().any(|other| other.dwarfs(it))).collect();
     let mut is_minor = is_minor.into_iter();
-    found.retain(|_| is_minor.next() != Some(true));
+    let mut named = BTreeSet::new();
+    found
+        .retain(|it| is_minor.next() != Some(true) && named.insert((it.cause, it.subject.clone())));
     let mut counts = BTreeMap::<_, usize>::new();
     found.retain(|it| {
         *counts.entry(it.cause).and_modify(|count| *count += 1).or_default() < MAX_FINDINGS

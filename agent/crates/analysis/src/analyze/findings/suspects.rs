@@ -21,6 +21,7 @@ pub const MANY_OPENS: u64 = 3000;
 const PREEMPTION: f64 = 50.0 * MILLISECOND;
 /// A server whose CPUs are busy reads a request up to this much later.
 const LATE_READ: f64 = 250.0 * MILLISECOND;
+/// Among the traces, and among the totals.
 const MAX_VICTIMS: usize = 1 << 20;
 
 /// Each label is a host's, unless the variant says otherwise.
@@ -68,21 +69,64 @@ pub type Suspects<'a> = BTreeMap<Source, Vec<Victim<'a>>>;
 /// What the traces blame, by operation and by the step of the duration.
 type Blame = BTreeMap<(Label, u8), BTreeMap<Source, (f64, u32)>>;
 
+/// The traces of one operation and one step of the duration.
+#[derive(Default)]
+struct Sample {
+    traces: u32,
+    held_up: u32,
+    /// The shares of their time that those lost, added up.
+    shares: f64,
+}
+
+impl Sample {
+    fn add(&mut self, excess_share: f64) {
+        self.traces += 1;
+        if excess_share >= HELD_UP.0 {
+            (self.held_up, self.shares) = (self.held_up + 1, self.shares + excess_share);
+        }
+    }
+
+    /// If nearly all of them were held up, so were the like requests that have no trace.
+    fn excess_share(&self) -> Option<f64> {
+        (self.held_up >= 2 && f64::from(self.held_up) >= 0.75 * f64::from(self.traces))
+            .then(|| self.shares / f64::from(self.held_up))
+    }
+}
+
 pub fn find<'a>(context: &Context<'a>) -> Suspects<'a> {
     let (analysis, mut suspects) = (context.analysis, Suspects::new());
-    let (mut blame, mut unseen, mut room) = (Blame::new(), Vec::new(), MAX_VICTIMS);
+    let (mut blame, mut unseen, mut room) = (Blame::new(), Vec::new(), [MAX_VICTIMS; 2]);
+    let mut samples = BTreeMap::<_, Sample>::new();
     let traced = analysis
         .requests()
         .filter(|unit| unit.took as f64 >= HELD_UP.1)
         .map(|unit| (analysis.row_of(unit), Some(unit)));
     let logged = analysis.log.requests().filter(|row| row.is_exact).map(|row| (*row, None));
-    for (row, unit) in logged.chain(traced) {
-        let excesses = excesses(context, &row, unit);
+    for (row, unit) in traced.chain(logged) {
+        let (excesses, key) = (
+            excesses(context, &row, unit),
+            (row.attributes.operation, duration_step(row.took as u64)),
+        );
         let all: f64 = excesses.iter().map(|(_, excess)| excess).sum();
-        if all < HELD_UP.1.max(HELD_UP.0 * row.took) || room == 0 {
+        let (is_held_up, room) =
+            (all >= HELD_UP.1.max(HELD_UP.0 * row.took), &mut room[usize::from(unit.is_some())]);
+        if unit.is_some() {
+            let of_server = excesses.iter().filter(|(wait, _)| wait.place != Place::Client);
+            samples
+                .entry(key)
+                .or_default()
+                .add(of_server.map(|(_, it)| it).sum::<f64>() / row.took);
+        }
+        let inferred = samples.get(&key).filter(|_| unit.is_none()).and_then(Sample::excess_share);
+        if *room == 0 || !is_held_up && inferred.is_none() {
             continue;
         }
-        room -= 1;
+        *room -= 1;
+        if let Some(share) = inferred.filter(|_| !is_held_up) {
+            let excess = share * (row.took - f64::from(row.client_wait));
+            unseen.push(Victim { row, excess, unit });
+            continue;
+        }
         let mut by_source = BTreeMap::<_, f64>::new();
         for (wait, excess) in excesses {
             *by_source.entry(source_of(context, &row, wait, excess)).or_default() += excess;
@@ -94,7 +138,6 @@ pub fn find<'a>(context: &Context<'a>) -> Suspects<'a> {
                 continue;
             };
             if unit.is_some() && !matches!(source, Source::Client(_)) {
-                let key = (row.attributes.operation, duration_step(row.took as u64));
                 let (lost, traces) = blame.entry(key).or_default().entry(source).or_default();
                 (*lost, *traces) = (*lost + victim.lost(), *traces + 1);
             }

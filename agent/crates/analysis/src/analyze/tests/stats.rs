@@ -176,15 +176,14 @@ fn refusals_name_who_holds_the_slots() {
 
 #[test]
 fn a_request_that_was_reported_stuck_and_then_answered_does_not_hang() {
-    let upload = |end, mark: Option<&'static str>| {
+    let upload = |end: u64, mark: Option<&'static str>| {
         let mut sketch = Sketch::new(1, "s3.PutObject", S3, [0, end]);
-        match mark {
-            Some(mark) => sketch.set(Attr::Incomplete, mark),
-            None => sketch.set(Attr::Status, 200),
-        };
-        sketch.set(Attr::Method, "PUT").sync(1, [1, end]).0.spans[0].id = (end + 1).into();
-        sketch.0.spans[1].parent = Some((end + 1).into());
-        mark.inspect(|mark| _ = sketch.set(Attr::Incomplete, *mark));
+        sketch.set(Attr::Method, "PUT").sync(1, [1, end]);
+        // A report has ids of its own.
+        for (id, span) in (end..).zip(&mut sketch.0.spans) {
+            (span.id, span.parent) = (id.into(), span.parent.map(|_| (id - 1).into()));
+            mark.inspect(|mark| span.attributes.set(Attr::Incomplete, *mark));
+        }
         vec![sketch.0]
     };
     let first =
@@ -195,14 +194,17 @@ fn a_request_that_was_reported_stuck_and_then_answered_does_not_hang() {
 
 #[test]
 fn the_parts_of_one_upload_do_not_queue_on_its_key() {
-    let writes = |name: &'static str| {
+    let writes = |are_parts: bool| {
         let write = move |index: u64| {
-            let mut sketch = Sketch::new(index + 1, name, S3, [0, 1500 + 10 * index]);
+            let mut sketch = Sketch::new(index + 1, "s3.Any", S3, [0, 1500 + 10 * index]);
             sketch.set(Attr::Bucket, "b").set(Attr::Key, "big").set(Attr::Method, "PUT");
+            if are_parts {
+                sketch.set(Attr::PartNumber, index + 1);
+            }
             sketch.0
         };
         causes((0..8).map(write).collect())
     };
-    assert_eq!(writes("s3.PutObject"), ["lock b/big"]);
-    assert_eq!(writes("s3.UploadPart"), [""; 0]);
+    assert_eq!(writes(false), ["lock b/big"]);
+    assert_eq!(writes(true), [""; 0]);
 }

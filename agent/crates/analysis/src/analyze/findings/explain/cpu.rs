@@ -52,15 +52,28 @@ pub fn top_samples<'a>(
     (all >= ENOUGH_SAMPLES || count >= 3).then_some((count as f64 / all as f64, samples))
 }
 
-/// A sentence on where the CPU went, if one package of functions stands out.
-pub fn hot_function(context: &Context, host: Label, times: &TimeSet) -> String {
+/// The package of functions that stands out: its share, and its commonest sample.
+fn hot_package<'a>(
+    context: &Context<'a>,
+    host: Label,
+    times: &TimeSet,
+) -> Option<(f64, &'a CpuSamples)> {
     let top =
         top_samples(context, host, times, |it| it.function.split('.').next().unwrap_or_default());
     // A server's main package has most of its functions, which says nothing.
     let single =
         top_samples(context, host, times, |it| &it.function).map_or(0.0, |(share, _)| share);
-    match top.filter(|(share, _)| *share >= 0.3 && single >= 0.15) {
-        Some((share, it)) if it.function.starts_with("runtime.gc") => {
+    top.filter(|(share, _)| *share >= 0.3 && single >= 0.15)
+}
+
+fn is_collector(samples: &CpuSamples) -> bool {
+    samples.function.starts_with("runtime.gc")
+}
+
+/// A sentence on where the CPU went, if one package stands out.
+pub fn hot_function(context: &Context, host: Label, times: &TimeSet) -> String {
+    match hot_package(context, host, times) {
+        Some((share, it)) if is_collector(it) => {
             format!(" Garbage collection ({}) has {} of its CPU.", it.function, percent(share, 1.0))
         }
         Some((share, it)) => format!(
@@ -149,7 +162,9 @@ fn short_of_cpu_on<'a>(
                 .with(json!({ "resource": "cpu" })),
         );
     }
+    let collects_garbage =
+        hot_package(context, host, &times).is_some_and(|(_, it)| is_collector(it));
     let evidence =
         if cpus == 0 { ".".into() } else { format!(": it uses {}.{function}", of_cpus(own)) };
-    (is_overloaded || function.contains("Garbage")).then(|| short(evidence))
+    (is_overloaded || collects_garbage).then(|| short(evidence))
 }

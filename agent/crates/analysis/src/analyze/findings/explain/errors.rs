@@ -157,7 +157,7 @@ impl<'a> Errors<'a, '_> {
             self.status == INSUFFICIENT_STORAGE || self.code().contains("StorageFull");
         let is_full = |it: &Candidate| {
             it.cause == Cause::DriveFull
-                || it.cause == Cause::DriveErrors && it.claim.contains("it is full")
+                || matches!(it.figures["error"].as_str(), Some("ENOSPC" | "EDQUOT"))
         };
         if lacks_space && !found.iter().any(is_full) {
             found.extend(drive_faults::fullest(self.context, &self.times));
@@ -177,6 +177,8 @@ impl<'a> Errors<'a, '_> {
                 self.is_the_servers()
                     || self.has_client_left() && it.severity > Severity::Info
                     || self.is_new() && it.severity > Severity::Info && self.status == 404
+                    || self.status == 403
+                        && matches!(it.figures["error"].as_str(), Some("EACCES" | "EPERM"))
             }
             // A request that waits for long enough times out, or its client does.
             _ => {

@@ -186,7 +186,7 @@ fn add_hang<'a>(
     let place = match (&call, &drive) {
         (Some(call), Some(drive)) => format!("in {call} on {drive}{kind}"),
         (Some(call), None) => format!("in {call}"),
-        (None, Some(drive)) => format!("while a file call hung on {drive}"),
+        (None, Some(drive)) => format!("behind a file call on {drive}"),
         (None, None) => "in no file call, so on the client, a lock or another service".into(),
     };
     let (harm, silence) = (harm_of(context, reports), id.and_then(|id| silence_of(context, id)));
