@@ -82,11 +82,9 @@ fn it_is_turned_on_live_keeps_its_caps_and_forgets_names_that_are_now_hidden() -
     service.ask("config set agent redact=key")?;
     minio.put("plain-name", 10)?;
     for _ in 0..2 {
-        let text = dump(&service)?.text()?;
-        assert!(
-            text.matches("s3.PutObject").count() == 1 && !text.contains("plain-name"),
-            "{text}"
-        );
+        let recording = dump(&service)?;
+        let (spans, text) = (recording.spans()?, recording.text()?);
+        assert!(spans.of_type("S3").count() == 1 && !text.contains("plain-name"), "{text}");
     }
     assert_eq!(files(&service).len(), 2);
 

@@ -50,7 +50,7 @@ fn the_interface_works_in_a_terminal_without_root() -> Result<()> {
     let terminal = Terminal::start(&command)?;
     let screen = terminal.shows("[1 Findings]")?;
     assert!(
-        screen.contains(">slow-drive") && screen.contains("of its peers") && has_colour(&terminal)?,
+        screen.contains(">slow-drive") && screen.contains("on its peers") && has_colour(&terminal)?,
         "{screen}"
     );
     assert!(screen.lines().nth(23).unwrap().starts_with("q quit"), "{screen}");
@@ -113,7 +113,7 @@ fn the_page_stands_alone_in_a_browser_and_hostile_keys_stay_text_everywhere() ->
 
     let browser = Browser::open(&page)?;
     let text = browser.ask("document.body.innerText")?;
-    for expected in ["slow-drive", "of its peers", ESCAPES[1], MARKUP[1]] {
+    for expected in ["slow-drive", "on its peers", ESCAPES[1], MARKUP[1]] {
         assert!(text.as_str().unwrap().contains(expected), "{expected} is not in {text}");
     }
     assert_eq!(
