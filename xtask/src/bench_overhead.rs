@@ -15,7 +15,8 @@ use borehole_tests::{
 use crate::{bench, bench_agent, bench_production, test};
 
 const OZONE: &str = "ozone";
-const OTHER_PARTS: [&str; 4] = ["cluster", "cluster-tls", "slow-drives", OZONE];
+const RECORDED: &str = "get-4k-recorded";
+const OTHER_PARTS: [&str; 5] = [RECORDED, "cluster", "cluster-tls", "slow-drives", OZONE];
 /// After a workload's name, for the part that compares tracers in turn.
 const COMPARED: &str = "-compared";
 const ALL_AT_1: Tracer = Tracer::Borehole { types: "all", rate: 1.0 };
@@ -89,15 +90,31 @@ pub fn run(names: &[String], rounds: u8, seconds: u64) -> Result<()> {
             }
             (_, Some(it)) => {
                 let goal = if it.is_large() { 0.02 } else { 0.03 };
-                bench_production::measure(part, || Single::start(it), goal, rounds)
+                bench_production::measure(
+                    part,
+                    Tracer::Production,
+                    || Single::start(it),
+                    goal,
+                    rounds,
+                )
             }
             ("cluster" | "cluster-tls", _) => bench_production::measure(
                 part,
+                Tracer::Production,
                 || Cluster::start(part.ends_with("tls")),
                 0.05,
                 rounds,
             ),
-            ("slow-drives", _) => bench_production::measure(part, SlowDrives::start, 0.03, rounds),
+            ("slow-drives", _) => {
+                bench_production::measure(part, Tracer::Production, SlowDrives::start, 0.03, rounds)
+            }
+            (RECORDED, _) => bench_production::measure(
+                part,
+                Tracer::Recorded,
+                || Single::start(all[0]),
+                0.03,
+                rounds,
+            ),
             (OZONE, _) => compare(&TwoOzones::start()?, ozone_contenders()),
             _ => bench_agent::run(part, rounds),
         };

@@ -15,6 +15,7 @@ const MAX_MEMORY: u64 = 48 << 20;
 /// Starts two like subjects, and returns the goals that were missed. `goal` is the most CPU that may be added.
 pub fn measure<S: Subject>(
     part: &str,
+    tracer: Tracer,
     start: impl Fn() -> Result<S>,
     goal: f64,
     rounds: usize,
@@ -24,17 +25,13 @@ pub fn measure<S: Subject>(
     let control = round(pair, Tracer::None, LENGTH / 2)?;
     let usual = (control[0].kernel_threads + control[1].kernel_threads) / 2.0;
     let of_round = |[a, b]: &[Trial; 2]| (a.ratio(usual) * b.ratio(usual)).sqrt();
-    let all =
-        (0..rounds).map(|_| round(pair, Tracer::Production, LENGTH)).collect::<Result<Vec<_>>>()?;
+    let all = (0..rounds).map(|_| round(pair, tracer, LENGTH)).collect::<Result<Vec<_>>>()?;
     let (ratio, trials) = (Estimate::of(all.iter().map(of_round)), all.as_flattened());
     let mean =
         |figure: fn(&Trial) -> f64| trials.iter().map(figure).sum::<f64>() / trials.len() as f64;
     let memory = trials.iter().map(|it| it.memory).max().unwrap_or(0);
     println!("== {part}: {:.0} µs a request with no tracer", mean(|it| it.untraced));
-    println!(
-        "production shape: {ratio:.3}; with no tracer on either server: {:.3}",
-        of_round(&control)
-    );
+    println!("{tracer}: {ratio:.3}; with no tracer on either server: {:.3}", of_round(&control));
     println!(
         "µs a request: {:.1} more in the server, {:.1} in the agent, {:.1} more in the kernel's threads",
         mean(|it| it.traced - it.untraced),
@@ -42,12 +39,12 @@ pub fn measure<S: Subject>(
         mean(|it| it.kernel_threads) - usual,
     );
     let losses = trials.iter().map(|it| &*it.losses).max_by_key(|it| it.len()).unwrap_or_default();
-    println!(
-        "deep tier on for {:.1}% of the time; {} MiB; {losses}",
-        mean(|it| it.deep_share) * 100.0,
-        memory >> 20
-    );
-    println!("probes a request: {}", first.probe_times(Tracer::Production, LENGTH)?);
+    println!("{} MiB", memory >> 20);
+    // Only `run` has a status to ask.
+    if tracer == Tracer::Production {
+        println!("deep tier on for {:.1}% of the time; {losses}", mean(|it| it.deep_share) * 100.0);
+    }
+    println!("probes a request: {}", first.probe_times(tracer, LENGTH)?);
     let goals = [("CPU", ratio.mean <= 1.0 + goal), ("memory", memory <= MAX_MEMORY)];
     Ok(goals
         .into_iter()

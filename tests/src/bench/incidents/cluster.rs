@@ -5,8 +5,9 @@ use anyhow::Result;
 use super::{Expected, Incident, Run, Shape, expect, run::Deployment};
 use crate::{
     clients::workload::Workload,
+    faults::cpu_limit::CpuLimit,
     hosts::network::{ALL_NODES, PEER_PORT},
-    process::Signal,
+    process::{Signal, output, wrapped},
     servers::minio_cluster::{MinioCluster, NODES, Options},
 };
 
@@ -14,6 +15,8 @@ pub const ALL: &[Incident] = &[
     Incident::new("node-stopped", "minio/minio#19138", node_stopped).alone(),
     Incident::new("node-down", "minio/minio#10110", node_down).alone(),
     Incident::new("slow-link", "minio/minio#5846", slow_link).alone(),
+    Incident::new("lossy-node", "https://blog.nkorb.gr/blog/ceph-qsfp/", lossy_node).alone(),
+    Incident::new("node-cpu-limit", "OpenHands/OpenHands-Cloud#970", node_cpu_limit).alone(),
     Incident::new("slow-drive-on-a-node", "minio/minio#14174", slow_drive_on_a_node).alone(),
 ];
 
@@ -70,6 +73,28 @@ fn slow_link(run: &mut Run) -> Result<Vec<Expected>> {
         window.wait()
     })?;
     expect("network", &[NODES[node]])
+}
+
+fn lossy_node(run: &mut Run) -> Result<Vec<Expected>> {
+    let (cluster, (node, load)) = (MinioCluster::start(Options::default())?, draw_node(run));
+    let percent = run.draw("percent_lost", 5..=12);
+    let nft = |rules: &str| output(wrapped(&cluster.network.nodes[node].wrapper, "nft").arg(rules));
+    run.record(&cluster, &load, |window| {
+        nft(&format!(
+            "add table ip loss {{ chain some {{ type filter hook input priority 0; numgen random mod 100 < {percent} drop; }}; }}"
+        ))?;
+        window.wait().and_then(|()| nft("delete table ip loss").map(drop))
+    })?;
+    expect("network", &[NODES[node]])
+}
+
+fn node_cpu_limit(run: &mut Run) -> Result<Vec<Expected>> {
+    let (cluster, (node, load)) = (MinioCluster::start(Options::default())?, draw_node(run));
+    let percent = run.draw("percent_of_a_core", 2..=4);
+    run.record(&cluster, &load, |window| {
+        CpuLimit::set(cluster.servers[node].pid(), percent).and_then(|_limit| window.wait())
+    })?;
+    expect("cpu", &[NODES[node], "limit"])
 }
 
 fn slow_drive_on_a_node(run: &mut Run) -> Result<Vec<Expected>> {

@@ -22,6 +22,7 @@ pub const ALL: &[Incident] = &[
     Incident::new("drive-stalls", "minio/minio#19659", drive_stalls),
     Incident::new("out-of-iops", "minio/minio#17007", out_of_iops),
     Incident::new("tenant-fills-drives", "minio/minio#10052", tenant_fills_drives).alone(),
+    Incident::new("delete-storm", "minio/minio#8840", delete_storm).alone(),
     Incident::new("io-errors", "minio/minio#19596", io_errors),
     Incident::new("drive-nearly-full", "minio/minio#18639", drive_nearly_full),
     Incident::new("out-of-inodes", "minio/minio#10268", out_of_inodes),
@@ -97,6 +98,18 @@ fn tenant_fills_drives(run: &mut Run) -> Result<Vec<Expected>> {
     let bulk = bulk.at(run.draw("uploaders", 4..=8) as usize, 0).from(7, "exporter/2.0");
     site.set_disks(2, run.draw("megabytes_a_second", 15..=30));
     run.record(&site, &load, |window| window.run(&bulk))?;
+    expect("noisy-neighbor", &["127.0.0.7"])
+}
+
+fn delete_storm(run: &mut Run) -> Result<Vec<Expected>> {
+    let (site, load) = (Site::on_disks(1)?, run.everyday_load(10..=20));
+    let old = Workload { keys: 5000, ..Workload::new("PUT", "expired/", 10) };
+    old.store(&site.minio.address)?;
+    let site = site.restart_cold()?;
+    let deletes = Workload { method: "DELETE", bytes: 0, ..old }.from(7, "janitor/1.0");
+    let deletes = deletes.at(run.draw("deleters", 8..=16) as usize, 0);
+    site.set_disks(8, 150);
+    run.record(&site, &load, |window| window.run(&deletes))?;
     expect("noisy-neighbor", &["127.0.0.7"])
 }
 

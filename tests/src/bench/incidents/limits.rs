@@ -23,6 +23,7 @@ pub const ALL: &[Incident] = &[
     Incident::new("cpu-hog", "minio/minio#13628", cpu_hog).alone(),
     Incident::new("admin-poller", "minio/minio#13222", admin_poller).alone(),
     Incident::new("memory-limit", "moby/moby#49801", memory_limit).alone(),
+    Incident::new("garbage-collection", "golang/go#58106", garbage_collection).alone(),
     Incident::new("out-of-descriptors", "minio/minio#3593", out_of_descriptors),
     Incident::new("io-limit", "GSA/data.gov#3875", io_limit),
     Incident::new("admission-limit", "minio/minio#11147", admission_limit),
@@ -79,6 +80,15 @@ fn memory_limit(run: &mut Run) -> Result<Vec<Expected>> {
         window.wait()
     })?;
     expect("memory", &[])
+}
+
+/// The Go runtime's memory limit is below what the server needs, so it collects all the time.
+fn garbage_collection(run: &mut Run) -> Result<Vec<Expected>> {
+    let (load, limit) = (run.everyday_load(100..=200), run.draw("limit_mib", 16..=40));
+    run.try_on(&Site::in_memory()?, &load)?;
+    let site = Site::in_memory_with(with_environment(&[("GOMEMLIMIT", &format!("{limit}MiB"))]))?;
+    run.record(&site, &load, |window| window.wait())?;
+    expect("cpu runtime-pause", &["arbage"])
 }
 
 fn out_of_descriptors(run: &mut Run) -> Result<Vec<Expected>> {

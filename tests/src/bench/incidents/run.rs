@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::{
     agent::{self, Agent},
-    clients::workload::{Logged, Workload},
+    clients::workload::{Clients, Logged, Workload},
     process::{Running, Signal},
 };
 
@@ -105,6 +105,8 @@ pub struct Run {
     pub starts_late: bool,
     /// More clients, which run for as long as the fault. Their requests show its effect too.
     pub newcomers: Vec<Workload>,
+    /// What the clients got from a healthy twin, for a fault that the server starts with.
+    normal: Vec<Vec<Logged>>,
     pub parameters: Vec<String>,
     pub effect: String,
 }
@@ -119,6 +121,7 @@ impl Run {
             length: Duration::from_secs(seconds),
             is_healthy,
             newcomers: Vec::new(),
+            normal: Vec::new(),
             parameters: Vec::new(),
             effect: String::new(),
         }
@@ -158,11 +161,19 @@ impl Run {
         stop(agents)
     }
 
+    /// Runs the clients against a healthy twin of the server, to learn what is normal.
+    pub fn try_on(&mut self, twin: &impl Deployment, loads: &[Workload]) -> Result<()> {
+        let clients = self.start_clients(twin, loads)?;
+        sleep(WARM_UP);
+        self.normal = clients.into_iter().map(|it| it.stop()).collect::<Result<_>>()?;
+        Ok(())
+    }
+
     fn start_clients(
         &mut self,
         site: &impl Deployment,
         loads: &[Workload],
-    ) -> Result<Vec<crate::clients::workload::Clients>> {
+    ) -> Result<Vec<Clients>> {
         let addresses = site.addresses();
         let reads_objects = |load: &&Workload| load.method == "GET" && load.bytes > 0;
         for load in loads.iter().chain(&self.newcomers).filter(reads_objects) {
@@ -209,13 +220,15 @@ impl Run {
             let time: f64 = some.map(|it| it.took.as_secs_f64() * 1e3).sum();
             (count > 0.0).then(|| (time / count, failed as f64 / count))
         };
-        let change = |log: &Vec<Logged>| {
-            Some((figures(log, false).or(figures(&logs[0], false))?, figures(log, true)?))
+        let change = |(index, log): (usize, &Vec<Logged>)| {
+            let before = figures(self.normal.get(index).unwrap_or(log), false);
+            Some((before.or(figures(&logs[0], false))?, figures(log, true)?))
         };
         let size = |(before, during): &((f64, f64), (f64, f64))| {
             (during.0 / before.0 / EFFECT.0).max((during.1 - before.1) / EFFECT.1)
         };
-        let largest = logs.iter().filter_map(change).max_by(|a, b| size(a).total_cmp(&size(b)));
+        let largest =
+            logs.iter().enumerate().filter_map(change).max_by(|a, b| size(a).total_cmp(&size(b)));
         let Some(largest @ (before, during)) = largest else {
             ensure!(self.is_healthy, "the clients have logged nothing");
             return Ok(());

@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use super::gauges;
 use crate::{
+    agent::Agent,
     backends::collector::Sink,
     fleet::Fleet,
     process::{Running, cpu_time, free_port},
@@ -20,6 +21,8 @@ pub enum Tracer {
     Production,
     /// The same with `--deep-tier always`, which is also how it runs before Linux 6.10.
     ProductionAlwaysDeep,
+    /// `borehole record` at the same rate, which also collects statistics.
+    Recorded,
     Borehole {
         types: &'static str,
         rate: f64,
@@ -43,12 +46,12 @@ impl Tracer {
     }
 
     pub(super) fn flags(self) -> Result<String> {
-        let production = || {
-            let flags = "--sample-rate 0.01 --keep-slow 500ms --keep-errors --metrics-listen";
-            anyhow::Ok(format!("{flags} 127.0.0.1:{}", free_port()?))
-        };
+        let sampling = "--sample-rate 0.01 --keep-slow 500ms --keep-errors";
+        let production =
+            || anyhow::Ok(format!("{sampling} --metrics-listen 127.0.0.1:{}", free_port()?));
         match self {
             Self::Production => production(),
+            Self::Recorded => Ok(sampling.into()),
             Self::ProductionAlwaysDeep => Ok(production()? + " --deep-tier always"),
             Self::Borehole { types, rate } => Ok(format!("--type {types} --sample-rate {rate}")),
             Self::None | Self::BuiltIn | Self::Bpftrace => Ok(String::new()),
@@ -64,6 +67,11 @@ impl Tracer {
         match self {
             Self::None | Self::BuiltIn => return Ok(Attached::Other(Vec::new())),
             Self::Bpftrace => return Ok(Attached::Other(vec![super::bpftrace::start(pids)?])),
+            Self::Recorded => {
+                let agent =
+                    Agent::start(&format!("record --pid {} -o - {}", pids[0], self.flags()?))?;
+                return Ok(Attached::Other(vec![agent.0]));
+            }
             _ => {}
         }
         let (dir, list) =
@@ -136,6 +144,7 @@ impl fmt::Display for Tracer {
         out.pad(&match self {
             Self::None => "no tracer".into(),
             Self::Production => "production shape".into(),
+            Self::Recorded => "recorded at 1%".into(),
             Self::ProductionAlwaysDeep => "the same, always deep".into(),
             Self::Borehole { types: Self::FIVE_TYPES, rate } => format!("five types at {rate}"),
             Self::Borehole { types, rate } => format!("{types} at {rate}"),

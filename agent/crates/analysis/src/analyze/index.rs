@@ -21,7 +21,7 @@ use super::{
     loads::Loads,
     mean::Mean,
     readings::Readings,
-    request_log::{Attributes, Class, RequestLog, Row},
+    request_log::{Attributes, Class, RequestLog, Row, program_of},
     stalls::Stalls,
     store::{Span, Store, TraceIndex},
     tree::Tree,
@@ -359,7 +359,7 @@ impl Analysis {
                 .map(&mut label);
         let prefix = key.or(span.text(Attr::Prefix)).map(prefix_of);
         let [prefix, user_agent, error] =
-            [prefix, span.text(Attr::UserAgent), span.text(Attr::Error)]
+            [prefix, span.text(Attr::UserAgent).map(program_of), span.text(Attr::Error)]
                 .map(|text| labels.of_detail(text.unwrap_or_default()));
         // Not every stored recording marks a 499 as failed.
         let gave_up = role == Role::Request && status == Some(CLIENT_CLOSED_REQUEST.into());

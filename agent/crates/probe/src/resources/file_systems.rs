@@ -49,7 +49,9 @@ impl FileSystems {
     /// Begins with those that the command line names, since a full drive may get no file call.
     pub fn of(process: Process) -> Self {
         let mounts = all_mounts(process.0);
-        let named = named_by(&process.arguments(), &mounts).into_iter().take(MAX_KNOWN);
+        let named = named_by(&process.arguments(), &crate::host::name(), &mounts)
+            .into_iter()
+            .take(MAX_KNOWN);
         let known = named.map(|mount| (mount.point.clone(), Known::default())).collect();
         Self { process, mounts, known }
     }
@@ -97,11 +99,17 @@ impl FileSystems {
 }
 
 /// The mounts of the paths and URLs among the arguments that are not a flag's value. A range such
-/// as `/mnt/d{1...4}` names every mount that starts like it.
-fn named_by<'a>(arguments: &[String], mounts: &'a [Mount]) -> Vec<&'a Mount> {
+/// as `/mnt/d{1...4}` names every mount that starts like it. If some URLs name this
+/// host, the others are other nodes' drives.
+fn named_by<'a>(arguments: &[String], host: &str, mounts: &'a [Mount]) -> Vec<&'a Mount> {
     let is_flag = |argument: &str| argument.starts_with('-') && !argument.contains('=');
-    let mut named = Vec::new();
-    for [_, argument] in arguments.array_windows().filter(|[before, _]| !is_flag(before)) {
+    let is_own = |argument: &str| {
+        let name = argument.split_once("://").and_then(|(_, it)| it.split(['.', ':', '/']).next());
+        name.is_some() && name == host.split('.').next()
+    };
+    let (mut named, knows_own) = (Vec::new(), arguments.iter().any(|it| is_own(it)));
+    let is_wanted = |[before, it]: &&[String; 2]| !is_flag(before) && (!knows_own || is_own(it));
+    for [_, argument] in arguments.array_windows().filter(is_wanted) {
         let after_host = argument.split_once("://").and_then(|(_, it)| it.get(it.find('/')?..));
         let Some(path) = Some(after_host.unwrap_or(argument)).filter(|it| it.starts_with('/'))
         else {
@@ -145,10 +153,11 @@ mod tests {
         let mounts = points.map(|it| read(&format!("1 0 8:1 / {it} rw - xfs a rw")).unwrap());
         let named = |line: &str| {
             let arguments: Vec<_> = line.split(' ').map(String::from).collect();
-            named_by(&arguments, &mounts).iter().map(|it| &*it.point).collect::<Vec<_>>()
+            named_by(&arguments, "n2.test", &mounts).iter().map(|it| &*it.point).collect::<Vec<_>>()
         };
         assert_eq!(named("/bin/s server --certs /certs /mnt/d{1...2}"), ["/mnt/d1", "/mnt/d2"]);
         assert_eq!(named("s server http://n{1...4}:9000/srv/d{1...4}"), ["/srv"]);
+        assert_eq!(named("s server http://n1:9000/mnt/d1 http://n2:9000/mnt/d2"), ["/mnt/d2"]);
         assert_eq!(named("s --port=1 /data relative"), ["/"]);
     }
 }

@@ -158,6 +158,18 @@ fn errors_go_to_the_fault_that_explains_them_or_to_what_they_share() {
 }
 
 #[test]
+fn a_user_agent_is_named_without_the_details_of_each_request() {
+    let found = with_fault(|requests, _| {
+        let from = |agent: &str| RequestGroup {
+            user_agent: agent.into(),
+            ..refused(500, "InternalError")
+        };
+        requests.extend(["Boto3/1.4 md/a m/E,c", "Boto3/1.4 md/a m/g"].map(from));
+    });
+    assert_eq!(titles(&found), ["critical request-errors Boto3/1.4"]);
+}
+
+#[test]
 fn refusals_name_who_holds_the_slots() {
     let found = with_fault(|requests, _| {
         let sums = RequestSums {

@@ -10,6 +10,8 @@ use serde_json::json;
 
 use super::cpu::hot_function;
 use crate::analyze::{
+    Unit,
+    breakdown::Place,
     drives::DriveId,
     findings::{
         Candidate, Cause, Context, Severity,
@@ -118,10 +120,9 @@ pub fn listings<'a>(
                 .filter(|most| *most > 0)
                 .map(|most| format!(" A page opens up to {} files and folders.", count(most))),
         );
-        let in_files = |unit: &&&crate::analyze::Unit| {
+        let in_files = |unit: &&&Unit| {
             unit.drive.is_some_and(|it| {
-                analysis.detail(unit).time_in(crate::analyze::breakdown::Place::Drive(it))
-                    >= unit.took as f32 / 2.0
+                analysis.detail(unit).time_in(Place::Drive(it)) >= unit.took as f32 / 2.0
             })
         };
         let drive = drive.or(harm.units.iter().find(in_files).and_then(|unit| unit.drive));
