@@ -175,6 +175,8 @@ spec:
             - --peer-listen=[$(POD_IP)]:4319
             - --peer=k8s:borehole/borehole
             - --peer-secret=/etc/borehole-peers/secret
+            - "--history-max-size=1GiB"
+            - "--history-max-age=7d"
           env:
             - name: NODE_NAME
               valueFrom:
@@ -209,6 +211,7 @@ spec:
             - {name: settings, mountPath: /etc/borehole, readOnly: true}
             - {name: control, mountPath: /run/borehole}
             - {name: state, mountPath: /var/lib/borehole}
+            - {name: history, mountPath: /var/lib/borehole/history}
             - {name: peers, mountPath: /etc/borehole-peers, readOnly: true}
       volumes:
         - name: settings
@@ -218,6 +221,10 @@ spec:
           emptyDir: {medium: Memory}
         - name: state
           emptyDir: {}
+        - name: history
+          hostPath:
+            path: "/var/lib/borehole-history"
+            type: DirectoryOrCreate
         - name: peers
           secret:
             secretName: borehole

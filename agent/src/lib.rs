@@ -6,6 +6,7 @@
 // libFuzzer brings its own.
 #![cfg_attr(all(test, fuzzing), no_main)]
 
+mod alerts;
 mod cli;
 mod config;
 #[cfg(test)]
@@ -14,14 +15,17 @@ mod control;
 mod daemon;
 #[cfg(test)]
 mod fuzz;
+mod history;
 mod kubernetes;
 mod metrics;
 mod peer;
 mod peer_secret;
+mod query;
 #[cfg(test)]
 mod reference;
 mod signals;
 mod sinks;
+mod tap;
 mod top;
 
 pub use cli::main;

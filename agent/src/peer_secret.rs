@@ -62,7 +62,16 @@ impl Secret {
 
     /// The key that gives the nodes' deep tiers their slots at the same times.
     pub fn slot_key(&self) -> [u8; 32] {
-        let tag = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &self.0), b"borehole slots 1");
+        self.key_for(b"borehole slots 1")
+    }
+
+    /// The key that gives a name the same hash in every node's history.
+    pub fn history_key(&self) -> [u8; 32] {
+        self.key_for(b"borehole history 1")
+    }
+
+    fn key_for(&self, purpose: &[u8]) -> [u8; 32] {
+        let tag = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &self.0), purpose);
         std::array::from_fn(|at| tag.as_ref()[at])
     }
 

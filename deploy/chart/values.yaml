@@ -13,6 +13,16 @@ settings:
     keep_slow: 500ms
     keep_errors: true
 
+# Each node keeps its own, which outlasts the pod. Choose a file system that no storage server uses.
+history:
+  enabled: true
+  hostPath: /var/lib/borehole-history
+  maxSize: 1GiB
+  maxAge: 7d
+
+# Where live findings go, such as http://alertmanager.monitoring:9093
+alertmanagers: []
+
 # With none of these, every server that a profile recognises is traced.
 pods:
   namespaces: []
@@ -28,7 +38,7 @@ peers:
 metrics:
   enabled: true
   port: 9464
-  allowFrom: [monitoring]  # the namespaces whose pods may read the metrics, which name buckets
+  allowFrom: [monitoring]  # the namespaces whose pods may read the metrics, which name buckets, users and clients
 
 # Admits only the agents to the peers' port, and only metrics.allowFrom to the metrics.
 networkPolicy:

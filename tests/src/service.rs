@@ -54,7 +54,28 @@ impl Service {
         self.dir.path().join("control")
     }
 
-    /// A `config` or `status` command for it.
+    pub fn history_dir(&self) -> PathBuf {
+        self.dir.path().join("history")
+    }
+
+    /// The rows that `requests --json` gives with these arguments.
+    pub fn rows(&self, arguments: &str) -> Result<Vec<Value>> {
+        self.ask(&format!("requests --json {arguments}"))?
+            .lines()
+            .map(|it| Ok(serde_json::from_str(it)?))
+            .collect()
+    }
+
+    /// Waits until the history has at least `count` such rows.
+    pub fn await_rows(&self, arguments: &str, count: usize) -> Result<Vec<Value>> {
+        wait_for(arguments, || Ok(Some(self.rows(arguments)?).filter(|rows| rows.len() >= count)))
+    }
+
+    pub fn ask_json(&self, arguments: &str) -> Result<Value> {
+        Ok(serde_json::from_str(&self.ask(&format!("{arguments} --json"))?)?)
+    }
+
+    /// A command that asks it, such as `status`.
     pub fn client(&self, arguments: &str) -> Result<Command> {
         let mut command = agent::command(&[], arguments)?;
         command.arg("--control").arg(self.socket());
@@ -66,7 +87,7 @@ impl Service {
     }
 
     pub fn status(&self) -> Result<Value> {
-        Ok(serde_json::from_str(&self.ask("status --json")?)?)
+        self.ask_json("status")
     }
 
     /// Waits until its status says that the servers are so busy that it samples in slots.

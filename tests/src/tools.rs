@@ -189,6 +189,10 @@ pub fn prometheus() -> Result<PathBuf> {
     conda_program("prometheus", "prometheus", "2.34")
 }
 
+pub fn duckdb() -> Result<PathBuf> {
+    conda_program("duckdb", "duckdb-cli", "1.5")
+}
+
 pub fn mc() -> Result<PathBuf> {
     go_program("mc", "minio-client", MC_VERSION, MC)
 }

@@ -106,17 +106,18 @@ pub fn analyze(spans: usize) -> Result<()> {
         let mut medians = Vec::new();
         for size in [spans / 10, spans] {
             let recording = scale::repeat(&seed, size)?;
-            let mut costs =
-                (0..3).map(|_| scale::measure(&recording)).collect::<Result<Vec<_>>>()?;
+            let mut costs = (0..3)
+                .map(|_| scale::measure(&format!("analyze --json {recording}")))
+                .collect::<Result<Vec<_>>>()?;
             costs.sort_by_key(|cost| cost.time);
             let (cost, bytes) = (costs.swap_remove(1), recording.path.metadata()?.len());
             let (seconds, memory) = (cost.time.as_secs_f64(), cost.peak_bytes >> 20);
+            let read = cost.result["spans"].as_u64().unwrap_or(0);
             println!(
-                "--type {types}: {} spans, {} MiB on disk: {seconds:.2} s, {memory} MiB",
-                cost.spans,
+                "--type {types}: {read} spans, {} MiB on disk: {seconds:.2} s, {memory} MiB",
                 bytes >> 20
             );
-            ensure!(cost.spans >= size as u64, "analyze did not read every span");
+            ensure!(read >= size as u64, "analyze did not read every span");
             medians.push((seconds, cost.peak_bytes));
         }
         let growth = medians[1].0 / medians[0].0;

@@ -16,7 +16,8 @@ use crate::{bench, bench_agent, bench_production, test};
 
 const OZONE: &str = "ozone";
 const RECORDED: &str = "get-4k-recorded";
-const OTHER_PARTS: [&str; 5] = [RECORDED, "cluster", "cluster-tls", "slow-drives", OZONE];
+const HISTORY: &str = "get-4k-history";
+const OTHER_PARTS: [&str; 6] = [RECORDED, HISTORY, "cluster", "cluster-tls", "slow-drives", OZONE];
 /// After a workload's name, for the part that compares tracers in turn.
 const COMPARED: &str = "-compared";
 const ALL_AT_1: Tracer = Tracer::Borehole { types: "all", rate: 1.0 };
@@ -115,6 +116,7 @@ pub fn run(names: &[String], rounds: u8, seconds: u64) -> Result<()> {
                 0.03,
                 rounds,
             ),
+            (HISTORY, _) => bench_production::history(part, || Single::start(all[0]), rounds),
             (OZONE, _) => compare(&TwoOzones::start()?, ozone_contenders()),
             _ => bench_agent::run(part, rounds),
         };

@@ -21,11 +21,48 @@ pub fn measure<S: Subject>(
     rounds: usize,
 ) -> Result<Vec<String>> {
     let (first, second) = (start()?, start()?);
-    let pair: [&dyn Subject; 2] = [&first, &second];
+    let (ratio, memory) = figures(part, tracer, [&first, &second], rounds, LENGTH)?;
+    println!("probes a request: {}", first.probe_times(tracer, LENGTH)?);
+    Ok(misses(part, ratio <= 1.0 + goal, memory <= MAX_MEMORY))
+}
+
+/// What the history and the live findings add to the production shape.
+pub fn history<S: Subject>(
+    part: &str,
+    start: impl Fn() -> Result<S>,
+    rounds: usize,
+) -> Result<Vec<String>> {
+    /// Long enough for a diagnosis to have its whole window.
+    const LENGTH: Duration = Duration::from_secs(32);
+    const GOALS: (f64, u64) = (0.015, 32 << 20);
+    let (first, second) = (start()?, start()?);
+    let of =
+        |is_on| figures(part, Tracer::ProductionHistory(is_on), [&first, &second], rounds, LENGTH);
+    let (without, with) = (of(false)?, of(true)?);
+    let (cpu, memory) = (with.0 - without.0, with.1.saturating_sub(without.1));
+    println!("the history adds {:.1} points of CPU, and {} MiB", cpu * 100.0, memory >> 20);
+    Ok(misses(part, cpu <= GOALS.0, memory <= GOALS.1))
+}
+
+fn misses(part: &str, has_met_cpu: bool, has_met_memory: bool) -> Vec<String> {
+    let missed = [("CPU", has_met_cpu), ("memory", has_met_memory)]
+        .into_iter()
+        .filter(|(_, is_met)| !is_met);
+    missed.map(|(what, _)| format!("{part}'s {what}")).collect()
+}
+
+/// Prints what a tracer costs, and returns its ratio of CPU and its memory.
+fn figures(
+    part: &str,
+    tracer: Tracer,
+    pair: [&dyn Subject; 2],
+    rounds: usize,
+    length: Duration,
+) -> Result<(f64, u64)> {
     let control = round(pair, Tracer::None, LENGTH / 2)?;
     let usual = (control[0].kernel_threads + control[1].kernel_threads) / 2.0;
     let of_round = |[a, b]: &[Trial; 2]| (a.ratio(usual) * b.ratio(usual)).sqrt();
-    let all = (0..rounds).map(|_| round(pair, tracer, LENGTH)).collect::<Result<Vec<_>>>()?;
+    let all = (0..rounds).map(|_| round(pair, tracer, length)).collect::<Result<Vec<_>>>()?;
     let (ratio, trials) = (Estimate::of(all.iter().map(of_round)), all.as_flattened());
     let mean =
         |figure: fn(&Trial) -> f64| trials.iter().map(figure).sum::<f64>() / trials.len() as f64;
@@ -41,14 +78,8 @@ pub fn measure<S: Subject>(
     let losses = trials.iter().map(|it| &*it.losses).max_by_key(|it| it.len()).unwrap_or_default();
     println!("{} MiB", memory >> 20);
     // Only `run` has a status to ask.
-    if tracer == Tracer::Production {
+    if tracer != Tracer::Recorded {
         println!("deep tier on for {:.1}% of the time; {losses}", mean(|it| it.deep_share) * 100.0);
     }
-    println!("probes a request: {}", first.probe_times(tracer, LENGTH)?);
-    let goals = [("CPU", ratio.mean <= 1.0 + goal), ("memory", memory <= MAX_MEMORY)];
-    Ok(goals
-        .into_iter()
-        .filter(|(_, is_met)| !is_met)
-        .map(|(what, _)| format!("{part}'s {what}"))
-        .collect())
+    Ok((ratio.mean, memory))
 }

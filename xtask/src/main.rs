@@ -2,8 +2,10 @@
 
 mod bench;
 mod bench_agent;
+mod bench_alerts;
 mod bench_cluster;
 mod bench_faults;
+mod bench_history;
 mod bench_incidents;
 mod bench_overhead;
 mod bench_production;
@@ -11,6 +13,7 @@ mod cargo;
 mod demo;
 mod demo_cluster;
 mod demo_ozone;
+mod demo_ui;
 mod dist;
 mod ebpf;
 mod fuzz;
@@ -33,6 +36,9 @@ enum Task {
         /// Also send MinIO's to a Jaeger, and keep that running until Ctrl-C
         #[arg(long)]
         jaeger: bool,
+        /// Serve `borehole ui` over four MinIO nodes, one with a slow drive, until Ctrl-C
+        #[arg(long, conflicts_with_all = ["jaeger", "server"])]
+        ui: bool,
     },
     /// Run the tests, or those whose name contains FILTER
     Test {
@@ -115,6 +121,20 @@ enum Bench {
     },
     /// Re-enact incidents on real servers, and score the first findings of `analyze`
     Incidents(bench_incidents::Arguments),
+    /// Time the alerts for three faults of a cluster, and count those of a healthy one
+    Alerts {
+        /// How long the healthy load lasts
+        #[arg(long, default_value_t = 30)]
+        minutes: u64,
+    },
+    /// Compare a history with its clients' log, and time `show` and `analyze` on a large one
+    History {
+        #[arg(long, default_value_t = 100_000)]
+        requests: usize,
+        /// The size of the large one
+        #[arg(long, default_value_t = 20_000_000)]
+        rows: u64,
+    },
     /// Attach and detach over and over under TLS load, and check every answer
     Cycles {
         /// For each of the two MinIO releases
@@ -138,9 +158,10 @@ enum Bench {
 
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
-        Task::Demo { server: Server::Minio, jaeger } => demo::run(jaeger),
-        Task::Demo { server: Server::Ozone, jaeger: false } => demo_ozone::run(),
-        Task::Demo { server: Server::Cluster, jaeger: false } => demo_cluster::run(),
+        Task::Demo { ui: true, .. } => demo_ui::run(),
+        Task::Demo { server: Server::Minio, jaeger, .. } => demo::run(jaeger),
+        Task::Demo { server: Server::Ozone, jaeger: false, .. } => demo_ozone::run(),
+        Task::Demo { server: Server::Cluster, jaeger: false, .. } => demo_cluster::run(),
         Task::Demo { .. } => anyhow::bail!("--jaeger is for MinIO's demo; leave it out"),
         Task::Test { filter, long } => test::run(filter, long),
         Task::Tidy => tidy::run(),
@@ -156,6 +177,8 @@ fn main() -> anyhow::Result<()> {
         }
         Task::Bench(Bench::Faults { faults }) => bench_faults::run(&faults),
         Task::Bench(Bench::Incidents(arguments)) => bench_incidents::run(arguments),
+        Task::Bench(Bench::Alerts { minutes }) => bench_alerts::run(minutes),
+        Task::Bench(Bench::History { requests, rows }) => bench_history::run(requests, rows),
         Task::Bench(Bench::Cycles { count }) => bench::cycles(count),
         Task::Bench(Bench::Slots { count, cluster }) => bench::slots(count, cluster),
         Task::Bench(Bench::Analyze { spans }) => bench::analyze(spans),

@@ -14,8 +14,9 @@ use crate::dist::{self, VERSION, write};
 
 const SUMMARY: &str = "Traces unmodified storage servers from the S3 request to the drive";
 const SETTINGS: [&str; 2] = ["/etc/borehole/borehole.toml", "/etc/default/borehole"];
-const FILES: [(&str, &str); 5] = [
+const FILES: [(&str, &str); 6] = [
     ("deploy/borehole.toml", "etc/borehole/borehole.toml"),
+    ("deploy/prometheus-rules.yaml", "usr/share/doc/borehole/deploy/prometheus-rules.yaml"),
     ("deploy/borehole.env", "etc/default/borehole"),
     ("deploy/borehole.service", "usr/lib/systemd/system/borehole.service"),
     ("LICENSE", "usr/share/doc/borehole/copyright"),

@@ -17,7 +17,7 @@ use borehole_tests::{
 use crate::{cargo::cargo, ebpf, root};
 
 /// Programs that tests run, and their Debian packages.
-const PROGRAMS: [(&str, &str); 15] = [
+const PROGRAMS: [(&str, &str); 16] = [
     ("busybox", "busybox-static"),
     ("bindfs", "bindfs"),
     ("chromedriver", "chromium-driver"),
@@ -30,6 +30,7 @@ const PROGRAMS: [(&str, &str); 15] = [
     ("nghttpx", "nghttp2-proxy"),
     ("nginx", "nginx-light"),
     ("openssl", "openssl"),
+    ("prometheus-alertmanager", "prometheus-alertmanager"),
     ("qemu-system-x86_64", "qemu-system-x86"),
     ("strace", "strace"),
     ("tmux", "tmux"),
@@ -103,6 +104,7 @@ fn download(long: bool) -> Result<()> {
         tools::s5cmd,
         tools::python,
         tools::prometheus,
+        tools::duckdb,
         tools::actionlint,
         || vm::OLDEST.kernel(),
     ] {

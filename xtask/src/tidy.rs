@@ -12,13 +12,14 @@ use borehole_tests::{process::output, workspace};
 use crate::cargo::cargo;
 
 /// Each library crate, and the others that it may depend on.
-const LAYERS: [(&str, &[&str]); 6] = [
+const LAYERS: [(&str, &[&str]); 7] = [
     ("model", &[]),
     ("protocol", &["model"]),
     ("engine", &["model", "protocol"]),
     ("probe", &["model"]),
     ("otlp", &["model"]),
     ("analysis", &["model", "otlp"]),
+    ("history", &["model"]),
 ];
 /// Outside crates, and the only library crates that may reach each of them.
 const CONFINED: [(&str, &[&str]); 3] =

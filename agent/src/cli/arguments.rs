@@ -3,13 +3,17 @@
 use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use borehole_engine::{sample::CpuBudget, tier::SlotPeriod};
-use borehole_model::{text, trace_type::TypeSet};
+use borehole_model::{
+    text,
+    trace_type::{TraceType, TypeSet},
+};
 use borehole_probe::capture::DriveChoice;
 use clap::{Args, Parser, Subcommand};
 
 use super::{
-    flight,
-    scope_flags::{PeerFlags, SelectorFlags},
+    analyze, requests, run,
+    scope_flags::{AgentFlags, PeerFlags, SelectorFlags},
+    show, top, ui,
 };
 use crate::{
     config::{Entry, Key, Scope, join_pairs},
@@ -31,23 +35,10 @@ pub struct CommandLine {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Run as a long-lived agent: find servers, export to the targets, and take live changes
-    Run {
-        /// Listen for `config` and `status` on this Unix socket [default: /run/borehole/control.sock]
-        #[arg(long, value_name = "PATH")]
-        control: Option<PathBuf>,
-        /// Keep live changes in this file [default: /var/lib/borehole/live.json, or beside --control]
-        #[arg(long, value_name = "FILE")]
-        state: Option<PathBuf>,
-        #[command(flatten)]
-        capture: Capture,
-        #[command(flatten)]
-        export: Export,
-        #[command(flatten)]
-        flights: flight::Options,
-    },
+    /// Run as a long-lived agent: keep a history, raise alerts, export to the targets, and take live changes
+    Run(Box<run::Arguments>),
     /// Show the requests, calls and block I/O in flight, oldest first, with rates and latencies
-    Top(Top),
+    Top(top::Arguments),
     /// Save the running agent's flight recorder as a recording, and print its path
     Dump {
         #[command(flatten)]
@@ -63,6 +54,8 @@ pub enum Command {
     Watch {
         #[command(flatten)]
         limit: Limit,
+        #[command(flatten)]
+        agents: AgentFlags,
         #[command(flatten)]
         capture: Capture,
     },
@@ -88,8 +81,14 @@ pub enum Command {
         #[command(flatten)]
         capture: Capture,
     },
-    /// Explore recordings, and name what made their requests slow; needs no root
-    Analyze(Analyze),
+    /// Name what made requests slow, in the history or in recordings; recordings need no root
+    Analyze(analyze::Arguments),
+    /// Show one request from the history: its row, its trace and the findings of its time
+    Show(show::Arguments),
+    /// List the requests in the history
+    Requests(requests::Arguments),
+    /// Serve a local web page over the history, or over recordings
+    Ui(ui::Arguments),
     /// Send recordings to a collector
     Replay {
         /// Recordings, or OTLP/JSON files of other producers
@@ -111,13 +110,15 @@ pub enum Command {
         #[command(subcommand)]
         action: ConfigAction,
     },
-    /// Show the running agent's servers, targets and losses
+    /// Show the running agent's findings, servers, targets, history and losses
     Status {
         #[command(flatten)]
-        agent: RunningAgent,
+        agents: AgentFlags,
         /// Print JSON
         #[arg(long)]
         json: bool,
+        #[command(flatten)]
+        peers: PeerFlags,
     },
     /// List the types of span
     Types,
@@ -134,6 +135,8 @@ pub enum Command {
     StatfsHelper,
     /// Check whether this host and its servers can be traced, and say how to fix what cannot
     Doctor {
+        #[command(flatten)]
+        agent: RunningAgent,
         #[command(flatten)]
         selectors: SelectorFlags,
         #[command(flatten)]
@@ -233,68 +236,6 @@ pub struct Recording {
     pub max_size: u64,
 }
 
-#[derive(Args)]
-pub struct Analyze {
-    /// Recordings, or OTLP/JSON files of other producers; their traces are merged by id
-    #[arg(required = true, value_name = "FILE")]
-    pub files: Vec<PathBuf>,
-    /// Say what has changed since this recording (repeatable)
-    #[arg(long, value_name = "FILE")]
-    pub against: Vec<PathBuf>,
-    /// Print a report; the default when not in a terminal
-    #[arg(long, conflicts_with = "json")]
-    pub report: bool,
-    /// Print JSON
-    #[arg(long)]
-    pub json: bool,
-    /// Write one self-contained web page
-    #[arg(long, value_name = "OUT")]
-    pub html: Option<PathBuf>,
-}
-
-#[derive(Args)]
-pub struct Top {
-    #[command(flatten)]
-    pub limit: Limit,
-    /// Show a frame this often; the rates cover the same period
-    #[arg(long, value_name = "TIME", default_value = "2s", value_parser = interval)]
-    pub interval: Duration,
-    /// Print one frame, and stop
-    #[arg(long)]
-    pub once: bool,
-    /// Print each frame as a line of JSON
-    #[arg(long)]
-    pub json: bool,
-    /// Hash or drop names, as in `watch`; paths are then not shown
-    #[arg(long, value_name = "FIELDS", num_args = 0..=1, default_missing_value = "all")]
-    redact: Vec<String>,
-    /// Read the bucket from hosts below this domain
-    #[arg(long = "s3-domain", value_name = "DOMAIN")]
-    domains: Vec<String>,
-    #[command(flatten)]
-    selectors: SelectorFlags,
-}
-
-fn interval(typed: &str) -> Result<Duration, &'static str> {
-    Some(text::duration(typed)?).filter(|time| time.as_secs() >= 1).ok_or("give at least 1s")
-}
-
-impl Top {
-    /// It keeps no trace, and follows every request and file call.
-    pub fn capture(&self) -> Capture {
-        Capture {
-            types: vec!["s3,rpc,os,disk".into()],
-            sample_rate: Some("0".into()),
-            application_aware: Some("off".into()),
-            deep_tier: deep_tier::Mode::Always,
-            redact: self.redact.clone(),
-            domains: self.domains.clone(),
-            selectors: self.selectors.clone(),
-            ..Capture::default()
-        }
-    }
-}
-
 /// Values stay text here: `config` parses every source alike.
 #[derive(Args, Default)]
 pub struct Capture {
@@ -337,6 +278,9 @@ pub struct Capture {
     /// Take the client from X-Forwarded-For when a request comes from these addresses or networks
     #[arg(long, value_name = "NETWORKS")]
     trusted_proxies: Vec<String>,
+    /// Name the tenant of each access key, from this TOML file
+    #[arg(long, value_name = "FILE")]
+    tenants: Option<String>,
     /// Hash or drop names, such as bucket,key,user=drop,client=drop [without a value: hash all four]
     #[arg(long, value_name = "FIELDS", num_args = 0..=1, default_missing_value = "all")]
     redact: Vec<String>,
@@ -382,7 +326,73 @@ fn entries<const N: usize>(flags: [(Key, &[String]); N]) -> Vec<Entry> {
     flags.into_iter().filter(|(_, values)| !values.is_empty()).map(entry).collect()
 }
 
+/// The flags of `top` that it shares with the other commands that capture.
+#[derive(Args)]
+pub struct TopCapture {
+    /// Take the client from X-Forwarded-For when a request comes from these addresses or networks
+    #[arg(long, value_name = "NETWORKS")]
+    trusted_proxies: Vec<String>,
+    /// Name the tenant of each access key, from this TOML file
+    #[arg(long, value_name = "FILE")]
+    tenants: Option<String>,
+    /// Hash or drop names, as in `watch`; paths are then not shown
+    #[arg(long, value_name = "FIELDS", num_args = 0..=1, default_missing_value = "all")]
+    redact: Vec<String>,
+    /// Read the bucket from hosts below this domain
+    #[arg(long = "s3-domain", value_name = "DOMAIN")]
+    domains: Vec<String>,
+    #[command(flatten)]
+    selectors: SelectorFlags,
+    #[command(flatten)]
+    peers: PeerFlags,
+}
+
+impl From<TopCapture> for Capture {
+    /// It follows every request and file call. The sample gives each user's work on the drives.
+    fn from(
+        TopCapture { trusted_proxies, tenants, redact, domains, selectors, peers }: TopCapture,
+    ) -> Self {
+        let types =
+            TraceType::ALL.iter().filter(|it| !matches!(it, TraceType::Wait | TraceType::Network));
+        Self {
+            types: types.map(|it| it.name().into()).collect(),
+            sample_rate: Some("0.25".into()),
+            application_aware: Some("off".into()),
+            trusted_proxies,
+            tenants,
+            redact,
+            domains,
+            selectors,
+            peers,
+            ..Self::default()
+        }
+    }
+}
+
 impl Capture {
+    /// It reads every request, and nothing below them.
+    pub fn of_requests(selectors: SelectorFlags) -> Self {
+        Self {
+            types: vec!["s3".into()],
+            sample_rate: Some("0".into()),
+            selectors,
+            ..Self::default()
+        }
+    }
+
+    /// The first of its flags that a running agent cannot follow, since it has its own.
+    pub fn flag_for_own_probes(&self) -> Option<&'static str> {
+        let choice = self.selectors.choice();
+        let flags = [
+            ("a selector", !choice.selectors.is_empty() || choice.pods.node.is_some()),
+            ("--s3-domain", !self.domains.is_empty()),
+            ("--tenants", self.tenants.is_some()),
+            ("--max-cpu", self.max_cpu.is_some()),
+            ("--metrics-listen", self.metrics_listen.is_some()),
+        ];
+        flags.into_iter().find(|(_, is_given)| *is_given).map(|(flag, _)| flag)
+    }
+
     pub fn options(&self) -> Options {
         Options {
             servers: self.selectors.choice(),
@@ -411,6 +421,7 @@ impl Capture {
             (Key::User, &self.user),
             (Key::Client, &self.client),
             (Key::TrustedProxies, &self.trusted_proxies),
+            (Key::Tenants, self.tenants.as_slice()),
             (Key::Redact, &self.redact),
         ])
     }

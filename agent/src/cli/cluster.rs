@@ -93,9 +93,8 @@ impl Cluster {
         Ok(Self { runtime, agents, missing })
     }
 
-    /// Each agent decides for itself, so some may take a change that others refuse.
-    pub fn configure(self, request: Request) -> Result<()> {
-        let (request, all) = (Arc::new(request), self.agents.len() + self.missing);
+    pub fn ask_all(self, request: Request) -> Vec<(SocketAddr, Result<Answer, String>)> {
+        let request = Arc::new(request);
         let ask = |(address, agent): (SocketAddr, Connection)| {
             let request = request.clone();
             async move { (address, agent.configure(&request).await) }
@@ -104,8 +103,13 @@ impl Cluster {
             self.agents.into_iter().map(ask).collect::<JoinSet<_>>().join_all().await
         });
         answers.sort_by_key(|(address, _)| *address);
-        let (mut changed, mut refusals) = (0, Vec::new());
-        for (address, answer) in answers {
+        answers
+    }
+
+    /// Each agent decides for itself, so some may take a change that others refuse.
+    pub fn configure(self, request: Request) -> Result<()> {
+        let (all, mut changed, mut refusals) = (self.agents.len() + self.missing, 0, Vec::new());
+        for (address, answer) in self.ask_all(request) {
             match answer {
                 Ok(Answer::Changed { warning }) => {
                     warning.inspect(|warning| log::warn!("at {address}, {warning}"));

@@ -1,8 +1,8 @@
 //! `borehole doctor`: tries each thing that tracing needs, and says how to fix what fails.
 
-use std::{fmt::Display, io::Write, process::ExitCode};
+use std::{fmt::Display, io::Write, net::IpAddr, path::Path, process::ExitCode, time::Duration};
 
-use borehole_model::{text::Escaped, trace_type::Depth};
+use borehole_model::{text::Escaped, trace_type::Depth, usage::proxy_advice};
 use borehole_otlp::export::{self, Signal};
 use borehole_probe::{
     binary::{BinaryError, Missing, Purpose},
@@ -12,7 +12,18 @@ use borehole_probe::{
     host,
 };
 
-use crate::{config::Target, daemon::servers::ServerChoice};
+use super::{arguments::Capture, scope_flags::SelectorFlags};
+use crate::{
+    config::{Target, local_target},
+    control::{self, Answer, Request},
+    daemon::{
+        agent::Agent,
+        trace::{self, Plan},
+    },
+};
+
+/// Without a running agent, requests are read for this long to find a proxy.
+const LISTENING_TIME: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 struct Report {
@@ -41,8 +52,31 @@ impl Report {
     }
 }
 
-pub fn run(servers: &ServerChoice, targets: &[Target]) -> ExitCode {
-    let mut report = Report::default();
+/// The address of an untrusted proxy that most requests come through.
+fn find_proxy(selectors: &SelectorFlags, socket: &Path) -> Option<IpAddr> {
+    let capture = Capture::of_requests(selectors.clone());
+    if capture.flag_for_own_probes().is_none()
+        && let Ok(Answer::Status(status)) = control::ask(socket, &Request::Status)
+    {
+        return status.untrusted_proxy;
+    }
+    let (target, mut proxy) =
+        (Target { is_top: true, ..local_target(capture.entries()).ok()?.0 }, None);
+    let mut look = |agent: &mut Agent| {
+        proxy = agent.targets.proxy_detector.proxy();
+        Ok(proxy.is_none())
+    };
+    // The report has said all that this would log.
+    let level = log::max_level();
+    log::set_max_level(log::LevelFilter::Off);
+    let plan = Plan { duration: Some(LISTENING_TIME), look: Some(&mut look), ..Plan::default() };
+    let _ = trace::run(capture.options(), vec![target], plan);
+    log::set_max_level(level);
+    proxy
+}
+
+pub fn run(selectors: &SelectorFlags, targets: &[Target], socket: &Path) -> ExitCode {
+    let (mut report, servers) = (Report::default(), selectors.choice());
     let privileged = report.check("capabilities", host::check_privileges(), |()| {
         "CAP_BPF, CAP_PERFMON and CAP_SYS_PTRACE, or better".into()
     });
@@ -91,6 +125,11 @@ pub fn run(servers: &ServerChoice, targets: &[Target]) -> ExitCode {
             check_server(&mut report, found, probes.as_mut().map(|(probes, _)| probes))
         }),
         Err(problem) => _ = report.check("server", Err::<(), _>(problem), |()| String::new()),
+    }
+
+    drop(probes);
+    if let Some(proxy) = (!report.failed).then(|| find_proxy(selectors, socket)).flatten() {
+        report.line("note", "proxy", proxy_advice(&proxy.to_string()));
     }
 
     for Target { link, metrics, .. } in targets {

@@ -1,27 +1,39 @@
 //! The commands. This is the edge where errors become one line and an exit code.
 
+mod alert_flags;
 mod analyze;
 pub mod arguments;
+mod captures;
 mod cluster;
 mod doctor;
 mod flight;
 mod gather;
+mod history_flags;
 mod output_file;
 mod progress;
 mod reading;
 mod record;
 mod remote;
 mod replay;
+mod requests;
+mod run;
 mod scope_flags;
+mod show;
+mod source;
+mod status;
 mod top;
 mod types;
+mod ui;
 mod unused_flags;
+mod watch;
+mod window;
 
 use std::{io::Write, path::PathBuf, process::ExitCode};
 
 use anyhow::Context;
-use arguments::{Capture, Command, CommandLine, Export};
+use arguments::{Command, CommandLine, Export};
 use borehole_model::{
+    humanize,
     profile::{self, Profile},
     text::{self, Escaped},
     trace_type::TypeSet,
@@ -32,19 +44,13 @@ use crate::{
     config::{
         self, ConfigError, Entry, Key, Live, Scope, Settings, Shown, Sources, Target, local_target,
     },
-    control::{self, Listener},
-    daemon::{
-        manager::Manager,
-        notices,
-        trace::{self, Plan},
-    },
+    daemon::{notices, trace},
 };
-
-const DEFAULT_STATE: &str = "/var/lib/borehole/live.json";
 
 /// Runs the command line of this process.
 pub fn main() -> ExitCode {
     start_logging();
+    humanize::use_local_zone();
     let outcome = match unused_flags::parse(std::env::args_os()) {
         Ok(line) => add_profiles(&line.profiles).and_then(|()| run(line.command)),
         Err(help)
@@ -72,8 +78,12 @@ fn add_profiles(paths: &[PathBuf]) -> anyhow::Result<()> {
 
 fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
-        Command::Doctor { selectors, export } => {
-            return Ok(doctor::run(&selectors.choice(), &exporting(Vec::new(), &export)?.targets));
+        Command::Doctor { agent, selectors, export } => {
+            return Ok(doctor::run(
+                &selectors,
+                &exporting(Vec::new(), &export)?.targets,
+                &agent.control,
+            ));
         }
         Command::Types => types::run(),
         Command::Completions { shell } => {
@@ -85,11 +95,11 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
             .with_context(|| format!("cannot write into {dir:?}"))?,
         Command::StatfsHelper => borehole_probe::resources::statfs::serve(),
         Command::Config { agent, action } => remote::config(&agent.control, action)?,
-        Command::Status { agent, json } => remote::status(&agent.control, json)?,
-        Command::Watch { capture, limit } => {
-            let (target, _) = own_target(capture.entries())?;
-            trace::run_and_report(capture.options(), vec![target], limit.plan())?;
-        }
+        Command::Status { agents, peers, json } => status::run(&agents, &peers, json)?,
+        Command::Watch { capture, limit, agents } => watch::run(&capture, &limit, &agents)?,
+        Command::Show(arguments) => show::run(arguments)?,
+        Command::Requests(arguments) => requests::run(arguments)?,
+        Command::Ui(arguments) => ui::run(arguments)?,
         Command::Record { capture, limit, recording, cluster } => {
             record::run(capture, limit.duration, &recording, &cluster)?
         }
@@ -124,9 +134,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
             shown.retain(|shown| shown.scope == Scope::Target(target.name.clone()));
             notices::stopped(gather::run(&cluster, &capture, target, &shown, plan)?, &losses);
         }
-        Command::Run { control, state, capture, export, flights } => {
-            run_agent(control, state, capture, &export, &flights)?
-        }
+        Command::Run(arguments) => run::run(*arguments)?,
         Command::Dump { agent, output, force } => {
             flight::dump(&agent.control, output.as_deref(), force)?
         }
@@ -141,6 +149,7 @@ fn sources(flags: Vec<Entry>, export: &Export) -> Result<Sources, ConfigError> {
         settings_file: export.config.clone(),
         ozone_site: export.ozone_site.clone(),
         environment: Sources::own_environment()?,
+        ..Sources::default()
     })
 }
 
@@ -159,40 +168,6 @@ fn exporting(flags: Vec<Entry>, export: &Export) -> Result<Settings, ConfigError
     settings.targets.truncate(if export.endpoint.is_some() { 1 } else { usize::MAX });
     settings.targets.retain(|target| target.link.is_some() || target.metrics.is_some());
     Ok(settings)
-}
-
-fn run_agent(
-    control: Option<PathBuf>,
-    state: Option<PathBuf>,
-    capture: Capture,
-    export: &Export,
-    flights: &flight::Options,
-) -> anyhow::Result<()> {
-    let sources = sources(capture.entries().into_iter().chain(flights.entry()).collect(), export)?;
-    borehole_probe::host::check_privileges()?;
-    let (listener, usual_state) = match control {
-        Some(path) => (Some(Listener::bind(&path)?), Some(path.with_added_extension("state"))),
-        // An agent that was given no socket is still of use without one.
-        None => match Listener::bind(control::DEFAULT_PATH.as_ref()) {
-            Ok(listener) => (Some(listener), Some(DEFAULT_STATE.into())),
-            Err(error) => {
-                log::warn!("`config` and `status` cannot reach this agent: {error}");
-                (None, None)
-            }
-        },
-    };
-    let (state, plan) = (state.or(usual_state), Plan::default());
-    let flights = flights
-        .recorder(state.as_deref().unwrap_or(DEFAULT_STATE.as_ref()), plan.losses.clone())?;
-    let manager = Manager::new(sources, state, flights.clone())?;
-    let targets = manager.settings.targets.clone();
-    let (commands, answerer) = manager.start(listener.as_ref())?;
-    let (commands, answerer) = (Some(commands), Some(answerer));
-    trace::run_and_report(
-        capture.options(),
-        targets,
-        Plan { commands, answerer, flights: Some(flights), ..plan },
-    )
 }
 
 fn one_line(mistake: &clap::Error) -> String {

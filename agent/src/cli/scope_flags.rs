@@ -6,6 +6,7 @@ use borehole_model::{event::Pid, text};
 use borehole_probe::discover::Selectors;
 
 use crate::{
+    control,
     daemon::servers::ServerChoice,
     kubernetes::{Choice, Mark, mark, name},
     peer::{self, DEFAULT_PORT, listening},
@@ -62,6 +63,23 @@ pub struct PeerFlags {
     /// A file with the secret that all the agents share
     #[arg(long = "peer-secret", value_name = "FILE")]
     secret: Option<PathBuf>,
+}
+
+/// Which running agents a command asks.
+#[derive(Clone, clap::Args)]
+pub struct AgentFlags {
+    /// Ask this node's agent and all its peers, or the agents that --peer names
+    #[arg(long)]
+    pub cluster: bool,
+    /// The control socket of this node's agent [default: /run/borehole/control.sock]
+    #[arg(long, value_name = "PATH")]
+    pub control: Option<PathBuf>,
+}
+
+impl AgentFlags {
+    pub fn socket(&self) -> PathBuf {
+        self.control.clone().unwrap_or_else(|| control::DEFAULT_PATH.into())
+    }
 }
 
 fn number<T: std::str::FromStr + Default + PartialEq>(typed: &str) -> Result<T, String> {

@@ -62,13 +62,14 @@ fn unused(line: &CommandLine, matches: &ArgMatches) -> Option<&'static str> {
                 false => of_capture(capture),
             }
         }
+        Command::Watch { capture, agents, .. } if agents.cluster => control_with_peer(&capture.peers).or(of_capture(capture)),
         Command::Watch { capture, .. } => of_capture(capture),
         // Its types and its targets can change while it runs.
-        Command::Run { capture, .. } => unused_follow_caller(capture).or(unused_period(capture)),
+        Command::Run(run) => unused_follow_caller(&run.capture).or(unused_period(&run.capture)),
         Command::Top(top) => top.limit.duration.filter(|time| *time <= top.interval).map(|_| {
             "--duration ends before the first frame; make it longer than --interval, or use --once"
         }),
-        Command::Analyze(_) | Command::Doctor { .. } => None,
+        Command::Analyze(_) | Command::Show(_) | Command::Ui(_) | Command::Doctor { .. } => None,
         _ if has_profile => Some(
             "--profile has no effect on this command; give it to the command that traces or analyzes",
         ),

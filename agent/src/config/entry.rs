@@ -7,6 +7,7 @@ use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 
 pub const DEFAULT_TARGET: &str = "default";
+const HISTORY_TARGET: &str = "history";
 const MAX_NAME_LENGTH: usize = 64;
 
 #[derive(Debug, thiserror::Error)]
@@ -39,7 +40,7 @@ macro_rules! keys {
 }
 
 keys! {
-    /// Turns the target on or off. It is on once the target has an endpoint or `flight`.
+    /// Turns the target on or off. It is on once the target has an endpoint, `flight` or `history`.
     Enable "enable" = "off",
     /// The collector's `http://` or `https://` URL. Over HTTP, a URL without a path gets
     /// `/v1/traces`.
@@ -80,6 +81,8 @@ keys! {
     MetricsTimeout "metrics_timeout" = "",
     /// `on` (2 s), or a time, makes this target the flight recorder. It must then have no endpoint.
     Flight "flight" = "off",
+    /// `on` makes this target the history. It must then have no endpoint. `run` sets it for `target:history`.
+    History "history" = "off",
     /// The types of span to keep, such as `s3,storage`.
     Type "type" = "all",
     /// The share of traces to keep, such as `0.01` or `1%`.
@@ -103,6 +106,8 @@ keys! {
     Client "client" = "",
     /// The addresses or networks of proxies whose `X-Forwarded-For` names the client.
     TrustedProxies "trusted_proxies" = "",
+    /// A TOML file that names the tenant of each access key.
+    Tenants "tenants" = "",
     /// Joins the trace of a caller that sends a trace context.
     ApplicationAware "application_aware" = "on",
     /// Keeps what such a caller sampled, and drops what it did not.
@@ -111,7 +116,7 @@ keys! {
     CallerLimit "caller_limit" = "100",
     /// The names to hash or drop, such as `bucket,key,user=drop`.
     Redact "redact" = "off",
-    /// The secret for redaction's hashes. Without it, each run has a random one.
+    /// The secret for redaction's hashes. Without it, each run has a random one, and the history a lasting one.
     RedactSecret "redact_key" = "",
     /// Replaces `service.name` in every resource.
     ServiceName "service_name" = "",
@@ -137,6 +142,7 @@ impl Key {
         matches!(
             self,
             Self::TrustedProxies
+                | Self::Tenants
                 | Self::Redact
                 | Self::RedactSecret
                 | Self::ServiceName
@@ -146,8 +152,15 @@ impl Key {
 
     /// Whether it bears on which spans there are and what is in them, rather than on where they go.
     pub fn shapes_spans(self) -> bool {
-        !matches!(self, Self::Enable | Self::Traces | Self::Metrics | Self::Flight)
-            && !Self::OF_DESTINATION.as_flattened().contains(&self)
+        !matches!(
+            self,
+            Self::Enable
+                | Self::Traces
+                | Self::Metrics
+                | Self::Flight
+                | Self::History
+                | Self::Tenants
+        ) && !Self::OF_DESTINATION.as_flattened().contains(&self)
     }
 
     /// The key that replaces this one for metrics, if it is set.
@@ -214,6 +227,10 @@ pub enum Scope {
 impl Scope {
     pub fn default_target() -> Self {
         Self::Target(DEFAULT_TARGET.into())
+    }
+
+    pub fn history_target() -> Self {
+        Self::Target(HISTORY_TARGET.into())
     }
 
     pub fn target(typed: &str) -> Result<Self, ConfigError> {
@@ -293,6 +310,9 @@ impl Entry {
     /// An entry whose key is as someone typed it.
     pub fn named(scope: &Scope, key: &str, value: &str, source: &str) -> Result<Self, ConfigError> {
         let key: Key = key.parse().map_err(|error| ConfigError(format!("{source}: {error}")))?;
+        if *scope == Scope::Agent && key == Key::History {
+            return Ok(Self::new(&Scope::history_target(), key, value, source));
+        }
         if *scope == Scope::Agent && !key.is_shared() {
             return Err(ConfigError(format!(
                 "{source}: {} belongs to a target; put it under target or a named one",

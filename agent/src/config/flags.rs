@@ -40,7 +40,7 @@ impl Sources {
     }
 
     /// For `run`. Where the default target has no endpoint, the flags that choose traces go to the
-    /// flight recorder. A flag that still has no target is refused.
+    /// flight recorder, or else to the history. A flag that still has no target is refused.
     pub fn place_flags(&mut self, files: &Files, live: &Live) -> Result<(), ConfigError> {
         let settings = self.resolve(files, live)?;
         // A live change that has turned a target off must not stop the agent from restarting.
@@ -49,8 +49,10 @@ impl Sources {
         if both().any(|it| it.default_has(Key::Endpoint)) {
             return Ok(());
         }
-        let flight = both().flat_map(|it| &it.targets).find(|target| target.flight.is_some());
-        let place = |flag: &Entry| match flight {
+        let targets = || both().flat_map(|it| &it.targets);
+        let flight = targets().find(|target| target.flight.is_some());
+        let own = flight.or_else(|| targets().find(|target| target.history.is_some()));
+        let place = |flag: &Entry| match own {
             Some(target) if flag.key.shapes_spans() => {
                 Ok(Entry { scope: Scope::Target(target.name.clone()), ..flag.clone() })
             }

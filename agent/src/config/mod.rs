@@ -10,6 +10,7 @@ mod ozone;
 mod recorded;
 mod resolve;
 mod sources;
+mod tenants;
 #[cfg(test)]
 mod tests;
 mod toml_file;
@@ -19,5 +20,6 @@ pub use entry::{ConfigError, Entry, Key, Scope, join_pairs};
 pub use file::read_text;
 pub use live::Live;
 pub use recorded::recorded_settings;
-pub use resolve::{Settings, Shown, Target};
+pub use resolve::{Settings, Shown, Target, random_secret};
 pub use sources::{Files, Sources, local_target};
+pub use tenants::read_tenants;

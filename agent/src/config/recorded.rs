@@ -14,7 +14,7 @@ pub fn recorded_settings(
             Key::Type | Key::SampleRate | Key::SpanSampling | Key::Redact => shown.value,
             Key::KeepSlow | Key::KeepErrors | Key::StuckAfter => shown.value,
             Key::ApplicationAware | Key::FollowCaller => shown.value,
-            Key::Flight if shown.value != "off" => shown.value,
+            Key::Flight | Key::History if shown.value != "off" => shown.value,
             _ => return None,
         };
         Some((shown.key.name().into(), value))

@@ -1,16 +1,26 @@
 //! Turns entries into targets, and says where each value came from.
 
 use std::{
-    borrow::Cow, collections::BTreeSet, fmt::Display, str::FromStr, sync::LazyLock, time::Duration,
+    borrow::Cow,
+    collections::BTreeSet,
+    fmt::Display,
+    str::FromStr,
+    sync::{Arc, LazyLock},
+    time::Duration,
 };
 
 use borehole_engine::sample::{Filter, Redaction, Sampler};
-use borehole_model::text::{self, switch};
+use borehole_model::{
+    text::{self, switch},
+    usage::Tenants,
+};
 use borehole_otlp::export::{Destination, OtlpEndpoint, Protocol, Signal, Tls};
 use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 
-use super::{ConfigError, DEFAULT_TARGET, Entry, Key, Scope, environment::MINIO_PREFIX};
+use super::{
+    ConfigError, DEFAULT_TARGET, Entry, Key, Scope, environment::MINIO_PREFIX, read_tenants,
+};
 
 /// Each enabled one has two threads and a queue.
 const MAX_TARGETS: usize = 256;
@@ -19,12 +29,14 @@ const FLIGHT_THRESHOLD: Duration = Duration::from_secs(2);
 const STUCK_AFTER: Duration = Duration::from_secs(10);
 
 /// Without a key of the operator's, hashes match only within one run of the agent.
-static RUN_SECRET: LazyLock<[u8; 32]> = LazyLock::new(|| {
+static RUN_SECRET: LazyLock<[u8; 32]> = LazyLock::new(random_secret);
+
+pub fn random_secret() -> [u8; 32] {
     let mut secret = [0; 32];
     rustix::rand::getrandom(&mut secret, rustix::rand::GetRandomFlags::empty())
         .expect("the kernel has random bytes");
     secret
-});
+}
 
 #[derive(Clone)]
 pub struct Settings {
@@ -46,6 +58,11 @@ pub struct Target {
     pub metrics: Option<(OtlpEndpoint, Duration)>,
     /// Its spans go to the flight recorder, which saves them when a request takes this long.
     pub flight: Option<(Duration, Vec<Shown>)>,
+    /// Its spans go to the history, which notes these settings.
+    pub history: Option<Vec<Shown>>,
+    /// It samples traces only for the figures of a `top`.
+    pub is_top: bool,
+    pub tenants: Arc<Tenants>,
     pub sampler: Sampler,
     pub redaction: Redaction,
     /// Attributes for every resource.
@@ -82,7 +99,17 @@ pub fn resolve(entries: &[Entry]) -> Result<Settings, ConfigError> {
             "there is one flight recorder; give `flight` to one target only".into(),
         ));
     }
-    Ok(settings)
+    let default = settings.targets[0].redaction.clone();
+    let mut histories = settings.targets.iter_mut().filter(|target| target.history.is_some());
+    if let Some(Target { redaction, .. }) = histories.next() {
+        *redaction = redaction.with(&default, redaction.secret());
+    }
+    match histories.next() {
+        Some(_) => {
+            Err(ConfigError("there is one history; give `history` to one target only".into()))
+        }
+        None => Ok(settings),
+    }
 }
 
 /// The entries that bear on one target.
@@ -116,6 +143,16 @@ impl Values {
                 (Key::FollowCaller, "off"),
             ];
             usual.into_iter().for_each(|(key, value)| values.imply(key, value, "it has flight"));
+        }
+        if switch(values.get(Key::History).0) == Ok(true) {
+            let usual = [
+                (Key::Enable, "on"),
+                (Key::SampleRate, "0.01"),
+                (Key::KeepSlow, "500ms"),
+                (Key::KeepErrors, "on"),
+                (Key::FollowCaller, "off"),
+            ];
+            usual.into_iter().for_each(|(key, value)| values.imply(key, value, "it has history"));
         }
         if let Ok(Some(slow)) = optional_duration(values.get(Key::KeepSlow).0) {
             values.imply(
@@ -178,7 +215,16 @@ impl Values {
             let fix = "it also has an endpoint; give flight to a target of its own, such as target:flight";
             return Err(self.invalid(Key::Flight, fix));
         }
-        let takes_spans = flight.is_some() || destination.is_some();
+        let is_history = self.read(Key::History, switch)?;
+        if is_history && (flight.is_some() || destination.is_some()) {
+            let fix = "it also has an endpoint or flight; give history to a target of its own, such as target:history";
+            return Err(self.invalid(Key::History, fix));
+        }
+        let takes_spans = flight.is_some() || is_history || destination.is_some();
+        let tenants = self.read(Key::Tenants, |path| match path {
+            "" => Ok(Tenants::default()),
+            _ => read_tenants(path.as_ref()),
+        })?;
         if is_on && !takes_spans && !self.is_set(Key::MetricsEndpoint) {
             let fix = "it has no endpoint; give endpoint too, such as http://localhost:4318";
             return Err(self.invalid(Key::Enable, fix));
@@ -200,6 +246,9 @@ impl Values {
             link,
             metrics,
             flight: flight.filter(|_| enabled).map(|after| (after, self.all_shown().collect())),
+            history: (is_history && enabled).then(|| self.all_shown().collect()),
+            is_top: false,
+            tenants: tenants.into(),
             sampler,
             redaction,
             resource: self.resource()?,

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use super::{
-    ConfigError, Entry, Live, Scope, Settings, Shown, Target, environment, file::read_text, ozone,
-    resolve::resolve, toml_file,
+    ConfigError, Entry, Key, Live, Scope, Settings, Shown, Target, environment, file::read_text,
+    ozone, resolve::resolve, toml_file,
 };
 
 #[derive(Clone, Default)]
@@ -13,6 +13,10 @@ pub struct Sources {
     pub settings_file: Option<PathBuf>,
     pub ozone_site: Option<PathBuf>,
     pub environment: Vec<Entry>,
+    /// The command is `run`, which has a history unless it is told otherwise.
+    pub has_history: bool,
+    /// The secret of the history's hashes, unless the operator gives one.
+    pub history_key: Option<String>,
 }
 
 /// The text of the files at one moment.
@@ -66,7 +70,33 @@ impl Sources {
         sources
             .iter_mut()
             .for_each(|entries| entries.sort_by_key(|entry| entry.scope == Scope::Agent));
-        resolve(&sources.concat())
+        let mut entries = sources.concat();
+        self.add_history(&mut entries);
+        resolve(&entries)
+    }
+
+    fn add_history(&self, entries: &mut Vec<Entry>) {
+        let scope = Scope::history_target();
+        // An operator can have a collector's target of that name.
+        let is_taken = |it: &Entry| {
+            it.scope == scope
+                && matches!(it.key, Key::Endpoint | Key::MetricsEndpoint | Key::Flight)
+        };
+        if self.has_history && !entries.iter().any(|it| it.key == Key::History || is_taken(it)) {
+            entries.push(Entry::new(&scope, Key::History, "on", "`run` keeps a history"));
+        }
+        let owner = entries.iter().find(|it| it.key == Key::History).map(|it| it.scope.clone());
+        let Some(owner) = owner else { return };
+        // It follows what the default target says of all targets.
+        let shared =
+            entries.iter().filter(|it| it.scope == Scope::default_target() && it.key.is_shared());
+        let shared: Vec<_> =
+            shared.map(|it| Entry { scope: owner.clone(), ..it.clone() }).collect();
+        let key = self
+            .history_key
+            .iter()
+            .map(|key| Entry::new(&owner, Key::RedactSecret, key, "the history's own"));
+        entries.extend(shared.into_iter().chain(key));
     }
 }
 

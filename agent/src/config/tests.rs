@@ -42,6 +42,7 @@ impl Given {
             settings_file: Some("b.toml".into()),
             ozone_site: Some("site.xml".into()),
             environment: environment::read(variables)?,
+            ..Sources::default()
         })
     }
 

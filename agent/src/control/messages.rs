@@ -1,12 +1,19 @@
 //! What is asked of a running agent, and what it answers. `Status` is also `status --json`.
 
-use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf, time::Duration};
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, SocketAddr},
+    path::PathBuf,
+    time::Duration,
+};
 
+use borehole_model::live_finding::LiveFinding;
 use serde::{Deserialize, Serialize};
 
 use crate::{
     config::{Key, Scope, Shown},
     peer_secret::Secret,
+    tap::CaptureRequest,
 };
 
 #[derive(Serialize, Deserialize)]
@@ -17,21 +24,24 @@ pub enum Request {
     Status,
     Peers,
     Dump,
+    Capture(CaptureRequest),
 }
 
 #[derive(Serialize, Deserialize)]
 pub enum Answer {
     Settings(Vec<Shown>),
     Changed { warning: Option<String> },
-    Status(Status),
+    Status(Box<Status>),
     Peers { own: Option<SocketAddr>, others: Vec<SocketAddr>, secret: Secret },
     Dumped(PathBuf),
     Refused(String),
 }
 
 #[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Status {
     pub version: String,
+    pub node: String,
     pub pid: u32,
     pub probes_attached: bool,
     /// Why the settings files as they are now have not been taken.
@@ -39,6 +49,12 @@ pub struct Status {
     pub servers: Vec<ServerStatus>,
     pub targets: Vec<TargetStatus>,
     pub peers: Vec<PeerStatus>,
+    /// Absent while the history is off.
+    pub history: Option<HistoryStatus>,
+    /// The live findings that are open.
+    pub findings: Vec<LiveFinding>,
+    /// An address that most requests come from, that sends `X-Forwarded-For`, and that is not trusted.
+    pub untrusted_proxy: Option<IpAddr>,
     /// Present while `--max-cpu` holds the rates down.
     pub rate_ceiling: Option<f64>,
     /// Absent while no probe of the deep tier is wanted.
@@ -48,6 +64,17 @@ pub struct Status {
     /// The events that the kernel has sent.
     pub events: u64,
     pub losses: BTreeMap<String, u64>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct HistoryStatus {
+    pub dir: PathBuf,
+    pub bytes: u64,
+    pub max_bytes: u64,
+    /// How far back each kind of data goes.
+    pub oldest_unix_ns: BTreeMap<String, u64>,
+    /// Why it cannot be written.
+    pub problem: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -82,6 +109,8 @@ pub struct TargetStatus {
     pub endpoint: Option<String>,
     /// Its spans go to the flight recorder.
     pub flight: bool,
+    #[serde(default)]
+    pub history: bool,
     pub types: Vec<String>,
     pub sample_rate: f64,
     pub spans_delivered: u64,

@@ -1,10 +1,12 @@
-//! The private Unix socket through which `config` and `status` talk to a running agent.
-//! A connection carries one line of JSON each way.
+//! The private Unix socket through which commands talk to a running agent.
+//! A connection carries one line of JSON each way, or one line and then the chunks of a capture.
 
+mod capture;
 mod messages;
 mod socket;
 
+pub use capture::LocalCapture;
 pub use messages::{
-    Answer, DeepTierStatus, PeerStatus, Request, ServerStatus, Status, TargetStatus,
+    Answer, DeepTierStatus, HistoryStatus, PeerStatus, Request, ServerStatus, Status, TargetStatus,
 };
-pub use socket::{DEFAULT_PATH, Listener, ask};
+pub use socket::{ControlError, DEFAULT_PATH, Listener, ask};

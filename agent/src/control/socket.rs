@@ -16,7 +16,8 @@ use std::{
 
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::{Answer, Request};
+use super::{Answer, Request, capture};
+use crate::tap::RemoteCapture;
 
 pub const DEFAULT_PATH: &str = "/run/borehole/control.sock";
 const MAX_REQUEST_SIZE: u64 = 64 << 10;
@@ -38,7 +39,7 @@ pub enum ControlError {
     Silent(io::Error),
 }
 
-fn send(mut stream: &UnixStream, message: &impl Serialize) -> io::Result<()> {
+pub(super) fn send(mut stream: &UnixStream, message: &impl Serialize) -> io::Result<()> {
     stream.write_all(format!("{}\n", serde_json::to_string(message)?).as_bytes())
 }
 
@@ -54,11 +55,15 @@ fn receive<T: DeserializeOwned>(
     Ok(serde_json::from_str(&line)?)
 }
 
-pub fn ask(path: &Path, request: &Request) -> Result<Answer, ControlError> {
-    let stream = UnixStream::connect(path).map_err(|error| match error.kind() {
+pub(super) fn connect(path: &Path) -> Result<UnixStream, ControlError> {
+    UnixStream::connect(path).map_err(|error| match error.kind() {
         io::ErrorKind::PermissionDenied => ControlError::Denied(path.into()),
         _ => ControlError::NoAgent(path.into()),
-    })?;
+    })
+}
+
+pub fn ask(path: &Path, request: &Request) -> Result<Answer, ControlError> {
+    let stream = connect(path)?;
     // A request that is too long is refused before all of it has been written.
     let _ = send(&stream, request);
     receive(&stream, MAX_ANSWER_SIZE, Duration::from_secs(30)).map_err(ControlError::Silent)
@@ -104,8 +109,12 @@ impl Listener {
         Ok(Self { path: path.into(), socket, _lock: lock })
     }
 
-    /// Answers requests one at a time, on a new thread.
-    pub fn serve(&self, answer: impl Fn(Request) -> Answer + Send + 'static) -> io::Result<()> {
+    /// Answers requests one at a time, on a new thread. A capture goes to `open`, and gets its own threads.
+    pub fn serve(
+        &self,
+        answer: impl Fn(Request) -> Answer + Send + 'static,
+        open: impl Fn(RemoteCapture) + Send + 'static,
+    ) -> io::Result<()> {
         let socket = self.socket.try_clone()?;
         // Someone could have connected between the bind and the change of mode.
         let is_own =
@@ -118,11 +127,10 @@ impl Listener {
                             .into(),
                     )
                 };
-                let _ = send(
-                    &stream,
-                    &receive(&stream, MAX_REQUEST_SIZE, Duration::from_secs(2))
-                        .map_or_else(unreadable, &answer),
-                );
+                let _ = match receive(&stream, MAX_REQUEST_SIZE, Duration::from_secs(2)) {
+                    Ok(Request::Capture(opening)) => capture::serve(stream, opening, &open),
+                    request => send(&stream, &request.map_or_else(unreadable, &answer)),
+                };
             }
         });
         Ok(())

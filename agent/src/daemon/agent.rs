@@ -18,10 +18,11 @@ use borehole_probe::{
     capture::{DriveChoice, waker},
     clock::Clock,
     discover::Found,
+    host,
 };
 
 use super::{
-    deep_tier,
+    deep_tier, in_flight,
     joining::Joining,
     meters::Meters,
     pipeline::{IDLE_TICK, Pipeline, PollResult, TICK},
@@ -33,11 +34,13 @@ use super::{
     throttle::Throttle,
 };
 use crate::{
+    alerts::Monitor,
     config::Target,
     control::{Answer, ServerStatus, Status},
     metrics::MetricsServer,
     peer::{self, Mesh},
     sinks::Recorder,
+    tap::RemoteCapture,
 };
 
 /// How long the probes stay after the last target is turned off, for the requests in flight.
@@ -49,6 +52,7 @@ pub enum DaemonCommand {
     Apply(Vec<Target>, Sender<Result<(), String>>),
     Report(Sender<Status>),
     ListPeers(Sender<Answer>),
+    Capture(RemoteCapture),
 }
 
 /// What is fixed for as long as an agent runs.
@@ -72,9 +76,12 @@ pub struct Agent {
     /// Absent while no target is enabled and no metrics are served.
     pub pipeline: Option<Pipeline>,
     pub targets: Targets,
-    /// The operator's targets, and those of `--cluster` commands.
+    /// The operator's targets, and those of the commands that have asked this agent.
     pub configured: Vec<Target>,
     pub remote_targets: Vec<RemoteTarget>,
+    /// Those from the control socket that have yet to get their targets.
+    pub new_taps: Vec<RemoteCapture>,
+    pub monitor: Option<Arc<Monitor>>,
     pub joining: Joining,
     throttle: Option<Throttle>,
     /// Present while a target writes a recording.
@@ -116,6 +123,8 @@ impl Agent {
             targets: Targets::new(losses.clone(), recorder, meters),
             configured: Vec::new(),
             remote_targets: Vec::new(),
+            new_taps: Vec::new(),
+            monitor: None,
             joining: Joining::new(mesh, losses.clone(), clock.now().kernel),
             throttle: options.max_cpu.map(Throttle::new),
             stats: None,
@@ -143,6 +152,7 @@ impl Agent {
                 _ = done.send(self.apply(targets).map_err(|error| error.to_string()))
             }
             DaemonCommand::Report(reply) => _ = reply.send(self.status()),
+            DaemonCommand::Capture(tap) => self.new_taps.push(tap),
             DaemonCommand::ListPeers(reply) => {
                 let list = |mesh: &Mesh| Answer::Peers {
                     own: mesh.own_address,
@@ -249,7 +259,8 @@ impl Agent {
         if self.targets.meters.are_due() {
             self.count_file_calls();
             let status = self.status();
-            self.targets.meters.publish(&status);
+            let open = self.pipeline.as_mut().map(in_flight::open_calls).unwrap_or_default();
+            self.targets.meters.publish(&status, &open);
         }
         if self.last_trim.elapsed() >= TRIM_PERIOD {
             self.trim_memory();
@@ -337,12 +348,16 @@ impl Agent {
         };
         Status {
             version: env!("CARGO_PKG_VERSION").into(),
+            node: host::name(),
             pid: std::process::id(),
             probes_attached: self.pipeline.is_some(),
             settings_problem: None,
             servers: self.servers.iter().map(server).collect(),
             targets: self.targets.status(),
             peers: self.joining.mesh.iter().flat_map(Mesh::status).collect(),
+            history: self.targets.history.as_ref().and_then(|history| history.status()),
+            findings: self.monitor.iter().flat_map(|monitor| monitor.findings()).collect(),
+            untrusted_proxy: self.targets.proxy_detector.proxy(),
             rate_ceiling: self.throttle.as_ref().and_then(Throttle::ceiling),
             deep_tier: self.pipeline.as_ref().and_then(|pipeline| pipeline.deep_tier.status()),
             held_bytes: self.joining.joiner.held_bytes() as u64,

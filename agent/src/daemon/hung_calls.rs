@@ -7,34 +7,32 @@ use borehole_model::{
     event::{BlockedCall, Pid, Tick},
     time::KernelTime,
 };
-use borehole_probe::discover::{Blocked, BlockedThreadScanner};
+use borehole_probe::discover::Blocked;
 use foldhash::HashMap;
 
-const SCAN_PERIOD: Duration = Duration::from_secs(1);
-
+#[derive(Default)]
 pub struct HungCalls {
-    scanner: BlockedThreadScanner,
     /// The calls that have been reported and still hang.
     reported: HashMap<(Pid, [u64; 4], Instant), Blocked>,
 }
 
 impl HungCalls {
-    pub fn start() -> Self {
-        Self { scanner: BlockedThreadScanner::start(SCAN_PERIOD), reported: HashMap::default() }
-    }
-
     pub fn awaits_an_end(&self) -> bool {
         !self.reported.is_empty()
     }
 
     /// Returns each call that has newly lasted `slow`, unless a probe follows it. It returns the call
     /// again once that has ended.
-    pub fn take(&mut self, pids: Vec<Pid>, slow: Duration, tick: &Tick) -> Vec<BlockedCall> {
+    pub fn take(
+        &mut self,
+        mut calls: Vec<Blocked>,
+        slow: Duration,
+        tick: &Tick,
+    ) -> Vec<BlockedCall> {
         let key = |call: &Blocked| (call.pid, call.arguments, call.since);
         let is_followed = |call: &Blocked| {
             tick.in_flight.iter().any(|it| (it.pid, it.arguments) == (call.pid, call.arguments))
         };
-        let mut calls = self.scanner.exchange(pids);
         calls.retain(|call| call.seen - call.since >= slow && !is_followed(call));
         let hanging = calls.iter().map(|call| (key(call), call.clone())).collect();
         let mut ended = std::mem::replace(&mut self.reported, hanging);

@@ -11,11 +11,12 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
+use borehole_probe::capture::waker;
+
 use super::agent::DaemonCommand;
 use crate::{
     config::{ConfigError, Entry, Files, Live, Settings, Sources},
     control::{Answer, Listener, Request, Status},
-    peer::Answerer,
     signals,
     sinks::FlightRecorder,
 };
@@ -85,11 +86,16 @@ impl Manager {
         })
     }
 
+    pub fn set_history_key(&mut self, key: String) -> Result<(), ConfigError> {
+        self.sources.history_key = Some(key);
+        self.sources.resolve(&self.files, &self.live).map(|settings| self.settings = settings)
+    }
+
     /// Returns the orders that the capture loop is to follow, and the way for peers to ask.
     pub fn start(
         mut self,
         listener: Option<&Listener>,
-    ) -> std::io::Result<(Receiver<DaemonCommand>, Answerer)> {
+    ) -> std::io::Result<(Receiver<DaemonCommand>, impl Fn(Request) -> Answer + use<>)> {
         let (commands, followed) = mpsc::channel();
         let (forward, requests) = mpsc::channel::<(Request, Sender<Answer>)>();
         let own = forward.clone();
@@ -97,7 +103,12 @@ impl Manager {
             round_trip(&forward, |reply| (request, reply))
                 .unwrap_or_else(|| Answer::Refused(STOPPING.into()))
         };
-        listener.map(|listener| listener.serve(answer.clone())).transpose()?;
+        let taps = commands.clone();
+        let open = move |tap| {
+            let _ = taps.send(DaemonCommand::Capture(tap));
+            waker::wake();
+        };
+        listener.map(|listener| listener.serve(answer.clone(), open)).transpose()?;
         std::thread::spawn(move || {
             let _keeps_the_channel_open = own;
             loop {
@@ -116,7 +127,7 @@ impl Manager {
                 self.watch_files(&commands);
             }
         });
-        Ok((followed, Arc::new(answer)))
+        Ok((followed, answer))
     }
 
     fn answer(
@@ -130,10 +141,11 @@ impl Manager {
             Request::Status => {
                 let status = round_trip(commands, DaemonCommand::Report)
                     .ok_or_else(|| ConfigError(STOPPING.into()))?;
-                return Ok(Answer::Status(Status {
-                    settings_problem: self.problem.clone(),
-                    ..status
-                }));
+                let status = Status { settings_problem: self.problem.clone(), ..status };
+                return Ok(Answer::Status(status.into()));
+            }
+            Request::Capture(_) => {
+                return Err(ConfigError("a capture needs a connection of its own".into()));
             }
             Request::Dump => return Ok(dump(&self.flights)),
             Request::Peers => {
@@ -237,7 +249,7 @@ const STOPPING: &str = "the agent is stopping";
 fn round_trip<M, R>(to: &Sender<M>, message: impl FnOnce(Sender<R>) -> M) -> Option<R> {
     let (reply, replied) = mpsc::channel();
     to.send(message(reply)).ok()?;
-    borehole_probe::capture::waker::wake();
+    waker::wake();
     replied.recv().ok()
 }
 

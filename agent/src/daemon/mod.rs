@@ -3,6 +3,7 @@
 pub mod agent;
 pub mod deep_tier;
 mod hung_calls;
+pub mod in_flight;
 mod intake;
 mod joining;
 pub mod manager;
@@ -11,6 +12,7 @@ pub mod notices;
 mod pipeline;
 mod scanner;
 pub mod servers;
+mod sink;
 mod stats;
 mod taps;
 pub mod targets;

@@ -28,7 +28,7 @@ use borehole_model::{
 use borehole_probe::{
     binary::{BinaryError, Purpose},
     capture::{Coverage, DriveChoice, DriveTime, Probes},
-    discover::{DeviceTopology, Found, UnreadScanner},
+    discover::{Blocked, BlockedThreadScanner, DeviceTopology, Found, UnreadScanner},
     error::CaptureError,
 };
 use borehole_protocol::products::STORAGE_PATH;
@@ -45,6 +45,8 @@ pub const TICK: Duration = Duration::from_millis(100);
 pub const IDLE_TICK: Duration = Duration::from_millis(800);
 /// For this long after a program has started, steps are short: it may be a server.
 const ALERT: Duration = Duration::from_millis(500);
+/// How often the servers' threads are looked at, for an agent and for a `top` with its own probes.
+const THREAD_SCAN_PERIODS: [Duration; 2] = [Duration::from_secs(1), Duration::from_millis(400)];
 
 /// What the targets need to be captured.
 pub struct CaptureSpec {
@@ -56,6 +58,8 @@ pub struct CaptureSpec {
     pub has_flight_recorder: bool,
     /// Some target writes a recording, which has statistics.
     pub has_stats: bool,
+    /// Some target is a `top`'s.
+    pub shows_in_flight: bool,
 }
 
 impl CaptureSpec {
@@ -103,8 +107,7 @@ pub struct Pipeline {
     /// Runs only while its findings are wanted.
     unread_scanner: Option<UnreadScanner>,
     hung_calls: Option<HungCalls>,
-    /// Whether [`Pipeline::in_flight`] is going to be called.
-    pub shows_in_flight: bool,
+    blocked_threads: Option<BlockedThreadScanner>,
     reach: Reach,
     probes: Probes,
     intake: Intake,
@@ -146,7 +149,7 @@ impl Pipeline {
             topology: Rc::default(),
             unread_scanner: None,
             hung_calls: None,
-            shows_in_flight: false,
+            blocked_threads: None,
             reach: Reach::Nobody,
             probes,
             intake: Intake {
@@ -395,7 +398,8 @@ impl Pipeline {
         // The scan is a large part of what the agent costs a busy server.
         let scans = if self.uses_slots() { 1 } else { 4 };
         let for_stuck = self.needs.stuck_after.first().map(|limit| *limit / scans);
-        let Some(period) = self.shows_in_flight.then_some(Duration::ZERO).or(for_stuck) else {
+        let Some(period) = self.needs.shows_in_flight.then_some(Duration::ZERO).or(for_stuck)
+        else {
             if self.unread_scanner.take().is_some() {
                 self.intake.assembler.set_unread_sockets(&[]);
             }
@@ -411,14 +415,28 @@ impl Pipeline {
     fn scan_hung_calls(&mut self, tick: &Tick) {
         let is_wanted = self.uses_slots() && self.needs.types.contains(TraceType::Os)
             || self.hung_calls.as_ref().is_some_and(HungCalls::awaits_an_end);
-        let Some(slow) = self.needs.pre_filter.slow.filter(|_| is_wanted) else {
-            return self.hung_calls = None;
-        };
-        let assembler = &mut self.intake.assembler;
-        let pids = assembler.servers().map(|server| server.pid).collect();
-        for call in self.hung_calls.get_or_insert_with(HungCalls::start).take(pids, slow, tick) {
-            assembler.blocked_call(call);
+        let slow = self.needs.pre_filter.slow.filter(|_| is_wanted);
+        // The metrics and `top` show the blocked calls too.
+        let scans = slow.is_some() || self.needs.policy.times_drives != 0;
+        let period = THREAD_SCAN_PERIODS[usize::from(self.needs.shows_in_flight)];
+        let scanner =
+            || self.blocked_threads.take().unwrap_or_else(|| BlockedThreadScanner::start(period));
+        self.blocked_threads = scans.then(scanner);
+        let blocked = self.blocked_calls();
+        let Some(slow) = slow else { return self.hung_calls = None };
+        for call in self.hung_calls.get_or_insert_default().take(blocked, slow, tick) {
+            self.intake.assembler.blocked_call(call);
         }
+    }
+
+    /// The file calls that have stood still between the last two looks at the servers' threads.
+    pub fn blocked_calls(&self) -> Vec<Blocked> {
+        let pids = self.intake.assembler.servers().map(|server| server.pid).collect();
+        self.blocked_threads.as_ref().map(|scanner| scanner.exchange(pids)).unwrap_or_default()
+    }
+
+    pub fn has_calls_between_nodes(&self) -> bool {
+        self.intake.assembler.servers().any(|it| it.has_internode_calls || it.speaks_rpc)
     }
 
     /// Takes in what has happened, and says what has not ended.
@@ -426,7 +444,7 @@ impl Pipeline {
         let blocks = self.intake.reader.queued_blocks();
         let tick = self.intake.drain(true);
         let (requests, request_count) = self.intake.assembler.unanswered(&tick);
-        InFlight { tick, requests, request_count, blocks }
+        InFlight { tick, requests, request_count, blocks, blocked: self.blocked_calls() }
     }
 
     pub fn take_cpu_samples(&mut self, pid: Pid) -> Vec<CpuSamples> {

@@ -10,22 +10,28 @@ use std::{
 
 use borehole_engine::{
     join::{LinkTarget, Ready, RemoteDecision, TargetId},
-    sample::{Redaction, Sampled, Sampler, TokenBucket, kernel_policy, pre_filter},
+    sample::{ProxyDetector, Sampled, Sampler, kernel_policy, pre_filter},
 };
 use borehole_model::{
     hop::Hop,
     loss::{Loss, Losses},
+    request_row::RequestRow,
     span::{Resource, Span, SpanKind, Trace},
     stats::Stats,
     time::KernelTime,
     trace_type::TypeSet,
 };
-use borehole_otlp::export::{self, EndpointUpdater};
+use borehole_otlp::export;
 
-use super::{meters::Meters, pipeline::CaptureSpec};
+use super::{
+    meters::Meters,
+    pipeline::CaptureSpec,
+    sink::{Sink, SinkKind},
+};
 use crate::{
     config::{Target, recorded_settings},
     control::{Status, TargetStatus},
+    history::HistoryTarget,
     sinks::{
         FlightConfig, FlightRecorder, Recorder, RemoteSink, SinkBuffer, StatsWriter, terminal,
     },
@@ -37,7 +43,7 @@ const RETENTION: Duration = Duration::from_secs(300);
 const MAX_EPOCHS: usize = 1024;
 /// Events are at most this old when the agent gets them, unless it is overrun.
 const EVENT_DELAY: Duration = Duration::from_secs(1);
-/// How long a `--cluster` command that has ended still gets the traces that were in flight.
+/// How long a command that has ended still gets the traces that were in flight.
 const LAST_CALL: Duration = Duration::from_secs(4);
 
 /// The time from one change to the next.
@@ -46,39 +52,6 @@ struct ConfigEpoch {
     samplers: Vec<(String, Sampler)>,
     /// The same targets, in the same order.
     ids: Arc<[TargetId]>,
-}
-
-enum SinkKind {
-    Collector(EndpointUpdater),
-    Flight,
-    /// A `--cluster` command on some node.
-    Remote,
-    /// The command's own file or terminal.
-    Local,
-}
-
-struct Sink {
-    buffer: SinkBuffer,
-    kind: SinkKind,
-    redaction: Redaction,
-    token_bucket: TokenBucket,
-    losses: Arc<Losses>,
-    last_wanted: Instant,
-    /// Only a sink that writes a recording has this.
-    stats: Option<StatsWriter>,
-}
-
-impl Sink {
-    fn new(buffer: SinkBuffer, kind: SinkKind, losses: Arc<Losses>) -> Self {
-        let (redaction, token_bucket) = Default::default();
-        let last_wanted = Instant::now();
-        Self { buffer, kind, redaction, token_bucket, losses, last_wanted, stats: None }
-    }
-
-    fn flush_totals(&mut self) {
-        let lines = self.stats.iter_mut().flat_map(StatsWriter::request_notes);
-        lines.for_each(|line| self.buffer.add_note(line));
-    }
 }
 
 pub struct Targets {
@@ -91,9 +64,11 @@ pub struct Targets {
     salt: u64,
     /// Takes the spans of the target that has no link, in place of the terminal.
     recorder: Option<Recorder>,
-    /// Only `run` has one.
+    /// Only `run` has these two.
     pub flights: Option<Arc<FlightRecorder>>,
+    pub history: Option<HistoryTarget>,
     pub meters: Meters,
+    pub proxy_detector: ProxyDetector,
 }
 
 impl Targets {
@@ -102,6 +77,8 @@ impl Targets {
             meters,
             recorder,
             flights: None,
+            history: None,
+            proxy_detector: ProxyDetector::default(),
             current: Vec::new(),
             epochs: VecDeque::new(),
             sinks: BTreeMap::new(),
@@ -126,6 +103,8 @@ impl Targets {
     pub fn needs(&self, next: Option<&[Target]>) -> CaptureSpec {
         let current = next.unwrap_or(&self.current).iter().filter(|target| target.enabled);
         let has_flight_recorder = current.clone().any(|target| target.flight.is_some());
+        let has_history = current.clone().any(|target| target.history.is_some());
+        let shows_in_flight = current.clone().any(|target| target.is_top);
         let current: Vec<_> = current.map(|target| &target.sampler).collect();
         let earlier: Vec<_> = self
             .epochs
@@ -137,7 +116,8 @@ impl Targets {
         let mut stuck_after: Vec<_> = all().filter_map(|sampler| sampler.stuck_after).collect();
         stuck_after.sort();
         stuck_after.dedup();
-        let has_stats = has_flight_recorder || self.recorder.is_some() || self.have_stats();
+        let has_stats =
+            has_flight_recorder || has_history || self.recorder.is_some() || self.have_stats();
         let mut needs = CaptureSpec {
             types: all().fold(TypeSet::NONE, |types, sampler| types.union(sampler.types)),
             policy: kernel_policy(&current, &earlier, self.salt),
@@ -145,6 +125,7 @@ impl Targets {
             stuck_after,
             has_flight_recorder,
             has_stats,
+            shows_in_flight,
         };
         needs.pre_filter.counts = has_stats;
         if self.meters.are_on_with(next.unwrap_or(&self.current)) {
@@ -157,14 +138,14 @@ impl Targets {
     pub fn change(&mut self, targets: Vec<Target>, since: KernelTime) -> std::io::Result<()> {
         self.meters.change(&targets)?;
         self.flights.iter().for_each(|flights| flights.set(targets.iter().find_map(flight_config)));
+        self.history.iter_mut().for_each(|history| history.change(&targets));
         for stats in self.sinks.values_mut().filter_map(|sink| sink.stats.as_mut()) {
             stats.target.enabled = false;
         }
         for target in &targets {
-            let is_flight = target.flight.is_some();
             if target.enabled
                 && let Entry::Occupied(sink) = self.sinks.entry(target.name.clone())
-                && matches!(sink.get().kind, SinkKind::Flight) != is_flight
+                && !sink.get().suits(target)
             {
                 let Sink { buffer, .. } = sink.remove();
                 self.delivered += buffer.progress().delivered;
@@ -194,13 +175,20 @@ impl Targets {
 
     fn start_sink(&mut self, target: &Target) -> std::io::Result<Sink> {
         let losses = Arc::new(Losses::part_of(self.losses.clone()));
-        let is_recorded =
-            target.link.is_none() && (target.flight.is_some() || self.recorder.is_some());
+        let is_recorded = target.link.is_none()
+            && (target.flight.is_some() || target.history.is_some() || self.recorder.is_some());
         let (buffer, kind) = if let Some(link) = &target.link {
             let (sender, updater) = export::start(link.clone(), losses.clone())?;
             (SinkBuffer::Packed(sender, Default::default()), SinkKind::Collector(updater))
         } else if let Some(flights) = self.flights.clone().filter(|_| target.flight.is_some()) {
             (flights.start(losses.clone()).into(), SinkKind::Flight)
+        } else if let Some(history) = self.history.as_ref().filter(|_| target.history.is_some()) {
+            (
+                history.sink.clone().start(losses.clone()).into(),
+                SinkKind::History(history.sink.clone()),
+            )
+        } else if target.is_top {
+            (SinkBuffer::Discarded, SinkKind::Local)
         } else if let Some(recorder) = self.recorder.take() {
             (recorder.start(losses.clone()).into(), SinkKind::Local)
         } else {
@@ -210,7 +198,7 @@ impl Targets {
         Ok(Sink { stats, ..Sink::new(buffer, kind, losses) })
     }
 
-    /// Adds the sink of a `--cluster` command. Its target has to come with the next change.
+    /// Adds the sink of a command that has asked this agent. Its target has to come with the next change.
     pub fn add_remote_sink(&mut self, target: &Target, remote_sink: RemoteSink) {
         let losses = Arc::new(Losses::part_of(self.losses.clone()));
         let stats = remote_sink.as_recording.then(|| StatsWriter::new(target.clone()));
@@ -223,16 +211,26 @@ impl Targets {
         self.sinks.values().filter_map(|sink| sink.stats.as_ref()).any(|it| it.target.enabled)
     }
 
-    /// Counts a trace in the metrics and in the statistics, whether or not any target keeps it.
+    /// Takes a request that no target keeps.
     pub fn count(&mut self, trace: &Trace) {
+        self.add_to_totals(trace);
+        if let Some(history) = &self.history {
+            history.row_of(trace).inspect(|row| history.sink.add_row(row));
+        }
+    }
+
+    fn add_to_totals(&mut self, trace: &Trace) {
         self.meters.count(trace);
+        if let Some(first) = self.current.first().filter(|_| trace.is_request()) {
+            self.proxy_detector.count(&first.sampler.trusted_proxies, trace);
+        }
         self.sinks.values_mut().flat_map(|sink| &mut sink.stats).for_each(|it| it.count(trace));
     }
 
     pub fn add_stats(&self, resource: &Resource, stats: &Stats) {
         for sink in self.sinks.values() {
-            let line = sink.stats.as_ref().and_then(|it| it.server_note(resource, stats.clone()));
-            line.into_iter().for_each(|line| sink.buffer.add_note(line));
+            let note = sink.stats.as_ref().and_then(|it| it.server_note(resource, stats.clone()));
+            note.into_iter().for_each(|note| sink.add_note(note));
         }
     }
 
@@ -249,8 +247,21 @@ impl Targets {
     /// Gives each target its copy. Returns what the callees have to hear, and what became of the
     /// root if shared work links to it.
     pub fn route(&mut self, ready: Ready) -> (Vec<(Hop, RemoteDecision)>, Option<LinkTarget>) {
+        self.add_to_totals(&ready.trace);
+        let mut row =
+            self.history.as_ref().and_then(|it| Some(it.row_of(&ready.trace)?.into_owned()));
+        let outcome = self.sample(ready, &mut row);
+        self.history.iter().zip(row).for_each(|(history, row)| history.sink.add_row(&row));
+        outcome
+    }
+
+    /// `row` gets the trace's id if the history keeps it.
+    fn sample(
+        &mut self,
+        ready: Ready,
+        row: &mut Option<RequestRow>,
+    ) -> (Vec<(Hop, RemoteDecision)>, Option<LinkTarget>) {
         let (trace, root) = (&ready.trace, &ready.trace.spans[0]);
-        self.count(trace);
         let epoch = self.epochs.partition_point(|epoch| epoch.since <= trace.origin.began);
         let Some(epoch) = self.epochs.get(epoch.saturating_sub(1)) else {
             return Default::default();
@@ -275,6 +286,14 @@ impl Targets {
             let Some((sink, lent)) = self.sinks.get_mut(name).zip(lent) else { continue };
             let choice = sampler.select(lent, inherited, &mut sink.token_bucket, &sink.losses);
             let Some(Sampled { copy, root, callees }) = choice else { continue };
+            if let Some((history, copy)) =
+                self.history.as_mut().zip(copy.as_ref()).filter(|_| sink.is_history())
+            {
+                if !history.admits(copy) {
+                    continue;
+                }
+                row.iter_mut().for_each(|row| row.trace_id = copy.id.to_string().into());
+            }
             for ((_, decision), parent_context) in decisions.iter_mut().zip(callees) {
                 decision.parent_contexts.push((id, parent_context));
             }
@@ -314,11 +333,11 @@ impl Targets {
             }
             sink.last_wanted.elapsed() > if is_tap { LAST_CALL } else { FLUSH_TIMEOUT }
         };
-        for (_, Sink { buffer, kind, .. }) in self.sinks.extract_if(.., is_over) {
-            if matches!(kind, SinkKind::Remote) {
-                std::thread::spawn(|| buffer.finish(Instant::now() + FLUSH_TIMEOUT));
+        for (_, sink) in self.sinks.extract_if(.., is_over) {
+            if matches!(sink.kind, SinkKind::Remote) {
+                std::thread::spawn(|| sink.finish(Instant::now() + FLUSH_TIMEOUT));
             } else {
-                self.delivered += buffer.finish(Instant::now());
+                self.delivered += sink.finish(Instant::now());
             }
         }
         self.epochs.len() != before
@@ -333,6 +352,7 @@ impl Targets {
                 enabled: target.enabled,
                 endpoint: target.link.as_ref().map(|link| link.destination.endpoint.to_string()),
                 flight: target.flight.is_some(),
+                history: target.history.is_some(),
                 types: target.sampler.types.names(),
                 sample_rate: target.sampler.rate.share,
                 spans_delivered: progress.delivered,
@@ -350,7 +370,7 @@ impl Targets {
     pub fn finish(mut self, status: &Status) -> u64 {
         self.flush_totals();
         let (deadline, pushers) = (Instant::now() + FLUSH_TIMEOUT, self.meters.close(status));
-        let flushed: u64 = self.sinks.into_values().map(|sink| sink.buffer.finish(deadline)).sum();
+        let flushed: u64 = self.sinks.into_values().map(|sink| sink.finish(deadline)).sum();
         pushers.into_iter().for_each(|pusher| pusher.finish(deadline));
         self.delivered + flushed
     }

@@ -15,7 +15,9 @@ use super::{
     scanner::DiscoveryEvent,
 };
 use crate::{
+    alerts::{Monitor, Notifier},
     config::Target,
+    history::{HistorySink, HistoryTarget},
     peer::{Answerer, Mesh},
     signals,
     sinks::{FlightRecorder, Recorder},
@@ -26,14 +28,22 @@ type Observer<'a> = &'a mut dyn FnMut(Option<Duration>) -> Result<bool>;
 
 type Looker<'a> = &'a mut dyn FnMut(&mut Agent) -> Result<bool>;
 
+/// What only `run` has.
+pub struct Services {
+    pub commands: Receiver<DaemonCommand>,
+    pub answerer: Answerer,
+    pub flights: Arc<FlightRecorder>,
+    pub history: Arc<HistorySink>,
+    pub monitor: Arc<Monitor>,
+    pub notifier: Notifier,
+}
+
 /// What differs between the commands.
 #[derive(Default)]
 pub struct Plan<'a> {
     pub duration: Option<Duration>,
-    pub commands: Option<Receiver<DaemonCommand>>,
-    pub answerer: Option<Answerer>,
+    pub services: Option<Services>,
     pub recorder: Option<Recorder>,
-    pub flights: Option<Arc<FlightRecorder>>,
     /// Called before each step. Returns whether to go on.
     pub look: Option<Looker<'a>>,
     pub observe: Option<Observer<'a>>,
@@ -49,20 +59,29 @@ pub fn run_and_report(options: Options, targets: Vec<Target>, plan: Plan) -> Res
 
 /// Returns how many spans were delivered.
 pub fn run(options: Options, targets: Vec<Target>, plan: Plan) -> Result<u64> {
-    let Plan { duration, commands, answerer, recorder, flights, mut look, mut observe, losses } =
-        plan;
-    let stop = match commands {
+    let Plan { duration, services, recorder, mut look, mut observe, losses } = plan;
+    let stop = match services {
         // `run` takes a hangup as the order to reload its settings.
         Some(_) => signals::flag(&[signals::SIGINT, signals::SIGTERM])?,
         None => signals::stop_or_hangup()?,
     };
+    let answerer = services.as_ref().map(|services| services.answerer.clone());
     let mesh = Mesh::start(&options.peers, answerer, losses.clone())?;
     host::check_privileges()?;
     host::pid_namespace()?;
     let nothing_found = options.servers.nothing_found();
     let mut agent = Agent::new(options, mesh, recorder, losses.clone())?;
-    agent.targets.flights = flights;
-    agent.targets.meters.watch(look.is_some());
+    let commands =
+        services.map(|Services { commands, flights, history, monitor, notifier, .. }| {
+            (agent.targets.flights, agent.targets.history) =
+                (Some(flights), Some(HistoryTarget::new(history)));
+            agent
+                .monitor
+                .insert(monitor)
+                .clone()
+                .start(agent.joining.mesh.as_ref().and_then(Mesh::client), notifier);
+            commands
+        });
     agent.apply(targets)?;
     if agent.pipeline.is_none() {
         log::info!(

@@ -6,7 +6,7 @@ use borehole_probe::clock::own_cpu_time;
 use procfs_core::FromRead;
 
 use super::family::{Family, Labels, Series, Unit};
-use crate::control::{Status, TargetStatus};
+use crate::control::{HistoryStatus, Status, TargetStatus};
 
 type Readings = BTreeMap<Labels, f64>;
 
@@ -40,6 +40,17 @@ fn resident_bytes() -> Option<f64> {
     Some(status.vmrss? as f64 * 1024.0)
 }
 
+pub fn findings(status: &Status, with_subjects: bool) -> Family {
+    let labels = status.findings.iter().map(|finding| {
+        finding
+            .labels()
+            .into_iter()
+            .filter(|(name, _)| with_subjects || *name != "subject")
+            .collect()
+    });
+    gauge("finding", "1 for each live finding that is open.", labels.map(|it| (it, 1.0)).collect())
+}
+
 pub fn families(status: &Status) -> Vec<Family> {
     let targets = || status.targets.iter().filter(|target| target.enabled);
     let named = |target: &TargetStatus| vec![("target", target.name.clone())];
@@ -49,6 +60,9 @@ pub fn families(status: &Status) -> Vec<Family> {
     let servers = by_state(["traced", "untraced"], status.servers.iter().map(|it| it.traced));
     let peers = by_state(["joined", "away"], status.peers.iter().map(|it| it.problem.is_none()));
     let lost = targets().flat_map(|it| by_cause(named(it), &it.losses)).collect();
+    let of_history = |value: fn(&HistoryStatus) -> f64| {
+        status.history.as_ref().map(value).map(only).unwrap_or_default()
+    };
     let cpu = own_cpu_time();
     let resident = resident_bytes().map(only).unwrap_or_default();
     let ceiling = only(status.rate_ceiling.unwrap_or(1.0));
@@ -59,6 +73,19 @@ pub fn families(status: &Status) -> Vec<Family> {
     vec![
         gauge("build.info", "The version of the agent.", version),
         gauge("servers", "The servers that the agent has found.", servers),
+        gauge(
+            "history.up",
+            "0 while the history cannot be written.",
+            of_history(|it| it.problem.is_none().into()),
+        ),
+        Family {
+            unit: Unit::Bytes,
+            ..gauge(
+                "history.size",
+                "The space that the history takes.",
+                of_history(|it| it.bytes as f64),
+            )
+        },
         gauge("peers", "The other agents.", peers),
         counter("events", "Events that the kernel has sent.", only(status.events as f64)),
         counter("losses", "All that was lost.", by_cause(Vec::new(), &status.losses)),

@@ -5,14 +5,18 @@ mod family;
 pub mod health;
 mod histogram;
 pub mod otlp;
+mod peers;
 mod port;
 mod rate_summary;
 mod registry;
 #[cfg(test)]
 mod tests;
 pub mod text;
+mod usage;
 
 pub use family::Family;
+pub use peers::PeerCalls;
 pub use port::MetricsServer;
 pub use rate_summary::{RateSummary, rate_summaries};
-pub use registry::{Drive, Registry, Request};
+pub use registry::{Drive, OldestCall, Registry, Request};
+pub use usage::UsageTable;

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use borehole_engine::sample::Redaction;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::{
     Registry,
@@ -11,7 +11,7 @@ use super::{
     histogram::{Histogram, bounds},
 };
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct RateSummary {
     /// A service, or a drive's mount point and device.
     pub place: String,
@@ -21,6 +21,25 @@ pub struct RateSummary {
     pub mean_ns: u64,
     /// The bound of the bucket that holds the 99th percentile; absent past the last.
     pub p99_below_ns: Option<u64>,
+}
+
+impl RateSummary {
+    pub fn total_ns(&self) -> u64 {
+        self.mean_ns.saturating_mul(self.count)
+    }
+
+    /// Adds it to another node's row for the same, if there is one.
+    pub fn add_to(self, all: &mut Vec<Self>) {
+        let Some(sum) =
+            all.iter_mut().find(|it| (&it.place, &it.operation) == (&self.place, &self.operation))
+        else {
+            return all.push(self);
+        };
+        sum.mean_ns =
+            sum.total_ns().saturating_add(self.total_ns()) / (sum.count + self.count).max(1);
+        (sum.count, sum.per_second) = (sum.count + self.count, sum.per_second + self.per_second);
+        sum.p99_below_ns = sum.p99_below_ns.zip(self.p99_below_ns).map(|(a, b)| a.max(b));
+    }
 }
 
 /// Of requests, and of drives; in each, those that took the most time first.
@@ -61,9 +80,7 @@ pub fn rate_summaries(
     };
     tables.map(|table| {
         let mut rate_summaries: Vec<_> = table.into_iter().map(rate_summary).collect();
-        rate_summaries.sort_by_key(|rate_summary| {
-            std::cmp::Reverse(rate_summary.mean_ns.saturating_mul(rate_summary.count))
-        });
+        rate_summaries.sort_by_key(|it| std::cmp::Reverse(it.total_ns()));
         rate_summaries
     })
 }

@@ -1,7 +1,7 @@
 //! The running counts of requests and file calls. It does no I/O, and keeps the real names, so
 //! that a change of redaction holds for all that was counted.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use borehole_common::latency::Latencies;
 use borehole_engine::sample::Redaction;
@@ -37,17 +37,17 @@ impl<'a> Request<'a> {
         Some(Self { root, service, trace: trace.id, ambiguity: trace.origin.ambiguity })
     }
 
-    fn bucket(&self) -> &'a str {
+    pub(super) fn bucket(&self) -> &'a str {
         let named = self.root.attributes.text(Attr::Bucket);
         named.filter(|name| name.len() <= MAX_BUCKET_LENGTH).unwrap_or_default()
     }
 
-    fn status(&self) -> u64 {
+    pub(super) fn status(&self) -> u64 {
         self.root.attributes.number(Attr::Status).unwrap_or(0)
     }
 
     /// Anyone can ask for a bucket that is not there, and must not use up the series that way.
-    fn proves_its_bucket(&self) -> bool {
+    pub(super) fn proves_its_bucket(&self) -> bool {
         (200..400).contains(&self.status())
             || self.root.attributes.text(Attr::Error) == Some("NoSuchKey")
     }
@@ -62,6 +62,13 @@ pub struct Drive {
     pub device: String,
     pub mount_point: String,
     pub operation: &'static str,
+}
+
+/// The age of the oldest file call in flight on one file system.
+pub struct OldestCall {
+    pub device: String,
+    pub mount_point: String,
+    pub age: Duration,
 }
 
 #[derive(Default)]
@@ -142,6 +149,26 @@ impl Registry {
             self.drives.entry(drive.clone()).or_default().add_many(latencies);
         } else {
             self.losses.add(Loss::SeriesTableFull, latencies.counts.iter().sum());
+        }
+    }
+
+    /// Every drive that has had a call has a series, so that a rule sees it go back to 0.
+    pub fn oldest_calls(&self, in_flight: &[OldestCall], redaction: &Redaction) -> Family {
+        let known = self.drives.keys().map(|it| (&it.device, &it.mount_point, Duration::ZERO));
+        let mut ages = BTreeMap::<_, f64>::new();
+        for (device, point, age) in
+            known.chain(in_flight.iter().map(|it| (&it.device, &it.mount_point, it.age)))
+        {
+            let point = redaction.mount_point(point).unwrap_or_default();
+            let oldest =
+                ages.entry(vec![("device", device.clone()), ("mountpoint", point)]).or_default();
+            *oldest = oldest.max(age.as_secs_f64());
+        }
+        Family {
+            name: "drive.oldest.call.age",
+            unit: Unit::Seconds,
+            help: "The age of the oldest file call in flight, by file system. A call shows after 1 to 2 s.",
+            series: Series::Gauges(ages),
         }
     }
 

@@ -12,10 +12,12 @@ use tokio_stream::Stream;
 use tonic::{Code, Request, Status, Streaming, body::Body, client::Grpc};
 use tonic_prost::ProstCodec;
 
-use super::wire::{self, CaptureRequest, Chunk, DecisionBatch, Json, Receipt};
+use super::wire::{self, DecisionBatch, Json, Receipt};
 use crate::{
     control::{Answer, Request as Control},
     peer_secret::{Secret, Tls},
+    query::{Query, Reply},
+    tap::{CaptureRequest, Chunk},
 };
 
 pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -23,6 +25,7 @@ pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 pub const KEEP_ALIVE: Duration = Duration::from_secs(15);
 const MAX_ANSWER_SIZE: usize = 64 << 20;
 
+#[derive(Clone)]
 pub struct Connection {
     address: SocketAddr,
     sender: SendRequest<Body>,
@@ -125,12 +128,28 @@ impl Connection {
         answer.ok_or_else(|| explain(&Status::unimplemented("")))
     }
 
+    pub async fn query(&self, query: &Query) -> Result<Replies, String> {
+        let text = serde_json::to_vec(query).map_err(|error| error.to_string())?;
+        let replies = self.call(wire::QUERY, tokio_stream::once(Json { text })).await;
+        replies.map(Replies).map_err(|status| explain(&status))
+    }
+
     /// The capture ends a moment after `openings` does.
     pub async fn capture(
         &self,
         openings: impl Stream<Item = CaptureRequest> + Send + 'static,
     ) -> Result<Chunks, String> {
         self.call(wire::CAPTURE, openings).await.map(Chunks).map_err(|status| explain(&status))
+    }
+}
+
+pub struct Replies(Streaming<Json>);
+
+impl Replies {
+    pub async fn next(&mut self) -> Result<Option<Reply<'static>>, String> {
+        let reply = self.0.message().await.map_err(|status| explain(&status))?;
+        let unknown = || explain(&Status::unimplemented(""));
+        reply.map(|json| Reply::decode(json.text).ok_or_else(unknown)).transpose()
     }
 }
 

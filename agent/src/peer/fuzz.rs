@@ -6,11 +6,12 @@ use prost::Message;
 
 use super::{
     clocks::Clocks,
-    wire::{CaptureRequest, DecisionBatch, Receipt},
+    wire::{DecisionBatch, Receipt},
 };
 use crate::{
     config::{Entry, Key, Scope, Sources},
     control::Request,
+    tap::CaptureRequest,
 };
 
 pub fn read(bytes: &[u8]) -> usize {

@@ -41,6 +41,8 @@ pub struct Link {
     pub clocks: Clocks,
     pub callees: Vec<Callee>,
     pub is_self: bool,
+    /// The id in its last receipt.
+    pub agent: u64,
     pub task: Option<AbortHandle>,
     live_until: Option<Instant>,
     problem: Option<String>,
@@ -145,7 +147,7 @@ fn note(
 ) -> Option<()> {
     let (now, mut table) = ((shared.clock)(), shared.lock());
     let link = table.links.get_mut(&address)?;
-    link.is_self = receipt.agent == shared.id;
+    (link.agent, link.is_self) = (receipt.agent, receipt.agent == shared.id);
     (!link.is_self).then_some(())?;
     link.clocks.note(receipt.asked_at, receipt.clock, now);
     if link.problem.take().is_some() {

@@ -26,37 +26,29 @@ use tonic_prost::ProstCodec;
 use super::{
     dial::{HANDSHAKE_TIMEOUT, KEEP_ALIVE},
     mesh::{MAX_PEERS, Shared},
-    wire::{self, CaptureRequest, Chunk, DecisionBatch, Json, Receipt},
+    wire::{self, DecisionBatch, Json, Receipt},
 };
-use crate::control::{Answer, Request as Control};
+use crate::{
+    control::{Answer, Request as Control},
+    query::{Query, Reply},
+    tap::{CaptureRequest, Chunk, RemoteCapture},
+};
 
 /// Strangers can use up these, and no more.
 const MAX_HANDSHAKES: usize = 256;
-const MAX_TAPS: usize = 8;
+/// Of those that read the disk.
+const MAX_QUERIES: usize = 4;
 const COMPLAINT_PERIOD: Duration = Duration::from_secs(60);
 
-/// Answers a request to change the settings.
-pub type Answerer = Arc<dyn Fn(Control) -> Answer + Send + Sync>;
-type Answers<A> = mpsc::Sender<Result<A, Status>>;
-
-/// A command on some node asks for this agent's spans.
-pub struct RemoteCapture {
-    pub opening: CaptureRequest,
-    pub from: SocketAddr,
-    pub is_over: Arc<AtomicBool>,
-    chunks: Answers<Chunk>,
+/// What only `run` answers.
+pub trait Answers: Send + Sync {
+    fn control(&self, request: Control) -> Answer;
+    /// `send` waits for room, and returns whether the asker is still there.
+    fn query(&self, query: Query, send: &mut dyn FnMut(Reply) -> bool) -> Result<(), String>;
 }
 
-impl RemoteCapture {
-    pub fn refuse(self, reason: String) {
-        let _ = self.chunks.try_send(Err(Status::invalid_argument(reason)));
-    }
-
-    /// Gives a function that waits for room, and returns whether the command is still there.
-    pub fn into_sender(self) -> impl Fn(Chunk) -> bool + Send {
-        move |chunk| self.chunks.blocking_send(Ok(chunk)).is_ok()
-    }
-}
+pub type Answerer = Arc<dyn Answers>;
+type Replies<A> = mpsc::Sender<Result<A, Status>>;
 
 pub async fn accept(listener: TcpListener, shared: Arc<Shared>) {
     let [handshakes, connections] =
@@ -117,6 +109,7 @@ async fn route(
         wire::CAPTURE => {
             stream(request, move |asked, to| capture(asked, to, from, shared.clone())).await
         }
+        wire::QUERY => stream(request, move |asked, to| query(asked, to, shared.clone())).await,
         _ => Status::unimplemented("").into_http(),
     })
 }
@@ -124,7 +117,7 @@ async fn route(
 /// Serves a call whose requests and answers are both streams.
 async fn stream<Q, A, Work>(
     request: http::Request<Incoming>,
-    work: impl Fn(Streaming<Q>, Answers<A>) -> Work + Send,
+    work: impl Fn(Streaming<Q>, Replies<A>) -> Work + Send,
 ) -> http::Response<Body>
 where
     Q: Message + Default + 'static,
@@ -143,7 +136,7 @@ where
 
 async fn exchange(
     mut letters: Streaming<DecisionBatch>,
-    to: Answers<Receipt>,
+    to: Replies<Receipt>,
     shared: Arc<Shared>,
 ) -> Option<()> {
     loop {
@@ -159,7 +152,7 @@ async fn exchange(
 
 async fn configure(
     mut requests: Streaming<Json>,
-    to: Answers<Json>,
+    to: Replies<Json>,
     from: SocketAddr,
     shared: Arc<Shared>,
 ) -> Option<()> {
@@ -167,7 +160,10 @@ async fn configure(
     let answer = match (request, shared.answerer.clone()) {
         (Ok(request @ (Control::Set { .. } | Control::Reset { .. })), Some(answer)) => {
             log::info!("{} asks for a change of settings", from.ip());
-            tokio::task::spawn_blocking(move || answer(request)).await.ok()?
+            tokio::task::spawn_blocking(move || answer.control(request)).await.ok()?
+        }
+        (Ok(Control::Status), Some(answer)) => {
+            tokio::task::spawn_blocking(move || answer.control(Control::Status)).await.ok()?
         }
         (_, None) => Answer::Refused("only `borehole run` takes changes".into()),
         _ => Answer::Refused("the request is from another version of borehole".into()),
@@ -175,19 +171,42 @@ async fn configure(
     to.send(Ok(Json { text: serde_json::to_vec(&answer).ok()? })).await.ok()
 }
 
+async fn query(
+    mut requests: Streaming<Json>,
+    to: Replies<Json>,
+    shared: Arc<Shared>,
+) -> Option<()> {
+    static QUERIES: Semaphore = Semaphore::const_new(MAX_QUERIES);
+    let query = serde_json::from_slice::<Query>(&requests.message().await.ok()??.text);
+    let place = QUERIES.try_acquire().ok();
+    let outcome = match (query, shared.answerer.clone()) {
+        (Err(_), _) => {
+            Err("the query is from another version of borehole; upgrade the older one".into())
+        }
+        (_, None) => Err("only `borehole run` keeps a history".into()),
+        (Ok(query), _) if query.reads_disk() && place.is_none() => {
+            Err(format!("it is answering {MAX_QUERIES} queries already; try again"))
+        }
+        (Ok(query), Some(answer)) => {
+            let to = to.clone();
+            let mut send =
+                move |reply: Reply| to.blocking_send(Ok(Json { text: reply.encode() })).is_ok();
+            tokio::task::spawn_blocking(move || answer.query(query, &mut send)).await.ok()?
+        }
+    };
+    to.send(Err(Status::failed_precondition(outcome.err()?))).await.ok()
+}
+
 async fn capture(
     mut requests: Streaming<CaptureRequest>,
-    chunks: Answers<Chunk>,
+    chunks: Replies<Chunk>,
     from: SocketAddr,
     shared: Arc<Shared>,
 ) -> Option<()> {
-    static TAPS: Semaphore = Semaphore::const_new(MAX_TAPS);
     let (opening, is_over) = (requests.message().await.ok()??, Arc::<AtomicBool>::default());
-    let tap = RemoteCapture { opening, from, is_over: is_over.clone(), chunks };
-    let Ok(_place) = TAPS.try_acquire() else {
-        tap.refuse(format!("{MAX_TAPS} commands capture from it already; end one"));
-        return None;
-    };
+    let tap =
+        RemoteCapture { opening, from: from.ip().to_string(), is_over: is_over.clone(), chunks };
+    let (tap, _place) = tap.admit()?;
     shared.lock().taps.push(tap);
     let _ended_or_broke = requests.message().await;
     is_over.store(true, Relaxed);

@@ -20,10 +20,10 @@ use borehole_model::{
 use borehole_otlp::runtime::runtime;
 use borehole_probe::{capture::waker, clock::wall_clock};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::{runtime::Runtime, sync::Semaphore};
+use tokio::{runtime::Runtime, sync::Semaphore, task::JoinSet};
 
 use super::{
-    Answerer, Options, RemoteCapture, Source,
+    Answerer, Options, PeerClient, Source,
     clocks::WallClock,
     link::{self, Link},
     listen,
@@ -32,6 +32,7 @@ use super::{
 use crate::{
     control::PeerStatus,
     peer_secret::{Secret, Tls},
+    tap::RemoteCapture,
 };
 
 pub const MAX_PEERS: usize = 4096;
@@ -111,7 +112,7 @@ impl Table {
         }
     }
 
-    fn others(&self) -> impl Iterator<Item = (&SocketAddr, &Link)> {
+    pub fn others(&self) -> impl Iterator<Item = (&SocketAddr, &Link)> {
         self.links.iter().filter(|(_, link)| !link.is_self)
     }
 
@@ -165,7 +166,7 @@ impl Shared {
 async fn look_up(sources: Vec<Source>, shared: Arc<Shared>) {
     let (mut found, mut problems) = (vec![Vec::new(); sources.len()], BTreeSet::new());
     loop {
-        let mut lookups = tokio::task::JoinSet::new();
+        let mut lookups = JoinSet::new();
         for (index, source) in sources.iter().cloned().enumerate() {
             lookups.spawn(async move { (index, source.addresses().await) });
         }
@@ -246,6 +247,13 @@ impl Mesh {
         }
         runtime.spawn(look_up(sources, shared.clone()));
         Ok(Self { secret, own_address, shared, runtime: Some(runtime) })
+    }
+
+    pub fn client(&self) -> Option<PeerClient> {
+        Some(PeerClient {
+            shared: self.shared.clone(),
+            runtime: self.runtime.as_ref()?.handle().clone(),
+        })
     }
 
     pub fn announce(&self, callees: impl Iterator<Item = Callee>) {

@@ -1,6 +1,7 @@
 //! How agents find and talk to each other: gRPC over TLS, keyed by a secret that they share.
 //! It carries decision messages, requests and captured spans, and knows nothing of how they come about.
 
+mod client;
 mod clocks;
 mod dial;
 #[cfg(test)]
@@ -14,9 +15,9 @@ mod sources;
 mod tests;
 mod wire;
 
+pub use client::PeerClient;
 pub use dial::Connection;
-pub use listen::{Answerer, RemoteCapture};
+pub use listen::{Answerer, Answers};
 pub use mesh::{Mesh, Route, allow_many_connections};
 pub use options::{DEFAULT_PORT, Options, listening};
 pub use sources::Source;
-pub use wire::{CaptureRequest, Chunk};

@@ -1,7 +1,7 @@
 //! The gRPC service between agents, and its messages. Fields may be added; a change that an older
 //! agent would misread needs a new version in the paths.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
 use borehole_engine::{
     join::{DecisionMessage, ParentContext, RemoteDecision, Skew, TargetId},
@@ -14,8 +14,10 @@ use prost::Message;
 pub const EXCHANGE: &str = "/borehole.peer.v1.Peer/Exchange";
 /// One [`Json`] request of the control socket's, and its answer.
 pub const CONFIGURE: &str = "/borehole.peer.v1.Peer/Configure";
-/// One [`CaptureRequest`], and [`Chunk`]s until a while after the caller has ended its stream.
+/// One `CaptureRequest`, and `Chunk`s until a while after the caller has ended its stream.
 pub const CAPTURE: &str = "/borehole.peer.v1.Peer/Capture";
+/// One [`Json`] `Query`, and its replies.
+pub const QUERY: &str = "/borehole.peer.v1.Peer/Query";
 
 pub const MAX_REQUEST_SIZE: usize = 256 << 10;
 /// A letter ends once it has this many keys and parent contexts, which keeps it well below that size.
@@ -126,38 +128,6 @@ pub struct Receipt {
 pub struct Json {
     #[prost(bytes = "vec", tag = "1")]
     pub text: Vec<u8>,
-}
-
-#[derive(Clone, PartialEq, Message)]
-pub struct CaptureRequest {
-    /// The same on every node, so that they judge as one target.
-    #[prost(fixed64, tag = "1")]
-    pub id: u64,
-    /// Each as `key=value`.
-    #[prost(string, repeated, tag = "2")]
-    pub settings: Vec<String>,
-    #[prost(bytes = "vec", tag = "3")]
-    pub redact_key: Vec<u8>,
-    /// Whether chunks are parts of a recording, rather than OTLP requests.
-    #[prost(bool, tag = "4")]
-    pub as_recording: bool,
-}
-
-/// The first has no spans, and says that the agent's probes are live.
-#[derive(Clone, PartialEq, Message)]
-pub struct Chunk {
-    #[prost(bytes = "vec", tag = "1")]
-    pub data: Vec<u8>,
-    #[prost(uint64, tag = "2")]
-    pub spans: u64,
-    #[prost(uint64, tag = "3")]
-    pub traces: u64,
-    /// What the agent has lost since the chunk before.
-    #[prost(btree_map = "string, uint64", tag = "4")]
-    pub losses: BTreeMap<String, u64>,
-    /// In the first: each server's name and pid.
-    #[prost(string, repeated, tag = "5")]
-    pub servers: Vec<String>,
 }
 
 impl DecisionBatch {

@@ -12,6 +12,6 @@ pub mod terminal;
 pub use flight::{FlightConfig, FlightRecorder};
 pub use flight_files::DumpDirectory;
 pub use outbox::SinkBuffer;
-pub use recorder::{Full, Recorder, Tally, file_name};
-pub use stats::StatsWriter;
+pub use recorder::{FLUSH_PERIOD, FLUSH_SPANS, Full, Recorder, Tally, file_name, first_note, note};
+pub use stats::{ServerAttributes, StatsNote, StatsWriter};
 pub use tap::RemoteSink;

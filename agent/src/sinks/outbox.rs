@@ -12,6 +12,8 @@ pub enum SinkBuffer {
     Whole(QueueSender, Vec<Trace>),
     /// A collector's are encoded at once, while they are in the CPU's cache. They wait in less room, too.
     Packed(QueueSender<Packed>, Packer),
+    /// The traces of a `top` are only counted.
+    Discarded,
 }
 
 impl From<QueueSender> for SinkBuffer {
@@ -25,6 +27,7 @@ impl SinkBuffer {
         match self {
             Self::Whole(_, traces) => traces.push(trace),
             Self::Packed(_, packer) => packer.add(&trace),
+            Self::Discarded => {}
         }
     }
 
@@ -39,6 +42,7 @@ impl SinkBuffer {
         match self {
             Self::Whole(sender, traces) => sender.send(std::mem::take(traces)),
             Self::Packed(sender, packer) => sender.send(packer.take()),
+            Self::Discarded => {}
         }
     }
 
@@ -46,6 +50,7 @@ impl SinkBuffer {
         match self {
             Self::Whole(sender, _) => sender.progress(),
             Self::Packed(sender, _) => sender.progress(),
+            Self::Discarded => Progress::default(),
         }
     }
 
@@ -59,6 +64,7 @@ impl SinkBuffer {
         match self {
             Self::Whole(sender, _) => sender.finish(deadline),
             Self::Packed(sender, _) => sender.finish(deadline),
+            Self::Discarded => 0,
         }
     }
 }

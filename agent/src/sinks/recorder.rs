@@ -63,15 +63,7 @@ impl Recorder {
         &mut self,
         settings: impl Iterator<Item = (String, String)>,
     ) -> io::Result<()> {
-        let facts = [
-            (notes::HOST.into(), host::name()),
-            (notes::KERNEL.into(), host::kernel_release()),
-            (notes::AGENT_VERSION.into(), env!("CARGO_PKG_VERSION").into()),
-        ];
-        let settings = settings.map(|(key, value)| (format!("{}{key}", notes::SETTING), value));
-        self.append(&note(
-            facts.into_iter().chain(settings).map(|(name, text)| (name, text.into())),
-        )?)
+        self.append(&first_note(settings)?)
     }
 
     pub fn start(mut self, losses: Arc<Losses>) -> QueueSender {
@@ -179,7 +171,19 @@ impl Recorder {
     }
 }
 
-fn note(attributes: impl Iterator<Item = (String, Value)>) -> io::Result<Vec<u8>> {
+/// Says where and how a recording was made.
+pub fn first_note(settings: impl Iterator<Item = (String, String)>) -> io::Result<Vec<u8>> {
+    let facts = [
+        (notes::HOST.into(), host::name()),
+        (notes::KERNEL.into(), host::kernel_release()),
+        (notes::AGENT_VERSION.into(), env!("CARGO_PKG_VERSION").into()),
+    ];
+    let settings = settings.map(|(key, value)| (format!("{}{key}", notes::SETTING), value));
+    note(facts.into_iter().chain(settings).map(|(name, text)| (name, text.into())))
+}
+
+/// A note as it goes into a recording.
+pub fn note(attributes: impl Iterator<Item = (String, Value)>) -> io::Result<Vec<u8>> {
     compress(&stamped_line(attributes)?)
 }
 

@@ -2,7 +2,7 @@
 
 use borehole_engine::sample::RequestTotals;
 use borehole_model::{
-    span::{Resource, Trace},
+    span::{Resource, Trace, Value},
     stats::Stats,
 };
 use borehole_otlp::recording::notes;
@@ -31,29 +31,47 @@ impl StatsWriter {
     }
 
     /// The notes of the requests that were counted since last time.
-    pub fn request_notes(&mut self) -> Vec<Vec<u8>> {
-        let mut lines = Vec::new();
-        for server in self.totals.take(&self.target.redaction).into_values() {
+    pub fn request_notes(&mut self) -> Vec<StatsNote> {
+        let mut notes = Vec::new();
+        for server in self.totals.take(&self.target.redaction, &self.target.tenants).into_values() {
             for groups in server.groups.chunks(GROUPS_PER_NOTE) {
-                let stats = Stats { requests: groups.into(), ..Stats::default() };
-                lines.extend(self.line(&server.resource, &stats));
+                notes.push(
+                    self.note(
+                        &server.resource,
+                        Stats { requests: groups.into(), ..Stats::default() },
+                    ),
+                );
             }
         }
-        lines
+        notes
     }
 
     /// The note of a server's resources.
-    pub fn server_note(&self, resource: &Resource, mut stats: Stats) -> Option<Vec<u8>> {
+    pub fn server_note(&self, resource: &Resource, mut stats: Stats) -> Option<StatsNote> {
         for file_system in stats.resources.iter_mut().flat_map(|it| &mut it.file_systems) {
             let hidden = self.target.redaction.mount_point(&file_system.mount_point);
             file_system.mount_point = hidden.unwrap_or_default();
         }
-        self.line(resource, &stats).filter(|_| self.target.enabled)
+        self.target.enabled.then(|| self.note(resource, stats))
     }
 
-    fn line(&self, resource: &Resource, stats: &Stats) -> Option<Vec<u8>> {
-        let resource = resource.overridden_by(&self.target.resource).into_iter();
-        let stats = (notes::STATS.into(), serde_json::to_string(stats).ok()?.into());
-        stamped_line(resource.map(|(name, value)| (name.into(), value)).chain([stats])).ok()
+    fn note(&self, resource: &Resource, stats: Stats) -> StatsNote {
+        let attributes = resource.overridden_by(&self.target.resource).into_iter();
+        StatsNote { server: attributes.map(|(name, value)| (name.into(), value)).collect(), stats }
+    }
+}
+
+pub type ServerAttributes = Vec<(String, Value)>;
+
+pub struct StatsNote {
+    pub server: ServerAttributes,
+    pub stats: Stats,
+}
+
+impl StatsNote {
+    pub fn line(&self) -> Vec<u8> {
+        let stats = serde_json::to_string(&self.stats).expect("its maps have keys of text");
+        let attributes = self.server.iter().cloned().chain([(notes::STATS.into(), stats.into())]);
+        stamped_line(attributes).expect("a vector takes every write")
     }
 }

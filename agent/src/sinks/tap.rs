@@ -1,4 +1,4 @@
-//! Sends a queue's traces to a `--cluster` command on some node, with this agent's losses.
+//! Sends a queue's traces to a command on this or another node, with this agent's losses.
 
 use std::{
     collections::BTreeMap,
@@ -17,7 +17,7 @@ use borehole_otlp::{
 };
 
 use super::recorder::waiting_notes;
-use crate::peer::Chunk;
+use crate::tap::Chunk;
 
 const PERIOD: Duration = Duration::from_millis(500);
 const CHUNK_SPANS: usize = 4096;

@@ -8,10 +8,10 @@ use std::{
 };
 
 use borehole_model::{
-    humanize::{duration, time_of_day},
+    humanize::{duration, moment},
     loss::{Loss, Losses},
     outline::outline,
-    span::{Attr, Span, Trace, TraceId},
+    span::{Attr, Span, SpanKind, Trace, TraceId},
 };
 use borehole_otlp::queue::QueueSender;
 use indexmap::IndexMap;
@@ -36,7 +36,9 @@ pub fn start(losses: Arc<Losses>) -> QueueSender {
                 next.into_iter().flatten().filter_map(|it| growing.add(it)).collect();
             let is_due =
                 |_: &_, (_, since): &mut (_, Instant)| is_last || since.elapsed() > CALLEE_TIMEOUT;
-            traces.extend(growing.0.extract_if(.., is_due).map(|(_, (trace, _))| trace));
+            traces.extend(
+                growing.0.extract_if(.., is_due).filter_map(|(_, (parts, _))| joined(parts)),
+            );
             let text: String = traces.iter().map(render).collect();
             let written = std::io::stdout().write_all(text.as_bytes());
             let spans = traces.iter().map(|trace| trace.spans.len()).sum();
@@ -48,26 +50,40 @@ pub fn start(losses: Arc<Losses>) -> QueueSender {
     })
 }
 
-/// The traces that have made calls, and when each last grew. The queue's limit bounds them.
+/// The traces that make or serve calls, and when each last grew. The queue's limit bounds them.
 #[derive(Default)]
-struct Growing(IndexMap<TraceId, (Trace, Instant)>);
+struct Growing(IndexMap<TraceId, (Vec<Trace>, Instant)>);
 
 impl Growing {
-    /// Gives the trace back if it has no part in a call.
-    fn add(&mut self, mut trace: Trace) -> Option<Trace> {
-        match self.0.get_mut(&trace.id) {
-            Some((whole, since)) => {
-                let service = trace.resource.text("service.name").unwrap_or_default();
-                let root = &mut trace.spans[0];
-                root.name = format!("[{service}] {}", root.name).into();
-                whole.spans.extend(trace.spans);
-                *since = Instant::now();
-            }
-            None if trace.calls().next().is_none() => return Some(trace),
-            None => _ = self.0.insert(trace.id, (trace, Instant::now())),
+    /// Gives the trace back if it has no part in a call. Another agent's part can come before its caller's.
+    fn add(&mut self, trace: Trace) -> Option<Trace> {
+        let is_call = |span: &Span| {
+            span.attributes.text(Attr::RpcSystem).is_some()
+                && (span.kind == SpanKind::Client || span.parent.is_some())
+        };
+        if !(self.0.contains_key(&trace.id) || trace.spans.iter().any(is_call)) {
+            return Some(trace);
         }
+        let (parts, since) = self.0.entry(trace.id).or_insert_with(|| (Vec::new(), Instant::now()));
+        parts.push(trace);
+        *since = Instant::now();
         None
     }
+}
+
+/// Each callee's part begins with the name of its host, or of its service on the same host.
+fn joined(mut parts: Vec<Trace>) -> Option<Trace> {
+    parts.sort_by_key(|part| part.spans[0].parent.is_some());
+    parts.into_iter().reduce(|mut whole, mut part| {
+        let host = part
+            .resource
+            .text("host.name")
+            .filter(|it| Some(*it) != whole.resource.text("host.name"));
+        let place = host.or(part.resource.text("service.name")).unwrap_or_default();
+        part.spans[0].name = format!("[{place}] {}", part.spans[0].name).into();
+        whole.spans.extend(part.spans);
+        whole
+    })
 }
 
 fn render(trace: &Trace) -> String {
@@ -77,10 +93,14 @@ fn render(trace: &Trace) -> String {
         let _ = write!(
             text,
             "{label:LABEL_WIDTH$} {:>9}",
-            duration(span.end.saturating_sub(span.start))
+            duration(if span.is_total() {
+                span.busy()
+            } else {
+                span.end.saturating_sub(span.start)
+            })
         );
         if !label.starts_with(['├', '└', '│', ' ']) {
-            let _ = write!(text, "  {}Z", time_of_day(span.start));
+            let _ = write!(text, "  {}Z", &moment(span.start)[11..23]);
         }
         text.push('\n');
     }

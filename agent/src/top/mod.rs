@@ -1,10 +1,15 @@
-//! One moment of the traced servers, as `top` shows it. It does no I/O. `Frame` is also `top --json`.
+//! Turns what is in flight on one node into a frame of `top`. It does no I/O.
 
+mod frame;
 mod view;
 
-use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
+use std::{
+    borrow::Cow,
+    cmp::Reverse,
+    time::{Duration, Instant},
+};
 
-use borehole_engine::{assemble::Unanswered, sample::Redaction};
+use borehole_engine::{assemble::Unanswered, sample::see_through};
 use borehole_model::{
     event::{BlockRequest, Pid, Tick},
     humanize,
@@ -13,15 +18,17 @@ use borehole_model::{
 };
 use borehole_probe::discover::Blocked;
 use borehole_protocol::credentials;
-use serde::Serialize;
-pub use view::lines;
+pub use frame::Frame;
+use frame::{Block, Call, Callee, MAX_ROWS, Request, State, Summary};
+pub use view::{Sort, View};
 
-use crate::metrics::RateSummary;
+use crate::config::Target;
 
 /// A request that has moved no byte for this long is waiting for something.
 const STALLED: Duration = Duration::from_millis(200);
 const MAX_NEIGHBOURS: usize = 8;
-const MAX_ROWS: usize = 1000;
+/// A call is first seen among the blocked threads up to this long after it began.
+const SCAN_DELAY: Duration = Duration::from_secs(1);
 
 /// What capture and assembly know.
 pub struct InFlight {
@@ -29,59 +36,7 @@ pub struct InFlight {
     pub requests: Vec<Unanswered>,
     pub request_count: usize,
     pub blocks: Vec<BlockRequest>,
-}
-
-#[derive(Serialize)]
-pub struct Frame {
-    pub time: String,
-    pub request_count: usize,
-    pub requests: Vec<Request>,
-    pub calls: Vec<Call>,
-    pub blocks: Vec<Block>,
-    pub operations: Vec<RateSummary>,
-    pub drives: Vec<RateSummary>,
-    pub losses: BTreeMap<&'static str, u64>,
-}
-
-#[derive(Serialize)]
-pub struct Request {
-    #[serde(flatten)]
-    pub summary: Summary,
-    /// `unread`, `file_call`, `same_key`, `receiving`, `sending` or `working`.
-    pub state: &'static str,
-    pub silent_ns: u64,
-    /// Its oldest.
-    pub call: Option<Call>,
-    pub same_key: Vec<Summary>,
-}
-
-#[derive(Clone, Serialize)]
-pub struct Summary {
-    pub age_ns: u64,
-    pub pid: Pid,
-    pub operation: String,
-    pub bucket: Option<String>,
-    pub key: Option<String>,
-    pub client: Option<String>,
-}
-
-#[derive(Clone, Serialize)]
-pub struct Call {
-    pub age_ns: u64,
-    /// No probe saw it begin, so it is at least that old.
-    pub began_earlier: bool,
-    pub pid: Pid,
-    pub name: &'static str,
-    pub path: Option<String>,
-    pub kernel_function: Option<String>,
-}
-
-#[derive(Serialize)]
-pub struct Block {
-    pub age_ns: u64,
-    pub name: &'static str,
-    pub device: String,
-    pub bytes: u32,
+    pub blocked: Vec<Blocked>,
 }
 
 impl InFlight {
@@ -90,8 +45,8 @@ impl InFlight {
     }
 
     /// Those of the tick first, in its order.
-    fn calls(&self, mut blocked: Vec<Blocked>) -> Vec<Call> {
-        let mut calls = Vec::new();
+    fn calls(&self, node: &str, watched_since: Instant) -> Vec<Call> {
+        let (mut calls, mut blocked) = (Vec::new(), self.blocked.clone());
         for call in &self.tick.in_flight {
             let is_same = |it: &Blocked| {
                 (it.pid, it.name, it.arguments) == (call.pid, call.span_name, call.arguments)
@@ -102,20 +57,24 @@ impl InFlight {
             calls.push(Call {
                 age_ns: self.age(call.start),
                 began_earlier: false,
+                node: node.into(),
                 pid: call.pid,
-                name: call.span_name,
+                name: call.span_name.into(),
+                drive: None,
                 path: call.path.clone().or(path),
                 kernel_function,
             });
         }
         // Any other has returned since it was looked at.
-        blocked.retain(|it| it.is_inherited);
+        blocked.retain(|it| it.is_inherited || it.since < watched_since + SCAN_DELAY);
         calls.extend(blocked.into_iter().map(
             |Blocked { pid, name, path, kernel_function, since, .. }| Call {
                 age_ns: since.elapsed().as_nanos() as u64,
                 began_earlier: true,
+                node: node.into(),
                 pid,
-                name,
+                name: name.into(),
+                drive: None,
                 path,
                 kernel_function,
             },
@@ -136,34 +95,50 @@ impl InFlight {
         others.into_iter().take(if has_writer { MAX_NEIGHBOURS } else { 0 }).collect()
     }
 
+    /// The probes have followed every call from `watched_since`. `drive_of` names a path's drive.
     pub fn frame(
         &self,
-        blocked: Vec<Blocked>,
-        [operations, drives]: [Vec<RateSummary>; 2],
-        redaction: &Redaction,
+        node: &str,
+        watched_since: Instant,
+        mut drive_of: impl FnMut(Pid, &str) -> Option<String>,
+        target: &Target,
     ) -> Frame {
-        let mut calls = self.calls(blocked);
+        let redaction = &target.redaction;
+        let mut calls = self.calls(node, watched_since);
         for call in &mut calls {
+            call.drive = call.path.as_ref().and_then(|path| drive_of(call.pid, path));
             let path = call.path.take().filter(|_| !redaction.hides_any());
             call.path = path.map(|path| credentials::scrub(&path).into());
         }
-        let summaries: Vec<_> = self.requests.iter().map(|it| Summary::of(it, redaction)).collect();
+        let summaries: Vec<_> =
+            self.requests.iter().map(|it| Summary::of(it, node, target)).collect();
         let request = |(index, it): (usize, &Unanswered)| {
             let call = it.calls.iter().map(|at| calls[*at].clone()).max_by_key(|call| call.age_ns);
             let is_silent = self.tick.now.kernel.since(it.moved) >= STALLED;
             let may_queue = is_silent && call.is_none() && !it.is_answering;
             let others = if may_queue { self.neighbours(index) } else { Vec::new() };
             let state = match () {
-                _ if it.is_unread => "unread",
-                _ if call.is_some() => "file_call",
-                _ if it.is_answering => "sending",
+                _ if it.is_unread => State::Unread,
+                _ if call.is_some() => State::FileCall,
+                _ if it.is_answering => State::Sending,
                 // A lock need not be fair, so a younger request may have it.
-                _ if others.iter().any(|at| it.is_received || *at < index) => "same_key",
-                _ if !it.is_received => "receiving",
-                _ => "working",
+                _ if others.iter().any(|at| it.is_received || *at < index) => State::SameKey,
+                _ if !it.is_received => State::Receiving,
+                _ => State::Working,
             };
             let same_key = others.into_iter().map(|at| summaries[at].clone()).collect();
+            let late = it
+                .awaited
+                .iter()
+                .filter(|call| is_silent && self.tick.now.kernel.since(call.start) >= STALLED);
+            let callees = late.map(|call| Callee {
+                node: redaction.peer(&call.host).unwrap_or_default(),
+                drive: None,
+                hop: Some(call.hop.key.0),
+            });
             Request {
+                waiting_for: callees.collect(),
+                hop: it.report.spans[0].hop.map(|hop| hop.key.0),
                 summary: summaries[index].clone(),
                 state,
                 silent_ns: self.age(it.moved),
@@ -177,7 +152,8 @@ impl InFlight {
             self.tick.in_flight.iter().map(|call| call.start).collect();
         let block = |it: &BlockRequest| Block {
             age_ns: self.age(it.queued),
-            name: it.span_name,
+            node: node.into(),
+            name: it.span_name.into(),
             device: it.device.clone(),
             bytes: it.bytes,
         };
@@ -190,26 +166,28 @@ impl InFlight {
         let time = humanize::moment(self.tick.now.unix_nanos);
         Frame {
             time,
+            nodes: vec![node.into()],
             request_count: self.request_count,
             requests,
             calls,
             blocks,
-            operations,
-            drives,
-            losses: BTreeMap::new(),
+            ..Frame::default()
         }
     }
 }
 
 impl Summary {
-    fn of(request: &Unanswered, redaction: &Redaction) -> Self {
-        let mut report = request.report.clone();
-        redaction.apply(&mut report);
+    fn of(request: &Unanswered, node: &str, target: &Target) -> Self {
+        let report = see_through(&target.sampler.trusted_proxies, Cow::Borrowed(&request.report));
+        let mut report = report.into_owned();
+        target.redaction.apply(&mut report);
         let root = &report.spans[0];
         let text = |name| Some(root.attributes.get(name)?.to_text()?.into_owned());
         Self {
             age_ns: root.end.saturating_sub(root.start),
+            node: node.into(),
             pid: request.pid,
+            user: text(Attr::User),
             operation: root.name.to_string(),
             bucket: text(Attr::Bucket),
             key: text(Attr::Key),

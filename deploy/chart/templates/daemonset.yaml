@@ -49,6 +49,15 @@ spec:
             - --peer=k8s:{{ .Release.Namespace }}/{{ $name }}
             - --peer-secret=/etc/borehole-peers/secret
             {{- end }}
+            {{- if .Values.history.enabled }}
+            - {{ print "--history-max-size=" .Values.history.maxSize | quote }}
+            - {{ print "--history-max-age=" .Values.history.maxAge | quote }}
+            {{- else }}
+            - --history=off
+            {{- end }}
+            {{- range .Values.alertmanagers }}
+            - {{ print "--alertmanager=" . | quote }}
+            {{- end }}
             {{- range .Values.extraArgs }}
             - {{ quote . }}
             {{- end }}
@@ -108,6 +117,9 @@ spec:
             - {name: settings, mountPath: /etc/borehole, readOnly: true}
             - {name: control, mountPath: /run/borehole}
             - {name: state, mountPath: /var/lib/borehole}
+            {{- if .Values.history.enabled }}
+            - {name: history, mountPath: /var/lib/borehole/history}
+            {{- end }}
             {{- if .Values.peers.enabled }}
             - {name: peers, mountPath: /etc/borehole-peers, readOnly: true}
             {{- end }}
@@ -122,6 +134,12 @@ spec:
           emptyDir: {medium: Memory}
         - name: state
           emptyDir: {}
+        {{- if .Values.history.enabled }}
+        - name: history
+          hostPath:
+            path: {{ quote .Values.history.hostPath }}
+            type: DirectoryOrCreate
+        {{- end }}
         {{- if .Values.peers.enabled }}
         - name: peers
           secret:

@@ -1,4 +1,4 @@
-//! A real Prometheus that scrapes one address.
+//! A real Prometheus that scrapes agents, and evaluates the shipped rules.
 
 use std::{fs, process::Command};
 
@@ -8,7 +8,7 @@ use tempfile::TempDir;
 
 use crate::{
     process::{Running, free_port, wait_for},
-    tools,
+    tools, workspace,
 };
 
 pub struct Prometheus {
@@ -20,12 +20,17 @@ pub struct Prometheus {
 impl Prometheus {
     /// Returns once it has taken a page.
     pub fn scraping(target: &str) -> Result<Self> {
+        Self::start(&[target.into()], &[])
+    }
+
+    pub fn start(targets: &[String], alertmanagers: &[&str]) -> Result<Self> {
         let (dir, address) = (tempfile::tempdir()?, format!("127.0.0.1:{}", free_port()?));
-        let settings = json!({ "scrape_configs": [{
-            "job_name": "borehole",
-            "scrape_interval": "1s",
-            "static_configs": [{ "targets": [target] }],
-        }] });
+        let settings = json!({
+            "global": { "scrape_interval": "1s", "evaluation_interval": "1s" },
+            "scrape_configs": [{ "job_name": "borehole", "static_configs": [{ "targets": targets }] }],
+            "rule_files": [workspace().join("deploy/prometheus-rules.yaml")],
+            "alerting": { "alertmanagers": [{ "static_configs": [{ "targets": alertmanagers }] }] },
+        });
         fs::write(dir.path().join("prometheus.yml"), settings.to_string())?;
         let flags = [
             "--config.file=prometheus.yml",
@@ -38,7 +43,7 @@ impl Prometheus {
         let mut process = Running::start(command.args(flags).current_dir(&dir))?;
         process.wait_until("Prometheus was ready", |it| it.stderr().contains("Server is ready"))?;
         let it = Self { url: format!("http://{address}"), _process: process, _dir: dir };
-        it.await_sum("up", 1.0).map(|()| it)
+        it.await_sum("up", targets.len() as f64).map(|()| it)
     }
 
     /// The data of a call to its API, such as `query` or `query_exemplars`.

@@ -72,17 +72,18 @@ pub fn repeat(seed: &Recording, spans: usize) -> Result<Recording> {
 }
 
 pub struct Cost {
-    pub spans: u64,
+    /// The JSON that it has printed.
+    pub result: Value,
     pub time: Duration,
     pub peak_bytes: u64,
 }
 
-/// Of `analyze --json`, from its start to its exit.
-pub fn measure(recording: &Recording) -> Result<Cost> {
+/// Of a command that prints JSON, from its start to its exit.
+pub fn measure(arguments: &str) -> Result<Cost> {
     // A child starts with its parent's peak, so that is reset.
     std::fs::write("/proc/self/clear_refs", "5")?;
-    let (result, start) = (recording.dir.path().join("result"), Instant::now());
-    let mut command = agent::command(&[], &format!("analyze --json {recording}"))?;
+    let (result, start) = (tempfile::NamedTempFile::new()?, Instant::now());
+    let mut command = agent::command(&[], arguments)?;
     let pid = command.stdout(File::create(&result)?).stderr(Stdio::null()).spawn()?.id();
     // SAFETY: all zeroes is a valid `rusage`, and both pointers outlive the call.
     let (status, usage) = unsafe {
@@ -91,10 +92,9 @@ pub fn measure(recording: &Recording) -> Result<Cost> {
         (status, usage)
     };
     let time = start.elapsed();
-    ensure!(status == 0, "analyze ended with status {status}");
-    let result: Value = serde_json::from_reader(File::open(result)?)?;
+    ensure!(status == 0, "`borehole {arguments}` ended with status {status}");
     Ok(Cost {
-        spans: result["spans"].as_u64().unwrap_or(0),
+        result: serde_json::from_slice(&std::fs::read(result)?)?,
         time,
         peak_bytes: usage.ru_maxrss as u64 * 1024,
     })

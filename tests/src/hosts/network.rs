@@ -6,7 +6,10 @@ use std::{fs, path::PathBuf, process::Command};
 use anyhow::Result;
 use tempfile::TempDir;
 
-use crate::process::{Running, isolate_network, output, wrapped};
+use crate::{
+    agent,
+    process::{Running, isolate_network, output, wrapped},
+};
 
 /// The calling thread's address.
 pub const SWITCH: &str = "10.9.0.254";
@@ -67,6 +70,16 @@ impl Network {
 
     pub fn secret(&self) -> PathBuf {
         self.dir.path().join("secret")
+    }
+
+    /// A command of Borehole's that asks every node's agent from the switch, as from an operator's machine.
+    pub fn command(&self, arguments: &str) -> Result<Command> {
+        let peers: Vec<_> = self.nodes.iter().map(|node| &*node.address).collect();
+        let secret = self.secret();
+        agent::command(
+            &[],
+            &format!("{arguments} --peer {} --peer-secret {}", peers.join(","), secret.display()),
+        )
     }
 
     /// The flags that make an agent a peer of every node's.

@@ -179,6 +179,9 @@ fn the_chart_traces_pods_across_nodes_privileged_or_not_and_follows_its_config_m
     assert_eq!(agents[0]["spec"]["containers"][0]["securityContext"]["privileged"], Value::Null);
     assert_eq!(secret()?, before);
     site.check_upload("with-capabilities")?;
+    let earlier =
+        "-n borehole exec ds/borehole -- borehole requests --cluster --csv photos/privileged";
+    assert_eq!(site.cluster.kubectl(earlier)?.lines().count(), 2, "the history has not survived");
 
     site.set_rate(0.0)?;
     site.await_agents(0.0)?;

@@ -1,5 +1,6 @@
 //! End-to-end tests of traces across nodes. Each fills a small machine, so they take turns.
 
+mod alerts;
 mod chart;
 mod commands;
 mod diagnosis;

@@ -79,7 +79,7 @@ fn the_interface_works_in_a_terminal_without_root() -> Result<()> {
     terminal.press("Right Right", "waited for")?;
     terminal.press("Enter", "3 match drive:=")?;
     terminal.press("Escape", "[3 Breakdown]")?;
-    terminal.press("4", "from (UTC)")?;
+    terminal.press("4", "from  count")?;
     terminal.press("5 / min:soon Enter", "such as 500ms")?;
     terminal.press("Escape", "q quit")?;
     terminal.press("/ OWNED Enter", "1 match OWNED")?;
@@ -123,7 +123,7 @@ fn the_page_stands_alone_in_a_browser_and_hostile_keys_stay_text_everywhere() ->
     let widest = |selector| {
         browser.ask(&format!("Math.max(...[...document.querySelectorAll('{selector}')].map(it => it.getBoundingClientRect().width))"))
     };
-    for drawn in ["svg rect", ".plot .track > span", "article .critical .track > span"] {
+    for drawn in [".heat-map rect", ".plot .track > span", "article .critical .track > span"] {
         assert!(widest(drawn)?.as_f64() > Some(5.0), "{drawn}");
     }
     let attributes = "document.querySelector('article .span').innerText.includes('client.address')";

@@ -4,10 +4,13 @@ use std::{fs, path::Path, process::Command};
 
 use anyhow::Result;
 use borehole_tests::{
-    agent::capture,
-    process::{Running, free_port, output},
+    agent::{self, capture},
+    clients::workload::Workload,
+    process::{Running, free_port, output, wait_for},
     servers::minio::Minio,
 };
+
+use crate::history::left_on;
 
 /// Starts nginx with one server. `rest` says how it answers.
 fn start_nginx(dir: &Path, listen: &str, rest: &str) -> Result<Running> {
@@ -74,4 +77,41 @@ fn only_a_trusted_proxy_names_the_client_and_a_client_cannot_choose_its_name() -
         ["proxied 127.0.0.7 127.0.0.2", "direct 127.0.0.7 "]
     );
     Ok(())
+}
+
+#[test]
+fn doctor_status_and_analyze_tell_of_a_proxy_that_is_not_trusted() -> Result<()> {
+    let (minio, dir, address) =
+        (Minio::start()?, tempfile::tempdir()?, format!("127.0.0.1:{}", free_port()?));
+    let forward = format!(
+        "proxy_pass {}; proxy_bind 127.0.0.2; proxy_set_header X-Forwarded-For $remote_addr;",
+        minio.url()
+    );
+    let mut nginx = start_nginx(dir.path(), &address, &forward)?;
+    nginx.wait_until("nginx was ready", |_| {
+        output(&mut minio.curl("", &format!("http://{address}"))).is_ok()
+    })?;
+    let downloads =
+        Workload { signer: None, ..Workload::new("GET", "key", 0).at(1, 30).from(7, "curl") };
+    let _clients = downloads.start(&[address], &mut fastrand::Rng::with_seed(1));
+    const ADVICE: &str = "--trusted-proxies 127.0.0.2";
+    let doctor = output(&mut agent::command(&[], &format!("doctor --pid {}", minio.pid()))?)?;
+    assert!(doctor.contains(ADVICE), "{doctor}");
+
+    let service = left_on(&minio, "")?;
+    for command in ["status", "analyze --json"] {
+        wait_for(command, || Ok(service.ask(command).ok().filter(|it| it.contains(ADVICE))))?;
+    }
+    let frame = service.ask_json(&format!("top --once {ADVICE}"))?;
+    assert!(
+        frame["usage"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .any(|it| it["by"] == "client" && it["name"] == "127.0.0.7"),
+        "{frame:#}"
+    );
+    service.ask("config set agent trusted_proxies=127.0.0.2")?;
+    service.await_rows("client:=127.0.0.7", 1)?;
+    wait_for("the advice to go", || Ok((!service.ask("status")?.contains(ADVICE)).then_some(())))
 }

@@ -14,7 +14,7 @@ use borehole_tests::{
 };
 use serde_json::Value;
 
-use crate::findings::Rigged;
+use crate::{findings::Rigged, history::left_on};
 
 fn frames(top: &Agent) -> Vec<Value> {
     top.0.stdout().lines().filter_map(|line| serde_json::from_str(line).ok()).collect()
@@ -115,5 +115,36 @@ fn calls_on_a_hung_drive_and_a_hung_fuse_mount_are_shown_even_if_they_hung_first
         let outcome = look();
         drive.set_delay(0);
         outcome.and(upload.join().unwrap())
+    })
+}
+
+#[test]
+fn top_and_watch_ask_the_running_agent_so_they_see_what_began_earlier_and_load_no_probes()
+-> Result<()> {
+    let minio = Minio::start_with(&Options { in_memory: true, ..Options::default() })?;
+    minio.put("hot", 40 << 20)?;
+    let service = left_on(&minio, "")?;
+    let mut reader = RawClient::connect(&minio.address)?;
+    let length = reader.send(&head("GET /photos/hot", ""))?.read_head()?.length;
+    let [mut top, mut watch] = ["top --json --interval 1s", "watch --type s3"]
+        .map(|command| Agent(Running::start(&mut service.client(command).unwrap()).unwrap()));
+    watch.await_tracing(1)?;
+    row(&top, "requests", |it| it["key"] == "hot" && it["state"] == "sending")?;
+    minio.put("new", 10)?;
+    watch.0.wait_until("it drew the upload", |it| {
+        it.stdout().contains("s3.PutObject  photos/new  200  10 B")
+    })?;
+    for command in [&top, &watch] {
+        let descriptors = std::fs::read_dir(format!("/proc/{}/fd", command.0.pid()))?.flatten();
+        assert!(
+            descriptors
+                .flat_map(|it| it.path().read_link())
+                .all(|it| !it.to_string_lossy().contains("bpf"))
+        );
+    }
+    reader.skip(length)?;
+    top.stop().and(watch.stop())?;
+    wait_for("their targets to go", || {
+        Ok((service.status()?["targets"].as_array().unwrap().len() == 2).then_some(()))
     })
 }

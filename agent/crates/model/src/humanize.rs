@@ -1,6 +1,42 @@
 //! Numbers as people read them.
 
-use std::time::{Duration, UNIX_EPOCH};
+use std::{
+    sync::OnceLock,
+    time::{Duration, UNIX_EPOCH},
+};
+
+use jiff::{Timestamp, tz::TimeZone};
+
+static ZONE: OnceLock<TimeZone> = OnceLock::new();
+
+/// Until this is called, times are shown in UTC.
+pub fn use_local_zone() {
+    ZONE.get_or_init(TimeZone::system);
+}
+
+/// The zone in which times are shown and typed.
+pub fn zone() -> TimeZone {
+    ZONE.get().cloned().unwrap_or(TimeZone::UTC)
+}
+
+fn timestamp(unix_nanos: u64) -> Timestamp {
+    Timestamp::from_nanosecond(unix_nanos.into()).unwrap_or_default()
+}
+
+/// How many seconds that zone is ahead of UTC at this time.
+pub fn zone_offset(unix_nanos: u64) -> i32 {
+    zone().to_offset(timestamp(unix_nanos)).seconds()
+}
+
+/// Shows a time in that zone, by a pattern of strftime's.
+pub fn local_time(unix_nanos: u64, pattern: &str) -> String {
+    timestamp(unix_nanos).to_zoned_datetime(zone()).strftime(pattern).to_string()
+}
+
+/// Such as `2026-12-31 03:00:00 CET`.
+pub fn date_time(unix_nanos: u64) -> String {
+    local_time(unix_nanos, "%F %T %Z")
+}
 
 pub fn size(bytes: u64) -> String {
     match (bytes.max(1).ilog2() / 10).min(4) {
@@ -21,6 +57,20 @@ pub fn duration(nanoseconds: u64) -> String {
     }
 }
 
+/// A length that can be hours or days, in its two largest units.
+pub fn period(nanoseconds: u64) -> String {
+    let (large, small, [large_unit, small_unit]) = match nanoseconds / 1_000_000_000 {
+        0..120 => return duration(nanoseconds),
+        seconds @ ..7200 => (seconds / 60, seconds % 60, ["min", "s"]),
+        seconds @ ..172_800 => (seconds / 3600, seconds / 60 % 60, ["h", "min"]),
+        seconds => (seconds / 86_400, seconds / 3600 % 24, ["days", "h"]),
+    };
+    match small {
+        0 => format!("{large} {large_unit}"),
+        _ => format!("{large} {large_unit} {small} {small_unit}"),
+    }
+}
+
 /// Minutes and seconds.
 pub fn clock(time: Duration) -> String {
     let seconds = time.as_secs_f64().round() as u64;
@@ -32,9 +82,9 @@ pub fn moment(unix_nanos: u64) -> String {
     humantime::format_rfc3339_millis(UNIX_EPOCH + Duration::from_nanos(unix_nanos)).to_string()
 }
 
-/// In UTC.
+/// Such as `03:00:00.250`.
 pub fn time_of_day(unix_nanos: u64) -> String {
-    moment(unix_nanos)[11..23].to_owned()
+    local_time(unix_nanos, "%T%.3f")
 }
 
 /// With a comma between thousands.

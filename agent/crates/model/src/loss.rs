@@ -65,7 +65,7 @@ named_enum! {
         /// Spans that could not be delivered in time.
         ExportFailed = "export_failed",
         /// Spans that a recording had no room for, at `--max-size` or `--flight-max-size`, or on a full
-        /// disk.
+        /// or slow disk.
         FileFull = "file_full",
         /// Requests and file calls whose series of metrics had no room.
         SeriesTableFull = "series_table_full",
@@ -77,6 +77,12 @@ named_enum! {
         LookupTableFull = "lookup_table_full",
         /// Notes of statistics that a recording lacks, because its destination was too slow.
         StatsDropped = "stats_dropped",
+        /// Requests that have no row in the history, because its disk was too slow, was full or was refused.
+        HistoryRows = "history_rows",
+        /// Slow and failed traces that the history left out, past 50 a second. Their requests still have rows.
+        HistoryCapped = "history_capped",
+        /// Changes of live findings that a webhook was not told of, because it was away for too long.
+        AlertUnsent = "alert_unsent",
     }
 }
 

@@ -55,9 +55,9 @@ pub fn label<'a>(
 pub fn outline(trace: &Trace) -> Vec<(String, &Span)> {
     let mut children: HashMap<_, Vec<&Span>> = HashMap::new();
     let mut roots = Vec::new();
+    children.extend(trace.spans.iter().map(|span| (span.id, Vec::new())));
     for span in &trace.spans {
         span.parent.and_then(|parent| children.get_mut(&parent)).unwrap_or(&mut roots).push(span);
-        children.insert(span.id, Vec::new());
     }
     roots.sort_by_key(|span| span.start);
     let mut lines = Vec::new();
@@ -66,7 +66,7 @@ pub fn outline(trace: &Trace) -> Vec<(String, &Span)> {
     while let Some((span, indent, branch, below)) = waiting.pop() {
         lines.push((format!("{indent}{branch}{}", label_of(span, branch.is_empty())), span));
         let mut own = children.remove(&span.id).unwrap_or_default();
-        own.sort_by_key(|span| span.start);
+        own.sort_by_key(|span| (span.is_total(), span.start));
         for (index, child) in own.into_iter().rev().enumerate() {
             let (branch, next) = if index == 0 { ("└─ ", "   ") } else { ("├─ ", "│  ") };
             waiting.push((child, format!("{indent}{below}"), branch, next));

@@ -27,7 +27,7 @@ macro_rules! sparse {
 /// Declares such a struct of counters, which can be added and subtracted.
 macro_rules! counters {
     ($(#[$meta:meta])* $name:ident { $($(#[$doc:meta])* $field:ident,)+ }) => {
-        sparse! { $(#[$meta])* #[derive(Copy)] $name { $($(#[$doc])* $field: u64,)+ } }
+        sparse! { $(#[$meta])* #[derive(Copy, Eq, Hash)] $name { $($(#[$doc])* $field: u64,)+ } }
 
         impl $name {
             pub fn since(self, earlier: Self) -> Self {
@@ -48,12 +48,15 @@ sparse! {
     Stats {
         requests: Vec<RequestGroup>,
         resources: Option<Resources>,
+        /// It sums up a minute of the clock, and not a second.
+        is_per_minute: bool,
     }
 }
 
 sparse! {
     /// Requests that ended in the same second, have the same attributes, and are alike in size
     /// and in duration.
+    #[derive(Eq, Hash)]
     RequestGroup {
         /// When the last of them ended.
         end_unix_ns: u64,
@@ -63,6 +66,7 @@ sparse! {
         /// The start of the key, up to its first slash.
         prefix: String,
         user: String,
+        tenant: String,
         client: String,
         user_agent: String,
         status: u16,
@@ -82,6 +86,8 @@ counters! {
         response_bytes,
         /// The samples of the CPU that found their handlers, or goroutines that those had started.
         cpu_samples,
+        /// How many had an `X-Forwarded-For` from an address that is not a trusted proxy.
+        forwarded,
     }
 }
 

@@ -21,6 +21,8 @@ pub enum Tracer {
     Production,
     /// The same with `--deep-tier always`, which is also how it runs before Linux 6.10.
     ProductionAlwaysDeep,
+    /// The same, with and without its history. With it, rows become Parquet every 5 s, so that a trial includes that.
+    ProductionHistory(bool),
     /// `borehole record` at the same rate, which also collects statistics.
     Recorded,
     Borehole {
@@ -51,9 +53,13 @@ impl Tracer {
             || anyhow::Ok(format!("{sampling} --metrics-listen 127.0.0.1:{}", free_port()?));
         match self {
             Self::Production => production(),
+            Self::ProductionHistory(true) => Ok(production()? + " --history-max-age 40s"),
+            Self::ProductionHistory(false) => Ok(production()? + " --history off"),
             Self::Recorded => Ok(sampling.into()),
             Self::ProductionAlwaysDeep => Ok(production()? + " --deep-tier always"),
-            Self::Borehole { types, rate } => Ok(format!("--type {types} --sample-rate {rate}")),
+            Self::Borehole { types, rate } => {
+                Ok(format!("--type {types} --sample-rate {rate} --history off"))
+            }
             Self::None | Self::BuiltIn | Self::Bpftrace => Ok(String::new()),
         }
     }
@@ -144,6 +150,8 @@ impl fmt::Display for Tracer {
         out.pad(&match self {
             Self::None => "no tracer".into(),
             Self::Production => "production shape".into(),
+            Self::ProductionHistory(true) => "with the history".into(),
+            Self::ProductionHistory(false) => "without the history".into(),
             Self::Recorded => "recorded at 1%".into(),
             Self::ProductionAlwaysDeep => "the same, always deep".into(),
             Self::Borehole { types: Self::FIVE_TYPES, rate } => format!("five types at {rate}"),

@@ -39,6 +39,13 @@ const FIELDS: [Field; 9] = {
     [Operation, Size, Node, Bucket, Prefix, User, Client, UserAgent, Error]
 };
 
+impl Field {
+    pub fn name(self) -> &'static str {
+        ["operation", "size", "node", "bucket", "prefix", "user", "client", "user agent", "error"]
+            [self as usize]
+    }
+}
+
 /// A request's value for each field. An empty one is unknown.
 pub type Values<'a> = [&'a str; FIELDS.len()];
 

@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::{
     Analysis, Unit,
+    drives::DriveId,
     estimate::{self, Estimate, Interval, Quantile},
     labels::Label,
     latencies::Latencies,
@@ -84,6 +85,7 @@ pub struct Period {
 #[derive(Clone, Serialize)]
 pub struct DriveFigures {
     pub name: String,
+    pub node: String,
     pub device: Option<String>,
     pub calls: u64,
     /// How many of the calls that figure rests on.
@@ -93,6 +95,10 @@ pub struct DriveFigures {
     pub p99_ns: u64,
     /// Time on the critical paths of requests.
     pub awaited_ns: u64,
+    /// Of its file system, at the last reading.
+    pub free_bytes: Option<u64>,
+    #[serde(skip)]
+    pub id: DriveId,
     #[serde(skip)]
     pub intervals: Intervals,
 }
@@ -236,7 +242,13 @@ impl Analysis {
             let errors: Estimate = drive.errors.values().map(|(count, _)| *count).sum();
             let [p50, p99] = [0.5, 0.99].map(|share| calls.quantile(share, max_weight));
             DriveFigures {
+                id,
                 name: self.drive_name(id),
+                node: self.labels[drive.host].into(),
+                free_bytes: self
+                    .readings
+                    .volume_of(id)
+                    .and_then(|it| Some(it.readings.last()?.1.space?.free_bytes)),
                 device: drive.devices.first().cloned(),
                 calls: count.rounded(),
                 kept: count.kept,

@@ -5,8 +5,10 @@ use std::hash::BuildHasher;
 use borehole_model::{
     profile::{self, CLIENT_CLOSED_REQUEST},
     span::{Attr, Incomplete},
-    stats::{prefix_of, size_step},
+    stats::{Resources, prefix_of, size_step},
+    time::SECOND,
     trace_type::TraceType::{self, Disk, Object, Os, Rpc, S3},
+    usage::{Tenants, Usage},
 };
 
 use super::{
@@ -15,6 +17,7 @@ use super::{
     detail::Detail,
     drives::{DriveId, Drives},
     estimate::Estimate,
+    hosts,
     labels::{Label, Labels},
     links::Links,
     load::{Extent, FileFacts, Loaded},
@@ -25,6 +28,7 @@ use super::{
     stalls::Stalls,
     store::{Span, Store, TraceIndex},
     tree::Tree,
+    usage::DriveUsage,
     weights::Sampling,
 };
 
@@ -145,6 +149,8 @@ pub struct Analysis {
     pub activity: Activity,
     /// By operation, from whole traces.
     pub(super) calls: foldhash::HashMap<Label, CallsPerRequest>,
+    pub(super) drive_usage: DriveUsage,
+    pub tenants: Tenants,
     /// The host of each resource.
     pub hosts: Vec<Label>,
     pub spans: u64,
@@ -155,10 +161,12 @@ pub struct Analysis {
 }
 
 impl Analysis {
-    pub fn new(Loaded { mut store, files, extent, stalls, stats }: Loaded) -> Self {
+    pub fn new(
+        Loaded { mut store, files, extent, stalls, stats, window, lifetimes }: Loaded,
+    ) -> Self {
         let (traces, mut labels, mut drives) = (store.merge(), stats.labels, Drives::new());
         let hosts: Vec<_> =
-            host_names(&store.resources).iter().map(|name| labels.of(name)).collect();
+            hosts::names(&store.resources, &lifetimes).iter().map(|name| labels.of(name)).collect();
         let on_host = |(resource, mut row): (u32, Row)| {
             row.attributes.host = hosts[resource as usize];
             row
@@ -185,13 +193,18 @@ impl Analysis {
             details: vec![Detail::default()],
             activity: Activity::new(extent.start, extent.end),
             calls: Default::default(),
+            drive_usage: DriveUsage::default(),
+            tenants: stats.tenants,
             spans: 0,
-            traces: traces.len() as u64,
+            traces: 0,
             cut_traces: 0,
             followed: 0,
         };
-        analysis.cut_traces =
-            store.visit(&traces, &mut |trace, tree: &Tree| analysis.add(trace, tree));
+        analysis.cut_traces = store.visit(&traces, &mut |trace, tree: &Tree| {
+            if tree.0.iter().any(|node| window.overlaps([node.span.start, node.span.end()])) {
+                analysis.add(trace, tree);
+            }
+        });
         analysis.units.sort_unstable_by_key(|unit| (unit.start, unit.trace, unit.node));
         analysis.readings.adopt_drives(&mut analysis.drives);
         Self { store, log: analysis.request_log(exact), ..analysis }
@@ -212,7 +225,12 @@ impl Analysis {
 
     /// The requests that one kept request stands for.
     pub(super) fn row_of(&self, unit: &Unit) -> Row {
+        let bytes = (f64::from(unit.bytes) * f64::from(unit.weight)) as u64;
+        let (request_bytes, response_bytes) =
+            if unit.flags.writes() { (bytes, 0) } else { (0, bytes) };
         Row {
+            request_bytes,
+            response_bytes,
             attributes: unit.attributes,
             end: unit.end(),
             count: unit.weight.into(),
@@ -230,6 +248,20 @@ impl Analysis {
         self.extent.types.contains(trace_type)
     }
 
+    /// Whether it has neither a span nor any statistics.
+    pub fn is_empty(&self) -> bool {
+        self.extent.end == 0
+    }
+
+    /// Those whose servers were running in the last seconds.
+    pub fn running_hosts(&self) -> impl Iterator<Item = &str> {
+        let is_recent =
+            |it: &Resources| !it.has_exited && it.end_unix_ns + 6 * SECOND >= self.extent.end;
+        let running =
+            self.readings.servers.iter().filter(move |(_, all)| all.last().is_some_and(is_recent));
+        running.map(|(host, _)| &self.labels[*host])
+    }
+
     pub fn requests(&self) -> impl Iterator<Item = &Unit> {
         self.units.iter().filter(|unit| unit.role == Role::Request)
     }
@@ -239,7 +271,7 @@ impl Analysis {
     }
 
     fn add(&mut self, trace: TraceIndex, tree: &Tree) {
-        self.spans += tree.0.len() as u64;
+        (self.spans, self.traces) = (self.spans + tree.0.len() as u64, self.traces + 1);
         self.loads.add(tree, &self.hosts, &mut self.labels);
         self.drives.learn(tree, &self.hosts);
         let (drives, weights) =
@@ -274,6 +306,11 @@ impl Analysis {
                     let devices = tree.children(index).filter_map(|it| tree[it].text(Attr::Device));
                     devices.for_each(|device| self.drives[drive].note_device(device));
                     self.drives[drive].add(call, weight, (trace, root as u32), cause);
+                    let usage = Usage::of_calls(call.count(), call.busy(), mean_weight);
+                    let is_for_a_node = tree[root].served && tree[root].is(TraceType::Internal);
+                    self.units
+                        .last()
+                        .inspect(|unit| self.drive_usage.add(unit, is_for_a_node, usage));
                 }
             }
         }
@@ -390,20 +427,4 @@ impl Analysis {
             flags: Flags::of(span),
         }
     }
-}
-
-/// Each resource's host, with its process where a host has several.
-fn host_names(resources: &[Vec<(String, String)>]) -> Vec<String> {
-    let described = resources.iter().map(|resource| {
-        let get =
-            |name| resource.iter().find(|(key, _)| key == name).map(|(_, value)| value.as_str());
-        (get("host.name").or(get("service.name")).unwrap_or("unknown"), get("process.pid"))
-    });
-    let mut pids = std::collections::HashMap::<_, std::collections::HashSet<_>>::new();
-    described.clone().for_each(|(host, pid)| pids.entry(host).or_default().extend(pid));
-    let name = |(host, pid): (&str, Option<&str>)| match pid.filter(|_| pids[host].len() > 1) {
-        Some(pid) => format!("{host}[{pid}]"),
-        None => host.to_owned(),
-    };
-    described.map(name).collect()
 }

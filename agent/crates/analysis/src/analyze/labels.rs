@@ -1,5 +1,6 @@
 //! Names that many spans share, held once each.
 
+use borehole_model::usage;
 use indexmap::IndexSet;
 
 const MAX_LABELS: usize = 1 << 20;
@@ -12,14 +13,14 @@ pub struct Label(u32);
 impl Label {
     pub const NONE: Self = Self(0);
     /// Stands for every name past the limit.
-    const OTHERS: Self = Self(1);
+    pub const OTHERS: Self = Self(1);
 }
 
 pub struct Labels(IndexSet<Box<str>, foldhash::fast::RandomState>);
 
 impl Default for Labels {
     fn default() -> Self {
-        Self(["".into(), "(others)".into()].into_iter().collect())
+        Self(["".into(), usage::OTHERS.into()].into_iter().collect())
     }
 }
 

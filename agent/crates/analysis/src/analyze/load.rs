@@ -8,6 +8,8 @@ use std::{
 use borehole_model::{
     sampling::Rate,
     span::Attr,
+    stats::Stats,
+    time::Window,
     trace_type::{TraceType, TypeSet},
 };
 use borehole_otlp::recording::{Line, Lines, ReadError, json, notes};
@@ -15,7 +17,7 @@ use indexmap::IndexSet;
 use serde::Serialize;
 
 use super::{
-    readings::LoadedStats,
+    readings::{LoadedStats, times_of},
     stalls::Stalls,
     store::{Name, Packer, Span, Store, Value},
 };
@@ -80,6 +82,17 @@ pub struct Loaded {
     pub extent: Extent,
     pub stalls: Stalls,
     pub stats: LoadedStats,
+    /// Only what touches this is to be analysed.
+    pub window: Window,
+    /// For each resource, when its first span or reading began and when its last one ended.
+    pub lifetimes: Vec<[u64; 2]>,
+}
+
+impl Loaded {
+    fn note_life(&mut self, resource: u32, [start, end]: [u64; 2]) {
+        let [first, last] = &mut self.lifetimes[resource as usize];
+        (*first, *last) = (start.min(*first), end.max(*last));
+    }
 }
 
 struct Shared {
@@ -95,12 +108,22 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 pub fn load(files: Vec<Lines>) -> Result<Loaded, LoadError> {
+    load_within(files, Window::ALL)
+}
+
+/// It takes each file only once it has read the one before.
+pub fn load_within(
+    files: impl IntoIterator<Item = Lines>,
+    window: Window,
+) -> Result<Loaded, LoadError> {
     let loaded = Loaded {
         store: Store::default(),
         files: Vec::new(),
         extent: Extent::EMPTY,
         stalls: Stalls::default(),
         stats: LoadedStats::default(),
+        window,
+        lifetimes: Vec::new(),
     };
     let shared = Mutex::new(Shared {
         loaded,
@@ -128,18 +151,26 @@ pub fn load(files: Vec<Lines>) -> Result<Loaded, LoadError> {
     let Shared { mut loaded, resources, .. } =
         shared.into_inner().unwrap_or_else(PoisonError::into_inner);
     loaded.store.resources = resources.into_iter().collect();
+    loaded.stats.choose_periods();
     // A sample can begin late and end early, or hold nothing.
     let times = loaded.stats.rows.iter().map(|(_, row)| row.times());
     for [start, end] in times.filter(|[start, _]| *start > 0) {
         loaded.extent.join(Extent { start, end, ..Extent::EMPTY });
     }
-    loaded.extent.start = loaded.extent.start.min(loaded.extent.end);
+    // A server that answers nobody has only its readings.
+    let readings = loaded.stats.readings.iter().filter(|_| window != Window::ALL);
+    for [start, end] in readings.map(|(_, reading)| times_of(reading)) {
+        loaded.extent.join(Extent { start, end, ..Extent::EMPTY });
+    }
+    loaded.extent.end = loaded.extent.end.min(window.until);
+    loaded.extent.start = loaded.extent.start.max(window.since).min(loaded.extent.end);
     Ok(loaded)
 }
 
 fn read(lines: &Mutex<Lines>, shared: &Mutex<Shared>) -> Result<(), LoadError> {
     let (mut packer, mut line, mut extent) = (Packer::new()?, Line::default(), Extent::EMPTY);
     let (mut stalls, file) = (Stalls::default(), lock(shared).loaded.files.len() as u32 - 1);
+    let window = lock(shared).loaded.window;
     while lock(shared).error.is_none() && lock(lines).read(&mut line)? {
         let document = match json::parse(&line.bytes) {
             Ok(document) => document,
@@ -150,23 +181,29 @@ fn read(lines: &Mutex<Lines>, shared: &Mutex<Shared>) -> Result<(), LoadError> {
         };
         for group in &document.resource_spans {
             let resource = lock(shared).resource_of(group)?;
-            let mut stored = Span { resource, file, ..Span::default() };
+            let (mut stored, mut own) = (Span { resource, file, ..Span::default() }, Extent::EMPTY);
             for span in group.scope_spans.iter().flat_map(|scope| &scope.spans) {
                 convert(span, &mut stored);
                 packer.push(span.trace_id.0, &stored);
-                stalls.note(&stored);
-                extent.join(Extent {
-                    // A span without times must not stretch the timeline back to 1970.
-                    start: if stored.start == 0 { u64::MAX } else { stored.start },
-                    end: stored.end(),
-                    types: stored.trace_type().into_iter().collect(),
-                    has_served: stored.is(TraceType::S3) || stored.is(TraceType::Rpc),
-                });
+                if window.overlaps([stored.start, stored.end()]) {
+                    stalls.note(&stored);
+                    own.join(Extent {
+                        // A span without times must not stretch the timeline back to 1970.
+                        start: if stored.start == 0 { u64::MAX } else { stored.start },
+                        end: stored.end(),
+                        types: stored.trace_type().into_iter().collect(),
+                        has_served: stored.is(TraceType::S3) || stored.is(TraceType::Rpc),
+                    });
+                }
                 if packer.is_full() {
                     let block = packer.seal()?;
                     lock(shared).loaded.store.add(block);
                 }
             }
+            if own.end > 0 {
+                lock(shared).loaded.note_life(resource, [own.start, own.end]);
+            }
+            extent.join(own);
         }
     }
     let loaded = &mut lock(shared).loaded;
@@ -237,8 +274,15 @@ impl Shared {
         let pairs = attributes.iter().filter(|pair| !of_note.contains(&&*pair.key));
         let pairs = pairs.map(|pair| (pair.key.to_string(), pair.value.text().into_owned()));
         let resource = self.resources.insert_full(pairs.collect()).0 as u32;
-        match stats.map(|pair| serde_json::from_str(&pair.value.text())) {
-            Some(Ok(stats)) => self.loaded.stats.add(resource, stats),
+        self.loaded.lifetimes.resize(self.resources.len(), [u64::MAX, 0]);
+        match stats.map(|pair| serde_json::from_str::<Stats>(&pair.value.text())) {
+            Some(Ok(mut stats)) => {
+                let window = self.loaded.window;
+                stats.requests.retain(|group| window.contains(group.end_unix_ns));
+                stats.resources.take_if(|reading| !window.overlaps(times_of(reading)));
+                stats.resources.iter().for_each(|it| self.loaded.note_life(resource, times_of(it)));
+                self.loaded.stats.add(resource, stats);
+            }
             Some(Err(_)) => self.file().unreadable_stats += 1,
             None => {}
         }
@@ -247,6 +291,11 @@ impl Shared {
 }
 
 impl FileFacts {
+    /// Whether it is one of the many files of a history.
+    pub fn is_history(&self) -> bool {
+        self.settings.contains_key(notes::setting::HISTORY)
+    }
+
     fn note(&mut self, pair: &json::KeyValue) {
         const MAX_KEYS: usize = 256;
         let text = || pair.value.text().into_owned();
@@ -264,6 +313,13 @@ impl FileFacts {
             (_, _, Some(loss)) if let Some(count @ 1..) = pair.value.number() => {
                 let known = self.losses.entry(loss.into()).or_default();
                 *known = count.max(*known);
+            }
+            (key, ..)
+                if let Some((loss, count)) =
+                    key.strip_prefix(notes::NEW_LOSS).zip(pair.value.number()) =>
+            {
+                let known = self.losses.entry(loss.into()).or_default();
+                *known = known.saturating_add(count);
             }
             _ => {}
         }

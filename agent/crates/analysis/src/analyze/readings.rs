@@ -2,7 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use borehole_model::stats::{DeviceIo, FileSystem, RequestGroup, Resources, Stats, Usage};
+use borehole_model::{
+    stats::{DeviceIo, FileSystem, RequestGroup, Resources, Stats, Usage},
+    time::MINUTE,
+    usage::Tenants,
+};
 
 use super::{
     drives::{DriveId, Drives},
@@ -20,24 +24,67 @@ pub struct LoadedStats {
     pub labels: Labels,
     pub rows: Vec<(u32, Row)>,
     pub readings: Vec<(u32, Resources)>,
+    pub tenants: Tenants,
+    /// These two are from a history's per-minute totals.
+    minute_rows: Vec<(u32, Row)>,
+    minute_readings: Vec<(u32, Resources)>,
     entries: usize,
     /// There were too many, so none is used.
     pub is_dropped: bool,
 }
 
 impl LoadedStats {
-    pub fn add(&mut self, resource: u32, Stats { requests, resources }: Stats) {
+    pub fn add(&mut self, resource: u32, Stats { requests, resources, is_per_minute }: Stats) {
         let size = |it: &Resources| 4 * (1 + it.file_systems.len()) + it.cpu_samples.len();
         self.entries += requests.len() + resources.as_ref().map_or(0, size);
         if self.entries > MAX_ENTRIES {
             (self.rows, self.readings, self.is_dropped) = (Vec::new(), Vec::new(), true);
+            (self.minute_rows, self.minute_readings) = Default::default();
             return;
         }
-        let row = |it: &RequestGroup| (resource, Row::of_totals(it, Label::NONE, &mut self.labels));
-        self.rows.extend(requests.iter().map(row));
+        let (rows, readings) = match is_per_minute {
+            true => (&mut self.minute_rows, &mut self.minute_readings),
+            false => (&mut self.rows, &mut self.readings),
+        };
+        let row =
+            |it: &RequestGroup| (resource, Row::of_totals(it, is_per_minute, &mut self.labels));
+        rows.extend(requests.iter().map(row));
+        let tenants = requests.into_iter().map(|group| (group.user, group.tenant));
+        self.tenants.0.extend(tenants.filter(|(_, tenant)| !tenant.is_empty()));
         let is_sane =
             |it: &Resources| it.start_unix_ns <= it.end_unix_ns && it.end_unix_ns < 1 << 63;
-        self.readings.extend(resources.filter(is_sane).map(|reading| (resource, reading)));
+        readings.extend(resources.filter(is_sane).map(|reading| (resource, reading)));
+    }
+
+    /// Where a server has totals of both kinds, takes the minutes up to the first whole one that also
+    /// has seconds. So no request counts twice.
+    pub fn choose_periods(&mut self) {
+        let ends = |rows: &[(u32, Row)], readings: &[(u32, Resources)]| {
+            let mut ends = BTreeMap::<u32, [u64; 2]>::new();
+            let of_readings = readings.iter().map(|(resource, it)| (*resource, it.end_unix_ns));
+            for (resource, end) in rows.iter().map(|(it, row)| (*it, row.end)).chain(of_readings) {
+                let [first, last] = ends.entry(resource).or_insert([end; 2]);
+                (*first, *last) = (end.min(*first), end.max(*last));
+            }
+            ends
+        };
+        let minutes = ends(&self.minute_rows, &self.minute_readings);
+        if minutes.is_empty() {
+            return;
+        }
+        let seconds = ends(&self.rows, &self.readings);
+        let is_by_minute = |resource: &u32, end: u64| {
+            let first_second = seconds.get(resource).map_or(u64::MAX, |[first, _]| *first);
+            minutes
+                .get(resource)
+                .is_some_and(|[_, last]| end / MINUTE <= first_second.min(*last) / MINUTE)
+        };
+        self.rows.retain(|(resource, row)| !is_by_minute(resource, row.end));
+        self.readings.retain(|(resource, it)| !is_by_minute(resource, it.end_unix_ns));
+        self.rows.extend(self.minute_rows.drain(..).filter(|(it, row)| is_by_minute(it, row.end)));
+        let readings = self.minute_readings.drain(..);
+        self.readings
+            .extend(readings.filter(|(resource, it)| is_by_minute(resource, it.end_unix_ns)));
     }
 }
 
@@ -111,6 +158,8 @@ impl Readings {
                 && !next.has_exited
                 && next.start_unix_ns.midpoint(next.end_unix_ns) < last.end_unix_ns
         });
+        // A server that has restarted has several resources.
+        loaded.sort_by_key(|(_, it)| it.end_unix_ns);
         let (mut readings, mut by_mount) = (Self::default(), BTreeMap::<_, Vec<_>>::new());
         for (resource, mut reading) in loaded {
             let host = hosts[resource as usize];

@@ -3,6 +3,7 @@
 
 use borehole_model::{
     stats::{RequestGroup, duration_step, size_step},
+    time::MINUTE,
     trace_type::TraceType,
 };
 use foldhash::HashMap;
@@ -66,22 +67,28 @@ pub struct Row {
     pub client_wait: f32,
     pub unread: f32,
     pub bytes: f32,
-    /// For the whole row.
+    /// These four are for the whole row.
     pub cpu_samples: f32,
+    pub request_bytes: u64,
+    pub response_bytes: u64,
+    /// How many came through a proxy that is not trusted.
+    pub forwarded: u32,
+    /// They ended at any time of the minute in which the last one did.
+    pub is_per_minute: bool,
     /// It is an administrator's or a monitor's. It can hold others up, but its own time is not judged.
     pub is_service: bool,
     pub is_exact: bool,
 }
 
 impl Row {
-    pub fn of_totals(group: &RequestGroup, host: Label, labels: &mut Labels) -> Self {
+    pub fn of_totals(group: &RequestGroup, is_per_minute: bool, labels: &mut Labels) -> Self {
         let (sums, count) = (group.sums, group.sums.count.clamp(1, u32::MAX.into()));
         let bytes = sums.request_bytes.saturating_add(sums.response_bytes) / count;
         let took = (sums.duration_ns / count).min(super::load::MAX_SPAN_DURATION);
         Self {
             attributes: Attributes {
                 operation: labels.of(&group.operation),
-                host,
+                host: Label::NONE,
                 bucket: labels.of(&group.bucket),
                 prefix: labels.of_detail(&group.prefix),
                 user: labels.of(&group.user),
@@ -100,13 +107,18 @@ impl Row {
             unread: (sums.unread_ns / count).min(took) as f32,
             bytes: bytes as f32,
             cpu_samples: sums.cpu_samples as f32,
+            request_bytes: sums.request_bytes,
+            response_bytes: sums.response_bytes,
+            forwarded: sums.forwarded.min(count) as u32,
+            is_per_minute,
             is_service: group.trace_type != TraceType::S3.name(),
             is_exact: true,
         }
     }
 
     pub fn times(&self) -> [u64; 2] {
-        [self.end.saturating_sub(self.took as u64), self.end]
+        let spread = if self.is_per_minute && self.kept > 1 { self.end % MINUTE } else { 0 };
+        [self.end.saturating_sub(self.took as u64 + spread), self.end]
     }
 
     fn merge(&mut self, other: &Self) {
@@ -117,6 +129,8 @@ impl Row {
         self.unread = mean(self.unread, other.unread);
         self.bytes = mean(self.bytes, other.bytes);
         (self.count, self.kept) = (self.count + other.count, self.kept + other.kept);
+        self.request_bytes = self.request_bytes.saturating_add(other.request_bytes);
+        self.response_bytes = self.response_bytes.saturating_add(other.response_bytes);
         self.end = self.end.max(other.end);
     }
 }
@@ -125,14 +139,16 @@ impl Row {
 pub struct RequestLog {
     /// In order of their ends.
     pub rows: Vec<Row>,
-    /// The length of the bins into which time is cut. It is a second, unless the recording is long.
+    /// The length of the bins into which time is cut. It is a second, unless the recording is long or
+    /// has per-minute totals.
     pub bin: u64,
 }
 
 impl RequestLog {
     /// `traced` has a row for each request that the exact rows do not count.
     pub fn new(mut rows: Vec<Row>, traced: impl Iterator<Item = Row>, length: u64) -> Self {
-        let (bin, mut groups) = ((length / MAX_BINS).max(SECOND as u64), HashMap::default());
+        let least = if rows.iter().any(|row| row.is_per_minute) { MINUTE } else { SECOND as u64 };
+        let (bin, mut groups) = ((length / MAX_BINS).max(least), HashMap::default());
         for mut row in traced {
             if groups.len() >= MAX_NAMED_ROWS {
                 let it = &mut row.attributes;

@@ -59,6 +59,11 @@ impl Recorder {
     }
 }
 
+/// Whether a file was recorded at rate 0.
+pub fn has_no_sample(file: &FileFacts) -> bool {
+    Recorder::of(file).rate.is_some_and(|rate| rate.share == 0.0)
+}
+
 #[derive(Clone, Copy)]
 pub struct Weight {
     pub of_span: f32,
@@ -104,11 +109,6 @@ impl Sampling {
     /// The same, for spans that failed.
     pub fn max_error_weight(&self, name: &str) -> f64 {
         if self.0.iter().all(|it| it.keeps_errors) { 1.0 } else { self.max_weight(name) }
-    }
-
-    /// Whether the file with this index was recorded at rate 0.
-    pub fn has_no_sample(&self, file: usize) -> bool {
-        self.0[file].rate.is_some_and(|rate| rate.share == 0.0)
     }
 
     /// Whether its caller, and not the recorder, chose to keep this request.

@@ -19,8 +19,7 @@ pub fn render(analysis: &Analysis, overview: &Overview) -> String {
         lines.extend(indented(wrap(&finding.sentence, usize::MAX / 2)));
         lines.extend(indented(evidence(finding, COLUMNS - 2)));
         if let Some(example) = finding.example.map(|example| Waterfall::new(analysis, example)) {
-            let rows = example.essential(MAX_SPANS);
-            lines.extend(indented(rows.iter().map(|row| row.line(COLUMNS - 2)).collect()));
+            lines.extend(indented(example.lines(MAX_SPANS, COLUMNS - 2)));
         }
     }
     let mut section = |title: &str, body: Vec<String>| {
@@ -35,13 +34,8 @@ pub fn render(analysis: &Analysis, overview: &Overview) -> String {
         section(title, table.lines(COLUMNS - 2));
     }
     if !overview.slowest.is_empty() {
-        let mut slowest = tables::slowest(&overview.slowest);
-        slowest.headings.push(">trace");
-        slowest
-            .rows
-            .iter_mut()
-            .zip(&overview.slowest)
-            .for_each(|(row, entry)| row.push(entry.trace_id.clone()));
+        let ids = overview.slowest.iter().map(|entry| entry.trace_id.clone());
+        let slowest = tables::slowest(&overview.slowest).with_column(">trace", ids);
         section("Slowest", slowest.lines(COLUMNS + 20));
     }
     lines.join("\n") + "\n"

@@ -25,10 +25,27 @@ impl Table {
         let column = self.headings.iter().position(|heading| *heading == ">kept");
         let repeats = |column: &usize| self.rows.iter().all(|row| row[*column] == row[column - 1]);
         if let Some(column) = column.filter(repeats) {
-            self.headings.remove(column);
-            self.rows.iter_mut().for_each(|row| _ = row.remove(column));
+            self.remove_column(column);
         }
         self
+    }
+
+    pub fn with_column(
+        mut self,
+        heading: &'static str,
+        cells: impl Iterator<Item = String>,
+    ) -> Self {
+        self.headings.push(heading);
+        self.rows
+            .iter_mut()
+            .zip(cells)
+            .for_each(|(row, cell)| row.push(Escaped(&cell).to_string()));
+        self
+    }
+
+    pub fn remove_column(&mut self, column: usize) {
+        self.headings.remove(column);
+        self.rows.iter_mut().for_each(|row| _ = row.remove(column));
     }
 
     pub fn is_figure(&self, column: usize) -> bool {

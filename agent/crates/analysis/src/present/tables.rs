@@ -1,6 +1,10 @@
 //! The tables that the report, the page and the interface share.
 
-use borehole_model::humanize::{count, counted, duration, moment, time_of_day};
+use borehole_model::{
+    humanize::{count, counted, date_time, duration, local_time, period, size, time_of_day},
+    request_row::RequestRow,
+    usage::{UsageBy, UsageRow},
+};
 
 use super::table::{Table, bar};
 use crate::analyze::{
@@ -10,17 +14,24 @@ use crate::analyze::{
     time_spent::Place,
 };
 
+/// Without exact totals, and with them.
+pub const USAGE_TITLE: [&str; 2] = [
+    "Usage (estimated from the traces)",
+    "Usage (requests and bytes are exact; ~ marks an estimate)",
+];
+
 /// What was read, in a line.
 pub fn extent(overview: &Overview) -> String {
     let requests = match counted(overview.requests, "request") {
         exact if overview.requests == overview.kept => exact,
+        exact if overview.has_exact_totals => format!("{exact} ({} kept)", count(overview.kept)),
         estimate => format!("~{estimate} ({} kept)", count(overview.kept)),
     };
     format!(
         "{requests}, {}, {} from {}",
         counted(overview.spans, "span"),
-        duration(overview.end_unix_ns - overview.start_unix_ns),
-        moment(overview.start_unix_ns)
+        period(overview.end_unix_ns - overview.start_unix_ns),
+        date_time(overview.start_unix_ns)
     )
 }
 
@@ -30,6 +41,10 @@ pub fn breakdowns(overview: &Overview, most: usize) -> Vec<(&'static str, Table)
     let tables = [
         ("Operations", some(&overview.operations, "operation")),
         ("Drives", drives(&overview.drives[..overview.drives.len().min(most)])),
+        (
+            USAGE_TITLE[usize::from(overview.has_exact_totals)],
+            usage(&overview.usage, &UsageBy::ALL, most.div_ceil(4)),
+        ),
         ("Buckets", some(&overview.buckets, "bucket")),
         ("Clients", some(&overview.clients, "client")),
         ("Users", some(&overview.users, "user")),
@@ -62,6 +77,83 @@ pub fn drives(drives: &[DriveFigures]) -> Table {
         drives.iter().map(row),
     )
     .with_kept_if_sampled()
+}
+
+/// The first `most` rows of each of these kinds.
+pub fn usage(rows: &[UsageRow], kinds: &[UsageBy], most: usize) -> Table {
+    let of_kind = |by: &UsageBy| {
+        let by = *by;
+        rows.iter().filter(move |row| row.by == by).take(most)
+    };
+    let row = |UsageRow { by, name, usage }: &UsageRow| {
+        [
+            by.name().into(),
+            if name.is_empty() { "(none)".into() } else { name.clone() },
+            count(usage.requests),
+            count(usage.errors),
+            size(usage.request_bytes),
+            size(usage.response_bytes),
+            format!("~{}", period(usage.drive_ns)),
+            format!("~{}", count(usage.drive_calls)),
+        ]
+    };
+    let headings =
+        ["by", "name", ">requests", ">errors", ">received", ">sent", ">drive time", ">drive calls"];
+    Table::new(headings, kinds.iter().flat_map(of_kind).map(row))
+}
+
+/// A `*` after an id says that the request's trace was kept.
+pub fn requests(rows: &[RequestRow]) -> Table {
+    let row = |it: &RequestRow| {
+        let id = if it.request_id.is_empty() { &it.trace_id } else { &it.request_id };
+        [
+            local_time(it.start_unix_ns, "%F %T%.3f"),
+            duration(it.duration_ns),
+            format!("{} {}", it.status, it.error).trim_end().into(),
+            it.operation.to_string(),
+            it.object(),
+            size(it.request_bytes.saturating_add(it.response_bytes)),
+            (if it.tenant.is_empty() { &it.user } else { &it.tenant }).to_string(),
+            it.client.to_string(),
+            it.node.to_string(),
+            format!("{id}{}", if it.trace_id.is_empty() { "  " } else { " *" }),
+        ]
+    };
+    let headings = [
+        ">start",
+        ">took",
+        "status",
+        "operation",
+        "object",
+        ">size",
+        "user",
+        "client",
+        "node",
+        ">id",
+    ];
+    Table::new(headings, rows.iter().map(row))
+}
+
+/// All that is known of one request, as names and values.
+pub fn request_facts(row: &RequestRow) -> Vec<(&'static str, String)> {
+    let facts = [
+        ("request id", row.request_id.to_string()),
+        ("start", local_time(row.start_unix_ns, "%F %T%.3f %Z")),
+        ("took", duration(row.duration_ns)),
+        ("operation", row.operation.to_string()),
+        ("object", row.object()),
+        ("status", if row.status == 0 { "no answer".into() } else { row.status.to_string() }),
+        ("error", row.error.to_string()),
+        ("received", size(row.request_bytes)),
+        ("sent", size(row.response_bytes)),
+        ("user", row.user.to_string()),
+        ("tenant", row.tenant.to_string()),
+        ("client", row.client.to_string()),
+        ("user agent", row.user_agent.to_string()),
+        ("node", row.node.to_string()),
+        ("trace id", row.trace_id.to_string()),
+    ];
+    facts.into_iter().filter(|(_, value)| !value.is_empty()).collect()
 }
 
 pub fn time_spent(places: &[Place]) -> Table {
@@ -98,7 +190,7 @@ pub fn timeline(periods: &[Period], bar_columns: usize) -> Table {
         let [all, kept, errors] = [figures.count, figures.kept, figures.errors].map(count);
         [time_of_day(*start_unix_ns), all, kept, errors, p50, p99, bar]
     };
-    let headings = [">from (UTC)", ">count", ">kept", ">errors", ">p50", ">p99", ""];
+    let headings = [">from", ">count", ">kept", ">errors", ">p50", ">p99", ""];
     Table::new(headings, periods.iter().map(row)).with_kept_if_sampled()
 }
 
@@ -114,7 +206,7 @@ pub fn slowest(entries: &[Entry]) -> Table {
             time_of_day(entry.start_unix_ns),
         ]
     };
-    Table::new([">took", "operation", "object", ">status", ">start (UTC)"], entries.iter().map(row))
+    Table::new([">took", "operation", "object", ">status", ">start"], entries.iter().map(row))
 }
 
 pub fn all_changes(all: &Changes) -> impl Iterator<Item = Table> {

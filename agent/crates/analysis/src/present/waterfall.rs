@@ -1,24 +1,39 @@
 //! One trace as rows of bars, with its critical path marked.
 
 use borehole_model::{
-    humanize::{duration, moment},
+    humanize::{counted, duration, local_time, size},
     outline::label,
     span::{Attr, SpanId},
+    time::Window,
 };
 
+use serde::Serialize;
+
 use super::table::pad;
-use crate::analyze::{Analysis, critical_path, drives::Example, store::Span};
+use crate::analyze::{
+    Analysis, critical_path,
+    drives::Example,
+    store::{Span, Value},
+};
 
 const MAX_INDENT_DEPTH: usize = 12;
 
+#[derive(Serialize)]
 pub struct Waterfall {
     pub trace_id: String,
+    #[serde(skip)]
+    pub window: Window,
     pub rows: Vec<Row>,
+    /// A summary's totals, the busiest first. Their calls' times are not known, so each bar starts
+    /// at the left and is as long as the time in the calls.
+    pub totals: Vec<Row>,
 }
 
+#[derive(Clone, Serialize)]
 pub struct Row {
     /// Indented, and escaped.
     pub label: String,
+    #[serde(rename = "duration_ns")]
     pub took: u64,
     /// Its ends, as shares of the whole trace.
     pub from: f64,
@@ -55,20 +70,26 @@ impl Waterfall {
             let name = label(&name, node.depth == 0, |key| span.text(key), |key| span.number(key));
             let facts = [
                 ("span", Some(format!("{} {}", span.name, SpanId::from_bytes(span.id)))),
-                ("start", Some(moment(span.start))),
+                ("start", Some(local_time(span.start, "%F %T%.3f %Z"))),
                 ("status", span.failed.then(|| "error".into())),
                 ("own time on the critical path", own.map(duration)),
                 (Attr::Type.name(), span.trace_type().map(|it| it.name().into())),
             ];
-            let attributes =
-                span.attributes.iter().map(|(name, value)| (name.0.into(), value.text().into()));
+            let attributes = span
+                .attributes
+                .iter()
+                .map(|(name, value)| (name.0.into(), readable(name.0, value)));
             let facts =
                 facts.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?)));
+            let (depth, from, took) = match span.is_total() {
+                true => (1, 0, span.busy()),
+                false => (node.depth.min(MAX_INDENT_DEPTH), span.start - start, span.took),
+            };
             Row {
-                label: " ".repeat(node.depth.min(MAX_INDENT_DEPTH)) + &name,
-                took: span.took,
-                from: (span.start - start) as f64 / length,
-                until: (span.end() - start) as f64 / length,
+                label: " ".repeat(depth) + &name,
+                took,
+                from: from as f64 / length,
+                until: (from.saturating_add(took) as f64 / length).min(1.0),
                 is_critical: own.is_some(),
                 failed: span.failed,
                 attributes: facts
@@ -77,10 +98,45 @@ impl Waterfall {
                     .collect(),
             }
         };
-        Self {
-            trace_id: analysis.store.id(trace).to_string(),
-            rows: tree.0.iter().zip(own_time).map(row).collect(),
+        let (mut rows, mut totals) = (Vec::new(), Vec::<Row>::new());
+        for (node, own) in tree.0.iter().zip(own_time) {
+            let is_folded = node.span.is_total() && node.parent.is_some();
+            if is_folded { &mut totals } else { &mut rows }.push(row((node, own)));
         }
+        totals.sort_by_key(|row| std::cmp::Reverse(row.took));
+        let window = Window { since: start, until: start + length as u64 };
+        Self { trace_id: analysis.store.id(trace).to_string(), window, rows, totals }
+    }
+
+    /// Nothing if the analysis has no such trace.
+    pub fn of_trace(analysis: &Analysis, id: &str) -> Option<Self> {
+        let units =
+            analysis.units.iter().filter(|it| analysis.store.id(it.trace).to_string() == id);
+        let unit = units.min_by_key(|unit| (!unit.is_served(), std::cmp::Reverse(unit.took)))?;
+        Some(Self::new(analysis, (unit.trace, unit.node)))
+    }
+
+    /// One row that stands for all the totals.
+    pub fn folded_totals(&self) -> Option<Row> {
+        (!self.totals.is_empty()).then(|| Row {
+            label: format!("▸ totals of {} of call", counted(self.totals.len() as u64, "kind")),
+            took: self.totals.iter().fold(0, |sum, row| row.took.saturating_add(sum)),
+            from: 0.0,
+            until: self.totals.iter().map(|row| row.until).sum::<f64>().min(1.0),
+            is_critical: false,
+            failed: false,
+            attributes: self
+                .totals
+                .iter()
+                .map(|it| (it.label.trim().into(), duration(it.took)))
+                .collect(),
+        })
+    }
+
+    /// At most `most` spans, and then the folded totals.
+    pub fn lines(&self, most: usize, columns: usize) -> Vec<String> {
+        let totals = self.folded_totals();
+        self.essential(most).into_iter().chain(&totals).map(|row| row.line(columns)).collect()
     }
 
     /// At most this many rows, in order. Failed spans go last, and before them the critical path.
@@ -92,6 +148,17 @@ impl Waterfall {
         rows.truncate(most);
         rows.sort_by_key(|(index, _)| *index);
         rows.into_iter().map(|(_, row)| row).collect()
+    }
+}
+
+/// Times and sizes get their units.
+fn readable(name: &str, value: &Value) -> String {
+    match value.number() {
+        Some(number) if name.ends_with("_ns") => duration(number),
+        Some(number @ 1024..) if name.ends_with("bytes") || name.ends_with(".size") => {
+            format!("{} ({number})", size(number))
+        }
+        _ => value.text().into(),
     }
 }
 

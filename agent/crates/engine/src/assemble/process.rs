@@ -278,6 +278,7 @@ impl Process {
             is_received: false,
             is_answering: false,
             calls: Vec::new(),
+            awaited: Vec::new(),
         }));
         (shown, count + unread.len())
     }

@@ -10,14 +10,16 @@ use borehole_model::{
     trace_type::TraceType,
 };
 use borehole_protocol::{call::Outcome, session::Exchange};
+use foldhash::HashMap;
 
 use super::{
     attribution::Attribution,
-    call_span::Rpc,
+    call_span::{Ends, Rpc},
     file_io::FileIo,
     http::OpenRequest,
     open_trace::{OpenTrace, OpenTraceId, ParentRef, Root},
     outbound::Outbound,
+    sent::split_host,
     spans,
     tree::{Leaf, ROOT},
 };
@@ -37,6 +39,14 @@ pub struct Unanswered {
     pub is_answering: bool,
     /// Its file calls, as places in the tick's.
     pub calls: Vec<usize>,
+    pub awaited: Vec<AwaitedCall>,
+}
+
+/// A call to another node that has no answer yet.
+pub struct AwaitedCall {
+    pub host: String,
+    pub hop: Hop,
+    pub start: KernelTime,
 }
 
 /// An open trace that has no answer yet. Without a request, it is a remote call.
@@ -125,6 +135,7 @@ impl<'a> Reporter<'a> {
                 .then(|| Some(self.file_io.owner_of_unfinished(&self.work, call)?.0))?
         };
         let owners: Vec<_> = tick.in_flight.iter().map(owner).collect();
+        let mut awaited = self.awaited_calls();
         let shown = all.iter().take(MAX_SHOWN).filter_map(|waiting| {
             let report = waiting.report(table.get(waiting.id)?, tick.now.kernel)?;
             let exchange = waiting.request.as_ref().map(|request| request.exchange);
@@ -136,9 +147,28 @@ impl<'a> Reporter<'a> {
                 is_received: exchange.is_none_or(|exchange| exchange.request_is_whole),
                 is_answering: exchange.is_some_and(|exchange| exchange.response.is_some()),
                 calls: (0..owners.len()).filter(|at| owners[*at] == Some(waiting.id)).collect(),
+                awaited: awaited.remove(&waiting.id).unwrap_or_default(),
             })
         });
         (shown.collect(), all.len())
+    }
+
+    /// By the trace that has made them.
+    fn awaited_calls(&self) -> HashMap<OpenTraceId, Vec<AwaitedCall>> {
+        let sent = self.outbound.unanswered().filter_map(|(id, leaf)| {
+            let host = split_host(&leaf.sent.as_ref()?.host).0;
+            Some((id, AwaitedCall { host, hop: leaf.hop()?, start: leaf.start }))
+        });
+        let remote = self.work.table.iter().filter_map(|(_, call)| {
+            let rpc = call.rpc().filter(|rpc| rpc.outcome.is_none())?;
+            let Ends::Socket { server, is_served: false, .. } = rpc.ends else { return None };
+            let awaited =
+                AwaitedCall { host: server.ip().to_string(), hop: rpc.hop?, start: rpc.call.start };
+            Some((call.parent_ref?.open_trace, awaited))
+        });
+        let mut by_trace = HashMap::<_, Vec<_>>::default();
+        sent.chain(remote).for_each(|(id, call)| by_trace.entry(id).or_default().push(call));
+        by_trace
     }
 
     /// The callees' own reports will be children of these.

@@ -34,6 +34,14 @@ impl Network {
 
 impl Filter {
     pub fn passes(&self, root: &Span) -> bool {
+        self.passes_from(root, root.attributes.client_address())
+    }
+
+    /// The same, for a request whose client is behind a proxy.
+    pub fn passes_from(&self, root: &Span, client: Option<IpAddr>) -> bool {
+        if *self == Self::default() {
+            return true;
+        }
         fn any<T, V: Copy>(list: &[T], value: Option<V>, matches: impl Fn(&T, V) -> bool) -> bool {
             list.is_empty()
                 || value.is_some_and(|value| list.iter().any(|entry| matches(entry, value)))
@@ -44,6 +52,6 @@ impl Filter {
                 seen.starts_with(prefix)
             })
             && any(&self.users, text(Attr::User), |user, seen| user == seen)
-            && any(&self.clients, root.attributes.client_address(), |it, seen| it.contains(&seen))
+            && any(&self.clients, client, |it, seen| it.contains(&seen))
     }
 }

@@ -6,6 +6,7 @@ mod policy;
 mod proxies;
 mod prune;
 mod redact;
+mod rows;
 mod sampler;
 #[cfg(any(test, feature = "testing"))]
 pub mod testing;
@@ -16,6 +17,8 @@ mod totals;
 pub use adaptive_rate::{AdaptiveRate, CpuBudget};
 pub use filter::{Filter, Network};
 pub use policy::{depth_for, kernel_policy, pre_filter};
+pub use proxies::{ProxyDetector, client_of, see_through};
 pub use redact::Redaction;
+pub use rows::row_of;
 pub use sampler::{Sampled, Sampler, TokenBucket};
 pub use totals::{RequestTotals, ServerTotals};

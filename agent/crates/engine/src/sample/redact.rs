@@ -98,6 +98,25 @@ impl Redaction {
         self.hide(self.modes_of_names(ambiguity).0, &credentials::scrub(name))
     }
 
+    /// The start of a key, as a label of metrics.
+    pub fn prefix(&self, name: &str, ambiguity: Ambiguity) -> Option<String> {
+        self.hide(self.modes_of_names(ambiguity).1, &credentials::scrub(name))
+    }
+
+    /// A user's or a tenant's name.
+    pub fn user(&self, name: &str) -> Option<String> {
+        self.hide(self.user, &credentials::scrub(name))
+    }
+
+    pub fn client(&self, address: &str) -> Option<String> {
+        self.hide(self.client, address)
+    }
+
+    /// The host that a server has called.
+    pub fn peer(&self, host: &str) -> Option<String> {
+        self.hide(self.bucket, host)
+    }
+
     /// An operator may well name a mount after the bucket or the tenant that it holds.
     pub fn mount_point(&self, path: &str) -> Option<String> {
         self.hide(self.strictest(), path)

@@ -50,7 +50,7 @@ pub struct TokenBucket {
 impl TokenBucket {
     pub const SECONDS_HELD: u32 = 2;
 
-    fn take(&mut self, per_second: u32, now: KernelTime) -> bool {
+    pub fn take(&mut self, per_second: u32, now: KernelTime) -> bool {
         let per_second = f64::from(per_second);
         self.spent = (self.spent - now.since(self.at).as_secs_f64() * per_second).max(0.0);
         self.at = self.at.max(now);

@@ -12,6 +12,8 @@ use borehole_model::{
     profile,
     span::{Attr, Attributes, Resource, Span, Trace, Value},
     stats::{RequestGroup, RequestSums, duration_step, prefix_of, size_step},
+    time::SECOND,
+    usage::Tenants,
 };
 use foldhash::HashMap;
 
@@ -26,7 +28,6 @@ const NAMES: [(Attr, usize); 5] = [
     (Attr::User, 768),
 ];
 const MAX_NAME_LENGTH: usize = 128;
-const SECOND: u64 = 1_000_000_000;
 
 struct Group {
     /// Its first request, with only the attributes that the whole group has.
@@ -71,6 +72,7 @@ impl RequestTotals {
         if !is_request {
             return;
         }
+        let is_forwarded = proxies::untrusted_proxy(&sampler.trusted_proxies, trace).is_some();
         let trace = proxies::see_through(&sampler.trusted_proxies, Cow::Borrowed(trace));
         let root = &trace.spans[0];
         if !sampler.filter.passes(root) {
@@ -85,6 +87,7 @@ impl RequestTotals {
             request_bytes: number(Attr::RequestSize),
             response_bytes: number(Attr::ResponseSize),
             cpu_samples: trace.origin.cpu_samples.into(),
+            forwarded: is_forwarded.into(),
         };
         let mut hasher = foldhash::quality::FixedState::default().build_hasher();
         let steps =
@@ -108,9 +111,15 @@ impl RequestTotals {
     }
 
     /// Empties it.
-    pub fn take(&mut self, redaction: &Redaction) -> BTreeMap<Pid, ServerTotals> {
+    pub fn take(
+        &mut self,
+        redaction: &Redaction,
+        tenants: &Tenants,
+    ) -> BTreeMap<Pid, ServerTotals> {
         let mut by_server = BTreeMap::new();
         for (_, Group { mut example, sums }) in self.0.drain() {
+            let tenant = example.spans[0].attributes.text(Attr::User).and_then(|it| tenants.of(it));
+            let tenant = tenant.and_then(|name| redaction.user(name)).unwrap_or_default();
             redaction.apply(&mut example);
             let root = &example.spans[0];
             let text = |attr| {
@@ -125,6 +134,7 @@ impl RequestTotals {
                 bucket: text(Attr::Bucket),
                 prefix: text(Attr::Key),
                 user: text(Attr::User),
+                tenant,
                 client: text(Attr::ClientAddress),
                 user_agent: text(Attr::UserAgent),
                 status: root.attributes.number(Attr::Status).unwrap_or(0) as u16,
@@ -180,7 +190,7 @@ mod tests {
     fn groups(settings: &str, redact: &str, traces: &[Trace]) -> Vec<RequestGroup> {
         let mut totals = RequestTotals::default();
         traces.iter().for_each(|trace| totals.add(trace, &sampler(settings)));
-        let taken = totals.take(&Redaction::parse(redact, b"secret").unwrap());
+        let taken = totals.take(&Redaction::parse(redact, b"secret").unwrap(), &Tenants::default());
         let mut groups: Vec<_> = taken.into_values().flat_map(|server| server.groups).collect();
         groups.sort_by_key(|group| std::cmp::Reverse(group.sums.count));
         groups

@@ -4,9 +4,9 @@ use borehole_model::named_enum;
 
 named_enum! {
     Reason {
-        /// `--deep-tier always` is set, or the command is `top`.
+        /// `--deep-tier always` is set.
         Setting = "setting",
-        /// A sample rate or a span rule is above 0.2.
+        /// A sample rate or a span rule is above 0.2, as it is while `top` runs.
         Rate = "rate",
         /// This kernel cannot detach probes quickly. Linux 6.10 and later can.
         Kernel = "kernel",

@@ -16,6 +16,7 @@ use crate::{
     event::{Pid, SamplingDecision},
     hop::Hop,
     profile::Profile,
+    sampling::Rate,
     time::KernelTime,
     trace_type::TraceType,
 };
@@ -44,6 +45,18 @@ pub struct Span {
     pub drive_length: Option<usize>,
     /// The call between processes that it makes, or as a root serves.
     pub hop: Option<Hop>,
+}
+
+impl Span {
+    /// Whether it adds up calls whose times are not known.
+    pub fn is_total(&self) -> bool {
+        self.attributes.text(Attr::Timing).is_some() && self.attributes.number(Attr::Busy).is_some()
+    }
+
+    /// The time in its calls, which for a fold or a total is less than its length.
+    pub fn busy(&self) -> u64 {
+        self.attributes.number(Attr::Busy).unwrap_or(self.end.saturating_sub(self.start))
+    }
 }
 
 /// Points at the root of another trace.
@@ -90,6 +103,13 @@ impl Trace {
                 && root.attributes.text(Attr::RpcSystem).is_none()
                 && self.origin.stuck_for.is_none()
         })
+    }
+
+    /// How many traces a target's copy stands for, if a rate has kept it.
+    pub fn weight(&self) -> Option<f32> {
+        let own =
+            self.spans.first()?.attributes.text(Attr::Threshold).and_then(Rate::parse_threshold);
+        own.or_else(|| Rate::threshold_in(&self.state)).map(Rate::weight)
     }
 
     /// About how many bytes it has allocated.

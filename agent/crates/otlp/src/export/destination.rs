@@ -75,6 +75,15 @@ impl Endpoint {
         format!("{self}{path}{query}").parse().unwrap_or_else(|_| self.0.clone())
     }
 
+    /// With this path after its own, unless it ends in it already.
+    pub fn ending_in(&self, path: &str) -> Self {
+        let query = self.0.query().map_or(String::new(), |query| format!("?{query}"));
+        let base = self.to_string();
+        format!("{}{path}{query}", base.trim_end_matches(path))
+            .parse()
+            .unwrap_or_else(|_| self.clone())
+    }
+
     /// Beside the standard path for traces. With any other, it is not known.
     pub fn for_metrics(&self) -> Option<Self> {
         let traces = self.uri_with_default("/v1/traces");

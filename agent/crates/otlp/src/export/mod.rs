@@ -1,4 +1,4 @@
-//! Sends spans and metrics to a collector over OTLP/HTTP or OTLP/gRPC.
+//! Sends spans and metrics to a collector over OTLP/HTTP or OTLP/gRPC, and JSON to a webhook.
 
 mod blocking;
 mod destination;
@@ -12,11 +12,12 @@ mod retry;
 mod tests;
 mod tls;
 mod transport;
+mod webhook;
 
 pub use blocking::{BlockingExporter, ExportResult};
-use destination::Header;
-pub use destination::{Destination, Protocol};
+pub use destination::{Destination, Endpoint, Header, Protocol};
 pub use exporter::{EndpointUpdater, check, forward, start};
 pub use pusher::Pusher;
 pub use tls::{OtlpEndpoint, Tls};
 pub use transport::Signal;
+pub use webhook::Webhook;

@@ -12,8 +12,10 @@ mod rewrite;
 pub mod testing;
 #[cfg(test)]
 mod tests;
+mod traces;
 mod write;
 
 pub use lines::{Line, Lines, ReadError};
 pub use rewrite::{Rewrite, Survey};
+pub use traces::traces_in;
 pub use write::{compress, members, note_line, span_lines};

@@ -14,6 +14,8 @@ pub const TIME: &str = "borehole.recording.time";
 pub const SETTING: &str = "borehole.setting.";
 /// Followed by the counter's name. The value is the total so far.
 pub const LOSS: &str = "borehole.lost.";
+/// The same, in a history. The value is what was lost since the note before.
+pub const NEW_LOSS: &str = "borehole.newly_lost.";
 /// On the last note: why the recording stopped.
 pub const END: &str = "borehole.recording.end";
 
@@ -29,4 +31,6 @@ pub mod setting {
     pub const KEEP_ERRORS: &str = "keep_errors";
     pub const APPLICATION_AWARE: &str = "application_aware";
     pub const FOLLOW_CALLER: &str = "follow_caller";
+    /// Only the files of a history have this.
+    pub const HISTORY: &str = "history";
 }

@@ -11,6 +11,7 @@ use borehole_common::{
 use borehole_model::syscalls;
 
 use super::{Plain, take_map};
+use crate::discover::device_name;
 
 /// The calls of one kind on one file system, since the last reading.
 pub struct DriveTime {
@@ -32,9 +33,7 @@ impl Device {
 
     /// Such as `nvme0n1p1`, or the numbers of a file system that has no block device.
     pub fn name(self) -> String {
-        let link = std::fs::read_link(format!("/sys/dev/block/{}", self.numbers())).ok();
-        let name = link.and_then(|path| Some(path.file_name()?.to_string_lossy().into_owned()));
-        name.unwrap_or_else(|| self.numbers())
+        device_name(&self.numbers()).unwrap_or_else(|| self.numbers())
     }
 }
 

@@ -24,7 +24,7 @@ use addressing::ServerSettings;
 pub use blocked::{Blocked, BlockedThreadScanner};
 use borehole_model::{event::Pid, profile, server::Server, span::Resource};
 use cache::AnalysisCache;
-pub use mounts::mounts_of;
+pub use mounts::{Mount, all_mounts, device_name, mount_of, mounts_of};
 use procfs::{Process, ProcessIdentity};
 pub use program::LoadedProgram;
 pub use selectors::{Selectors, cgroup_dir};

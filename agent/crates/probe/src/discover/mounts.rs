@@ -23,6 +23,12 @@ pub struct Mount {
     is_part: bool,
 }
 
+/// The name of the block device with these numbers, such as `nvme0n1p1` for `259:1`.
+pub fn device_name(numbers: &str) -> Option<String> {
+    let link = std::fs::read_link(Path::new("/sys/dev/block").join(numbers)).ok()?;
+    Some(link.file_name()?.to_string_lossy().into())
+}
+
 /// In the order of mounting.
 pub fn all_mounts(pid: Pid) -> Vec<Mount> {
     Process(pid).text("mountinfo").lines().filter_map(read).collect()

@@ -243,6 +243,7 @@ fn workload_change(comparison: &Comparison, analysis: &Analysis) -> Option<Findi
             100.0 * after,
             100.0 * before
         ),
+        hurt: String::new(),
         next_step: Cause::WorkloadChange.next_step(),
         start_unix_ns: analysis.extent.start,
         end_unix_ns: analysis.extent.end,

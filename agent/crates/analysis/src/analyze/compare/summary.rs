@@ -145,7 +145,7 @@ impl Summary {
                 .cloned()
                 .collect(),
             is_representative: rows.iter().any(|row| row.is_exact)
-                || !(0..analysis.files.len()).any(|file| analysis.sampling.has_no_sample(file)),
+                || !analysis.files.iter().any(crate::analyze::weights::has_no_sample),
         }
     }
 }

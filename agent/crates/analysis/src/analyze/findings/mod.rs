@@ -16,7 +16,7 @@ mod unexplained;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use borehole_model::humanize::{counted, time_of_day};
+use borehole_model::humanize::{counted, date_time, period};
 pub use cause::{Cause, Severity};
 use conditions::Condition;
 use episodes::Episodes;
@@ -53,6 +53,9 @@ pub struct Finding {
     pub subject: String,
     /// What is wrong, the evidence, and who was hurt.
     pub sentence: String,
+    /// The end of that sentence, which says who was hurt. It can be empty.
+    #[serde(skip)]
+    pub hurt: String,
     pub next_step: &'static str,
     pub start_unix_ns: u64,
     pub end_unix_ns: u64,
@@ -66,14 +69,21 @@ pub struct Finding {
 impl Finding {
     /// From when to when, as a sentence.
     pub fn when(&self) -> String {
-        let [start, end] =
-            [self.start_unix_ns, self.end_unix_ns].map(|it| time_of_day(it)[..8].to_owned());
+        let (start, length) = (
+            date_time(self.start_unix_ns),
+            period(self.end_unix_ns.saturating_sub(self.start_unix_ns)),
+        );
         match self.ongoing {
-            true => format!("It was seen from {start} UTC until the recording ended."),
+            true => format!("It was seen from {start} until the recording ended, {length} later."),
             false => format!(
-                "It was seen from {start} to {end} UTC, and was over when the recording ended."
+                "It was seen from {start} for {length}, and was over when the recording ended."
             ),
         }
+    }
+
+    /// What is wrong, and the evidence.
+    pub fn claim(&self) -> &str {
+        self.sentence.strip_suffix(&self.hurt).unwrap_or(&self.sentence).trim_end()
     }
 }
 
@@ -241,7 +251,7 @@ impl<'a> Candidate<'a> {
         // The claim itself tells of requests that have not ended.
         let has_ended = harm.units.first().is_none_or(|unit| unit.role != Role::Stuck);
         let hurt = if has_ended { harm.in_words(context) } else { String::new() };
-        let sentences = [self.claim, hurt, failures.unwrap_or_default()];
+        let hurt = format!("{hurt} {}", failures.unwrap_or_default()).trim().to_owned();
         let longest = harm.victims.iter().map(|it| it.excess).fold(0.0, f64::max);
         let waits =
             json!({ "longest_wait_ns": longest as u64, "mean_wait_ns": harm.mean_excess() as u64 });
@@ -252,11 +262,8 @@ impl<'a> Candidate<'a> {
             cause: self.cause,
             severity: self.severity,
             subject: self.subject,
-            sentence: sentences
-                .into_iter()
-                .filter(|it| !it.is_empty())
-                .collect::<Vec<_>>()
-                .join(" "),
+            sentence: format!("{} {hurt}", self.claim).trim().into(),
+            hurt,
             next_step: self.cause.next_step(),
             start_unix_ns: start,
             end_unix_ns: end,

@@ -47,7 +47,12 @@ fn with_fault(fault: impl Fn(&mut Vec<RequestGroup>, &mut Resources)) -> Vec<fin
         let end = EPOCH + (index + 1) * SECOND;
         requests.iter_mut().for_each(|group| group.end_unix_ns = end);
         (resources.start_unix_ns, resources.end_unix_ns) = (end - SECOND, end);
-        let json = serde_json::to_string(&Stats { requests, resources: Some(resources) }).unwrap();
+        let json = serde_json::to_string(&Stats {
+            requests,
+            resources: Some(resources),
+            ..Stats::default()
+        })
+        .unwrap();
         note_line(&[(notes::FORMAT.into(), 1_u64.into()), (notes::STATS.into(), json.into())])
             .unwrap()
     };

@@ -66,6 +66,8 @@ pub struct Cursor {
 pub struct OpenTrace {
     pub waterfall: Waterfall,
     pub only_critical: bool,
+    /// The last row, which stands for the totals. Enter lists them.
+    totals: Option<Row>,
     pub cursor: Cursor,
     /// Present while the selected span's attributes fill the screen.
     pub attributes: Option<Cursor>,
@@ -73,7 +75,12 @@ pub struct OpenTrace {
 
 impl OpenTrace {
     pub fn rows(&self) -> Vec<&Row> {
-        self.waterfall.rows.iter().filter(|row| row.is_critical || !self.only_critical).collect()
+        self.waterfall
+            .rows
+            .iter()
+            .chain(&self.totals)
+            .filter(|row| row.is_critical || !self.only_critical)
+            .collect()
     }
 }
 
@@ -277,6 +284,7 @@ impl<'a> State<'a> {
     fn open(&mut self, example: Example) -> Option<()> {
         let waterfall = Waterfall::new(self.analysis, example);
         self.trace = Some(OpenTrace {
+            totals: waterfall.folded_totals(),
             waterfall,
             only_critical: false,
             cursor: Cursor::default(),

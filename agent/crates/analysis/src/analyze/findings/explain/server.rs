@@ -1,6 +1,6 @@
 //! A server that is stopped, paused, throttled, or short of memory, descriptors or handlers.
 
-use borehole_model::humanize::{count, counted, duration, percent, size, time_of_day};
+use borehole_model::humanize::{count, counted, date_time, duration, percent, size};
 use serde_json::json;
 
 use super::cpu::hot_function;
@@ -165,17 +165,16 @@ pub fn add_faults<'a>(context: &Context<'a>, found: &mut Vec<Candidate<'a>>) {
         };
         if let Some(exit) = readings
             .iter()
-            .find(|it| it.has_exited && was_in_use(it.end_unix_ns))
+            .rfind(|it| it.has_exited && was_in_use(it.end_unix_ns))
             .map(|it| it.end_unix_ns)
         {
             let claim = format!(
-                "The server on {name} exited at {} UTC, while requests were coming.",
-                &time_of_day(exit)[..8]
+                "The server on {name} exited at {}, while requests were coming.",
+                date_time(exit)
             );
-            let times = TimeSet::new(
-                [[exit.saturating_sub(SECOND as u64), analysis.extent.end.max(exit)]],
-                0.0,
-            );
+            let back = readings.iter().map(|it| it.start_unix_ns).find(|start| *start > exit);
+            let until = back.unwrap_or(analysis.extent.end.max(exit));
+            let times = TimeSet::new([[exit.saturating_sub(SECOND as u64), until]], 0.0);
             found.push(Candidate {
                 severity: Severity::Critical,
                 times,
