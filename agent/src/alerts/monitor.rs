@@ -105,8 +105,8 @@ impl Monitor {
                     let took = self.diagnose(peers.as_ref(), &mut hosts);
                     due = Instant::now() + self.period().max(took * REST);
                 }
-                let (changes, open) =
-                    (self.tracker().take_changes(Instant::now()), self.findings());
+                let changes = self.tracker().take_changes(Instant::now());
+                let open = self.findings();
                 changes.iter().for_each(log_change);
                 let is_due = saved.elapsed() >= SAVE_PERIOD;
                 saved = if is_due { Instant::now() } else { saved };
