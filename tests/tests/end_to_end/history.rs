@@ -152,8 +152,8 @@ fn a_stall_that_is_over_is_explained_by_its_time_and_by_a_request_id() -> Result
         &["goes back to"],
     )?;
     assert_one_line(&[], &format!("requests drive:d3 --control {socket}"), 2, &["analyze"])?;
-    assert!(service.ask("status")?.contains("slow-or-failed-requests  since 20"));
-    Ok(())
+    let reach = "slow-or-failed-requests  since 20";
+    wait_for(reach, || Ok(service.ask("status")?.contains(reach).then_some(())))
 }
 
 #[test]

@@ -31,7 +31,10 @@ fn the_page_names_the_fault_explains_a_drag_and_keeps_hostile_keys_as_text() -> 
     rigged.stall_upload(&format!("{HOSTILE_IN_A_PATH}/stalled"))?;
     let denied = request_id(minio, "GET /private/key")?;
     wait_for("the totals", || {
-        Ok(service.ask_json("analyze").ok().filter(|it| it["requests"] == 42 && it["kept"] == 42))
+        Ok(service
+            .ask_json("analyze")
+            .ok()
+            .filter(|it| it["usage"][0]["requests"] == 42 && it["kept"] == 42))
     })?;
     let (_ui, url) = serve(service.client("ui")?)?;
     let browser = Browser::at(&url)?;
@@ -49,6 +52,8 @@ fn the_page_names_the_fault_explains_a_drag_and_keeps_hostile_keys_as_text() -> 
         heading.contains("slow-drive") && heading.contains("/d3") && text.contains("Who is hurt"),
         "{text}"
     );
+    // Only one of the requests that were hurt is under that prefix.
+    assert!(!text.contains("requests under <img"), "{text}");
     assert!(
         browser
             .ask(

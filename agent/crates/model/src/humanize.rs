@@ -60,7 +60,8 @@ pub fn duration(nanoseconds: u64) -> String {
 /// A length that can be hours or days, in its two largest units.
 pub fn period(nanoseconds: u64) -> String {
     let (large, small, [large_unit, small_unit]) = match nanoseconds / 1_000_000_000 {
-        0..120 => return duration(nanoseconds),
+        0 => return duration(nanoseconds),
+        1..120 => return format!("{} s", (nanoseconds as f64 / 1e8).round() / 10.0),
         seconds @ ..7200 => (seconds / 60, seconds % 60, ["min", "s"]),
         seconds @ ..172_800 => (seconds / 3600, seconds / 60 % 60, ["h", "min"]),
         seconds => (seconds / 86_400, seconds / 3600 % 24, ["days", "h"]),

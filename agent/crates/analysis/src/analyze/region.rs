@@ -52,8 +52,13 @@ impl Region {
 
 impl Analysis {
     pub fn explain(&self, region: &Region) -> Explanation {
-        let (inside, outside): (Vec<&Row>, Vec<&Row>) =
+        let units: Vec<_> = self.requests().filter(|it| region.holds(it.end(), it.took)).collect();
+        let (mut inside, outside): (Vec<Row>, Vec<Row>) =
             self.log.requests().partition(|row| region.holds(row.end, row.took as u64));
+        // A row has only the mean of its requests, and the totals of the last second may not be written yet.
+        if inside.is_empty() {
+            inside.extend(units.iter().map(|unit| self.row_of(unit)));
+        }
         let [those, others]: [Population; 2] = [&inside, &outside].map(|rows| {
             rows.iter()
                 .map(|row| (contrast::values(&row.attributes, &self.labels), row.count))
@@ -82,7 +87,6 @@ impl Analysis {
                 }
             ),
         };
-        let units: Vec<_> = self.requests().filter(|it| region.holds(it.end(), it.took)).collect();
         let (time_spent, slowest) = (self.time_spent(&units), self.slowest(&units, EXAMPLES));
         Explanation { sentence, shared, time_spent, slowest }
     }

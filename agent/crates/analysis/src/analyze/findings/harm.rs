@@ -134,6 +134,16 @@ impl<'a> Harm<'a> {
         )
     }
 
+    /// Their number, and what they share. A description goes by the time lost, so one very slow
+    /// request can decide it. Here it must also be true of most of them.
+    pub fn counted_and_described(&self, context: &Context<'a>) -> String {
+        let by_count: Population =
+            self.victims.iter().map(|it| (context.values(&it.row), it.row.count)).collect();
+        let (common, mut description) = (by_count.common(), self.description(context));
+        description.0.retain(|term| common.contains(term));
+        self.counted(&description)
+    }
+
     /// Who was hurt, and how badly.
     pub fn in_words(&self, context: &Context<'a>) -> String {
         if self.victims.is_empty() {
@@ -141,7 +151,7 @@ impl<'a> Harm<'a> {
         }
         format!(
             "{} took {} on average, and lost {} of that to this.",
-            self.counted(&self.description(context)),
+            self.counted_and_described(context),
             duration((self.took / self.count) as u64),
             percent(self.lost.min(self.took), self.took)
         )

@@ -42,7 +42,7 @@ pub fn verdict<'a>(
                 worst.first().map(|unit| format!(" (trace {})", analysis.store.id(unit.trace)));
             format!(
                 "{heading}. {} took long, up to {}{}, and the data does not show a cause.",
-                harm.counted(&harm.description(context)),
+                harm.counted_and_described(context),
                 duration(longest),
                 trace.unwrap_or_default()
             )
