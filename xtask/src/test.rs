@@ -17,7 +17,7 @@ use borehole_tests::{
 use crate::{cargo::cargo, ebpf, root};
 
 /// Programs that tests run, and their Debian packages.
-const PROGRAMS: [(&str, &str); 16] = [
+const PROGRAMS: [(&str, &str); 17] = [
     ("busybox", "busybox-static"),
     ("bindfs", "bindfs"),
     ("chromedriver", "chromium-driver"),
@@ -31,6 +31,7 @@ const PROGRAMS: [(&str, &str); 16] = [
     ("nginx", "nginx-light"),
     ("openssl", "openssl"),
     ("prometheus-alertmanager", "prometheus-alertmanager"),
+    ("promtool", "prometheus"),
     ("qemu-system-x86_64", "qemu-system-x86"),
     ("strace", "strace"),
     ("tmux", "tmux"),

@@ -384,7 +384,7 @@ impl Capture {
     pub fn flag_for_own_probes(&self) -> Option<&'static str> {
         let choice = self.selectors.choice();
         let flags = [
-            ("a selector", !choice.selectors.is_empty() || choice.pods.node.is_some()),
+            ("the selectors", !choice.selectors.is_empty() || choice.pods.node.is_some()),
             ("--s3-domain", !self.domains.is_empty()),
             ("--tenants", self.tenants.is_some()),
             ("--max-cpu", self.max_cpu.is_some()),

@@ -100,6 +100,8 @@ pub fn resolve(entries: &[Entry]) -> Result<Settings, ConfigError> {
         ));
     }
     let default = settings.targets[0].redaction.clone();
+    // So the exemplars of `/metrics`, which are those of the first target, lead to a collector if there is one.
+    settings.targets[1..].sort_by_key(|target| target.history.is_some());
     let mut histories = settings.targets.iter_mut().filter(|target| target.history.is_some());
     if let Some(Target { redaction, .. }) = histories.next() {
         *redaction = redaction.with(&default, redaction.secret());

@@ -106,7 +106,7 @@ pub struct Pipeline {
     topology: Rc<RefCell<DeviceTopology>>,
     /// Runs only while its findings are wanted.
     unread_scanner: Option<UnreadScanner>,
-    hung_calls: Option<HungCalls>,
+    hung_calls: HungCalls,
     blocked_threads: Option<BlockedThreadScanner>,
     reach: Reach,
     probes: Probes,
@@ -148,7 +148,7 @@ impl Pipeline {
             drives,
             topology: Rc::default(),
             unread_scanner: None,
-            hung_calls: None,
+            hung_calls: HungCalls::default(),
             blocked_threads: None,
             reach: Reach::Nobody,
             probes,
@@ -413,18 +413,16 @@ impl Pipeline {
     }
 
     fn scan_hung_calls(&mut self, tick: &Tick) {
-        let is_wanted = self.uses_slots() && self.needs.types.contains(TraceType::Os)
-            || self.hung_calls.as_ref().is_some_and(HungCalls::awaits_an_end);
-        let slow = self.needs.pre_filter.slow.filter(|_| is_wanted);
+        let slow = self.needs.pre_filter.slow.filter(|_| self.needs.types.contains(TraceType::Os));
         // The metrics and `top` show the blocked calls too.
         let scans = slow.is_some() || self.needs.policy.times_drives != 0;
         let period = THREAD_SCAN_PERIODS[usize::from(self.needs.shows_in_flight)];
         let scanner =
             || self.blocked_threads.take().unwrap_or_else(|| BlockedThreadScanner::start(period));
         self.blocked_threads = scans.then(scanner);
-        let blocked = self.blocked_calls();
-        let Some(slow) = slow else { return self.hung_calls = None };
-        for call in self.hung_calls.get_or_insert_default().take(blocked, slow, tick) {
+        let (blocked, uses_slots) = (self.blocked_calls(), self.uses_slots());
+        let Some(slow) = slow else { return self.hung_calls = HungCalls::default() };
+        for call in self.hung_calls.take(blocked, slow, uses_slots, tick) {
             self.intake.assembler.blocked_call(call);
         }
     }

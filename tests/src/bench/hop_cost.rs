@@ -52,7 +52,10 @@ fn peer_bytes(node: &Node) -> Result<u64> {
 /// Of writing and reading `objects`, with the agents as peers or each by itself.
 pub fn of_load(cluster: &MinioCluster, objects: usize, rate: f64, as_peers: bool) -> Result<Cost> {
     let (collector, members) = (Collector::start_at(SWITCH, 0)?, cluster.members());
-    let arguments = format!("--endpoint {} --sample-rate {rate} --deep-tier always", collector.url);
+    let arguments = format!(
+        "--endpoint {} --sample-rate {rate} --deep-tier always --history off",
+        collector.url
+    );
     let alone = |(node, pid): &(&Node, u32)| {
         let mut it = Service::start_in(
             &node.wrapper,

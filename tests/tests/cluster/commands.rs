@@ -23,7 +23,7 @@ fn refusal(command: &mut std::process::Command) -> Result<(Option<i32>, String)>
 fn record_proxy_and_config_reach_every_node() -> Result<()> {
     let _turn = turn();
     let cluster = MinioCluster::start(Options::default())?;
-    let fleet = Fleet::start(&cluster.network, &cluster.members(), "")?;
+    let fleet = Fleet::start(&cluster.network, &cluster.members(), "--history off")?;
     let (on_node1, control) = (&cluster.network.nodes[0].wrapper, fleet.0[0].socket());
     let start = |arguments: &str| -> Result<Agent> {
         let mut agent = Agent(Running::start(&mut agent::command(on_node1, arguments)?)?);

@@ -128,6 +128,9 @@ fn a_subscription_sets_no_percentile_and_saves_no_flight_file() -> Result<()> {
 fn a_sampling_flag_with_nowhere_to_go_is_refused() -> Result<()> {
     let dir = tempfile::tempdir()?;
     let (process, dir) = (bystander()?, dir.path().display());
-    let run = format!("run --pid {} --control {dir}/control --sample-rate 0.5", process.pid());
+    let run = format!(
+        "run --pid {} --control {dir}/control --history off --sample-rate 0.5",
+        process.pid()
+    );
     assert_one_line(&[], &run, 2, &["--sample-rate has no effect", "--endpoint"])
 }

@@ -176,6 +176,27 @@ fn a_hung_drive_is_named() -> Result<()> {
 }
 
 #[test]
+fn a_file_system_that_froze_before_the_recording_is_named() -> Result<()> {
+    let Rigged { minio, .. } = &Rigged::start("d4")?;
+    let (drive, recording) = (minio.drives.join("d4"), Recording::reserve()?);
+    let freeze = |flag| output(std::process::Command::new("fsfreeze").arg(flag).arg(&drive));
+    freeze("--freeze")?;
+    let record = || {
+        let mut client = RawClient::connect(&minio.address)?;
+        client.send(&head("PUT /photos/hangs", "Content-Length: 1\r\n"))?.send("x")?;
+        let mut agent = recording.start(minio.pid(), "")?;
+        wait_for("the report", || {
+            Ok(recording.text().is_ok_and(|text| text.contains("\"stuck\"")).then_some(()))
+        })?;
+        agent.stop()
+    };
+    record().and(freeze("--unfreeze"))?;
+    let first = recording.analyze("")?["findings"][0].take();
+    assert!(first["cause"] == "hang" && first["subject"] == drive.to_str().unwrap(), "{first:#}");
+    Ok(())
+}
+
+#[test]
 fn a_client_that_reads_or_sends_slowly_is_named() -> Result<()> {
     let minio = with_healthy_drives(false)?;
     minio.put("large", 30 << 20)?;

@@ -36,7 +36,8 @@ fn await_setting(service: &Service, name: &str, value: &str) -> Result<()> {
 #[test]
 fn an_idle_agent_is_turned_on_survives_a_crash_and_turns_itself_off() -> Result<()> {
     let (minio, collector) = (Minio::start()?, Collector::start()?);
-    let mut service = Service::start(tempfile::tempdir()?, &format!("--pid {}", minio.pid()), &[])?;
+    let mut service =
+        Service::start(tempfile::tempdir()?, &format!("--pid {} --history off", minio.pid()), &[])?;
     wait_for("the server", || {
         Ok((service.status()?["servers"][0]["pid"] == minio.pid()).then_some(()))
     })?;

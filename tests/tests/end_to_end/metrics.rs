@@ -213,8 +213,7 @@ fn the_fleets_collector_passes_on_spans_and_metrics() -> Result<()> {
 
 #[test]
 fn promtool_passes_the_shipped_rules() -> Result<()> {
-    let mut promtool =
-        Command::new(borehole_tests::tools::prometheus()?.with_file_name("promtool"));
+    let mut promtool = Command::new("promtool");
     let tests = workspace().join("tests/tests/end_to_end/prometheus-rules-test.yaml");
     let said = borehole_tests::process::output(promtool.args(["test", "rules"]).arg(tests))?;
     assert!(said.contains("SUCCESS"), "{said}");

@@ -92,7 +92,8 @@ fn a_library_that_is_overwritten_before_the_attach_gets_probes_only_at_its_own_s
 
     // With no target, the agent analyses the library and attaches nothing.
     let (pid, collector) = (process.pid(), Collector::start()?);
-    let mut service = Service::start(tempfile::tempdir()?, &format!("--pid {pid}"), &[])?;
+    let mut service =
+        Service::start(tempfile::tempdir()?, &format!("--pid {pid} --history off"), &[])?;
     wait_for(
         "OpenSSL",
         || Ok((service.status()?["servers"][0]["tls"] == "OpenSSL").then_some(())),

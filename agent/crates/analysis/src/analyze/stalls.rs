@@ -8,6 +8,9 @@ use super::store::Span;
 
 const MAX_STALLS: usize = 1 << 20;
 const MIN_LENGTH: u64 = 10_000_000;
+const MIN_HANG: u64 = 10_000_000_000;
+/// A recorder reports a call that goes on hanging more often than this.
+const MAX_REPORT_AGE: u64 = 15_000_000_000;
 /// Of those that end within one span.
 const MAX_LOOKED_AT: usize = 1000;
 
@@ -81,7 +84,9 @@ impl Stalls {
 
     /// The resource and the path of each file call that a scan has found blocked.
     pub fn blocked_paths(&self) -> impl Iterator<Item = (u32, &str)> {
-        self.0.iter().filter_map(|stall| Some((stall.resource, stall.file_call(true)?)))
+        self.0
+            .iter()
+            .filter_map(|it| Some((it.resource, it.file_call(true).or(it.file_call(false))?)))
     }
 
     /// The latest first.
@@ -130,6 +135,17 @@ impl Stalls {
     pub fn hung_during<'a>(&'a self, request: &Span) -> impl Iterator<Item = &'a str> + use<'a> {
         self.inside(request).filter_map(|it| {
             it.file_call(false).filter(|path| !self.returns(it.resource, it.end, path))
+        })
+    }
+
+    /// The resource, the path and the times of each file call that had hung for long when the recording ended.
+    pub fn hanging_at(&self, end: u64) -> impl Iterator<Item = (u32, &str, [u64; 2])> {
+        let is_late =
+            move |it: &&Stall| it.end - it.start >= MIN_HANG && it.end + MAX_REPORT_AGE >= end;
+        self.0.iter().filter(is_late).filter_map(|it| {
+            let path =
+                it.file_call(false).filter(|path| !self.returns(it.resource, it.end, path))?;
+            Some((it.resource, path, [it.start, it.end]))
         })
     }
 

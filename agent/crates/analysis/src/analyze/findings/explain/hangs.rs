@@ -91,6 +91,19 @@ fn silence_of(context: &Context, drive: DriveId) -> Option<[u64; 2]> {
     (silent.share_of(last) > 0.99).then_some([from, end])
 }
 
+/// The times of each drive's oldest file call that no request is known to wait for. Its request
+/// began before the recording, or has been answered without it.
+fn oldest_hung_calls(context: &Context) -> BTreeMap<DriveId, [u64; 2]> {
+    let (analysis, mut oldest) = (context.analysis, BTreeMap::<_, [u64; 2]>::new());
+    for (resource, path, times) in analysis.stalls.hanging_at(analysis.extent.end) {
+        if let Some(drive) = analysis.drives.of_path(analysis.hosts[resource as usize], path) {
+            let known = oldest.entry(drive).or_insert(times);
+            *known = [known[0].min(times[0]), known[1].max(times[1])];
+        }
+    }
+    oldest
+}
+
 pub fn explain<'a>(context: &Context<'a>, found: &mut Vec<Candidate<'a>>) {
     let analysis = context.analysis;
     let reports = analysis.units.iter().filter(|unit| {
@@ -143,21 +156,21 @@ pub fn explain<'a>(context: &Context<'a>, found: &mut Vec<Candidate<'a>>) {
             by_place.entry(Place { drive, mount, call }).or_default().push(report);
         }
     }
-    for volume in
-        analysis.readings.volumes.iter().filter(|it| silence_of(context, it.drives[0]).is_some())
-    {
-        if by_place
-            .keys()
-            .all(|place| place.drive.is_none_or(|drive| !volume.drives.contains(&drive)))
-        {
-            by_place
-                .insert(Place { drive: Some(volume.drives[0]), ..Place::default() }, Vec::new());
+    let hung_calls = oldest_hung_calls(context);
+    let silent = analysis.readings.volumes.iter().map(|volume| &volume.drives[..]);
+    let silent = silent.filter(|drives| silence_of(context, drives[0]).is_some());
+    for drives in silent.chain(hung_calls.keys().map(std::slice::from_ref)) {
+        if by_place.keys().all(|place| place.drive.is_none_or(|drive| !drives.contains(&drive))) {
+            by_place.insert(Place { drive: Some(drives[0]), ..Place::default() }, Vec::new());
         }
     }
     let mut worst_first: Vec<_> = by_place.into_iter().collect();
     worst_first
         .sort_by_key(|(place, reports)| (place.call.is_none(), std::cmp::Reverse(reports.len())));
-    worst_first.into_iter().for_each(|(place, reports)| add_hang(context, place, &reports, found));
+    for (place, reports) in worst_first {
+        let hung_call = place.drive.and_then(|drive| hung_calls.get(&drive).copied());
+        add_hang(context, place, &reports, hung_call.filter(|_| reports.is_empty()), found);
+    }
     for (host, reports) in unread {
         let (host, harm) = (context.name(host), harm_of(context, &reports));
         found.retain(|it| !(it.cause == Cause::ServerStall && it.subject == host));
@@ -178,6 +191,7 @@ fn add_hang<'a>(
     context: &Context<'a>,
     Place { drive: id, mount, call }: Place,
     reports: &[&'a Unit],
+    hung_call: Option<[u64; 2]>,
     found: &mut Vec<Candidate<'a>>,
 ) {
     let (mount_point, file_system) = mount.unzip();
@@ -205,8 +219,11 @@ fn add_hang<'a>(
             duration(end - start)
         )
     }));
-    let times =
-        to_the_end(context, &TimeSet::new(harm.times.bounds().into_iter().chain(silence), 0.0));
+    sentences.extend(hung_call.filter(|_| silence.is_none()).map(|[start, end]| {
+        format!("A file call on {subject} had hung for at least {}, and had not returned when the recording ended.", duration(end - start))
+    }));
+    let times = harm.times.bounds().into_iter().chain(silence).chain(hung_call);
+    let times = to_the_end(context, &TimeSet::new(times, 0.0));
     let figures = json!({ "call": call, "drive": drive, "file_system": file_system });
     let mut hang = Candidate {
         severity: Severity::Critical,
