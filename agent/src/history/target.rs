@@ -6,6 +6,7 @@ use borehole_engine::sample::{TokenBucket, row_of};
 use borehole_model::{
     loss::Loss,
     request_row::RequestRow,
+    sampling,
     span::{Attr, Trace},
 };
 
@@ -53,8 +54,9 @@ impl HistoryTarget {
         let root = &kept.spans[0];
         // A callee's part goes by its root.
         let is_own = root.parent.is_none() || kept.origin.caller.is_some();
-        let is_extra =
-            is_own && root.attributes.text(Attr::KeptFor).is_some() && kept.weight().is_none();
+        let is_extra = is_own
+            && root.attributes.text(Attr::KeptFor).is_some()
+            && sampling::weight(kept).is_none();
         let allowance = &mut self.allowances[usize::from(!kept.is_request())];
         // Slow requests come in the order of their ends, and not of their starts.
         let end =

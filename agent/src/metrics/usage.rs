@@ -6,6 +6,7 @@ use std::{collections::BTreeMap, hash::BuildHasher, net::IpAddr};
 use borehole_engine::sample::{Network, Redaction, client_of};
 use borehole_model::{
     domains::Ambiguity,
+    sampling,
     span::{Attr, Span, SpanKind, Trace},
     stats::prefix_of,
     time::MINUTE,
@@ -121,7 +122,7 @@ impl UsageTable {
 
     /// Takes a target's copy of a trace. Only one that a rate has kept stands for others.
     pub fn count_drive_calls(&mut self, kept: &Trace) -> Option<()> {
-        let (root, weight) = (&kept.spans[0], kept.weight()?);
+        let (root, weight) = (&kept.spans[0], sampling::weight(kept)?);
         let calls = || kept.spans.iter().filter(is_drive_call);
         let count = calls().map(|call| call.attributes.number(Attr::Count).unwrap_or(1)).sum();
         let usage = Usage::of_calls(count, calls().map(Span::busy).sum(), weight);

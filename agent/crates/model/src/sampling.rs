@@ -3,7 +3,12 @@
 
 use std::{str::FromStr, time::Duration};
 
-use crate::{operations, profile, span::name, text, trace_type::TraceType};
+use crate::{
+    operations, profile,
+    span::{Attr, Trace, name},
+    text,
+    trace_type::TraceType,
+};
 
 const RANGE: u64 = 1 << 56;
 
@@ -104,6 +109,12 @@ impl FromStr for Rule {
             Some(format!("s3.{name}")).filter(|name| operations::method_of(name).is_some());
         Ok(Self { name: request.unwrap_or_else(|| name.into()), rate: rate.parse()? })
     }
+}
+
+/// How many traces a target's copy stands for, if a rate has kept it.
+pub fn weight(kept: &Trace) -> Option<f32> {
+    let own = kept.spans.first()?.attributes.text(Attr::Threshold).and_then(Rate::parse_threshold);
+    own.or_else(|| Rate::threshold_in(&kept.state)).map(Rate::weight)
 }
 
 /// While requests from `slow` on are kept, the kernel reports each call from this length on.

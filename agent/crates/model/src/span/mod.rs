@@ -16,7 +16,6 @@ use crate::{
     event::{Pid, SamplingDecision},
     hop::Hop,
     profile::Profile,
-    sampling::Rate,
     time::KernelTime,
     trace_type::TraceType,
 };
@@ -103,13 +102,6 @@ impl Trace {
                 && root.attributes.text(Attr::RpcSystem).is_none()
                 && self.origin.stuck_for.is_none()
         })
-    }
-
-    /// How many traces a target's copy stands for, if a rate has kept it.
-    pub fn weight(&self) -> Option<f32> {
-        let own =
-            self.spans.first()?.attributes.text(Attr::Threshold).and_then(Rate::parse_threshold);
-        own.or_else(|| Rate::threshold_in(&self.state)).map(Rate::weight)
     }
 
     /// About how many bytes it has allocated.
