@@ -85,6 +85,8 @@ struct TaskState {
     inherited: CallPath,
     /// What the task worked for when it was last seen.
     purpose: Option<u64>,
+    /// Whether it had shed its request by then.
+    detached: bool,
     /// Its frames then, outermost first.
     open: Vec<Frame>,
 }
@@ -168,7 +170,9 @@ impl TaskTree {
         }
         let mut overflow = TaskState::default();
         let state = self.tasks.get_mut(&task.slot).unwrap_or(&mut overflow);
-        if std::mem::replace(&mut state.purpose, purpose) != purpose {
+        // A job goes on after the request that started it has been forgotten.
+        let outlives_request = state.detached && purpose.is_none();
+        if std::mem::replace(&mut state.purpose, purpose) != purpose && !outlives_request {
             state.open.clear();
         }
         let mut call_path = CallPath {
@@ -238,6 +242,7 @@ impl TaskTree {
             caller = address;
         }
         state.open.truncate(depth);
+        state.detached = call_path.detached;
         call_path
     }
 }

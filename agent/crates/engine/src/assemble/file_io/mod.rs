@@ -126,7 +126,8 @@ impl FileIo {
         work: &Attribution,
         call: &UnfinishedCall,
     ) -> Option<(OpenTraceId, Evidence)> {
-        let by_task = work.request_of(call.task, call.context, call.start);
+        let is_detached = work.task_tree.inherited_call_path(call.task).detached;
+        let by_task = work.request_of(call.task, call.context, call.start).filter(|_| !is_detached);
         let by_path = || self.journals.owner_of_unfinished(work.table, work.server.profile?, call);
         by_task
             .map(|id| (id, link_through(call.task)))

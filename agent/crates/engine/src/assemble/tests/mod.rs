@@ -349,6 +349,28 @@ fn each_unit_is_a_trace_with_its_object_and_takes_the_type_of_its_job() {
 }
 
 #[test]
+fn a_job_stays_whole_when_the_request_that_started_it_is_forgotten() {
+    let mut scene = Scene::of_minio();
+    let (handler, stack) = (scene.request(1, "/b/start"), ["resyncBucket", "replicateObject"]);
+    let job = scene.spawn(handler, &[]);
+    scene.answer(handler);
+    scene.enter(job, &stack, "");
+    let writer = scene.spawn(job, &stack);
+    scene.write(writer, &["CreateFile"], "/d/.minio.sys/tmp/1/part.1");
+    scene.socket(handler.0, 1, SocketAction::Closed, "");
+    assert_eq!(scene.after(1000, &[writer]).len(), 1, "only the request has ended");
+    scene.write(writer, &["CreateFile"], "/d/.minio.sys/tmp/1/part.1");
+    scene.write(job, &stack, "/d/photos/a/xl.meta");
+    insta::assert_snapshot!(scene.trees(), @r"
+    replicationresync.Object  photos/a
+    ├─ storage.CreateFile  /d
+    │  ├─ os.write  /d/.minio.sys/tmp/1/part.1  10 B
+    │  └─ os.write  /d/.minio.sys/tmp/1/part.1  10 B
+    └─ os.write  /d/photos/a/xl.meta  10 B
+    ");
+}
+
+#[test]
 fn a_request_to_itself_is_adopted_by_its_connection_and_no_other_is() {
     let mut scene = Scene::of_minio();
     let ftp = scene.worker();
