@@ -17,7 +17,7 @@ use borehole_tests::{
 use crate::{cargo::cargo, ebpf, root};
 
 /// Programs that tests run, and their Debian packages.
-const PROGRAMS: [(&str, &str); 17] = [
+const PROGRAMS: [(&str, &str); 18] = [
     ("busybox", "busybox-static"),
     ("bindfs", "bindfs"),
     ("chromedriver", "chromium-driver"),
@@ -34,6 +34,7 @@ const PROGRAMS: [(&str, &str); 17] = [
     ("promtool", "prometheus"),
     ("qemu-system-x86_64", "qemu-system-x86"),
     ("strace", "strace"),
+    ("time", "time"),
     ("tmux", "tmux"),
 ];
 

@@ -45,7 +45,7 @@ impl Tracker {
         !self.pending.is_empty()
     }
 
-    /// Takes what a diagnosis has found to be going on, the weightiest first.
+    /// Takes what a diagnosis has found to be going on, the gravest first.
     pub fn observe(&mut self, found: Vec<LiveFinding>, now: Instant) {
         for finding in found {
             let key = finding.key();

@@ -1,7 +1,6 @@
 //! Compares a history's rows with the log of the clients that made the requests.
 
 use std::{
-    collections::BTreeMap,
     path::Path,
     process::Command,
     thread::{scope, sleep},
@@ -21,8 +20,9 @@ use crate::{
 const CLIENTS: usize = 8;
 const KEYS_PER_CLIENT: usize = 40;
 
-/// By request id: the status, and the sizes of the request's body and of the response's.
-pub type Log = BTreeMap<String, [u64; 3]>;
+/// Each request's id, with its status and the sizes of its body and of its response's. It is sorted.
+/// MinIO makes an id from the clock, so two requests can have the same one.
+pub type Log = Vec<(String, [u64; 3])>;
 
 fn send(
     client: &mut RawClient,
@@ -72,8 +72,8 @@ pub fn mixed_load(minio: &Minio, requests: usize, rate: u32) -> Result<Log> {
             .map(|it| it.join().ok().context("a client has panicked")?)
             .collect::<Result<Vec<_>>>()
     })?;
-    let log: Log = logs.concat().into_iter().collect();
-    ensure!(log.len() == requests, "the server has given some ids twice");
+    let mut log = logs.concat();
+    log.sort();
     Ok(log)
 }
 
@@ -91,16 +91,14 @@ pub fn compare(rows: &[Value], log: &Log) -> Result<()> {
             .map(|it| row[it].as_u64().unwrap_or(u64::MAX));
         (row["request_id"].as_str().unwrap_or_default().to_owned(), figures)
     };
-    let found: Log = rows.iter().map(entry).collect();
-    let wrong: Vec<_> = log.iter().filter(|(id, logged)| found.get(*id) != Some(logged)).collect();
-    let examples: Vec<_> =
-        wrong.iter().take(5).map(|(id, logged)| (logged, found.get(*id))).collect();
+    let mut found: Log = rows.iter().map(entry).collect();
+    found.sort();
     ensure!(
-        rows.len() == log.len() && wrong.is_empty(),
-        "{} rows for {} requests, and {} differ, such as {examples:?}",
+        found == *log,
+        "{} rows for {} requests; the first that differ are {:?}",
         rows.len(),
         log.len(),
-        wrong.len()
+        found.iter().zip(log).find(|(row, logged)| row != logged)
     );
     Ok(())
 }

@@ -80,22 +80,17 @@ pub struct Cost {
 
 /// Of a command that prints JSON, from its start to its exit.
 pub fn measure(arguments: &str) -> Result<Cost> {
-    // A child starts with its parent's peak, so that is reset.
-    std::fs::write("/proc/self/clear_refs", "5")?;
-    let (result, start) = (tempfile::NamedTempFile::new()?, Instant::now());
-    let mut command = agent::command(&[], arguments)?;
-    let pid = command.stdout(File::create(&result)?).stderr(Stdio::null()).spawn()?.id();
-    // SAFETY: all zeroes is a valid `rusage`, and both pointers outlive the call.
-    let (status, usage) = unsafe {
-        let (mut status, mut usage) = (-1, std::mem::zeroed::<libc::rusage>());
-        libc::wait4(pid as i32, &mut status, 0, &mut usage);
-        (status, usage)
-    };
+    // A child starts with its parent's memory as its peak, so GNU time is the parent.
+    let (result, peak) = (tempfile::NamedTempFile::new()?, tempfile::NamedTempFile::new()?);
+    let timer =
+        ["time".into(), "--format=%M".into(), format!("--output={}", peak.path().display())];
+    let (mut command, start) = (agent::command(&timer, arguments)?, Instant::now());
+    let status = command.stdout(File::create(&result)?).stderr(Stdio::null()).status()?;
     let time = start.elapsed();
-    ensure!(status == 0, "`borehole {arguments}` ended with status {status}");
+    ensure!(status.success(), "`borehole {arguments}` ended with {status}");
     Ok(Cost {
         result: serde_json::from_slice(&std::fs::read(result)?)?,
         time,
-        peak_bytes: usage.ru_maxrss as u64 * 1024,
+        peak_bytes: std::fs::read_to_string(peak)?.trim().parse::<u64>()? * 1024,
     })
 }

@@ -40,7 +40,7 @@ fn the_rows_equal_the_clients_log_for_borehole_and_for_duckdb_and_so_do_the_tota
     let mut service = left_on(&minio, "")?;
     let log = history_rows::mixed_load(&minio, 4000, 1000)?;
     history_rows::compare(&service.await_rows("", log.len())?, &log)?;
-    let with = |status| log.values().filter(|[own, ..]| *own == status).count();
+    let with = |status| log.iter().filter(|(_, [own, ..])| *own == status).count();
     assert_eq!(
         [
             service.rows("status:403")?.len(),
@@ -53,7 +53,7 @@ fn the_rows_equal_the_clients_log_for_borehole_and_for_duckdb_and_so_do_the_tota
     history_rows::compare(&history_rows::by_duckdb(&service.history_dir())?, &log)?;
     assert_eq!(service.history_dir().metadata()?.permissions().mode() & 0o777, 0o700);
 
-    let [sent, received] = [1, 2].map(|at| log.values().map(|it| it[at]).sum::<u64>());
+    let [sent, received] = [1, 2].map(|at| log.iter().map(|(_, it)| it[at]).sum::<u64>());
     // The second time, only the per-minute totals are left.
     for gone in ["", "traces"] {
         if !gone.is_empty() {

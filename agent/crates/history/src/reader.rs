@@ -242,9 +242,11 @@ impl History {
                 }
             }
         }
-        Ok(latest
-            .into_values()
-            .filter(|it| window.widened(if it.resolved { 0 } else { MINUTE }).overlaps(it.times()))
-            .collect())
+        // An open finding is written again only every minute, so it may have lasted longer.
+        let was_open = |it: &LiveFinding| {
+            let unwritten = if it.resolved { 0 } else { MINUTE };
+            window.overlaps([it.start_unix_ns, it.end_unix_ns.saturating_add(unwritten)])
+        };
+        Ok(latest.into_values().filter(was_open).collect())
     }
 }

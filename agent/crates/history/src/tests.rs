@@ -285,3 +285,18 @@ fn format_1_opens_whole() {
         Writer::open(copy.path(), LIMITS).unwrap().close_segments().unwrap();
     }
 }
+
+#[test]
+fn an_open_finding_holds_after_it_was_last_written_but_not_before_it_began() {
+    let dir = tempfile::tempdir().unwrap();
+    let finding =
+        LiveFinding { start_unix_ns: at(100), end_unix_ns: at(110), ..LiveFinding::default() };
+    let line = serde_json::to_string(&finding).unwrap() + "\n";
+    let mut writer = Writer::open(dir.path(), LIMITS).unwrap();
+    writer.append(Kind::Findings, line.as_bytes(), at(110)).unwrap();
+    let history = History::open(dir.path()).unwrap();
+    let found_at = |second| {
+        history.findings(Window { since: at(second), until: at(second + 1) }).unwrap().len()
+    };
+    assert_eq!([90, 105, 150, 200].map(found_at), [0, 1, 1, 0]);
+}

@@ -285,7 +285,8 @@ impl<'a> Candidate<'a> {
 
 /// The verdict above findings that explain the incident.
 pub fn heading(findings: usize) -> String {
-    format!("{}, the weightiest first.", counted(findings as u64, "finding"))
+    let order = if findings > 1 { ", the gravest first" } else { "" };
+    format!("{}{order}.", counted(findings as u64, "finding"))
 }
 
 pub fn diagnose(analysis: &Analysis) -> Diagnosis {
