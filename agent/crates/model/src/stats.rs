@@ -213,6 +213,13 @@ pub fn duration_step(nanoseconds: u64) -> u8 {
     (nanoseconds >> 18).max(1).ilog2() as u8
 }
 
+/// The start of a user agent. AWS's SDKs go on to list details that differ from request to request.
+pub fn program_of(user_agent: &str) -> &str {
+    let starts_details = |at: &usize| matches!(user_agent.get(*at..at + 4), Some(" md/" | " ua/"));
+    let details = user_agent.match_indices(' ').map(|(at, _)| at).find(starts_details);
+    &user_agent[..details.unwrap_or(user_agent.len())]
+}
+
 /// The start of a key, with its first slash. A key without one has no prefix.
 pub fn prefix_of(key: &str) -> &str {
     key.find('/').map_or("", |slash| &key[..=slash])

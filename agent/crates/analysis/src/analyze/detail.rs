@@ -1,15 +1,20 @@
 //! What is kept of a request's trace for the diagnosis, once the trace has been read.
 
-use borehole_model::span::{Attr, name};
+use borehole_model::{
+    span::{Attr, name},
+    trace_type::TraceType,
+};
 
 use super::{
     breakdown::{Part, Place},
     labels::{Label, Labels},
+    store::Span,
     tree::Tree,
 };
 
 /// A request that is quicker than this many nanoseconds has no time to lose.
 const NOTABLE: u64 = 1_500_000;
+const PACKET_COUNTS: [Attr; 3] = [Attr::Retransmits, Attr::OutOfOrder, Attr::WindowFull];
 
 /// A request's nanoseconds in one place.
 #[derive(Clone, Copy, Debug)]
@@ -40,11 +45,21 @@ impl Detail {
         let (span, is_alone) = (&tree[top], tree.0.len() == 1);
         let is_empty = || {
             is_alone
-                && span.client_wait() + span.unread() < NOTABLE
+                && (span.is(TraceType::S3) || span.client_wait() + span.unread() < NOTABLE)
                 && span.text(Attr::Incomplete).is_none()
-                && Attr::TIME_BUDGET.iter().all(|part| span.number(*part).is_none())
+                && Attr::TIME_BUDGET
+                    .iter()
+                    .chain(&PACKET_COUNTS)
+                    .all(|it| span.number(*it).is_none())
         };
         span.took >= NOTABLE && !is_empty() || tree.from(top).skip(1).any(|at| tree[at].failed)
+    }
+
+    /// For a request that has no detail: the time that it waited for its client, and lay unread.
+    pub fn waits_of_span(span: &Span) -> [f32; 2] {
+        let unread = span.unread();
+        let waits = [span.client_wait().min(span.took - unread), unread];
+        if waits[0] + waits[1] < NOTABLE { [0.0; 2] } else { waits.map(|time| time as f32) }
     }
 
     pub fn new(tree: &Tree, top: usize, parts: &[Part], labels: &mut Labels) -> Self {

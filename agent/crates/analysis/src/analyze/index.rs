@@ -1,6 +1,6 @@
 //! One pass over all traces, which leaves a small record of each request, and sums for the rest.
 
-use std::hash::BuildHasher;
+use std::{hash::BuildHasher, sync::Arc};
 
 use borehole_model::{
     profile::{self, CLIENT_CLOSED_REQUEST},
@@ -24,7 +24,7 @@ use super::{
     loads::Loads,
     mean::Mean,
     readings::Readings,
-    request_log::{Attributes, Class, RequestLog, Row, program_of},
+    request_log::{Attributes, Class, RequestLog, Row},
     stalls::Stalls,
     store::{Span, Store, TraceIndex},
     tree::Tree,
@@ -54,7 +54,11 @@ pub struct Unit {
     pub node: u32,
     pub start: u64,
     pub took: u64,
-    pub attributes: Attributes,
+    /// Units that are alike share these.
+    pub attributes: Arc<Attributes>,
+    /// The parts of its time in which it waited for its client, and lay unread.
+    pub client_wait: f32,
+    unread: f32,
     /// A hash of its bucket and key, or 0.
     pub object: u32,
     /// Its place in the analysis's `details`.
@@ -103,7 +107,7 @@ impl Flags {
 }
 
 // There can be many millions.
-const _: () = assert!(size_of::<Unit>() <= 80);
+const _: () = assert!(size_of::<Unit>() <= 64);
 
 /// How many units these kept ones stand for.
 pub fn count_of<'a>(units: impl IntoIterator<Item = &'a Unit>) -> Estimate {
@@ -146,6 +150,7 @@ pub struct Analysis {
     pub stalls: Stalls,
     /// The first is shared by all units of which there is nothing to say.
     details: Vec<Detail>,
+    attribute_sets: foldhash::HashSet<Arc<Attributes>>,
     pub activity: Activity,
     /// By operation, from whole traces.
     pub(super) calls: foldhash::HashMap<Label, CallsPerRequest>,
@@ -184,13 +189,15 @@ impl Analysis {
             files,
             extent,
             labels,
-            units: Vec::new(),
+            // Growing would hold two copies at once.
+            units: Vec::with_capacity(traces.len()),
             log: RequestLog::default(),
             drives,
             links: Links::default(),
             loads: Loads::default(),
             stalls,
             details: vec![Detail::default()],
+            attribute_sets: Default::default(),
             activity: Activity::new(extent.start, extent.end),
             calls: Default::default(),
             drive_usage: DriveUsage::default(),
@@ -205,6 +212,7 @@ impl Analysis {
                 analysis.add(trace, tree);
             }
         });
+        drop(traces);
         analysis.units.sort_unstable_by_key(|unit| (unit.start, unit.trace, unit.node));
         analysis.readings.adopt_drives(&mut analysis.drives);
         Self { store, log: analysis.request_log(exact), ..analysis }
@@ -231,13 +239,13 @@ impl Analysis {
         Row {
             request_bytes,
             response_bytes,
-            attributes: unit.attributes,
+            attributes: *unit.attributes,
             end: unit.end(),
             count: unit.weight.into(),
             kept: 1,
             took: unit.took as f64,
-            client_wait: self.detail(unit).time_in(Place::Client),
-            unread: self.detail(unit).time_in(Place::Unread),
+            client_wait: unit.client_wait,
+            unread: unit.unread,
             bytes: unit.bytes,
             is_service: unit.role == Role::Service,
             ..Row::default()
@@ -368,8 +376,8 @@ impl Analysis {
         let span = &tree[top];
         let (hosts, drives, stalls) = (&self.hosts[..], &self.drives, &self.stalls);
         let breakdown = Breakdown { tree, hosts, drives, drive_of, stalls };
-        let is_judged =
-            matches!(role, Role::Request | Role::Stuck) && Detail::is_worth_having(tree, top);
+        let can_be_judged = matches!(role, Role::Request | Role::Stuck);
+        let is_judged = can_be_judged && Detail::is_worth_having(tree, top);
         let parts = if is_judged || tree.0.len() > 1 { breakdown.of(top) } else { Vec::new() };
         let detail = Detail::new(tree, top, &parts, &mut self.labels);
         let on_drives = detail.waits.iter().filter_map(|wait| match wait.place {
@@ -380,6 +388,11 @@ impl Analysis {
             self.drives[drive].awaited += f64::from(time) * f64::from(weight);
         }
         let drive = on_drives.max_by(|a, b| a.1.total_cmp(&b.1)).map(|(drive, _)| drive);
+        let [client_wait, unread] = match () {
+            _ if is_judged => [Place::Client, Place::Unread].map(|place| detail.time_in(place)),
+            _ if can_be_judged => Detail::waits_of_span(span),
+            _ => [0.0; 2],
+        };
         let place = if is_judged { self.details.len() as u32 } else { 0 };
         self.details.extend(is_judged.then_some(detail));
 
@@ -395,29 +408,37 @@ impl Analysis {
             [Some(span.name), bucket, span.text(Attr::ClientAddress), span.text(Attr::User)]
                 .map(&mut label);
         let prefix = key.or(span.text(Attr::Prefix)).map(prefix_of);
-        let [prefix, user_agent, error] =
-            [prefix, span.text(Attr::UserAgent).map(program_of), span.text(Attr::Error)]
-                .map(|text| labels.of_detail(text.unwrap_or_default()));
+        let user_agent = labels.of_user_agent(span.text(Attr::UserAgent).unwrap_or_default());
+        let [prefix, error] =
+            [prefix, span.text(Attr::Error)].map(|text| labels.of_detail(text.unwrap_or_default()));
         // Not every stored recording marks a 499 as failed.
         let gave_up = role == Role::Request && status == Some(CLIENT_CLOSED_REQUEST.into());
+        let attributes = Attributes {
+            operation,
+            host: self.hosts[span.resource as usize],
+            bucket,
+            prefix,
+            user,
+            client,
+            user_agent,
+            error,
+            status: status.and_then(|status| status.try_into().ok()).unwrap_or(0),
+            size: size_step(bytes as u64),
+            failed: span.failed || gave_up,
+        };
+        let shared = self.attribute_sets.get(&attributes).cloned().unwrap_or_else(|| {
+            let new = Arc::new(attributes);
+            self.attribute_sets.insert(new.clone());
+            new
+        });
         Unit {
             trace,
             node: top as u32,
             start: span.start,
             took: span.took,
-            attributes: Attributes {
-                operation,
-                host: self.hosts[span.resource as usize],
-                bucket,
-                prefix,
-                user,
-                client,
-                user_agent,
-                error,
-                status: status.and_then(|status| status.try_into().ok()).unwrap_or(0),
-                size: size_step(bytes as u64),
-                failed: span.failed || gave_up,
-            },
+            attributes: shared,
+            client_wait,
+            unread,
             object: key.filter(|_| !has_calls).map_or(0, hash),
             detail: place,
             bytes: bytes as f32,

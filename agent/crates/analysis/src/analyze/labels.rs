@@ -1,11 +1,12 @@
 //! Names that many spans share, held once each.
 
-use borehole_model::usage;
+use borehole_model::{stats::program_of, usage};
 use indexmap::IndexSet;
 
 const MAX_LABELS: usize = 1 << 20;
 const MAX_DETAILS: usize = MAX_LABELS / 8;
 const MAX_LABEL_LENGTH: usize = 256;
+const MAX_PROGRAM_LENGTH: usize = 96;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Label(u32);
@@ -36,6 +37,11 @@ impl Labels {
             0..MAX_DETAILS => self.of(name),
             _ => self.find(name).unwrap_or(Label::NONE),
         }
+    }
+
+    pub fn of_user_agent(&mut self, user_agent: &str) -> Label {
+        let program = program_of(user_agent);
+        self.of_detail(&program[..program.floor_char_boundary(MAX_PROGRAM_LENGTH)])
     }
 
     pub fn of(&mut self, name: &str) -> Label {

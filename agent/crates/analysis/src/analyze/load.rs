@@ -180,7 +180,8 @@ fn read(lines: &Mutex<Lines>, shared: &Mutex<Shared>) -> Result<(), LoadError> {
             }
         };
         for group in &document.resource_spans {
-            let resource = lock(shared).resource_of(group)?;
+            let stats = stats_in(group);
+            let resource = lock(shared).resource_of(group, stats)?;
             let (mut stored, mut own) = (Span { resource, file, ..Span::default() }, Extent::EMPTY);
             for span in group.scope_spans.iter().flat_map(|scope| &scope.spans) {
                 convert(span, &mut stored);
@@ -213,6 +214,14 @@ fn read(lines: &Mutex<Lines>, shared: &Mutex<Shared>) -> Result<(), LoadError> {
     Ok(())
 }
 
+/// The statistics, if the group is a note of those.
+fn stats_in(group: &json::ResourceSpans) -> Option<serde_json::Result<Stats>> {
+    let is_note = group.scope_spans.iter().all(|scope| scope.spans.is_empty());
+    let attributes = &group.resource.as_ref().filter(|_| is_note)?.attributes;
+    let pair = attributes.iter().find(|pair| pair.key == notes::STATS)?;
+    Some(serde_json::from_str(&pair.value.text()))
+}
+
 fn convert<'a>(span: &'a json::Span, into: &mut Span<'a>) {
     let [start, end] = [span.start_time_unix_nano, span.end_time_unix_nano]
         .map(|time| time.unsigned().min(i64::MAX as u64));
@@ -229,16 +238,17 @@ fn convert<'a>(span: &'a json::Span, into: &mut Span<'a>) {
     for pair in &span.attributes {
         let value =
             pair.value.number().map_or_else(|| Value::Text(pair.value.text()), Value::Number);
-        if pair.key == Attr::Type.name()
+        let key = Name::of(&pair.key);
+        if key.is(Attr::Type)
             && let Value::Text(name) = &value
             && let Some(index) = TraceType::ALL.iter().position(|known| known.name() == name)
         {
             into.type_index = Some(index as u8);
         } else {
-            if pair.key == Attr::Threshold.name() {
+            if key.is(Attr::Threshold) {
                 threshold = Rate::parse_threshold(&value.text());
             }
-            into.attributes.push((Name(&pair.key), value));
+            into.attributes.push((key, value));
         }
     }
     into.rate_weight = threshold.map(Rate::weight);
@@ -250,10 +260,13 @@ impl Shared {
     }
 
     /// Counts a group's spans and gives its resource's index, or takes in the note that it is.
-    fn resource_of(&mut self, group: &json::ResourceSpans) -> Result<u32, LoadError> {
+    fn resource_of(
+        &mut self,
+        group: &json::ResourceSpans,
+        stats: Option<serde_json::Result<Stats>>,
+    ) -> Result<u32, LoadError> {
         let attributes = group.resource.as_ref().map_or(&[][..], |resource| &resource.attributes);
         let spans = group.scope_spans.iter().map(|scope| scope.spans.len() as u64).sum::<u64>();
-        let stats = attributes.iter().find(|pair| pair.key == notes::STATS).filter(|_| spans == 0);
         if spans == 0 && stats.is_none() {
             if attributes.iter().any(|pair| pair.key == notes::FORMAT) {
                 attributes.iter().for_each(|pair| self.file().note(pair));
@@ -275,7 +288,7 @@ impl Shared {
         let pairs = pairs.map(|pair| (pair.key.to_string(), pair.value.text().into_owned()));
         let resource = self.resources.insert_full(pairs.collect()).0 as u32;
         self.loaded.lifetimes.resize(self.resources.len(), [u64::MAX, 0]);
-        match stats.map(|pair| serde_json::from_str::<Stats>(&pair.value.text())) {
+        match stats {
             Some(Ok(mut stats)) => {
                 let window = self.loaded.window;
                 stats.requests.retain(|group| window.contains(group.end_unix_ns));

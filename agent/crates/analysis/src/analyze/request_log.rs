@@ -15,7 +15,6 @@ use super::{
 
 /// Past this many, new rows from traces lose their names.
 const MAX_NAMED_ROWS: usize = 500_000;
-const MAX_PROGRAM_LENGTH: usize = 96;
 const MAX_BINS: u64 = 4096;
 
 /// What requests can have in common.
@@ -33,12 +32,6 @@ pub struct Attributes {
     /// The step of its size.
     pub size: u8,
     pub failed: bool,
-}
-
-/// The start of a user agent. AWS's SDKs go on to list details that differ from request to request.
-pub fn program_of(user_agent: &str) -> &str {
-    let details = [" md/", " ua/"].into_iter().filter_map(|it| user_agent.find(it));
-    &user_agent[..user_agent.floor_char_boundary(details.fold(MAX_PROGRAM_LENGTH, usize::min))]
 }
 
 /// Requests of one class can be expected to take about as long as each other.
@@ -93,7 +86,7 @@ impl Row {
                 prefix: labels.of_detail(&group.prefix),
                 user: labels.of(&group.user),
                 client: labels.of(&group.client),
-                user_agent: labels.of_detail(program_of(&group.user_agent)),
+                user_agent: labels.of_user_agent(&group.user_agent),
                 error: labels.of_detail(&group.error),
                 status: group.status,
                 size: size_step(bytes),

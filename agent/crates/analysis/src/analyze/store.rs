@@ -45,28 +45,27 @@ pub struct Span<'a> {
 
 /// An attribute's name. Borehole's own are stored as one byte.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-#[serde(from = "StoredName<'a>", into = "StoredName")]
-pub struct Name<'a>(#[serde(borrow)] pub &'a str);
-
-#[derive(Serialize, Deserialize)]
-enum StoredName<'a> {
+pub enum Name<'a> {
+    /// Its place in [`Attr::ALL`].
     Own(u8),
     Other(&'a str),
 }
 
-impl<'a> From<Name<'a>> for StoredName<'a> {
-    fn from(Name(name): Name<'a>) -> Self {
+impl<'a> Name<'a> {
+    pub fn of(name: &'a str) -> Self {
         static OWN: LazyLock<foldhash::HashMap<&str, u8>> =
             LazyLock::new(|| Attr::ALL.iter().map(|attr| attr.name()).zip(0..).collect());
         OWN.get(name).map_or(Self::Other(name), |index| Self::Own(*index))
     }
-}
 
-impl<'a> From<StoredName<'a>> for Name<'a> {
-    fn from(stored: StoredName<'a>) -> Self {
-        match stored {
-            StoredName::Own(index) => Self(Attr::ALL[usize::from(index)].name()),
-            StoredName::Other(name) => Self(name),
+    pub fn is(self, attr: Attr) -> bool {
+        matches!(self, Self::Own(index) if index == attr as u8)
+    }
+
+    pub fn as_str(self) -> &'a str {
+        match self {
+            Self::Own(index) => Attr::ALL[usize::from(index)].name(),
+            Self::Other(name) => name,
         }
     }
 }
@@ -86,14 +85,14 @@ impl Span<'_> {
 
     pub fn text(&self, key: Attr) -> Option<&str> {
         self.attributes.iter().find_map(|(name, value)| match value {
-            Value::Text(text) if name.0 == key.name() => Some(&**text),
+            Value::Text(text) if name.is(key) => Some(&**text),
             _ => None,
         })
     }
 
     pub fn number(&self, key: Attr) -> Option<u64> {
         self.attributes.iter().find_map(|(name, value)| match value {
-            Value::Number(number) if name.0 == key.name() => Some(*number),
+            Value::Number(number) if name.is(key) => Some(*number),
             _ => None,
         })
     }

@@ -45,7 +45,7 @@ impl DriveUsage {
             _ if is_for_a_node => self.other_nodes += usage,
             Role::Background => *self.jobs.entry(unit.attributes.operation).or_default() += usage,
             Role::Unattributed | Role::Stuck => {}
-            _ => add_to(&mut self.owners, (&unit.attributes).into(), usage),
+            _ => add_to(&mut self.owners, (&*unit.attributes).into(), usage),
         }
     }
 }

@@ -78,7 +78,7 @@ impl Waterfall {
             let attributes = span
                 .attributes
                 .iter()
-                .map(|(name, value)| (name.0.into(), readable(name.0, value)));
+                .map(|(name, value)| (name.as_str().into(), readable(name.as_str(), value)));
             let facts =
                 facts.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?)));
             let (depth, from, took) = match span.is_total() {

@@ -11,7 +11,7 @@ use borehole_model::{
     event::Pid,
     profile,
     span::{Attr, Attributes, Resource, Span, Trace, Value},
-    stats::{RequestGroup, RequestSums, duration_step, prefix_of, size_step},
+    stats::{RequestGroup, RequestSums, duration_step, prefix_of, program_of, size_step},
     time::SECOND,
     usage::Tenants,
 };
@@ -53,6 +53,7 @@ fn name_of(root: &Span, attr: Attr) -> Option<Name<'_>> {
             let key = root.attributes.text(Attr::Key).or(root.attributes.text(Attr::Prefix));
             key.map(|key| Name::Text(prefix_of(key)))
         }
+        Attr::UserAgent => root.attributes.text(attr).map(|it| Name::Text(program_of(it))),
         _ => root.attributes.text(attr).map(Name::Text),
     }
 }

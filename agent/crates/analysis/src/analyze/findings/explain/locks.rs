@@ -7,7 +7,6 @@ use borehole_model::span::Attr;
 
 use crate::analyze::{
     Unit,
-    breakdown::Place,
     findings::{
         Candidate, Cause, Context, Severity,
         harm::Harm,
@@ -83,8 +82,7 @@ pub fn explain<'a>(context: &Context<'a>, idle: &Suspects<'a>, found: &mut Vec<C
         let mut claim =
             format!("Requests queue on the key {subject}, while others on that key are at work.");
         let holders = harm.units.iter().take(1000).flat_map(|waiter| holders_of(waiter));
-        let for_client =
-            |unit: &&Unit| analysis.detail(unit).time_in(Place::Client) >= unit.took as f32 / 2.0;
+        let for_client = |unit: &&Unit| unit.client_wait >= unit.took as f32 / 2.0;
         let slow_holder = holders.filter(for_client).max_by_key(|unit| unit.took);
         claim.extend(slow_holder.map(|it| {
             format!(

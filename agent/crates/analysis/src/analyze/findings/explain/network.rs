@@ -130,8 +130,7 @@ pub fn clients<'a>(context: &Context<'a>, suspects: &Suspects<'a>) -> Vec<Candid
 fn lossy<'a>(context: &Context<'a>, client: &str, victims: &[Victim<'a>]) -> Option<Candidate<'a>> {
     let (analysis, harm) = (context.analysis, Harm::of(context, victims.iter().copied()));
     // A client that does not read fills its window. Behind a lost packet, it would read if it could.
-    let has_room =
-        |unit: &&&Unit| analysis.detail(unit).window_full < analysis.row_of(unit).client_wait / 2.0;
+    let has_room = |unit: &&&Unit| analysis.detail(unit).window_full < unit.client_wait / 2.0;
     let waiting = || harm.units.iter().filter(has_room);
     let lost: f64 = waiting().map(|unit| f64::from(analysis.detail(unit).lost_packets)).sum();
     let packets = waiting().map(|unit| f64::from(unit.bytes)).sum::<f64>() / PACKET_BYTES;
