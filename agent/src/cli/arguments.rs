@@ -275,12 +275,8 @@ pub struct Capture {
     /// Keep only requests from these addresses or networks
     #[arg(long, value_name = "NETWORKS")]
     client: Vec<String>,
-    /// Take the client from X-Forwarded-For when a request comes from these addresses or networks
-    #[arg(long, value_name = "NETWORKS")]
-    trusted_proxies: Vec<String>,
-    /// Name the tenant of each access key, from this TOML file
-    #[arg(long, value_name = "FILE")]
-    tenants: Option<String>,
+    #[command(flatten)]
+    identity: IdentityFlags,
     /// Hash or drop names, such as bucket,key,user=drop,client=drop [without a value: hash all four]
     #[arg(long, value_name = "FIELDS", num_args = 0..=1, default_missing_value = "all")]
     redact: Vec<String>,
@@ -308,6 +304,16 @@ pub struct Capture {
     pub peers: PeerFlags,
 }
 
+#[derive(Args, Default)]
+struct IdentityFlags {
+    /// Take the client from X-Forwarded-For when a request comes from these addresses or networks
+    #[arg(long, value_name = "NETWORKS")]
+    trusted_proxies: Vec<String>,
+    /// Name the tenant of each access key, from this TOML file
+    #[arg(long, value_name = "FILE")]
+    tenants: Option<String>,
+}
+
 /// The entries for the flags that were given.
 fn entries<const N: usize>(flags: [(Key, &[String]); N]) -> Vec<Entry> {
     let entry = |(key, values): (Key, &[String])| {
@@ -329,12 +335,8 @@ fn entries<const N: usize>(flags: [(Key, &[String]); N]) -> Vec<Entry> {
 /// The flags of `top` that it shares with the other commands that capture.
 #[derive(Args)]
 pub struct TopCapture {
-    /// Take the client from X-Forwarded-For when a request comes from these addresses or networks
-    #[arg(long, value_name = "NETWORKS")]
-    trusted_proxies: Vec<String>,
-    /// Name the tenant of each access key, from this TOML file
-    #[arg(long, value_name = "FILE")]
-    tenants: Option<String>,
+    #[command(flatten)]
+    identity: IdentityFlags,
     /// Hash or drop names, as in `watch`; paths are then not shown
     #[arg(long, value_name = "FIELDS", num_args = 0..=1, default_missing_value = "all")]
     redact: Vec<String>,
@@ -349,17 +351,14 @@ pub struct TopCapture {
 
 impl From<TopCapture> for Capture {
     /// It follows every request and file call. The sample gives each user's work on the drives.
-    fn from(
-        TopCapture { trusted_proxies, tenants, redact, domains, selectors, peers }: TopCapture,
-    ) -> Self {
+    fn from(TopCapture { identity, redact, domains, selectors, peers }: TopCapture) -> Self {
         let types =
             TraceType::ALL.iter().filter(|it| !matches!(it, TraceType::Wait | TraceType::Network));
         Self {
             types: types.map(|it| it.name().into()).collect(),
             sample_rate: Some("0.25".into()),
             application_aware: Some("off".into()),
-            trusted_proxies,
-            tenants,
+            identity,
             redact,
             domains,
             selectors,
@@ -386,7 +385,7 @@ impl Capture {
         let flags = [
             ("the selectors", !choice.selectors.is_empty() || choice.pods.node.is_some()),
             ("--s3-domain", !self.domains.is_empty()),
-            ("--tenants", self.tenants.is_some()),
+            ("--tenants", self.identity.tenants.is_some()),
             ("--max-cpu", self.max_cpu.is_some()),
             ("--metrics-listen", self.metrics_listen.is_some()),
         ];
@@ -420,8 +419,8 @@ impl Capture {
             (Key::Prefix, &self.prefix),
             (Key::User, &self.user),
             (Key::Client, &self.client),
-            (Key::TrustedProxies, &self.trusted_proxies),
-            (Key::Tenants, self.tenants.as_slice()),
+            (Key::TrustedProxies, &self.identity.trusted_proxies),
+            (Key::Tenants, self.identity.tenants.as_slice()),
             (Key::Redact, &self.redact),
         ])
     }

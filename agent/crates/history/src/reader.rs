@@ -85,6 +85,11 @@ impl Listed {
     }
 }
 
+/// The time in which the requests that ended in this window were written.
+fn when_written(ended: Window) -> Window {
+    Window { since: ended.since, ..ended.widened(WRITE_DELAY) }
+}
+
 impl History {
     pub fn open(dir: &Path) -> Result<Self, HistoryError> {
         layout::check_format(dir).map(|()| Self { dir: dir.into() })
@@ -113,13 +118,10 @@ impl History {
 
     /// When the oldest data of any kind was written.
     pub fn oldest(&self) -> Result<Option<u64>, HistoryError> {
-        Ok(Kind::ALL
+        Kind::ALL
+            .into_iter()
             .map(|kind| self.oldest_of(kind))
-            .into_iter()
-            .collect::<Result<Vec<_>, _>>()?
-            .into_iter()
-            .flatten()
-            .min())
+            .process_results(|it| it.flatten().min())
     }
 
     fn oldest_of(&self, kind: Kind) -> Result<Option<u64>, HistoryError> {
@@ -127,7 +129,7 @@ impl History {
     }
 
     fn request_segments(&self, window: Window) -> Result<Vec<Vec<Listed>>, HistoryError> {
-        let written = Window { since: window.since, ..window.widened(WRITE_DELAY) };
+        let written = when_written(window);
         Class::ALL.into_iter().map(|class| self.segments(Kind::Requests(class), written)).collect()
     }
 
@@ -218,7 +220,7 @@ impl History {
         ];
         let mut segments = Vec::new();
         for (kind, window) in wanted.into_iter().filter_map(|(kind, it)| Some((kind, it?))) {
-            let written = Window { since: window.since, ..window.widened(WRITE_DELAY) };
+            let written = when_written(window);
             segments.extend(self.segments(kind, written)?.into_iter().map(|it| (it, written)));
         }
         let excerpt = |(listed, written): (Listed, Window)| {
@@ -242,7 +244,7 @@ impl History {
                 }
             }
         }
-        // An open finding is written again only every minute, so it may have lasted longer.
+        // An open finding is written only now and then, so it may have lasted longer.
         let was_open = |it: &LiveFinding| {
             let unwritten = if it.resolved { 0 } else { MINUTE };
             window.overlaps([it.start_unix_ns, it.end_unix_ns.saturating_add(unwritten)])

@@ -33,13 +33,7 @@ pub fn row_of<'a>(
         }
         return Some(RequestRow { tenant: tenant.unwrap_or_default().into(), ..row });
     }
-    let mut hidden = Trace {
-        id: trace.id,
-        resource: trace.resource.clone(),
-        spans: vec![root.clone()],
-        state: String::new(),
-        origin: trace.origin.clone(),
-    };
+    let mut hidden = trace.with_only(root.clone());
     redaction.apply(&mut hidden);
     Some(RequestRow {
         tenant: tenant.and_then(|name| redaction.user(name)).unwrap_or_default().into(),

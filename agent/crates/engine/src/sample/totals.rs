@@ -161,13 +161,7 @@ fn example(trace: &Trace, left_out: usize) -> Trace {
     for attr in [Attr::Status, Attr::Error] {
         attributes.set_some(attr, root.attributes.get(attr).cloned());
     }
-    Trace {
-        id: trace.id,
-        resource: trace.resource.clone(),
-        spans: vec![Span { attributes, ..root.clone() }],
-        state: String::new(),
-        origin: trace.origin.clone(),
-    }
+    trace.with_only(Span { attributes, ..root.clone() })
 }
 
 #[cfg(test)]

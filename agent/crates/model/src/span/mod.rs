@@ -104,6 +104,17 @@ impl Trace {
         })
     }
 
+    /// A copy that has only this span, and no `tracestate`.
+    pub fn with_only(&self, root: Span) -> Self {
+        Self {
+            id: self.id,
+            resource: self.resource.clone(),
+            spans: vec![root],
+            state: String::new(),
+            origin: self.origin.clone(),
+        }
+    }
+
     /// About how many bytes it has allocated.
     pub fn memory(&self) -> usize {
         let text = |(_, value): &(_, Value)| match value {
