@@ -37,8 +37,11 @@ impl Terminal {
             wait_for(&format!("{text:?}"), || Ok(Some(screen()?).filter(|it| it.contains(text))));
         found.with_context(|| screen().unwrap_or_default())?;
         // A capture can fall in the middle of a redraw.
-        std::thread::sleep(std::time::Duration::from_millis(100));
-        screen()
+        let mut last = String::new();
+        wait_for("the screen to settle", || {
+            let before = std::mem::replace(&mut last, screen()?);
+            Ok((before == last).then_some(before))
+        })
     }
 
     /// Sends keys by tmux's names, split at spaces, and waits for `text`.

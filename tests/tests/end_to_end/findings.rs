@@ -2,7 +2,10 @@
 
 use std::{
     fs,
-    sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    sync::{
+        MutexGuard,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
     thread::{scope, sleep},
     time::Duration,
 };
@@ -12,7 +15,7 @@ use borehole_tests::{
     clients::raw_client::{RawClient, head},
     faults::{cgroup::Cgroup, slow_drive::SlowDrive},
     hosts::memory_dir::MemoryDir,
-    process::{output, wait_for},
+    process::{output, turn, wait_for},
     recording::Recording,
     servers::minio::{Minio, Options},
     spans::{Span, Spans, budget_share},
@@ -53,6 +56,14 @@ impl Rigged {
 
 pub fn with_healthy_drives(tls: bool) -> Result<Minio> {
     Minio::start_with(&Options { in_memory: true, tls, ..Options::default() })
+}
+
+/// A server whose CPUs are taken by another test has a real fault, which is then named first.
+/// Only one server at a time can be preferred, so this waits for its turn.
+fn first_call_on_cpus(minio: &Minio) -> Result<(Cgroup, MutexGuard<'static, ()>)> {
+    let (turn, cgroup) = (turn(), Cgroup::enter(minio.pid(), "cpu")?);
+    cgroup.set(["cpu.shares", "102400"], ["cpu.weight", "10000"])?;
+    Ok((cgroup, turn))
 }
 
 pub fn everyday_traffic(minio: &Minio, rounds: usize) -> Result<()> {
@@ -108,9 +119,7 @@ pub fn first_finding(recording: &Recording, cause: &str) -> Result<Value> {
 #[test]
 fn a_healthy_run_gives_no_finding() -> Result<()> {
     let minio = with_healthy_drives(false)?;
-    // A server whose CPUs are taken by the other tests is not healthy.
-    let cgroup = Cgroup::enter(minio.pid(), "cpu")?;
-    cgroup.set(["cpu.shares", "102400"], ["cpu.weight", "10000"])?;
+    let _cpus = first_call_on_cpus(&minio)?;
     minio.boto3("mixed_load.py", "prepare 600 8")?;
     let recording =
         Recording::of(minio.pid(), "", || minio.boto3("mixed_load.py", "run 600 8").map(drop))?;
@@ -233,6 +242,7 @@ fn a_client_that_reads_or_sends_slowly_is_named() -> Result<()> {
 fn a_huge_listing_is_named() -> Result<()> {
     let minio = with_healthy_drives(false)?;
     minio.put_many("crowd", 6000)?;
+    let _cpus = first_call_on_cpus(&minio)?;
     let recording = Recording::of(minio.pid(), "", || {
         everyday_traffic(&minio, 10)?;
         assert_eq!(minio.mc("ls --recursive local/photos/crowd/")?.lines().count(), 6000);
@@ -272,6 +282,7 @@ fn healing_that_competes_for_the_drives_is_named() -> Result<()> {
 #[test]
 fn requests_that_queue_on_one_key_are_named() -> Result<()> {
     let minio = with_healthy_drives(false)?;
+    let _cpus = first_call_on_cpus(&minio)?;
     let recording = Recording::of(minio.pid(), "", || {
         (0..20).try_for_each(|index| minio.put(&format!("cold-{index}"), 10))?;
         scope(|scope| {

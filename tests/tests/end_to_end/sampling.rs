@@ -193,8 +193,10 @@ fn a_slow_listing_of_many_keys_comes_with_its_totals() -> Result<()> {
     let minio = Minio::start()?;
     let mut client = RawClient::connect(&minio.address)?;
     (0..1000).try_for_each(|index| client.put(&format!("/photos/many/{index}"), "x").map(drop))?;
+    // Totals need the deep tier, and on a slow host a listing is load enough to switch that off.
+    let flags = "--sample-rate 0.01 --keep-slow 10ms --deep-tier always";
     // Several, because one in a hundred is sampled and comes in detail instead.
-    let spans = capture(minio.pid(), "--sample-rate 0.01 --keep-slow 10ms", || {
+    let spans = capture(minio.pid(), flags, || {
         (0..4).try_for_each(|_| {
             let mut client = RawClient::connect(&minio.address)?;
             client.send(&head("GET /photos?list-type=2&prefix=many/", "Connection: close\r\n"))?;
@@ -234,7 +236,8 @@ fn at_rate_0_errors_are_kept_and_nothing_else() -> Result<()> {
         wrapper: vec!["unshare".into(), "--mount".into()],
         ..Options::default()
     })?;
-    let (mut agent, collector) = Agent::proxy(minio.pid(), "--sample-rate 0 --keep-errors")?;
+    let (mut agent, collector) =
+        Agent::proxy(minio.pid(), "--sample-rate 0 --keep-errors --deep-tier always")?;
     let mut client = RawClient::connect(&minio.address)?;
     minio.put("fine", 10)?;
     assert_eq!(
