@@ -17,6 +17,8 @@ pub mod kind {
     pub const PAUSE: u32 = 9;
     pub const NETWORK: u32 = 10;
     pub const CPU_SAMPLE: u32 = 11;
+    /// A [`super::SocketEvent`] with the start of a key that a thread looks up in its database.
+    pub const DATABASE_KEY: u32 = 12;
 }
 
 /// Values of [`NetworkEvent::step`].

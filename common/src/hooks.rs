@@ -45,3 +45,6 @@ pub const GO_TLS_COPYING: u32 = 25;
 /// The call in `tls.(*Conn).Write` that encrypts and sends plain text.
 pub const GO_TLS_SENDING: u32 = 26;
 pub const GO_SOCKET_CLOSING: u32 = 27;
+
+/// RocksDB looks up a key.
+pub const ROCKSDB_GET: u32 = 28;

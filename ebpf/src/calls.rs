@@ -240,10 +240,10 @@ fn begin(call: &mut Call, registers: u64) -> Option<()> {
         call.socket = 0;
     }
     if call.socket != 0 {
-        if call.wants & wants::OPENSSL != 0 {
-            tls::note_socket(call.pid, call.arguments[0] as u32, call.connection);
-        }
         sockets::note_positions(call);
+        if call.wants & wants::OPENSSL != 0 {
+            tls::note_socket(call);
+        }
         if call.sends | call.dialled == 0 {
             arrival::note_before_read(call);
         }

@@ -166,15 +166,21 @@ pub fn is_not_copied(connection: u32) -> bool {
     NO_COPY_CONNS.get_ptr(connection).is_some()
 }
 
-/// Gives a TLS library's call its place in the plain text. That is counted from where TCP was,
-/// so it cannot seem to go back if the connection is evicted.
+/// From now on, a connection's stream is its plain text. That is counted from where TCP has read
+/// and written to, so it cannot seem to go back if the connection is evicted.
+#[inline(always)]
+pub fn begin_plain_text(connection: u32, positions: [u32; 2]) -> Option<()> {
+    let turn = known_or_new(connection).filter(|turn| turn.encrypted == 0)?;
+    (turn.encrypted, turn.window_left, turn.answered) = (1, HEAD_WINDOW, 1);
+    (turn.plain_text_at, turn.unframed_turns, turn.sends) = (positions, 1, u32::MAX);
+    NO_COPY_CONNS.remove(connection).ok()
+}
+
+/// Gives a TLS library's call its place in the plain text.
 #[inline(never)]
 pub fn place_plain_text(call: &mut Call, length: u32) -> Option<()> {
-    let turn = known_or_new(call.connection)?;
-    if turn.encrypted == 0 {
-        (turn.encrypted, turn.window_left, turn.answered) = (1, HEAD_WINDOW, 1);
-        turn.plain_text_at = [call.read_at, call.write_at];
-    }
+    begin_plain_text(call.connection, [call.read_at, call.write_at]);
+    let turn = known(call.connection)?;
     [call.read_at, call.write_at] = turn.plain_text_at;
     let at = &mut turn.plain_text_at[usize::from(call.sends) % 2];
     *at = at.wrapping_add(length);

@@ -13,7 +13,8 @@ use crate::{
     calls::{Workspace, argument},
     conn_state::{self, Traffic},
     descriptors::endpoints,
-    memory::{copy_user, fresh, kernel, user},
+    memory::{copy_user, fresh, kernel, now, user},
+    processes::current_thread,
     ring,
     settings::{member, shape_of},
     steps::steps,
@@ -127,6 +128,17 @@ pub fn report_content(call: &Call, record: &mut Record) {
         }
         copy_step(record);
     }
+    send(record, fresh(&record.used));
+}
+
+/// Reports a key that the current thread looks up in its database. It has to fit in one piece.
+#[inline(always)]
+pub fn report_key(pid: u32, record: &mut Record, key: u64, length: u64) {
+    record.event.header = ring::header(kind::DATABASE_KEY, pid, now());
+    record.event.connection = current_thread();
+    (record.used, record.wanted, record.unreported) = (0, length, length);
+    (record.source, record.source_length, record.next_vector) = (key, length, 0);
+    copy_step(record);
     send(record, fresh(&record.used));
 }
 

@@ -9,7 +9,7 @@ use aya_ebpf::{
 };
 use borehole_common::{
     hooks,
-    maps::{Call, TaskKey, loss},
+    maps::{Call, TaskKey, loss, wants},
 };
 
 use crate::{
@@ -17,6 +17,7 @@ use crate::{
     descriptors::{Descriptor, classify},
     go_values,
     memory::{cookie, kernel, now, user},
+    memory_bio,
     preemption::forbid_private_stack,
     processes::{current_thread, selected},
     ring,
@@ -39,7 +40,7 @@ struct LibraryCall {
 static LIBRARY_CALLS: LruHashMap<TaskKey, LibraryCall> = LruHashMap::with_max_entries(16_384, 0);
 
 /// Each session's descriptor, and that socket's inode. OpenSSL's structs differ by version, so
-/// this is learnt from `SSL_set_fd`, and from the system calls that a session makes.
+/// this is learnt from `SSL_set_fd`, from the system calls that a session makes, or by [`memory_bio`].
 #[map]
 static OPENSSL_SOCKETS: LruHashMap<TaskKey, [u32; 2]> = LruHashMap::with_max_entries(32_768, 0);
 
@@ -53,11 +54,13 @@ fn take_call(call: &Call) -> Option<LibraryCall> {
 
 /// For a system call on a socket, in a process that has OpenSSL.
 #[inline(never)]
-pub fn note_socket(pid: u32, descriptor: u32, inode: u32) {
-    if let Some(call) = LIBRARY_CALLS.get_ptr(key(pid, current_thread().into())) {
+pub fn note_socket(call: &Call) {
+    if let Some(outer) = LIBRARY_CALLS.get_ptr(key(call.pid, current_thread().into())) {
         // SAFETY: as in `take_call`.
-        let _ =
-            OPENSSL_SOCKETS.insert(key(pid, unsafe { (*call).session }), [descriptor, inode], 0);
+        let session = key(call.pid, unsafe { (*outer).session });
+        let _ = OPENSSL_SOCKETS.insert(session, [call.arguments[0] as u32, call.connection], 0);
+    } else if call.wants & wants::RPC != 0 {
+        memory_bio::note_call(call);
     }
 }
 
@@ -104,7 +107,7 @@ fn report(probe: &ProbeContext) -> Option<()> {
     let (pid, process) = selected()?;
     let (registers, hook) = (probe.as_ptr() as u64, cookie(probe) as u32);
     let (call, workspace) = calls::scratch()?;
-    call.pid = pid;
+    (call.pid, call.wants) = (pid, process.wants & wants::RPC);
     (call.task, call.context) = tasks::current_with_context(pid, &process, registers);
     call.sends =
         matches!(hook, hooks::GO_TLS_WRITING | hooks::GO_TLS_WROTE | hooks::OPENSSL_WROTE).into();
@@ -116,11 +119,12 @@ fn report(probe: &ProbeContext) -> Option<()> {
     if length == 0 {
         return None;
     }
-    (call.is_plain_text, call.wants, call.blocks) = (1, 0, 0);
+    (call.is_plain_text, call.blocks) = (1, 0);
     sockets::note_positions(call);
     sockets::note_endpoints(call, &mut workspace.socket);
     conn_state::place_plain_text(call, length)?;
     (call.end, call.result) = (now(), length.into());
+    call.start = call.end;
     sockets::finish(call, workspace);
     sockets::flush(&mut workspace.socket);
     Some(())
@@ -167,6 +171,12 @@ fn go_transfer(call: &mut Call, registers: u64) -> u32 {
 fn openssl_transfer(call: &mut Call, registers: u64) -> u32 {
     let Some(LibraryCall { session, buffer, count }) = take_call(call) else { return 0 };
     let result = go_values::argument(registers, 0) as i32;
+    if call.sends == 0
+        && call.wants != 0
+        && let Some(socket) = memory_bio::socket_of(session, result)
+    {
+        let _ = OPENSSL_SOCKETS.insert(key(call.pid, session), socket, 0);
+    }
     if result <= 0 {
         return 0;
     }
@@ -188,7 +198,7 @@ pub fn aim(call: &mut Call, descriptor: u64, buffer: u64, length: u32) -> u32 {
     let Descriptor::Connection { socket, inode, dialled, .. } = classify(descriptor) else {
         return 0;
     };
-    if dialled && !conn_state::is_followed(inode) {
+    if dialled && call.wants & wants::RPC == 0 && !conn_state::is_followed(inode) {
         return 0;
     }
     call.dialled = dialled.into();

@@ -35,10 +35,17 @@ def put(key: str, body: bytes) -> None:
     raise RuntimeError(f"{key} was refused five times")
 
 
+def key_of(index: int) -> str:
+    return f"marked-{index:06}"
+
+
+def body_of(index: int, size: int) -> bytes:
+    """With noise between the marks, no server finds it worth compressing."""
+    return ((key_of(index).encode() + random.Random(index).randbytes(243)) * (size // 256 + 1))[:size]
+
+
 def round_trip(index: int, size: int) -> None:
-    key = f"marked-{index:06}"
-    # With noise between the marks, no server finds it worth compressing.
-    body = ((key.encode() + random.Random(index).randbytes(243)) * (size // 256 + 1))[:size]
+    key, body = key_of(index), body_of(index, size)
     put(key, body)
     assert s3.get_object(Bucket=BUCKET, Key=key)["Body"].read() == body
     if index % 4 == 0:

@@ -11,7 +11,7 @@ use borehole_tests::{
     servers::{
         minio::{Minio, Options},
         other_servers::Product,
-        ozone::{self, Ozone},
+        ozone::{self, Layout, Ozone},
     },
     tools,
 };
@@ -62,7 +62,7 @@ pub fn accuracy(servers: Servers, requests: usize) -> Result<()> {
 fn of_ozone(objects: usize) -> Result<Vec<String>> {
     ozone::prepare()?;
     let (dir, mut shortfalls) = (tempfile::tempdir()?, Vec::new());
-    let ozone = Ozone::start(dir.path(), 3, "")?;
+    let ozone = Ozone::start(dir.path(), Layout::plain(3, ""))?;
     ozone.await_bucket()?;
     for (with_strace, how) in [(false, "at full speed"), (true, "under strace")] {
         println!("== Ozone, 3 datanodes, {} writers, {how}", accuracy::ozone::WRITERS);

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use borehole_tests::{
     agent::Agent,
-    servers::ozone::{self, Ozone},
+    servers::ozone::{self, Layout, Ozone},
 };
 
 use crate::{root, test};
@@ -18,7 +18,7 @@ pub fn run() -> Result<()> {
     );
     ozone::prepare()?;
     let dir = tempfile::tempdir()?;
-    let ozone = Ozone::start(dir.path(), 3, "")?;
+    let ozone = Ozone::start(dir.path(), Layout::plain(3, ""))?;
     ozone.await_bucket()?;
     // The first requests load classes, whose reads would fill their traces.
     ozone.s3.boto3("marked_load.py", "run 2 1")?;

@@ -154,7 +154,7 @@ fn check_server(report: &mut Report, found: &Found, probes: Option<&mut Probes>)
     let seen = match (&*found.program.analysis, found.program.go().map(|go| &go.runtime)) {
         (Err(BinaryError::NotGo), _) => Ok(String::from(match server.profile {
             Some(_) if server.speaks_rpc => {
-                "RPC and any S3, with OS and Disk under the call that they name; encrypted RPC gives only time and bytes"
+                "RPC and any S3, with OS and Disk under the call that they name"
             }
             Some(profile) if profile.shares_threads => {
                 "S3, with OS and Disk apart from the requests, since its threads serve many at once"
@@ -184,7 +184,7 @@ fn check_server(report: &mut Report, found: &Found, probes: Option<&mut Probes>)
     let stays_on =
         probes.as_ref().is_some_and(|it| it.switcher.is_some() && !it.has_base_tier_for(found));
     let attached = probes.map_or(Ok(()), |probes| {
-        found.probes().enumerate().try_for_each(|(number, (file, set))| {
+        found.probes().try_for_each(|(number, file, set)| {
             let suits = probes.suits(found, set.purpose);
             if suits { probes.attach(server.pid, number, file, set) } else { Ok(()) }
         })
@@ -200,6 +200,10 @@ fn check_server(report: &mut Report, found: &Found, probes: Option<&mut Probes>)
                 "{title}: requests over TLS cannot be read, as {cause}; the other types still flow"
             ),
         ),
+    }
+    if server.speaks_rpc {
+        let note = "calls under the JDK's own TLS, or under SASL's privacy or integrity, give only time and bytes";
+        report.line("note", "RPC", format!("{title}: {note}"));
     }
     if stays_on {
         let note = "its requests are read at its system calls, so every probe stays attached";
@@ -237,6 +241,7 @@ fn cost_of_missing(purpose: Purpose) -> &'static str {
         Purpose::Grid => "calls on the grid between its nodes will have no spans",
         Purpose::Scheduler => "the time that goroutines wait will not be explained",
         Purpose::Pauses => "the pauses of its runtime will not be seen",
+        Purpose::RocksDb => "its reads of RocksDB's tables will not be under their calls",
         Purpose::Layer(_) => "that function is seen only when it makes a system call",
     }
 }

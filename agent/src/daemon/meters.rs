@@ -74,7 +74,10 @@ impl Meter {
 
     fn count(&mut self, trace: &Trace, request: &Request) {
         self.registry.count(request);
-        self.usage.count(trace, request, &self.target.sampler.trusted_proxies);
+        // A gateway's request would otherwise count again for each of its calls.
+        if !request.is_call {
+            self.usage.count(trace, request, &self.target.sampler.trusted_proxies);
+        }
     }
 
     fn families(&self, status: &Status, open: &OpenCalls) -> Vec<Family> {

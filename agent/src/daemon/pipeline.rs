@@ -94,6 +94,7 @@ impl CaptureSpec {
                     && self.types.iter().any(|it| !matches!(it, S3 | Object | Storage | Os | Disk))
             }
             Purpose::Scheduler | Purpose::Pauses => self.types.contains(TraceType::Wait),
+            Purpose::RocksDb => self.types.contains(TraceType::Rpc) && self.depth() >= Depth::Files,
             Purpose::Layer(layer) => layer.types().any(|it| self.types.contains(it)),
         }
     }
@@ -238,8 +239,8 @@ impl Pipeline {
     pub fn add<'a>(&mut self, found: &Found, others: impl Iterator<Item = &'a Found>) -> bool {
         let server = &found.server;
         if self.traces(server.pid) {
-            // It may have loaded OpenSSL since.
-            if found.openssl.is_some() && !self.probes.departed().contains(&server.pid) {
+            // It may have loaded a library since.
+            if !self.probes.departed().contains(&server.pid) {
                 self.attach(found);
             }
             return true;
@@ -280,12 +281,13 @@ impl Pipeline {
         let watched = self.probes.watch(found, reads_rpc);
         self.deep_tier.follow_change(&mut self.probes, &mut self.intake);
         let (mut refusal, mut reads_tls) = (None, false);
-        let mut sets: Vec<_> = found.probes().enumerate().filter(|_| watched.is_ok()).collect();
-        sets.sort_by_key(|(_, (_, set))| set.purpose != Purpose::Goroutines);
-        for (number, (file, set)) in sets {
+        let mut sets: Vec<_> = found.probes().filter(|_| watched.is_ok()).collect();
+        sets.sort_by_key(|(.., set)| set.purpose != Purpose::Goroutines);
+        for (number, file, set) in sets {
             let joins = self.reach != Reach::Nobody && server.has_internode_calls;
             let can_be_read =
-                matches!(set.purpose, Purpose::Tls | Purpose::Pauses) || server.has_goroutines;
+                matches!(set.purpose, Purpose::Tls | Purpose::Pauses | Purpose::RocksDb)
+                    || server.has_goroutines;
             if !(self.needs.wants(set.purpose, joins)
                 && can_be_read
                 && self.probes.suits(found, set.purpose))

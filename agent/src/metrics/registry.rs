@@ -22,9 +22,10 @@ use super::{
 pub const MAX_SERIES: usize = 1024;
 const MAX_BUCKET_LENGTH: usize = 255;
 
-/// An HTTP request of a client's.
+/// An HTTP request or a remote call of a client's.
 pub struct Request<'a> {
     pub root: &'a Span,
+    pub is_call: bool,
     service: &'a str,
     trace: TraceId,
     ambiguity: Ambiguity,
@@ -32,9 +33,10 @@ pub struct Request<'a> {
 
 impl<'a> Request<'a> {
     pub fn of(trace: &'a Trace) -> Option<Self> {
-        let root = trace.spans.first().filter(|_| trace.is_request())?;
+        let is_call = trace.is_served_call();
+        let root = trace.spans.first().filter(|_| is_call || trace.is_request())?;
         let service = trace.resource.text("service.name").unwrap_or_default();
-        Some(Self { root, service, trace: trace.id, ambiguity: trace.origin.ambiguity })
+        Some(Self { root, is_call, service, trace: trace.id, ambiguity: trace.origin.ambiguity })
     }
 
     pub(super) fn bucket(&self) -> &'a str {
@@ -48,8 +50,15 @@ impl<'a> Request<'a> {
 
     /// Anyone can ask for a bucket that is not there, and must not use up the series that way.
     pub(super) fn proves_its_bucket(&self) -> bool {
+        let error = self.root.attributes.text(Attr::Error);
         (200..400).contains(&self.status())
-            || self.root.attributes.text(Attr::Error) == Some("NoSuchKey")
+            || matches!(error, Some("NoSuchKey" | "KEY_NOT_FOUND"))
+            || error.is_none() && self.root.attributes.text(Attr::RpcStatus).is_some()
+    }
+
+    fn is_refused(&self) -> bool {
+        let has_error = || self.root.attributes.text(Attr::Error).is_some();
+        !self.root.failed && (self.status() >= 400 || self.is_call && has_error())
     }
 
     fn nanoseconds(&self) -> u64 {
@@ -73,6 +82,7 @@ pub struct OldestCall {
 
 #[derive(Default)]
 struct Tally {
+    is_of_calls: bool,
     durations: Histogram,
     refused: u64,
     failed: u64,
@@ -113,7 +123,8 @@ impl Registry {
             let (operations, place) =
                 (buckets.entry(bucket.into()).or_default(), self.tallies.len());
             operations.insert(request.root.name.to_string(), place);
-            self.tallies.push(Tally { ambiguity: request.ambiguity, ..Tally::default() });
+            let (is_of_calls, ambiguity) = (request.is_call, request.ambiguity);
+            self.tallies.push(Tally { is_of_calls, ambiguity, ..Tally::default() });
             Some(place)
         })
     }
@@ -132,7 +143,7 @@ impl Registry {
             tally.durations.add_one(request.nanoseconds());
         }
         tally.failed += u64::from(request.root.failed);
-        tally.refused += u64::from(!request.root.failed && request.status() >= 400);
+        tally.refused += u64::from(request.is_refused());
     }
 
     /// For a request that has just been counted, as a target has kept it.
@@ -172,12 +183,13 @@ impl Registry {
         }
     }
 
-    pub fn families(&self, redaction: &Redaction) -> Vec<Family> {
+    /// The durations and the errors of the remote calls, or of the HTTP requests.
+    fn series(&self, of_calls: bool, redaction: &Redaction) -> [Series; 2] {
         let (mut durations, mut errors) = (BTreeMap::<_, Histogram>::new(), BTreeMap::new());
         for (service, buckets) in &self.places {
             for (bucket, operations) in buckets {
-                for (operation, place) in operations {
-                    let tally = &self.tallies[*place];
+                let tallies = operations.iter().map(|(name, place)| (name, &self.tallies[*place]));
+                for (operation, tally) in tallies.filter(|(_, it)| it.is_of_calls == of_calls) {
                     let shown =
                         redaction.bucket(bucket, tally.ambiguity).filter(|_| !bucket.is_empty());
                     let labels: Labels = vec![
@@ -193,6 +205,12 @@ impl Registry {
                 }
             }
         }
+        [Series::Histograms(durations), Series::Counters(errors)]
+    }
+
+    pub fn families(&self, redaction: &Redaction) -> Vec<Family> {
+        let [[durations, errors], [call_durations, call_errors]] =
+            [false, true].map(|of_calls| self.series(of_calls, redaction));
         let of_drive = |(drive, histogram): (&Drive, &Histogram)| {
             let Drive { device, mount_point, operation } = drive.clone();
             let labels = vec![
@@ -207,13 +225,25 @@ impl Registry {
                 name: "request.duration",
                 unit: Unit::Seconds,
                 help: "Every HTTP request of a client, whatever the sample rate.",
-                series: Series::Histograms(durations),
+                series: durations,
             },
             Family {
                 name: "request.errors",
                 unit: Unit::None,
                 help: "Requests that were refused with a 4xx, or that failed.",
-                series: Series::Counters(errors),
+                series: errors,
+            },
+            Family {
+                name: "rpc.duration",
+                unit: Unit::Seconds,
+                help: "Every remote call that an Ozone or HDFS server has answered, whatever the sample rate.",
+                series: call_durations,
+            },
+            Family {
+                name: "rpc.errors",
+                unit: Unit::None,
+                help: "Remote calls that were refused, or that failed.",
+                series: call_errors,
             },
             Family {
                 name: "drive.call.duration",

@@ -8,3 +8,4 @@ pub mod minio;
 pub mod minio_cluster;
 pub mod other_servers;
 pub mod ozone;
+pub mod ozone_site;

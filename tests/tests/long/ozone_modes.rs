@@ -8,7 +8,7 @@ use borehole_tests::{
     process::{turn, wait_for},
     servers::{
         kerberos,
-        ozone::{self, Ozone, Role},
+        ozone::{self, Layout, Ozone, Role},
     },
     spans::{Span, Spans},
     tools,
@@ -21,7 +21,7 @@ fn with_ozones_own_tracing_on_the_spans_land_under_its_spans_in_jaeger() -> Resu
     ozone::prepare()?;
     let (jaeger, dir) = (Jaeger::start(None)?, tempfile::tempdir()?);
     let settings = format!("ozone.tracing.enabled=true ozone.tracing.endpoint={}", jaeger.grpc_url);
-    let ozone = Ozone::start(dir.path(), 1, &settings)?;
+    let ozone = Ozone::start(dir.path(), Layout::plain(1, &settings))?;
     ozone.await_bucket()?;
     // Tracing is off in this file's terms, so Borehole only follows callers.
     let site = dir.path().join("off.xml");
@@ -90,7 +90,7 @@ fn streamed_blocks_and_a_manager_over_grpc_are_followed_too() -> Result<()> {
     let (dir, collector) = (tempfile::tempdir()?, Collector::start()?);
     let settings = "hdds.container.ratis.datastream.enabled=true
         ozone.om.transport.class=org.apache.hadoop.ozone.om.protocolPB.GrpcOmTransportFactory";
-    let ozone = Ozone::start(dir.path(), 1, settings)?;
+    let ozone = Ozone::start(dir.path(), Layout::plain(1, settings))?;
     ozone.await_bucket()?;
     let mut agent = ozone.trace(&format!("proxy --endpoint {}", collector.url))?;
     agent.stop_after(|| ozone.s3.boto3("marked_load.py", "run 10 2").map(drop))?;

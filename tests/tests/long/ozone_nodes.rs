@@ -66,7 +66,7 @@ fn a_clients_key_is_one_trace(ozone: &Ozone) -> Result<()> {
             format!("{} {bytes}", hosts.concat().join(" "))
         };
         seen = spans.named("client.WriteKey").map(of_key).collect();
-        Ok((seen == ["gateway manager manager scm 51000000"; 4]).then_some(()))
+        Ok((seen == ["gateway manager1 manager1 scm 51000000"; 4]).then_some(()))
     });
     assert!(found.is_ok(), "{seen:#?}");
     Ok(())

@@ -18,7 +18,7 @@ use borehole_tests::{
     hosts::memory_dir::MemoryDir,
     process::{Running, output, wait_for},
     recording::Recording,
-    servers::ozone::{self, Ozone, Role},
+    servers::ozone::{self, Layout, Ozone, Role},
     spans::{Span, budget_share},
 };
 
@@ -46,7 +46,7 @@ fn run_scenarios() -> Result<[Result<()>; 4]> {
     let drives =
         [1, 2, 3].map(|node| SlowDrive::mount(&dir.path().join(format!("datanode{node}"))));
     let drives = drives.into_iter().collect::<Result<Vec<_>>>()?;
-    let ozone = Ozone::start(dir.path(), 3, "")?;
+    let ozone = Ozone::start(dir.path(), Layout::plain(3, ""))?;
     ozone.await_bucket()?;
     Ok(SCENARIOS.map(|scenario| {
         let outcome = catch_unwind(AssertUnwindSafe(|| scenario(&ozone, &drives[1])));
@@ -152,9 +152,9 @@ fn rules_and_redaction_apply(ozone: &Ozone) -> Result<()> {
 }
 
 fn names_long_pauses(ozone: &Ozone) -> Result<()> {
-    let (recording, manager) = (Recording::reserve()?, ozone.pid(Role::Manager).to_string());
+    let (recording, manager) = (Recording::reserve()?, ozone.pid(Role::Manager(1)).to_string());
     let [log, commands] =
-        ["safepoints.log", "commands"].map(|it| ozone.home(Role::Manager).join(it));
+        ["safepoints.log", "commands"].map(|it| ozone.home(Role::Manager(1)).join(it));
     let collections = "GC.run\n".repeat(60);
     fs::write(
         &commands,
@@ -246,7 +246,7 @@ fn clients_and_recon_are_found_without_a_selector() -> Result<()> {
     roles.iter().try_for_each(|(role, _)| role.class_path().map(drop))?;
     ozone::prepare()?;
     let dir = tempfile::tempdir()?;
-    let ozone = Ozone::unstarted(dir.path(), 1, "");
+    let ozone = Ozone::unstarted(dir.path(), Layout::plain(1, ""));
     let mut namespace = Running::start(
         Command::new("unshare").args("--pid --fork --kill-child --mount-proc sleep 600".split(' ')),
     )?;

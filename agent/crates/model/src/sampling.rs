@@ -127,5 +127,5 @@ pub fn slow_call(slow: Duration) -> Duration {
 pub fn is_timed(name: &str, trace_type: Option<TraceType>, is_request: bool) -> bool {
     is_request && !profile::is_long_running(name)
         || trace_type == Some(TraceType::Os)
-        || [name::PAUSE, name::DRIVE_LOAD].contains(&name)
+        || [name::PAUSE, name::DRIVE_LOAD, name::ELECTION, name::RETRIED_CALL].contains(&name)
 }

@@ -20,6 +20,15 @@ pub enum CallId {
     OnConnection(HopKey),
 }
 
+/// A message of the Raft protocol, with its group.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum RaftMessage {
+    /// Only a leader sends it.
+    Append(CorrelationKey),
+    /// A candidate asks for a vote.
+    Vote(CorrelationKey),
+}
+
 /// What a request asks for.
 #[derive(Clone, Debug, Default)]
 pub struct Command {
@@ -54,6 +63,11 @@ pub struct Command {
     pub sent_for: Option<CorrelationKey>,
     /// Or else that work's own reply will pass on what this one's grants.
     pub is_passed_on: bool,
+    /// Or else what an earlier call holds that this one goes on from, such as a refused attempt.
+    pub continues: Option<CorrelationKey>,
+    /// What the paths of the files that it copies show.
+    pub copies: Option<CorrelationKey>,
+    pub raft: Option<RaftMessage>,
     /// Where no request causes it, the name of the work that it begins, whose later calls use its grants.
     pub begins: Option<&'static str>,
 }
@@ -74,6 +88,10 @@ pub struct Reply {
     pub is_refusal: bool,
     /// The refusal is the server's fault, and not the caller's.
     pub is_fault: bool,
+    /// The caller will try the same call again, perhaps on another server.
+    pub is_retried: bool,
+    /// How many nanoseconds the server says that it waited for its locks, and then held them.
+    pub lock_times: Option<[u64; 2]>,
     /// It answers a heartbeat with orders.
     pub has_news: bool,
     pub container: Option<u64>,

@@ -20,6 +20,10 @@ impl CorrelationKey {
         Self::of(("object", name))
     }
 
+    pub fn container_files(container: u64) -> Self {
+        Self::of(("container files", container))
+    }
+
     pub fn block_file(block: u64) -> Self {
         Self::of(("block file", block))
     }

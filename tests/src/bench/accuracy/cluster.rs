@@ -139,7 +139,8 @@ pub fn of_ozone(
     };
     let (network, members) = ozone.members()?;
     let (log, spans, said) = traced(network, &members, ("S3gateway", rate), load)?;
-    let stored = (1..=ozone.datanodes).map(|it| block_owners(&ozone.home(Role::Datanode(it))));
+    let stored =
+        (1..=ozone.layout.datanodes).map(|it| block_owners(&ozone.home(Role::Datanode(it))));
     let stored = stored.collect::<Result<Vec<_>>>()?;
     let key_of = |span: &Span| stored.iter().find_map(|it| it.get(span.get("file.path")));
     let mut puts = Tally::new("key writes with every node that took part", 0.95, 0.0);

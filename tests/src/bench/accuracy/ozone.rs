@@ -28,7 +28,7 @@ fn settled_counters(ozone: &Ozone) -> Result<Vec<[u64; 3]>> {
     let mut last = Vec::new();
     wait_for("the datanodes to agree", || {
         sleep(Duration::from_millis(1500));
-        let all = (1..=ozone.datanodes).map(|number| ozone.counters(number, COUNTED));
+        let all = (1..=ozone.layout.datanodes).map(|number| ozone.counters(number, COUNTED));
         let all = all.collect::<Result<Vec<_>>>()?;
         let is_steady = std::mem::replace(&mut last, all.clone()) == all;
         Ok((is_steady && all.iter().all(|own| own[..2] == all[0][..2])).then_some(all))
@@ -37,11 +37,13 @@ fn settled_counters(ozone: &Ozone) -> Result<Vec<[u64; 3]>> {
 
 /// The agent starts after the cluster has opened its connections. Every datanode holds every key.
 pub fn measure(ozone: &Ozone, objects: usize, with_strace: bool) -> Result<(Scorecard, Spans)> {
-    let (before, audited_before) = (settled_counters(ozone)?, ozone.audit_log()?.len());
+    let (before, audited_before) =
+        (settled_counters(ozone)?, ozone.audit_log(Role::Manager(1))?.len());
     let collector = Collector::start()?;
     let mut agent = ozone.trace(&format!("proxy --endpoint {}", collector.url))?;
-    let datanodes: Vec<_> = (1..=ozone.datanodes).map(|it| ozone.pid(Role::Datanode(it))).collect();
-    let writers = [&datanodes[..], &[ozone.pid(Role::Manager)]].concat();
+    let datanodes: Vec<_> =
+        (1..=ozone.layout.datanodes).map(|it| ozone.pid(Role::Datanode(it))).collect();
+    let writers = [&datanodes[..], &[ozone.pid(Role::Manager(1))]].concat();
     let strace = with_strace.then(|| Strace::attach(&writers, "lseek,write")).transpose()?;
     let log = ozone.s3.boto3("marked_load.py", &format!("run {objects} {WRITERS}"))?;
     let after = settled_counters(ozone)?;
@@ -50,7 +52,7 @@ pub fn measure(ozone: &Ozone, objects: usize, with_strace: bool) -> Result<(Scor
 
     const STATUS: &str = "rpc.response.status_code";
     let served = || spans.of_type("RPC").filter(|span| span.served);
-    let audit_log = ozone.audit_log()?;
+    let audit_log = ozone.audit_log(Role::Manager(1))?;
     let audited = audit_log[audited_before..].lines().filter_map(|line| {
         let (_, name) = AUDITED.iter().find(|(op, _)| line.contains(op))?;
         Some(format!("{name} {} OK", keys_in(line).first()?))

@@ -14,7 +14,7 @@ use super::{Attached, Load, Outcome, Subject, Tracer, Workload};
 use crate::{
     backends::{collector::Sink, jaeger::Jaeger},
     hosts::memory_dir::MemoryDir,
-    servers::ozone::{self, Ozone},
+    servers::ozone::{self, Layout, Ozone},
 };
 
 /// The JVMs compile for about this long.
@@ -37,7 +37,7 @@ pub struct TwoOzones {
 impl Site {
     fn start(settings: &str) -> Result<Self> {
         let dir = MemoryDir::mount()?;
-        let ozone = Ozone::start(dir.path(), 1, settings)?;
+        let ozone = Ozone::start(dir.path(), Layout::plain(1, settings))?;
         ozone.await_bucket()?;
         Ok(Self { ozone, network: File::open("/proc/thread-self/ns/net")?, _dir: dir })
     }

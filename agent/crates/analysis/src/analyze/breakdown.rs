@@ -18,7 +18,6 @@ use super::{
     tree::Tree,
 };
 
-pub const LOCK_SPAN: &str = "wait.Lock";
 const MAX_LEVELS: usize = 32;
 
 /// `Name` is text while a trace is read, and a label once it is stored.
@@ -36,6 +35,8 @@ pub enum Place<Name = Label> {
     Client,
     Unread,
     Queue,
+    /// Between the attempts of a call, during an election that this host has won.
+    Election(Label),
     Paused,
     Throttled,
     CpuWait,
@@ -59,6 +60,7 @@ impl Place<String> {
             Self::Client => Place::Client,
             Self::Unread => Place::Unread,
             Self::Queue => Place::Queue,
+            Self::Election(host) => Place::Election(*host),
             Self::Paused => Place::Paused,
             Self::Throttled => Place::Throttled,
             Self::CpuWait => Place::CpuWait,
@@ -131,8 +133,8 @@ impl Breakdown<'_> {
             None if span.is(Os) || span.is(Disk) => {
                 (self.on_drive(index), index, hardware::file_call(span))
             }
-            None if span.name == LOCK_SPAN => {
-                (Place::Blocked(LOCK_SPAN.into()), index, hardware::QUEUE)
+            None if span.name == name::LOCK => {
+                (Place::Blocked(name::LOCK.into()), index, hardware::QUEUE)
             }
             None if let Some(callee) = callee => {
                 let allowance =
@@ -289,7 +291,28 @@ impl Breakdown<'_> {
         let unseen = gaps.saturating_sub(span.client_wait() + span.unread());
         let of_summary =
             span.is_marked(Incomplete::Summary).then(|| self.in_summary(served, unseen));
-        waits.chain(in_other_calls).chain(work).chain(of_summary.flatten()).collect()
+        self.in_election(served)
+            .into_iter()
+            .chain(waits)
+            .chain(in_other_calls)
+            .chain(work)
+            .chain(of_summary.flatten())
+            .collect()
+    }
+
+    /// The time from each refused call to the next call, if an election went on meanwhile.
+    fn in_election(&self, served: usize) -> Option<Part> {
+        let (tree, span) = (self.tree, &self.tree[served]);
+        self.stalls.elections([span.start, span.end()]).next()?;
+        let mut calls: Vec<_> =
+            tree.children(served).map(|at| &tree[at]).filter(|it| it.outgoing).collect();
+        calls.sort_by_key(|call| call.start);
+        let refused = calls.array_windows().filter(|[call, _]| call.text(Attr::Error).is_some());
+        let pauses: Vec<_> = refused.map(|[call, next]| [call.end(), next.start]).collect();
+        let elections = self.stalls.elections([pauses.first()?[0], pauses.last()?[1]]);
+        let longest = elections.max_by_key(|it| it.times[1] - it.times[0])?;
+        let time = pauses.iter().map(|[start, end]| end.saturating_sub(*start)).sum();
+        Some(self.part(Place::Election(self.hosts[longest.winner as usize]), served, time, 0.0))
     }
 
     /// What is known of the file calls of a summary whose spans leave `unseen` nanoseconds open.

@@ -4,7 +4,7 @@ use std::{hash::BuildHasher, sync::Arc};
 
 use borehole_model::{
     profile::{self, CLIENT_CLOSED_REQUEST},
-    span::{Attr, Incomplete},
+    span::{Attr, Incomplete, name},
     stats::{Resources, prefix_of, size_step},
     time::SECOND,
     trace_type::TraceType::{self, Disk, Object, Os, Rpc, S3},
@@ -31,6 +31,9 @@ use super::{
     usage::DriveUsage,
     weights::Sampling,
 };
+
+/// Remote calls that the servers make for themselves.
+const BACKGROUND_CALLS: [&str; 3] = [name::ELECTION, name::RECONSTRUCTION, name::REPLICATION];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -356,6 +359,7 @@ impl Analysis {
             }
             None | Some(S3) => Role::Request,
             Some(Rpc) if span.is_marked(Incomplete::Encrypted) => Role::Service,
+            Some(Rpc) if BACKGROUND_CALLS.contains(&span.name) => Role::Background,
             Some(Rpc) if !span.outgoing => Role::Request,
             _ if span.served => Role::Service,
             // The nearest thing to a request, when those were not recorded.

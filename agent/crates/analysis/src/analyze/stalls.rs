@@ -1,5 +1,5 @@
-//! A process's pauses, its slow lookups, and the file calls that blocked while the deep tier was
-//! off. They hold up requests in other traces than their own, so they are gathered before any trace
+//! A process's pauses, its slow lookups, the elections that it has won, and the file calls that
+//! blocked while the deep tier was off. They hold up requests in other traces than their own, so they are gathered before any trace
 //! is read.
 
 use borehole_model::span::{Attr, Incomplete, name};
@@ -58,16 +58,34 @@ impl Stall {
     }
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Election {
+    /// When its group had no leader.
+    pub times: [u64; 2],
+    /// The resource that has won.
+    pub winner: u32,
+}
+
 #[derive(Default)]
-pub struct Stalls(Vec<Stall>);
+pub struct Stalls {
+    all: Vec<Stall>,
+    elections: Vec<Election>,
+}
 
 impl Stalls {
     pub fn note(&mut self, span: &Span) {
+        if span.name == name::ELECTION
+            && span.text(Attr::RpcStatus) == Some(name::ELECTED)
+            && self.elections.len() < MAX_LOOKED_AT
+        {
+            self.elections
+                .push(Election { times: [span.start, span.end()], winner: span.resource });
+        }
         if span.took >= MIN_LENGTH
-            && self.0.len() < MAX_STALLS
+            && self.all.len() < MAX_STALLS
             && let Some(kind) = Kind::of(span)
         {
-            self.0.push(Stall {
+            self.all.push(Stall {
                 resource: span.resource,
                 end: span.end(),
                 start: span.start,
@@ -77,22 +95,30 @@ impl Stalls {
     }
 
     pub fn join(&mut self, mut other: Self) {
-        self.0.append(&mut other.0);
-        self.0.truncate(MAX_STALLS);
-        self.0.sort_unstable();
+        self.all.append(&mut other.all);
+        self.all.truncate(MAX_STALLS);
+        self.all.sort_unstable();
+        self.elections.append(&mut other.elections);
+        self.elections.sort_unstable();
+        self.elections.truncate(MAX_LOOKED_AT);
+    }
+
+    /// The elections that overlap this time.
+    pub fn elections(&self, [start, end]: [u64; 2]) -> impl Iterator<Item = &Election> {
+        self.elections.iter().filter(move |it| it.times[0] < end && start < it.times[1])
     }
 
     /// The resource and the path of each file call that a scan has found blocked.
     pub fn blocked_paths(&self) -> impl Iterator<Item = (u32, &str)> {
-        self.0
+        self.all
             .iter()
             .filter_map(|it| Some((it.resource, it.file_call(true).or(it.file_call(false))?)))
     }
 
     /// The latest first.
     fn ending_within(&self, resource: u32, [start, end]: [u64; 2]) -> impl Iterator<Item = &Stall> {
-        let after = |time| self.0.partition_point(|it| (it.resource, it.end) <= (resource, time));
-        self.0[after(start)..after(end.max(start))].iter().rev().take(MAX_LOOKED_AT)
+        let after = |time| self.all.partition_point(|it| (it.resource, it.end) <= (resource, time));
+        self.all[after(start)..after(end.max(start))].iter().rev().take(MAX_LOOKED_AT)
     }
 
     /// For how much of this time a process was paused, in pauses that ended within it.
@@ -142,7 +168,7 @@ impl Stalls {
     pub fn hanging_at(&self, end: u64) -> impl Iterator<Item = (u32, &str, [u64; 2])> {
         let is_late =
             move |it: &&Stall| it.end - it.start >= MIN_HANG && it.end + MAX_REPORT_AGE >= end;
-        self.0.iter().filter(is_late).filter_map(|it| {
+        self.all.iter().filter(is_late).filter_map(|it| {
             let path =
                 it.file_call(false).filter(|path| !self.returns(it.resource, it.end, path))?;
             Some((it.resource, path, [it.start, it.end]))
@@ -151,11 +177,11 @@ impl Stalls {
 
     /// Whether a call that was reported as stuck at `time` has a later report of its whole length.
     pub fn returns(&self, resource: u32, time: u64, path: &str) -> bool {
-        let first = self.0.partition_point(|it| {
+        let first = self.all.partition_point(|it| {
             (it.resource, it.end.saturating_add(MIN_LENGTH)) < (resource, time)
         });
         let mut later =
-            self.0[first..].iter().take(MAX_LOOKED_AT).take_while(|it| it.resource == resource);
+            self.all[first..].iter().take(MAX_LOOKED_AT).take_while(|it| it.resource == resource);
         later.any(|it| it.start < time && it.file_call(true) == Some(path))
     }
 }

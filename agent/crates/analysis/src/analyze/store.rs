@@ -132,7 +132,7 @@ impl Span<'_> {
 
     /// Whether it is one of the waits that a time budget sums up.
     pub fn is_in_budget(&self) -> bool {
-        self.is(TraceType::Wait) && self.name != super::breakdown::LOCK_SPAN
+        self.is(TraceType::Wait) && self.name != borehole_model::span::name::LOCK
     }
 
     /// Whether it adds up calls whose times are not known.

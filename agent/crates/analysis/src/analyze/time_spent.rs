@@ -137,6 +137,7 @@ impl Analysis {
             Client => "waiting for the client".into(),
             Unread => "unread in its socket".into(),
             Queue => "in the server's queue".into(),
+            Election(_) => "waiting to retry, during an election".into(),
             Paused => "paused by the runtime".into(),
             Throttled => "throttled by the CPU limit".into(),
             CpuWait => "waiting for a CPU".into(),

@@ -68,6 +68,8 @@ pub fn call_span(
     attributes.set_some(Attr::Offset, command.offset);
     attributes.set_some(Attr::Bytes, command.size.or(reply.size));
     attributes.set_some(Attr::LogIndex, command.log_index.or(reply.log_index));
+    attributes.set_some(Attr::LockWait, reply.lock_times.map(|[waited, _]| waited));
+    attributes.set_some(Attr::LockHeld, reply.lock_times.map(|[_, held]| held));
     match ends {
         Ends::Socket { client, server, is_served } => {
             attributes.set(Attr::RpcRequestSize, call.request_bytes + outcome.more_request_bytes);
@@ -112,8 +114,9 @@ pub fn call_span(
 /// Puts a client's first call, and the later ones that hang from it, under a span for them all.
 pub fn gather_calls(trace: &mut Trace, name: &'static str, id: SpanId) {
     let (first, mut attributes) = (&trace.spans[0], Attributes::default());
-    let is_about_key =
-        |(name, _): &&(Attr, _)| [Attr::Volume, Attr::Bucket, Attr::Key, Attr::User].contains(name);
+    let is_about_key = |(name, _): &&(Attr, _)| {
+        [Attr::Volume, Attr::Bucket, Attr::Key, Attr::User, Attr::Container].contains(name)
+    };
     attributes.0.extend(first.attributes.0.iter().filter(is_about_key).cloned());
     attributes.set(Attr::Timing, "inferred");
     let root = Span {

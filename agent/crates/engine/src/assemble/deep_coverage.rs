@@ -78,6 +78,7 @@ fn can_be_slow(exchange: &Exchange) -> bool {
         port: 0,
         s3_port: None,
         server: None,
+        is_anonymous: request.access_key.is_none(),
     };
     let mut routes = profile::all().iter().filter_map(|profile| profile.routes.find(served));
     !profile::is_long_running(request.operation)

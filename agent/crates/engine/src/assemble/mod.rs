@@ -7,6 +7,7 @@ mod correlation_index;
 mod cpu_profile;
 mod deep_coverage;
 mod drive_load;
+mod elections;
 mod errno;
 mod file_io;
 mod functions;

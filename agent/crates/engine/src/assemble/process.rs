@@ -104,6 +104,7 @@ impl Process {
         match body {
             Body::Socket(call) => self.socket_call(&call, time, lost_before),
             Body::Content(content) => self.file_io.note_content(&content, self.table.losses()),
+            Body::DatabaseKey(key) => self.file_io.note_key(&key, time),
             Body::File(call) => {
                 let sleep = self.scheduler.sleep_in(call.id);
                 self.file_io.file_call(&mut attribution!(self), call, time, sleep);
@@ -146,7 +147,7 @@ impl Process {
         }
         if self.server.speaks_rpc {
             let to = &mut Output { table: &mut self.table, scheduler: &mut self.scheduler };
-            if call.encrypted || self.http.has_had_request(id) {
+            if self.http.has_had_request(id) {
                 self.rpc.end_connection(to, id, unseen, time);
             } else if self.rpc.socket_call(to, &self.server, call, time) {
                 return self.http.end_connection(&mut self.table, id, unseen, time);

@@ -47,6 +47,7 @@ pub fn request_span(
         port: endpoints.server_port,
         s3_port: server.s3_port,
         server: announced,
+        is_anonymous: request.access_key.is_none(),
     };
     let route = server.profile.and_then(|profile| profile.routes.find(served));
     let serves_s3 = server.role.is_none_or(|role| role.serves_s3);

@@ -7,13 +7,13 @@ use borehole_model::{
     event::{SamplingDecision, SocketAction, SocketCall},
     loss::Loss,
     server::Server,
-    span::{Evidence, Incomplete},
+    span::{Evidence, Incomplete, name},
     time::KernelTime,
     trace_type::TraceType,
 };
 use borehole_protocol::{
     CorrelationKey,
-    call::{Call, Outcome, Step},
+    call::{Call, Command, Outcome, Reply, Step},
     rpc,
 };
 use foldhash::{HashMap, HashSet};
@@ -21,9 +21,11 @@ use foldhash::{HashMap, HashSet};
 use super::{
     IDLE_TIMEOUT,
     call_span::{Ends, Rpc},
+    elections::Elections,
     open_trace::{Group, OpenTraceId, Root},
     scheduler::Scheduler,
     table::TraceTable,
+    timeline::{State, StateInterval},
     tree::ROOT,
 };
 
@@ -34,6 +36,8 @@ pub const OTHER_NAME: &str = "rpc.Other";
 
 struct RpcConn {
     connection: rpc::Connection,
+    /// It is fed the plain text of TLS.
+    is_decrypted: bool,
     ends: Ends,
     open: HashMap<u64, OpenTraceId>,
     /// When the bytes of its last read arrived, if they lay unread.
@@ -45,6 +49,7 @@ pub struct RpcConns {
     all: HashMap<u32, RpcConn>,
     names: HashSet<String>,
     changed_copies: HashMap<u32, bool>,
+    elections: Elections,
 }
 
 impl RpcConns {
@@ -77,6 +82,10 @@ impl RpcConns {
         time: KernelTime,
     ) -> bool {
         let id = call.connection;
+        if self.all.get(&id).is_some_and(|conn| conn.is_decrypted != call.encrypted) {
+            self.end_connection(to, id, Incomplete::ResponseUnseen, time);
+            self.changed_copies.insert(id, true);
+        }
         if let Entry::Vacant(entry) = self.all.entry(id) {
             let begins =
                 to.table.reads_rpc && call.length > 0 && call.action != SocketAction::Closed;
@@ -84,11 +93,13 @@ impl RpcConns {
                 return false;
             }
             to.table.quotas.connections.change(0, 1);
-            let may_be_tls = server.role.is_some_and(|role| call.dialled || !role.serves_s3);
+            let may_be_tls =
+                !call.encrypted && server.role.is_some_and(|role| call.dialled || !role.serves_s3);
             let (client, server) =
                 if call.dialled { (call.local, call.peer) } else { (call.peer, call.local) };
             entry.insert(RpcConn {
                 connection: rpc::Connection::new(may_be_tls),
+                is_decrypted: call.encrypted,
                 ends: Ends::Socket { client, server, is_served: !call.dialled },
                 open: HashMap::default(),
                 arrived: None,
@@ -181,6 +192,8 @@ impl RpcConns {
         // A slow follower can be sent an entry after the leader has answered for it.
         let (sent_for, cause_open_at) =
             (command.sent_for, Some(start).filter(|_| command.sent_as.is_none()));
+        let (continues, copies) = (command.continues, command.copies);
+        let election = command.raft.and_then(|it| self.elections.note(table, it, is_served, start));
         let expects_more =
             if is_served { command.stored_as.is_some() } else { command.is_passed_on };
         let hop = command.id.filter(|_| !command.is_routine).and_then(|id| ends.hop(id));
@@ -188,14 +201,17 @@ impl RpcConns {
         let Some(id) = table.open(Root::Call(rpc.into()), sampling, start) else { return };
         self.all.entry(conn).and_modify(|conn| _ = conn.open.insert(number, id));
         table.get_mut(id).into_iter().for_each(|open_trace| open_trace.expects_more = expects_more);
+        let held = correlation_keys.into_iter().filter(|_| is_served).chain([copies]).flatten();
+        held.for_each(|correlation_key| table.index(id, correlation_key));
         if is_served {
-            correlation_keys
-                .into_iter()
-                .flatten()
-                .for_each(|correlation_key| table.index(id, correlation_key));
             table.add_unread_time(id, [arrived.unwrap_or(start), start]);
-        } else if let Some(correlation_key) = sent_for {
-            attach_to_cause(table, id, table.traces_with(correlation_key, cause_open_at), start);
+        } else if let Some(election) = election {
+            table.attach_child(election, id, Evidence::Content);
+        } else {
+            let holders = [sent_for, continues].into_iter().flatten();
+            let mut holders = holders.map(|key| table.traces_with(key, cause_open_at));
+            let causes = holders.find(|causes| !causes.is_empty()).unwrap_or_default();
+            attach_to_cause(table, id, causes, start);
         }
     }
 }
@@ -223,30 +239,52 @@ fn attach_to_cause(
     }
 }
 
-fn end_call(Output { table, scheduler }: &mut Output, id: OpenTraceId, outcome: Outcome) {
-    let (grants, task, end) = (outcome.reply.grants.clone(), outcome.task, outcome.end);
-    let Some(open_trace) = table.get_mut(id) else { return };
+fn end_call(to: &mut Output, id: OpenTraceId, outcome: Outcome) {
+    let Some(open_trace) = to.table.get_mut(id) else { return };
     open_trace.touch(outcome.end);
     open_trace.expects_more &= !outcome.reply.is_refusal;
     let Root::Call(rpc) = &mut open_trace.root else { return };
-    rpc.outcome = Some(outcome);
-    let (command, start) = (&rpc.call.command, rpc.call.start);
-    if !rpc.ends.is_served() {
-        // Any request that it may have been for counts, or another would seem to be the only one.
-        open_trace.gathers = command.begins.filter(|_| !grants.is_empty());
+    rpc.outcome = Some(outcome.clone());
+    match rpc.ends.is_served() {
+        true => end_served_call(to, id, outcome),
+        false => end_made_call(to.table, id, outcome.reply),
+    };
+}
+
+/// Lets the later calls that go on from this one find the work that it belongs to.
+fn end_made_call(table: &mut TraceTable, id: OpenTraceId, reply: Reply) -> Option<()> {
+    let open_trace = table.get_mut(id)?;
+    let Command { begins, continues, is_passed_on, .. } = open_trace.rpc()?.call.command;
+    let (parent, mut keys) = (open_trace.parent_ref.map(|it| it.open_trace), reply.grants);
+    if parent.is_none() {
+        keys.extend(continues.filter(|_| reply.is_retried));
+        let work = begins.or(reply.is_retried.then_some(name::RETRIED_CALL));
+        open_trace.gathers = work.filter(|_| !keys.is_empty());
         open_trace.expects_more |= open_trace.gathers.is_some();
-        let own = (command.is_passed_on || open_trace.gathers.is_some()).then_some(id);
-        let traces_with = open_trace.parent_ref.map(|it| it.open_trace).into_iter().chain(own);
-        for holder in
-            traces_with.chain(std::mem::take(&mut open_trace.possible_causes)).collect::<Vec<_>>()
-        {
-            grants.iter().for_each(|grant| table.index(holder, *grant));
-        }
-        return;
     }
-    let replier = task.filter(|_| command.is_run_by_replier);
+    let own = (is_passed_on || open_trace.gathers.is_some()).then_some(id);
+    // Any request that it may have been for counts, or another would seem to be the only one.
+    for holder in
+        std::mem::take(&mut open_trace.possible_causes).into_iter().chain(parent).chain(own)
+    {
+        keys.iter().for_each(|key| table.index(holder, *key));
+    }
+    Some(())
+}
+
+/// Gives a call the work that was done for it, and that only its reply shows to be its own.
+fn end_served_call(to: &mut Output, id: OpenTraceId, outcome: Outcome) -> Option<()> {
+    let (table, Outcome { reply, task, end, .. }) = (&mut *to.table, outcome);
+    let call = &table.get(id)?.rpc()?.call;
+    let (start, replier) = (call.start, task.filter(|_| call.command.is_run_by_replier));
     if let Some(task) = task {
-        scheduler.replied(table, task, replier.map(|_| id), [start, end]);
+        to.scheduler.replied(table, task, replier.map(|_| id), [start, end]);
+    }
+    // The reply does not say when. Little happens between the release of a lock and the reply.
+    if let Some([waited, held]) = reply.lock_times {
+        let times =
+            [waited.saturating_add(held), held].map(|it| KernelTime(end.0.saturating_sub(it)));
+        table.add_interval(id, StateInterval::new(State::AwaitingLock, times));
     }
     let own_work = replier
         .and_then(|task| table.end_background(Group::Task { slot: task.slot, goid: task.goid }));
@@ -255,15 +293,16 @@ fn end_call(Output { table, scheduler }: &mut Output, id: OpenTraceId, outcome: 
     {
         table.attach_child((id, ROOT), work, Evidence::Thread);
     }
-    for source in
-        grants.into_iter().flat_map(|grant| table.traces_with(grant, None)).collect::<Vec<_>>()
-    {
+    let sources = reply.grants.into_iter().flat_map(|grant| table.traces_with(grant, None));
+    for source in sources.collect::<Vec<_>>() {
         let open_trace = table.get_mut(source).filter(|it| {
-            it.opened >= start && it.rpc().is_some_and(|rpc| rpc.call.command.is_passed_on)
+            let is_passed_on = it.rpc().is_some_and(|rpc| rpc.call.command.is_passed_on);
+            it.opened >= start && (is_passed_on || matches!(it.root, Root::Shared))
         });
         if let Some(open_trace) = open_trace {
             open_trace.expects_more = false;
             table.attach_child((id, ROOT), source, Evidence::Content);
         }
     }
+    Some(())
 }

@@ -5,6 +5,7 @@ use borehole_model::{
     server::Server,
     span::{
         Attr, Attributes, Evidence, Incomplete, Origin, Span, SpanId, SpanKind, Trace, TraceId,
+        name,
     },
     time::Moment,
     trace_type::TraceType,
@@ -46,6 +47,12 @@ pub fn traces(
             origin.caller = rpc.call.command.caller.take();
             let has_news = rpc.outcome.as_ref().is_some_and(|it| it.reply.has_news);
             origin.is_routine = rpc.call.command.is_routine && !has_news;
+            let command = &rpc.call.command;
+            origin.is_served_call = rpc.ends.is_served()
+                && rpc.trace_type == TraceType::Rpc
+                && !command.is_routine
+                && command.sent_as.is_none()
+                && (!command.is_stream || command.block.is_some());
         }
         _ => {}
     }
@@ -98,6 +105,8 @@ pub fn traces(
             None => begin(&mut traces, span, trace_id(open_trace.sampling, random)),
         });
     }
+    let was_retried = !open_trace.children.is_empty();
+    let gathers = open_trace.gathers.filter(|work| *work != name::RETRIED_CALL || was_retried);
     open_trace.children.sort_by_key(|children| children.opened);
     for children in open_trace.children {
         let place = |ParentRef { node, link, .. }| {
@@ -108,7 +117,7 @@ pub fn traces(
             graft(&mut traces[trace], parent, link, inner);
         }
     }
-    if let Some(name) = open_trace.gathers {
+    if let Some(name) = gathers {
         gather_calls(&mut traces[0], name, SpanId::from(random.u64(1..)));
     }
     traces

@@ -91,6 +91,7 @@ pub fn settle(
         let link = match interval.state {
             State::Paused | State::Limited | State::Throttled => Evidence::Process,
             State::Unread => Evidence::Connection,
+            State::AwaitingLock => Evidence::Content,
             State::Ready | State::Stalled => Evidence::Goroutine,
             State::Asleep if waits.has_goroutines => Evidence::Goroutine,
             _ => Evidence::Thread,

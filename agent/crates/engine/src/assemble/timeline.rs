@@ -25,6 +25,8 @@ pub enum State {
     /// Its thread is ready, and has no CPU.
     Preempted,
     InFileCall,
+    /// The server says that it waited for a lock.
+    AwaitingLock,
     /// A goroutine that Go takes to be running, whose thread sleeps.
     Stalled,
     Running,
@@ -51,6 +53,7 @@ impl State {
             Self::Preempted | Self::Ready => (Attr::CpuWait, Some("wait.Cpu")),
             Self::Unread => (Attr::InSocket, Some("wait.Unread")),
             Self::InFileCall => (Attr::OnDisk, None),
+            Self::AwaitingLock => (Attr::Blocked, Some(name::LOCK)),
             Self::Stalled | Self::Asleep => (Attr::Blocked, Some("wait.Blocked")),
             Self::Running | Self::Present => (Attr::OnCpu, None),
             Self::AwaitingClient => (Attr::OnClient, None),

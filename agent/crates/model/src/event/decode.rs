@@ -37,6 +37,7 @@ pub fn decode(record: &[u8], kernel: KernelConstants) -> Option<Event<'_>> {
         kind::SOCKET => Body::Socket(socket(record)?),
         kind::FILE => Body::File(file(record)?),
         kind::CONTENT => Body::Content(content(record)?),
+        kind::DATABASE_KEY => Body::DatabaseKey(content(record)?),
         kind::SPAWN => Body::Spawn(spawn(record)?),
         kind::BLOCK => Body::Block(block(record, kernel)?),
         kind::FUNCTION => Body::Function(function(record)?),

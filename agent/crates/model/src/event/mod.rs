@@ -34,6 +34,8 @@ pub enum Body<'a> {
     Socket(SocketCall<'a>),
     File(FileCall<'a>),
     Content(Content<'a>),
+    /// The start of a key that a thread looks up.
+    DatabaseKey(Content<'a>),
     Spawn(Spawn<'a>),
     Block(BlockRequest),
     Function(FunctionCall<'a>),

@@ -13,10 +13,13 @@ pub struct Paths {
     pub scratch: Vec<String>,
     /// Names that are the product's own, and so survive redaction. `*` stands for digits.
     pub own_names: Vec<String>,
-    /// These three are names with a `*` for digits, which for a block are its id.
+    /// These four are names with a `*` for digits, which for a block are its id.
     block_file: Option<String>,
     raft_log: Option<String>,
     write_ahead_log: Option<String>,
+    table_file: Option<String>,
+    /// Directories in which the first number in an entry's name is a container's id. `*` stands for digits.
+    container_parents: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -24,6 +27,7 @@ pub enum FileRole {
     Block(u64),
     RaftLog,
     WriteAheadLog,
+    Table,
 }
 
 fn number_in(name: &str, pattern: &str) -> Option<u64> {
@@ -66,6 +70,16 @@ impl Paths {
         (number(&self.block_file).map(FileRole::Block))
             .or_else(|| number(&self.raft_log).map(|_| FileRole::RaftLog))
             .or_else(|| number(&self.write_ahead_log).map(|_| FileRole::WriteAheadLog))
+            .or_else(|| number(&self.table_file).map(|_| FileRole::Table))
+    }
+
+    /// The container that a path is a part or a copy of.
+    pub fn container_at(&self, path: &str) -> Option<u64> {
+        let is_parent = |name: &str| {
+            self.container_parents.iter().any(|it| it == name || number_in(name, it).is_some())
+        };
+        let entry = path.split('/').skip_while(|name| !is_parent(name)).nth(1)?;
+        entry.split(|it: char| !it.is_ascii_digit()).find(|it| !it.is_empty())?.parse().ok()
     }
 }
 
@@ -86,6 +100,18 @@ mod tests {
             ["/.minio.sys/tmp/1/xl.meta", "/b/k/1/part.1", "/b/xl.meta", "/b/k/myxl.meta"].map(at),
             [None; 4]
         );
+    }
+
+    #[test]
+    fn a_container_is_known_by_its_directory_and_by_its_archive() {
+        let paths = [
+            "/d/hdds/CID-7/current/containerDir0/12/chunks/5.block",
+            "/d/hdds/CID-7/tmp/container-copy/container-12-4b1e.tar",
+            "/d/hdds/CID-7/tmp/container-copy/12/metadata",
+            "/d/hdds/CID-7/current/containerDir0",
+        ];
+        let found = paths.map(|path| all()[1].paths.container_at(path));
+        assert_eq!(found, [Some(12), Some(12), Some(12), None]);
     }
 
     #[test]

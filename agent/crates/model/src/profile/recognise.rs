@@ -23,6 +23,9 @@ pub struct Role {
     /// Otherwise its HTTP is a web interface, and TLS that it accepts is taken for RPC.
     #[serde(default)]
     pub serves_s3: bool,
+    /// It looks up blocks in RocksDB.
+    #[serde(default)]
+    pub stores_blocks: bool,
 }
 
 impl Recognise {

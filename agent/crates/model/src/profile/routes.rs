@@ -22,6 +22,9 @@ pub struct Route {
     /// The request came to another port than that of S3, and no `Server` header says what it is.
     #[serde(default)]
     pub other_port: bool,
+    /// The request names no access key.
+    #[serde(default)]
+    pub anonymous: bool,
 }
 
 /// What a route is matched against.
@@ -34,10 +37,14 @@ pub struct Served<'a> {
     pub s3_port: Option<u16>,
     /// The response's `Server` header.
     pub server: Option<&'a str>,
+    pub is_anonymous: bool,
 }
 
 impl Route {
-    fn matches(&self, Served { method, path, port, s3_port, server }: Served) -> bool {
+    fn matches(
+        &self,
+        Served { method, path, port, s3_port, server, is_anonymous }: Served,
+    ) -> bool {
         let is_server = |wanted: &str| match wanted.strip_suffix('*') {
             Some(start) => server.is_some_and(|server| server.starts_with(start)),
             None => server == Some(wanted),
@@ -47,6 +54,7 @@ impl Route {
             && self.prefix.as_deref().is_none_or(|wanted| path.starts_with(wanted))
             && self.port.is_none_or(|wanted| wanted == port)
             && self.server.as_deref().is_none_or(is_server)
+            && (!self.anonymous || is_anonymous)
             && (!self.other_port || server.is_none() && s3_port.is_some_and(|own| own != port))
     }
 }
@@ -113,6 +121,7 @@ impl Api {
                 port: None,
                 server: None,
                 other_port: false,
+                anonymous: false,
             }
         };
         self.operations.into_iter().rev().map(route)

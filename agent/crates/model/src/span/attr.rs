@@ -89,7 +89,7 @@ attributes! {
     ProtocolVersion = "network.protocol.version", Public;
     /// The server's TCP port.
     ServerPort = "server.port", Public;
-    /// The access key id that a request claims, or the user that a remote call names.
+    /// The access key id that a request claims, or the user or principal that a remote call names.
     User = "user.id", User;
     /// What went wrong, such as `NoSuchKey`, `client_disconnected` or `EIO`.
     Error = "error.type", Public;
@@ -113,6 +113,10 @@ attributes! {
     Offset = "ozone.chunk.offset", Public;
     /// The index of a call's entry in the Ratis log.
     LogIndex = "ozone.ratis.log_index", Public;
+    /// How long a manager says that a write waited for its locks.
+    LockWait = "ozone.lock.wait_ns", Public;
+    /// How long it says that the write held them.
+    LockHeld = "ozone.lock.held_ns", Public;
     /// The size of a call's request. The size of a batch is shared out among its entries.
     RpcRequestSize = "borehole.request_bytes", Public;
     /// The size of a call's reply.

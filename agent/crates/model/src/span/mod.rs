@@ -25,6 +25,13 @@ pub mod name {
     pub const LOOKUP: &str = "network.Lookup";
     pub const PAUSE: &str = "wait.Pause";
     pub const DRIVE_LOAD: &str = "wait.DriveLoad";
+    pub const LOCK: &str = "wait.Lock";
+    pub const RETRIED_CALL: &str = "client.RetriedCall";
+    pub const RECONSTRUCTION: &str = "datanode.Reconstruction";
+    pub const REPLICATION: &str = "datanode.ReplicateContainer";
+    pub const ELECTION: &str = "ratis.Election";
+    /// The status of an election that its candidate has won.
+    pub const ELECTED: &str = "ELECTED";
 }
 
 #[derive(Clone, Debug)]
@@ -104,6 +111,11 @@ impl Trace {
         })
     }
 
+    /// Whether it is a remote call that its process has answered for a client.
+    pub fn is_served_call(&self) -> bool {
+        self.origin.is_served_call && self.origin.stuck_for.is_none()
+    }
+
     /// A copy that has only this span, and no `tracestate`.
     pub fn with_only(&self, root: Span) -> Self {
         Self {
@@ -155,6 +167,8 @@ pub struct Origin {
     pub ambiguity: Ambiguity,
     /// No rate keeps it. It is a heartbeat that brought no news, or a piece of an unknown request.
     pub is_routine: bool,
+    /// Its root is a served remote call, and no heartbeat, replicated log entry or endless stream.
+    pub is_served_call: bool,
     /// Set on the report of a request that has made no progress for this long.
     pub stuck_for: Option<Duration>,
     pub profile: Option<&'static Profile>,

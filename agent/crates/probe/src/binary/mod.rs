@@ -14,6 +14,7 @@ mod image;
 mod module;
 mod names;
 pub mod openssl;
+pub mod rocksdb;
 mod scheduler;
 mod site;
 mod sites;

@@ -22,6 +22,7 @@ pub enum Purpose {
     Grid,
     Scheduler,
     Pauses,
+    RocksDb,
     Layer(&'static Layer),
 }
 

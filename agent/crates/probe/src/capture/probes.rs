@@ -272,7 +272,7 @@ impl Probes {
         self.has_socket_tracepoints
             && closes
             && found.program.runtime().is_some()
-            && found.openssl.is_none()
+            && !found.has_openssl()
     }
 
     /// Whether it can read the requests of every watched process.
@@ -282,7 +282,7 @@ impl Probes {
 
     /// Whether a set of this purpose fits the way in which this server's sockets are read.
     pub fn suits(&self, found: &Found, purpose: Purpose) -> bool {
-        let has_calls = || found.probes().any(|(_, set)| set.purpose == Purpose::TlsCalls);
+        let has_calls = || found.probes().any(|(.., set)| set.purpose == Purpose::TlsCalls);
         match purpose {
             Purpose::TlsCalls | Purpose::Closes => self.has_base_tier_for(found),
             Purpose::Tls => !(self.has_base_tier_for(found) && has_calls()),
@@ -340,7 +340,7 @@ impl Probes {
         let flags = [
             (files, wants::FILES),
             (files && found.program.has_named_code(), wants::STACKS),
-            (found.openssl.is_some(), wants::OPENSSL),
+            (found.has_openssl(), wants::OPENSSL),
             (with_rpc, wants::RPC),
             (self.coverage.waits, wants::WAITS),
             (self.coverage.network, wants::NETWORK),

@@ -27,12 +27,13 @@ use crate::{
 };
 
 /// The last one is of use only with the socket tracepoints.
-const PROGRAMS: [&str; 6] = [
+const PROGRAMS: [&str; 7] = [
     "goroutine_started",
     "go_function",
     "tls_transferred",
     "tls_entered",
     "runtime_changed",
+    "rocksdb_get",
     "go_socket_used",
 ];
 /// Each removal waits for a grace period. Side by side, they can share one.
@@ -51,7 +52,8 @@ fn program_for(hook: u32) -> &'static str {
         hooks::GO_TLS_READ..=hooks::OPENSSL_WROTE | hooks::GO_TLS_WRITING => 2,
         hooks::OPENSSL_ENTERED | hooks::OPENSSL_GIVEN_SOCKET => 3,
         hooks::GOROUTINE_CHANGED..=hooks::PAUSE_ENDED => 4,
-        hooks::GO_TLS_COPYING..=hooks::GO_SOCKET_CLOSING => 5,
+        hooks::ROCKSDB_GET => 5,
+        hooks::GO_TLS_COPYING..=hooks::GO_SOCKET_CLOSING => 6,
         _ => 1,
     }]
 }

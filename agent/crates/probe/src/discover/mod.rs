@@ -5,6 +5,7 @@ mod addressing;
 mod blocked;
 mod cache;
 mod config_file;
+mod libraries;
 pub(crate) mod mounts;
 pub(crate) mod procfs;
 mod program;
@@ -24,6 +25,7 @@ use addressing::ServerSettings;
 pub use blocked::{Blocked, BlockedThreadScanner};
 use borehole_model::{event::Pid, profile, server::Server, span::Resource};
 use cache::AnalysisCache;
+use libraries::{Libraries, Library};
 pub use mounts::{Mount, all_mounts, device_name, mount_of, mounts_of};
 use procfs::{Process, ProcessIdentity};
 pub use program::LoadedProgram;
@@ -32,7 +34,7 @@ pub use topology::DeviceTopology;
 pub use unread::UnreadScanner;
 
 use crate::{
-    binary::{BinaryError, GoProgram, Missing, Probes, Purpose, Sites, jvm_probes, openssl},
+    binary::{BinaryError, GoProgram, Missing, Purpose, Sites},
     host,
 };
 
@@ -62,36 +64,43 @@ pub struct Found {
     pub program: LoadedProgram,
     /// The very file that was analysed.
     pub executable: File,
-    /// The file that has OpenSSL, and where to probe it.
-    pub openssl: Option<(File, Arc<Probes>)>,
-    /// The same for a JVM's pauses.
-    jvm: Option<(File, Arc<Probes>)>,
+    libraries: Vec<Library>,
     identity: ProcessIdentity,
     is_stale: Cell<bool>,
 }
 
 impl Found {
-    fn analysed_files(&self) -> impl Iterator<Item = (&File, &Probes)> {
-        let own = self.program.go().map(|go| (&self.executable, &go.probes));
-        let libraries = self.jvm.iter().chain(&self.openssl);
-        own.into_iter().chain(libraries.map(|(file, probes)| (file, &**probes)))
-    }
-
-    /// Each set of probes that it can take, with the file that they go in.
-    pub fn probes(&self) -> impl Iterator<Item = (&File, &Sites)> {
-        self.analysed_files().flat_map(|(file, it)| it.sets.iter().map(move |set| (file, set)))
+    /// Each set of probes that it can take, with its number and the file that it goes in.
+    pub fn probes(&self) -> impl Iterator<Item = (usize, &File, &Sites)> {
+        let own = self.program.go().into_iter().flat_map(|go| go.probes.sets.iter().enumerate());
+        let of_libraries = self.libraries.iter();
+        let of_libraries = of_libraries
+            .filter_map(|it| Some((it.set_number(), &it.file, it.probes.sets.first()?)));
+        own.map(|(number, set)| (number, &self.executable, set)).chain(of_libraries)
     }
 
     /// The probe sites that were looked for in its files, and not found.
     pub fn missing(&self) -> impl Iterator<Item = &Missing> {
-        self.analysed_files().flat_map(|(_, probes)| &probes.missing)
+        let own = self.program.go().map(|go| &go.probes);
+        own.into_iter()
+            .chain(self.libraries.iter().map(|it| &*it.probes))
+            .flat_map(|it| &it.missing)
+    }
+
+    /// Whether it has OpenSSL or BoringSSL, in a form that can be probed.
+    pub fn has_openssl(&self) -> bool {
+        self.libraries.iter().any(|library| library.probes.has(Purpose::Tls))
     }
 
     /// The library through which its TLS is read, or why it cannot be.
     pub fn tls(&self) -> Result<&'static str, &'static str> {
-        match (self.program.go(), self.probes().any(|(_, set)| set.purpose == Purpose::Tls)) {
+        match (self.program.go(), self.probes().any(|(.., set)| set.purpose == Purpose::Tls)) {
             (Some(_), true) => Ok("Go's crypto/tls"),
+            (None, true) if self.server.speaks_rpc => Ok("netty's tcnative or OpenSSL"),
             (None, true) => Ok("OpenSSL"),
+            (None, false) if self.server.speaks_rpc => {
+                Err("it has not loaded netty's tcnative, and the JDK's own TLS cannot be probed")
+            }
             (Some(go), _) if go.probes.lacks(Purpose::Tls) => {
                 Err("its crypto/tls has an unknown layout; upgrade borehole")
             }
@@ -134,11 +143,10 @@ pub struct Discovery {
     first_seen: HashMap<Pid, Instant>,
     last_full_scan: Option<Instant>,
     reported: BTreeSet<Pid>,
-    /// Reported programs that may yet load OpenSSL, and since when.
-    without_tls: BTreeMap<Pid, Instant>,
+    /// Reported programs that may yet load a library: since when, and how many they had then.
+    may_load: BTreeMap<Pid, (Instant, usize)>,
     last_library_scan: Instant,
-    tls_libraries: AnalysisCache<Probes>,
-    jvm_libraries: AnalysisCache<Probes>,
+    libraries: Libraries,
     programs: AnalysisCache<Result<GoProgram, BinaryError>>,
 }
 
@@ -162,10 +170,9 @@ impl Discovery {
             first_seen: HashMap::new(),
             last_full_scan: None,
             reported: BTreeSet::new(),
-            without_tls: BTreeMap::new(),
+            may_load: BTreeMap::new(),
             last_library_scan: Instant::now(),
-            tls_libraries: AnalysisCache::new(openssl::probes),
-            jvm_libraries: AnalysisCache::new(jvm_probes),
+            libraries: Libraries::new(),
             programs: AnalysisCache::new(GoProgram::read),
         })
     }
@@ -174,17 +181,18 @@ impl Discovery {
         self.pods = Some(pods);
     }
 
-    /// The selected processes that have not been reported yet, or have loaded OpenSSL since.
+    /// The selected processes that have not been reported yet, or have loaded a library since.
     pub fn scan(&mut self) -> Vec<Found> {
         let is_full = self.last_library_scan.elapsed() >= FULL_SCAN_PERIOD;
         if is_full {
             self.last_library_scan = Instant::now();
         }
-        let due = self.without_tls.iter().filter(|(_, since)| is_full || since.elapsed() < YOUTH);
-        for pid in due.map(|(pid, _)| *pid).collect::<Vec<_>>() {
-            if Process(pid).openssl_library().and_then(|file| self.openssl_in(file)).is_some() {
-                self.forget(pid);
-            }
+        let has_loaded = |(pid, (since, count)): (&Pid, &(Instant, usize))| {
+            let is_due = is_full || since.elapsed() < YOUTH;
+            (is_due && libraries::count(Process(*pid)) > *count).then_some(*pid)
+        };
+        for pid in self.may_load.iter().filter_map(has_loaded).collect::<Vec<_>>() {
+            self.forget(pid);
         }
         let candidates =
             if self.selectors.searches() { self.candidates() } else { BTreeSet::new() };
@@ -207,9 +215,6 @@ impl Discovery {
             found.iter().for_each(|found| pods.add(found.server.clone()));
         }
         self.reported.extend(found.iter().map(|found| found.server.pid));
-        let lacking =
-            found.iter().filter(|found| found.program.go().is_none() && found.openssl.is_none());
-        self.without_tls.extend(lacking.map(|found| (found.server.pid, Instant::now())));
         found
     }
 
@@ -223,15 +228,15 @@ impl Discovery {
     /// Lets a pid be reported again: its process has exited or become another program.
     pub fn forget(&mut self, pid: Pid) {
         self.reported.remove(&pid);
-        self.without_tls.remove(&pid);
+        self.may_load.remove(&pid);
         self.pods.iter_mut().for_each(|pods| pods.forget(pid));
         self.first_seen.insert(pid, Instant::now());
     }
 
     /// How long the next scan can wait. The kernel tells of a program that starts, and of a server that ends.
     pub fn pause(&self) -> Duration {
-        let mut ages =
-            self.first_seen.values().chain(self.without_tls.values()).map(Instant::elapsed);
+        let examined = self.may_load.values().map(|(since, _)| since);
+        let mut ages = self.first_seen.values().chain(examined).map(Instant::elapsed);
         let is_awaited = self.named.keys().any(|pid| !self.reported.contains(pid));
         match is_awaited || ages.any(|age| age < YOUTH) {
             true => SCAN_PERIOD,
@@ -259,13 +264,23 @@ impl Discovery {
         pids
     }
 
-    fn openssl_in(&mut self, file: File) -> Option<(File, Arc<Probes>)> {
-        let probes = self.tls_libraries.get(&file).filter(|probes| probes.has(Purpose::Tls))?;
-        Some((file, probes))
-    }
-
-    fn jvm_in(&mut self, file: File) -> Option<(File, Arc<Probes>)> {
-        self.jvm_libraries.get(&file).map(|probes| (file, probes))
+    /// For a program that is not built with Go. Notes it for another look, if it may load more.
+    fn libraries_of(
+        &mut self,
+        process: Process,
+        executable: &File,
+        server: &Server,
+    ) -> Vec<Library> {
+        // Counted first, so that one which is loaded meanwhile is not missed.
+        let count = libraries::count(process);
+        let mut found = self.libraries.of_native(process, executable);
+        if server.speaks_rpc {
+            found.extend(self.libraries.of_jvm(process, server.role));
+        }
+        if server.speaks_rpc || found.is_empty() {
+            self.may_load.insert(process.0, (Instant::now(), count));
+        }
+        found
     }
 
     fn examine(&mut self, process: Process) -> Option<Found> {
@@ -294,9 +309,6 @@ impl Discovery {
         resource.set("process.pid", u64::from(process.0));
         resource.set("process.executable.name", file_name);
         resource.set_some("container.id", process.container_id());
-        let files = go.is_none().then(|| [process.openssl_library(), executable.try_clone().ok()]);
-        let openssl = files.into_iter().flatten().flatten().find_map(|file| self.openssl_in(file));
-        let jvm = is_jvm.then(|| self.jvm_in(process.jvm_library()?)).flatten();
         let settings = ServerSettings::of(process, profile);
         let load_bias = identity.entry()?.wrapping_sub(go.map_or(0, |go| go.entry));
         let program = LoadedProgram { analysis: program.clone(), load_bias };
@@ -316,7 +328,9 @@ impl Discovery {
             s3_port: settings.s3_port(),
         };
         server.resource.set(resource);
+        let libraries = go.is_none().then(|| self.libraries_of(process, &executable, &server));
+        let libraries = libraries.unwrap_or_default();
         let (server, is_stale) = (Arc::new(server), Cell::new(false));
-        Some(Found { server, program, executable, openssl, jvm, identity, is_stale })
+        Some(Found { server, program, executable, libraries, identity, is_stale })
     }
 }

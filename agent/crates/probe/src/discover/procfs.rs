@@ -12,7 +12,7 @@ use borehole_model::event::Pid;
 use procfs_core::{
     ExplicitSystemInfo, FromBufReadSI, FromRead,
     net::{TcpNetEntries, TcpNetEntry, TcpState},
-    process::{MMapPath, MemoryMaps, Stat, Status},
+    process::{MMapPath, MemoryMap, MemoryMaps, Stat, Status},
 };
 
 const AT_ENTRY: u64 = 9;
@@ -107,14 +107,9 @@ impl Process {
             .map(str::to_owned)
     }
 
-    /// The OpenSSL library that it has loaded, even if that has since been replaced on disk.
-    pub fn openssl_library(self) -> Option<fs::File> {
-        self.library(|name| name.starts_with("libssl.so") || name.starts_with("libssl-"))
-    }
-
     /// A JVM that has only just started will load the one beside its launcher.
     pub fn jvm_library(self) -> Option<fs::File> {
-        self.library(|name| name.starts_with("libjvm.so")).or_else(|| {
+        self.libraries(|name| name.starts_with("libjvm.so")).pop().or_else(|| {
             let beside = self.executable()?.parent()?.parent()?.join("lib/server/libjvm.so");
             let path = self.path(&format!("root{}", beside.display()));
             // Opening anything else, such as a pipe, could wait for ever.
@@ -123,16 +118,19 @@ impl Process {
         })
     }
 
-    fn library(self, is_its_name: fn(&str) -> bool) -> Option<fs::File> {
-        let (map, path) = self.parsed::<MemoryMaps>("maps")?.into_iter().find_map(|map| {
-            let MMapPath::Path(path) = map.pathname.clone() else { return None };
-            is_its_name(path.file_name()?.to_str()?).then_some((map, path))
-        })?;
-        let (start, end) = map.address;
-        fs::File::open(self.path(&format!("map_files/{start:x}-{end:x}"))).ok().or_else(|| {
-            let file = fs::File::open(self.path(&format!("root{}", path.display()))).ok()?;
-            (file.metadata().ok()?.ino() == map.inode).then_some(file)
-        })
+    /// The libraries with such a name that it has loaded, also those that have since been deleted.
+    pub fn libraries(self, is_its_name: impl Fn(&str) -> bool) -> Vec<fs::File> {
+        let mut inodes = BTreeSet::new();
+        let open = |map: MemoryMap| {
+            let MMapPath::Path(path) = &map.pathname else { return None };
+            (is_its_name(path.file_name()?.to_str()?) && inodes.insert(map.inode)).then_some(())?;
+            let (start, end) = map.address;
+            fs::File::open(self.path(&format!("map_files/{start:x}-{end:x}"))).ok().or_else(|| {
+                let file = fs::File::open(self.path(&format!("root{}", path.display()))).ok()?;
+                (file.metadata().ok()?.ino() == map.inode).then_some(file)
+            })
+        };
+        self.parsed::<MemoryMaps>("maps").into_iter().flatten().filter_map(open).collect()
     }
 
     pub fn container_id(self) -> Option<String> {

@@ -16,6 +16,7 @@ use crate::{
 
 /// A connection that moves this much with no frame in it is taken for another protocol.
 const MAX_UNFRAMED: u64 = 1 << 20;
+const TLS_DATA: u8 = 0x17;
 
 /// Some bytes of one direction.
 #[derive(Clone, Copy)]
@@ -44,9 +45,11 @@ pub struct Connection {
     grpc: Grpc,
     data_streams: DataStreams,
     encrypted: EncryptedTraffic,
-    /// Whether TLS is taken for RPC, and in which directions calls have begun with a record.
+    /// Whether TLS is taken for RPC, and whether a request has begun with a record.
     may_be_tls: bool,
-    looks_like_tls: [bool; 2],
+    looks_like_tls: bool,
+    /// Which directions have begun with a record of data. The plain text can follow a handshake.
+    has_cipher_text: [bool; 2],
     /// How far the replies, and the requests, have come.
     positions: [Option<u32>; 2],
     calls: u64,
@@ -61,7 +64,7 @@ impl Connection {
 
     /// Whether it is taken for RPC, to the exclusion of HTTP.
     pub fn is_claimed(&self) -> bool {
-        self.wire != Wire::Unknown || (self.may_be_tls && self.looks_like_tls[1])
+        self.wire != Wire::Unknown || (self.may_be_tls && self.looks_like_tls)
     }
 
     /// Otherwise the start of each call is enough, which is also where a frame would be found.
@@ -80,7 +83,9 @@ impl Connection {
             SocketAction::Sent => call.write_at,
             SocketAction::EndOfInput | SocketAction::Failed => return,
             SocketAction::Closed => {
-                return self.end_all(&Outcome::new(Reply::fault("connection_closed"), time), out);
+                let is_retried = self.wire == Wire::Hadoop;
+                let reply = Reply { is_retried, ..Reply::fault("connection_closed") };
+                return self.end_all(&Outcome::new(reply, time), out);
             }
         };
         let is_request = call.dialled == (call.action == SocketAction::Sent);
@@ -111,13 +116,17 @@ impl Connection {
             self.data_streams.feed(traffic, steps);
         }
         if wire == Wire::Unknown {
-            self.looks_like_tls[usize::from(traffic.is_request)] |=
-                traffic.starts_call && matches!(traffic.bytes.seen, [0x14..=0x17, 3, 1..=3, ..]);
+            if traffic.starts_call
+                && let [kind @ 0x14..=TLS_DATA, 3, 1..=3, ..] = traffic.bytes.seen
+            {
+                self.looks_like_tls |= traffic.is_request;
+                self.has_cipher_text[usize::from(traffic.is_request)] |= *kind == TLS_DATA;
+            }
             self.wire = match () {
                 _ if self.hadoop.is_certain => Wire::Hadoop,
                 _ if self.grpc.is_certain => Wire::Grpc,
                 _ if self.data_streams.is_certain => Wire::DataStreams,
-                _ if self.may_be_tls && self.looks_like_tls == [true; 2] => Wire::Tls,
+                _ if self.may_be_tls && self.has_cipher_text == [true; 2] => Wire::Tls,
                 _ => Wire::Unknown,
             };
             let is_framed = self.wire != Wire::Unknown

@@ -79,6 +79,10 @@ pub struct Awaited {
     bytes: u64,
 }
 
+impl Awaited {
+    const WHOLE_STREAM: Self = Self { service: None, bytes: u64::MAX };
+}
+
 #[derive(Default)]
 pub struct Grpc {
     directions: [Direction; 2],
@@ -218,7 +222,7 @@ impl Grpc {
             ..Command::default()
         };
         let call = Call { command, system: Some(SYSTEM), method, start, request_bytes: 0 };
-        self.calls.begin((id, 0), vec![call], Awaited { service: None, bytes: u64::MAX }, steps);
+        self.calls.begin((id, 0), vec![call], Awaited::WHOLE_STREAM, steps);
         Some(())
     }
 
@@ -230,20 +234,21 @@ impl Grpc {
         steps: &mut Steps,
     ) -> Option<()> {
         let index = usize::from(traffic.is_request);
-        if self.streams.get(&id).is_some_and(|stream| stream.is_one_call) {
-            let open = self.calls.open.get_mut(&(id, 0))?;
-            *if traffic.is_request {
-                &mut open.more_request_bytes
-            } else {
-                &mut open.response_bytes
-            } += traffic.bytes.len();
-            return Some(());
-        }
         if starts_frame && starts_message(traffic.bytes.seen) {
             self.stream(id, steps)?.readings[index].get_or_insert_default();
         }
         while !traffic.bytes.is_empty() {
-            let reading = &mut self.streams.get_mut(&id)?.readings[index];
+            let stream = self.streams.get_mut(&id)?;
+            if stream.is_one_call {
+                let open = self.calls.open.get_mut(&(id, 0))?;
+                *if traffic.is_request {
+                    &mut open.more_request_bytes
+                } else {
+                    &mut open.response_bytes
+                } += traffic.bytes.len();
+                break;
+            }
+            let reading = &mut stream.readings[index];
             match reading.as_mut()?.next(&mut traffic.bytes, traffic.time) {
                 Ok(None) => {}
                 Ok(Some(whole)) if traffic.is_request => _ = self.request(id, &whole, steps),
@@ -275,9 +280,16 @@ impl Grpc {
             let own = service.request_key(message, index).map(CallId::Global);
             command.id = own.or(Some(CallId::OnConnection(place)));
         }
-        let key = (id, service.request_id(message).unwrap_or(stream.requests));
         let is_streamed = |command: &&Command| command.is_stream;
         let bytes = commands.first().filter(is_streamed).and_then(|it| it.size).unwrap_or(0);
+        stream.is_one_call = service.has_one_call_per_stream();
+        let (key, awaited) = match stream.is_one_call {
+            true => ((id, 0), Awaited::WHOLE_STREAM),
+            false => (
+                (id, service.request_id(message).unwrap_or(stream.requests)),
+                Awaited { service: Some(service), bytes },
+            ),
+        };
         let request_bytes = whole.length() / commands.len().max(1) as u64;
         let call = |command| Call {
             command,
@@ -286,8 +298,7 @@ impl Grpc {
             start: whole.start,
             request_bytes,
         };
-        let (calls, awaited) =
-            (commands.into_iter().map(call).collect(), Awaited { service: Some(service), bytes });
+        let calls = commands.into_iter().map(call).collect();
         for answer in self.calls.begin(key, calls, awaited, steps) {
             self.answer(answer, steps);
         }

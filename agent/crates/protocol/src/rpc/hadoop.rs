@@ -9,6 +9,7 @@ use super::{
     pairing::{Answer, Pairing, Steps},
 };
 use crate::{
+    CorrelationKey,
     call::{Call, CallId, Command, Outcome, Reply, Step},
     products::Service,
     protobuf::Message,
@@ -22,11 +23,14 @@ const MAX_FRAME_LENGTH: u32 = 512 << 20;
 const MAX_KEPT: usize = 64 << 10;
 /// Enough of a frame's start to tell that it is one.
 const SIGNS: usize = 32;
+const CONTEXT_CALL: i32 = -3;
 const SASL_CALL: i32 = -33;
 const SASL_WRAP: u64 = 5;
 /// Parts of the names of exceptions that a healthy server answers with.
 const CALLERS_BUSINESS: [&str; 6] =
     ["AccessControl", "AlreadyExists", "NotEmpty", "NotFound", "NotLeader", "Standby"];
+/// The same for those after which a client tries again.
+const RETRIED: [&str; 4] = ["LeaderNotReady", "NotLeader", "Retriable", "Standby"];
 
 #[derive(Default)]
 pub struct Hadoop {
@@ -34,6 +38,8 @@ pub struct Hadoop {
     directions: [FrameBuffer; 2],
     pub calls: Pairing<Option<Service>>,
     pub is_certain: bool,
+    /// The user or the Kerberos principal that the client named when it connected.
+    user: Option<String>,
 }
 
 fn frame_length(start: &[u8]) -> Option<u64> {
@@ -148,9 +154,13 @@ impl Hadoop {
             SASL_CALL if Message::delimited(&mut rest)?.number(2) == Some(SASL_WRAP) => {
                 encrypted.count(Some(SYSTEM), is_request, length, time, steps)
             }
+            CONTEXT_CALL => {
+                self.user = Message::delimited(&mut rest).and_then(|it| it.at(&[2]).text(1))
+            }
             ..0 => {}
             _ if is_request => {
-                let (call, service) = Self::call(header, id as u64, rest, length, start);
+                let (mut call, service) = Self::call(header, id as u64, rest, length, start);
+                call.command.user = call.command.user.or_else(|| self.user.clone());
                 for answer in self.calls.begin((0, id as u64), vec![call], service, steps) {
                     self.answer(answer, steps);
                 }
@@ -187,6 +197,7 @@ impl Hadoop {
         command.caller = command.caller.or_else(|| trace_context::of_hadoop(header.get(6)?));
         let attempt = [id, header.number(5).unwrap_or(0)];
         command.id = header.get(4).map(|client| CallId::Global(HopKey::of(client.0, &attempt)));
+        command.continues = header.get(4).map(|client| CorrelationKey::of((client.0, id)));
         let method = Some(format!("{protocol}/{method}"));
         (Call { command, system: Some(SYSTEM), method, start, request_bytes: length }, service)
     }
@@ -206,6 +217,7 @@ impl Hadoop {
                 let class = header.text(4).unwrap_or_else(|| "ERROR".into());
                 Reply {
                     is_fault: !CALLERS_BUSINESS.iter().any(|it| class.contains(it)),
+                    is_retried: RETRIED.iter().any(|it| class.contains(it)),
                     ..Reply::fault(class)
                 }
             }

@@ -57,6 +57,7 @@ causes! {
     RuntimePause "runtime-pause" "Check that process's heap and the settings of its garbage collector.",
     ServerStall "server-stall" "Find what stops the process, or what uses up its threads.",
     ServerDown "server-down" "Read that server's log, and look in the kernel's log for the OOM killer.",
+    Failover "failover" "Read the old leader's log, and check the election timeout if the wait was too long.",
     Network "network" "Check that link for errors, drops and congestion.",
     Dependency "dependency" "Check that service, and the way to it.",
     Dns "dns" "Check that name server, or run a cache in front of it.",

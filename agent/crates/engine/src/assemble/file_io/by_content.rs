@@ -9,6 +9,7 @@ use borehole_model::{
     loss::{Loss, Losses},
     profile::{FileRole, Profile},
     span::Evidence,
+    time::KernelTime,
     trace_type::TraceType,
 };
 use borehole_protocol::{CorrelationKey, products::journal};
@@ -29,6 +30,8 @@ type Served = Vec<Option<OpenTraceId>>;
 pub struct Journals {
     /// By thread, until its call is reported.
     written: BoundedMap<u32, Vec<u8>, MAX_WRITERS>,
+    /// By thread, the block whose row it has last looked up, and when.
+    looked_up: BoundedMap<u32, Option<(u64, KernelTime)>, MAX_WRITERS>,
     /// By path, what has been written to a log since its last sync.
     unsynced: BoundedMap<String, Served, MAX_LOGS>,
     /// By their place in the log, commands that have not reached the database.
@@ -44,6 +47,11 @@ impl Journals {
         }
     }
 
+    pub fn note_key(&mut self, key: &Content, time: KernelTime) {
+        let block = journal::block_of_row(key.data).map(|block| (block, time));
+        self.looked_up.insert_uncounted(key.thread, block);
+    }
+
     /// The open trace that a call belongs in, and the kind of evidence.
     pub fn owner_of(
         &mut self,
@@ -55,12 +63,23 @@ impl Journals {
         let Some(profile) = profile else {
             return owner_of_object(table, call, path).map(|owner| (owner, Evidence::Path));
         };
-        let served = match (profile.paths.role_of(path)?, written) {
-            (FileRole::Block(block), _) => {
+        let (role, start) = (profile.paths.role_of(path), call.id.start);
+        let holders = |key| table.traces_with(key, Some(start));
+        let of_copy =
+            || sole(holders(CorrelationKey::container_files(profile.paths.container_at(path)?)));
+        let served = match (role, written) {
+            (Some(FileRole::Block(block)), _)
+                if !holders(CorrelationKey::block_file(block)).is_empty() =>
+            {
                 return Some((owner_of_block(table, call, block)?, Evidence::Path));
             }
-            (FileRole::RaftLog, Some(written)) => self.logged(table, path, &written),
-            (FileRole::WriteAheadLog, Some(written)) => self.stored(table, path, &written),
+            (None | Some(FileRole::Block(_)), _) => return Some((of_copy()?, Evidence::Path)),
+            (Some(FileRole::Table), _) => {
+                let (block, time) = (*self.looked_up.get(&call.id.thread)?)?;
+                return Some((owner_of_row(table, block, [time, start])?, Evidence::Content));
+            }
+            (Some(FileRole::RaftLog), Some(written)) => self.logged(table, path, &written, start),
+            (Some(FileRole::WriteAheadLog), Some(written)) => self.stored(table, path, &written),
             _ if call.call.syncs() => self.unsynced.remove(path)?,
             _ if call.call.closes() => {
                 self.unsynced.remove(path);
@@ -94,12 +113,19 @@ impl Journals {
         }
     }
 
-    fn logged(&mut self, table: &mut TraceTable, path: &str, written: &[u8]) -> Served {
+    fn logged(
+        &mut self,
+        table: &mut TraceTable,
+        path: &str,
+        written: &[u8],
+        start: KernelTime,
+    ) -> Served {
         let mut served = Served::new();
         for entry in journal::raft_entries(written) {
             let owner = entry
                 .correlation_key
-                .and_then(|correlation_key| sole(table.traces_with(correlation_key, None)));
+                .and_then(|correlation_key| sole(table.traces_with(correlation_key, None)))
+                .or_else(|| await_grant(table, entry.makes?, start));
             if entry.is_stored_by_index {
                 let unstored = &mut self.unstored;
                 if unstored.len() >= MAX_UNSTORED {
@@ -172,6 +198,29 @@ fn owner_of_block(table: &TraceTable, call: &FileCall, block: u64) -> Option<Ope
     let mut traces_with = table.traces_with(CorrelationKey::block_file(block), Some(call.id.start));
     traces_with.retain(could_make_it);
     sole(traces_with)
+}
+
+/// The call that has looked up a block's row, and that was still being served at the read.
+fn owner_of_row(table: &TraceTable, block: u64, times: [KernelTime; 2]) -> Option<OpenTraceId> {
+    let mut calls = table.traces_with(CorrelationKey::block_file(block), Some(times[0]));
+    // A command for one chunk needs no row, unless it also stores one.
+    calls.retain(|id| {
+        let command = table.get(*id).and_then(|it| it.rpc()).map(|rpc| &rpc.call.command);
+        command.is_some_and(|it| it.offset.is_none() || it.is_stream || it.stored_as.is_some())
+    });
+    sole(calls).filter(|id| table.get(*id).is_some_and(|it| it.was_open_at(times[1])))
+}
+
+/// Opens a trace for work that has made something. The call that waits for it is known by its reply.
+fn await_grant(
+    table: &mut TraceTable,
+    grant: CorrelationKey,
+    start: KernelTime,
+) -> Option<OpenTraceId> {
+    let id = table.open_shared(start)?;
+    table.index(id, grant);
+    expect_more(table, Some(id), true);
+    Some(id)
 }
 
 fn expect_more(table: &mut TraceTable, id: Option<OpenTraceId>, expects_more: bool) {

@@ -52,6 +52,10 @@ impl FileIo {
         self.journals.note(content, losses);
     }
 
+    pub fn note_key(&mut self, key: &Content, time: KernelTime) {
+        self.journals.note_key(key, time);
+    }
+
     /// `sleep` is the call's longest sleep in the kernel.
     pub fn file_call(
         &mut self,

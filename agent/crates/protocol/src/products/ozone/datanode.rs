@@ -1,6 +1,8 @@
 //! A datanode's container commands (DatanodeClientProtocol.proto).
 
-use super::{envelope, grant, names, status};
+use borehole_model::span::name;
+
+use super::{envelope, grant, known_container, names, status};
 use crate::{
     CorrelationKey,
     call::{Command, Reply},
@@ -8,6 +10,7 @@ use crate::{
 };
 
 const PUT_BLOCK: u64 = 6;
+const LIST_BLOCK: u64 = 9;
 const WRITE_CHUNK: u64 = 12;
 const PUT_SMALL_FILE: u64 = 15;
 const READ_BLOCK: u64 = 24;
@@ -49,11 +52,15 @@ pub fn command(request: Message, call_id: u64) -> Command {
         logged_as: Some(CorrelationKey::of((number, container, block, offset, size, call_id))),
         stored_as: block.filter(|_| stores).map(row),
         sent_for: block.map(grant),
+        continues: container.map(known_container),
+        // Only a datanode that rebuilds an erasure-coded container lists its blocks.
+        begins: (number == LIST_BLOCK).then_some(name::RECONSTRUCTION),
         ..envelope(request, &names::DATANODE_COMMANDS)
     }
 }
 
 pub fn reply(reply: Message) -> Reply {
     let size = reply.at(&[11, 1]).number(2).or(reply.at(&[12, 1]).number(5));
-    Reply { size, ..status(reply.number(3), &names::DATANODE_RESULTS) }
+    let grants = reply.at(&[14, 1, 1]).number(1).map(known_container).into_iter().collect();
+    Reply { size, grants, ..status(reply.number(3), &names::DATANODE_RESULTS) }
 }

@@ -2,7 +2,7 @@
 
 use memchr::memmem;
 
-use super::{datanode, ratis};
+use super::{datanode, ratis, scm};
 use crate::{CorrelationKey, protobuf::Message};
 
 const SEGMENT_START: &[u8] = b"RaftLog1";
@@ -14,6 +14,8 @@ pub struct Entry {
     pub index: u64,
     /// Absent for a command that is not understood.
     pub correlation_key: Option<CorrelationKey>,
+    /// Or else what the reply to the call that waits for it will grant.
+    pub makes: Option<CorrelationKey>,
     /// Whether its write to the database will be known by its index alone.
     pub is_stored_by_index: bool,
 }
@@ -26,12 +28,21 @@ pub fn raft_entries(written: &[u8]) -> Vec<Entry> {
         rest = rest.get(CHECKSUM..).unwrap_or_default();
         Some(record)
     });
-    let entries = records.filter_map(ratis::logged).map(|command| Entry {
-        index: command.log_index.unwrap_or(0),
-        correlation_key: command.logged_as,
-        is_stored_by_index: command.name.starts_with("om."),
-    });
-    entries.collect()
+    let entry = |record: Message| {
+        let command = ratis::logged(record)?;
+        Some(Entry {
+            index: command.log_index.unwrap_or(0),
+            correlation_key: command.logged_as,
+            makes: scm::made_by(record.at(&[3, 1])),
+            is_stored_by_index: command.name.starts_with("om."),
+        })
+    };
+    records.filter_map(entry).collect()
+}
+
+/// The block whose row in a datanode's database has this key. [`stored_blocks`] gives its form.
+pub fn block_of_row(key: &[u8]) -> Option<u64> {
+    str::from_utf8(key.get(8..)?.strip_prefix(b"|")?).ok()?.parse().ok()
 }
 
 fn leading_number(bytes: &[u8]) -> Option<u64> {

@@ -8,6 +8,7 @@ use crate::{
 };
 
 const S3_AUTHENTICATION: u64 = 95;
+const LOCK_DETAILS: u64 = 131;
 
 /// Its field's number is not always the command's.
 pub fn body(envelope: Message) -> Option<Message> {
@@ -32,7 +33,7 @@ pub fn command(request: Message, call_id: u64) -> Command {
         match request.number(1).unwrap_or(0) {
             31 | 72 => command.begins = Some("client.WriteKey"),
             32 | 73 | 111 => command.begins = Some("client.ReadKey"),
-            36 | 37 => command.sent_for = body.number(2).map(open_key),
+            36 | 37 | 46 => command.sent_for = body.number(2).map(open_key),
             _ => {}
         }
     }
@@ -58,8 +59,12 @@ pub fn command(request: Message, call_id: u64) -> Command {
 }
 
 pub fn reply(envelope: Message) -> Reply {
-    let (body, reply) =
-        (body(envelope).unwrap_or_default(), status(envelope.number(5), &names::OM_STATUSES));
+    let lock_times = envelope.get(LOCK_DETAILS).map(|locks| {
+        let [wait, read, write] = [2, 3, 4].map(|field| locks.number(field).unwrap_or(0));
+        [wait, read.max(write)]
+    });
+    let reply = Reply { lock_times, ..status(envelope.number(5), &names::OM_STATUSES) };
+    let body = body(envelope).unwrap_or_default();
     let key = match envelope.number(1).unwrap_or(0) {
         37 => return granting(reply, body.all(2).map(|location| location.at(&[1, 1]))),
         31 | 32 => body.at(&[2]),

@@ -6,6 +6,7 @@ pub mod journal;
 mod manager;
 mod names;
 mod ratis;
+mod replication;
 mod scm;
 mod trace_id;
 
@@ -28,6 +29,8 @@ pub enum Service {
     Datanode,
     RatisClient,
     RatisAppend,
+    RatisVote,
+    Replication,
 }
 
 impl Service {
@@ -49,6 +52,9 @@ impl Service {
             "ratis.grpc.RaftClientProtocolService/ordered"
             | "ratis.grpc.RaftClientProtocolService/unordered" => Self::RatisClient,
             "ratis.grpc.RaftServerProtocolService/appendEntries" => Self::RatisAppend,
+            "ratis.grpc.RaftServerProtocolService/requestVote" => Self::RatisVote,
+            "hadoop.hdds.datanode.IntraDatanodeProtocolService/upload"
+            | "hadoop.hdds.datanode.IntraDatanodeProtocolService/download" => Self::Replication,
             _ => return None,
         })
     }
@@ -81,7 +87,9 @@ impl Service {
             Self::Manager => manager::command(request, call_id),
             Self::Datanode => datanode::command(request, call_id),
             Self::RatisClient => ratis::client_command(request),
-            Self::RatisAppend => ratis::heartbeat(),
+            Self::RatisAppend => ratis::heartbeat(request),
+            Self::RatisVote => ratis::vote(request),
+            Self::Replication => replication::command(request),
             _ => scm::command(self, request),
         }
     }
@@ -100,8 +108,14 @@ impl Service {
             Self::Datanode => datanode::reply(reply),
             Self::RatisClient => ratis::client_reply(reply),
             Self::RatisAppend => ratis::append_reply(reply),
+            Self::RatisVote => Reply::success("OK"),
             _ => scm::reply(self, reply),
         }
+    }
+
+    /// Whether its first request begins a call that lasts as long as the stream.
+    pub fn has_one_call_per_stream(self) -> bool {
+        self == Self::Replication
     }
 
     /// Nothing for a service that answers in order.
@@ -142,6 +156,11 @@ fn status(code: Option<u64>, names: &'static names::Names) -> Reply {
 /// The right to read or write a block.
 fn grant(block: u64) -> CorrelationKey {
     CorrelationKey::of(("block", block))
+}
+
+/// A container that a reply has made or listed.
+fn known_container(container: u64) -> CorrelationKey {
+    CorrelationKey::of(("container", container))
 }
 
 /// `ids` each hold a container's id and a block's.

@@ -3,12 +3,13 @@
 use super::{Service, datanode, manager};
 use crate::{
     CorrelationKey,
-    call::{Command, Reply},
+    call::{Command, RaftMessage, Reply},
     protobuf::Message,
 };
 
 pub const ENTRIES: u64 = 4;
 const WATCH: u64 = 6;
+const COMMIT_INFOS: u64 = 15;
 
 /// Every message starts with who sent it, to whom, and in which group.
 pub fn has_header(message: Message) -> bool {
@@ -19,7 +20,9 @@ pub fn has_header(message: Message) -> bool {
 pub fn service_of(request: Message) -> Option<Service> {
     has_header(request).then_some(())?;
     if request.number(2).is_some() {
-        return Some(Service::RatisAppend);
+        // A request for a vote has a term too, but says nothing of commits.
+        let appends = request.get(ENTRIES).or(request.get(COMMIT_INFOS)).is_some();
+        return Some(if appends { Service::RatisAppend } else { Service::RatisVote });
     }
     let has_content = request.at(&[2, 1]).0.starts_with(&[0]);
     (has_content || request.get(WATCH).is_some()).then_some(Service::RatisClient)
@@ -94,8 +97,18 @@ pub fn stream_command(request: Message) -> Option<Command> {
     })
 }
 
-pub fn heartbeat() -> Command {
-    Command { name: "ratis.Heartbeat".into(), is_routine: true, ..Command::default() }
+fn group_of(message: Message) -> CorrelationKey {
+    CorrelationKey::of(message.at(&[1, 3, 1]).0)
+}
+
+pub fn heartbeat(request: Message) -> Command {
+    let raft = Some(RaftMessage::Append(group_of(request)));
+    Command { name: "ratis.Heartbeat".into(), is_routine: true, raft, ..Command::default() }
+}
+
+pub fn vote(request: Message) -> Command {
+    let raft = Some(RaftMessage::Vote(group_of(request)));
+    Command { name: "ratis.RequestVote".into(), raft, ..Command::default() }
 }
 
 /// The command in a log entry. Entries that are Ratis's own bookkeeping have none.
@@ -107,7 +120,13 @@ pub fn logged(entry: Message) -> Option<Command> {
         Some(Service::Manager) => manager::command(data, call_id),
         _ => Command { name: APPEND.into(), ..Command::default() },
     };
-    Some(Command { log_index, sent_for: command.logged_as, is_run_by_replier: false, ..command })
+    Some(Command {
+        log_index,
+        sent_for: command.logged_as,
+        continues: None,
+        is_run_by_replier: false,
+        ..command
+    })
 }
 
 pub const APPEND: &str = "ratis.AppendEntries";
@@ -115,9 +134,12 @@ pub const APPEND: &str = "ratis.AppendEntries";
 pub fn appended(request: Message) -> Vec<Command> {
     let mut commands: Vec<_> = request.all(ENTRIES).filter_map(logged).collect();
     if commands.is_empty() {
-        commands.push(Command { name: APPEND.into(), ..heartbeat() });
+        commands.push(Command { name: APPEND.into(), ..heartbeat(request) });
     }
-    commands.iter_mut().for_each(|command| command.sent_as = Some(APPEND));
+    for command in &mut commands {
+        (command.sent_as, command.raft) =
+            (Some(APPEND), Some(RaftMessage::Append(group_of(request))));
+    }
     commands
 }
 

@@ -1,7 +1,8 @@
 //! The three protocols of the Storage Container Manager. Recon speaks the one for datanodes too.
 
-use super::{Service, envelope, granting, names, status};
+use super::{Service, envelope, grant, granting, known_container, names, status};
 use crate::{
+    CorrelationKey,
     call::{Command, Reply},
     protobuf::Message,
 };
@@ -33,12 +34,28 @@ pub fn reply(service: Service, envelope: Message) -> Reply {
     match service {
         Service::ScmBlocks => {
             let blocks = envelope.at(&[ALLOCATE_BLOCK]).all(3).map(|block| block.at(&[1]));
-            granting(status(code, &names::SCM_BLOCK_STATUSES), blocks)
+            let mut reply = granting(status(code, &names::SCM_BLOCK_STATUSES), blocks);
+            reply.grants.extend(reply.container.map(known_container));
+            reply
         }
         Service::ScmContainers => status(code, &names::SCM_CONTAINER_STATUSES),
         _ => Reply {
             has_news: envelope.at(&[8]).get(2).is_some(),
             ..status(code, &names::SCM_DATANODE_STATUSES)
         },
+    }
+}
+
+/// What a request in SCM's own log makes, and a reply will grant: a container, or the first of a
+/// batch of block ids (SCMRatisProtocol.proto).
+pub fn made_by(request: Message) -> Option<CorrelationKey> {
+    let method = request.get(2)?;
+    let argument = |index| Some(method.all(2).nth(index)?.at(&[2]));
+    match method.get(1)?.0 {
+        b"addContainer" => argument(0)?.number(1).map(known_container),
+        b"allocateBatch" if argument(0)?.0 == b"localId" => {
+            Some(grant(u64::from_be_bytes(argument(1)?.0.try_into().ok()?).checked_add(1)?))
+        }
+        _ => None,
     }
 }

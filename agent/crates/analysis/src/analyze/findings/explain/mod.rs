@@ -7,6 +7,7 @@ mod drive_faults;
 mod drive_users;
 mod drives;
 mod errors;
+mod failover;
 mod hangs;
 mod locks;
 mod network;
@@ -40,6 +41,7 @@ pub fn all<'a>(
         match *source {
             Source::Work(operation) => found.extend(work::explain(context, operation, victims)),
             _ if !harm.is_incident() => {}
+            Source::Election(winner) => found.extend(failover::explain(context, winner, harm)),
             Source::Peer(_) | Source::Service(_) | Source::NameServer(_) => {
                 found.push(calls::explain(context, *source, harm))
             }
@@ -51,6 +53,7 @@ pub fn all<'a>(
     drive_faults::explain(context, &mut found);
     server::add_faults(context, &mut found);
     errors::explain(context, &mut found);
+    failover::name_exits(&mut found);
 
     let is_explained = |victim: &Victim| {
         let is_like = |it: &Victim| it.row.attributes == victim.row.attributes;

@@ -1,0 +1,72 @@
+//! The shared libraries of a process that take probes. A process can load one at any time.
+
+use std::{fs::File, os::unix::fs::MetadataExt, sync::Arc};
+
+use borehole_model::profile::Role;
+
+use super::{cache::AnalysisCache, procfs::Process};
+use crate::binary::{Probes, Purpose, jvm_probes, openssl, rocksdb};
+
+pub struct Library {
+    pub file: File,
+    pub probes: Arc<Probes>,
+}
+
+impl Library {
+    /// Names its one set of probes, whatever else the process loads. No set of a program has so high a number.
+    pub fn set_number(&self) -> usize {
+        self.file.metadata().map_or(0, |it| it.ino() as usize) | 1 << (usize::BITS - 1)
+    }
+}
+
+/// netty's tcnative has BoringSSL inside. A JVM can hold several copies, under different names.
+fn has_tls(name: &str) -> bool {
+    name.starts_with("libssl.so") || name.starts_with("libssl-") || name.contains("netty_tcnative")
+}
+
+fn is_rocksdb(name: &str) -> bool {
+    name.starts_with("librocksdbjni")
+}
+
+/// A change of this number means that the process has to be examined again.
+pub fn count(process: Process) -> usize {
+    process.libraries(|name| has_tls(name) || is_rocksdb(name)).len()
+}
+
+pub struct Libraries {
+    tls: AnalysisCache<Probes>,
+    jvms: AnalysisCache<Probes>,
+    databases: AnalysisCache<Probes>,
+}
+
+fn analysed(cache: &mut AnalysisCache<Probes>, file: File) -> Option<Library> {
+    cache.get(&file).map(|probes| Library { file, probes })
+}
+
+impl Libraries {
+    pub fn new() -> Self {
+        let [tls, jvms, databases] =
+            [openssl::probes, jvm_probes, rocksdb::probes].map(AnalysisCache::new);
+        Self { tls, jvms, databases }
+    }
+
+    /// Its TLS libraries, or else its executable if that has one inside.
+    pub fn of_native(&mut self, process: Process, executable: &File) -> Vec<Library> {
+        let mut with_tls =
+            |file| analysed(&mut self.tls, file).filter(|it| it.probes.has(Purpose::Tls));
+        let found: Vec<_> =
+            process.libraries(has_tls).into_iter().filter_map(&mut with_tls).collect();
+        if found.is_empty() {
+            return executable.try_clone().ok().and_then(with_tls).into_iter().collect();
+        }
+        found
+    }
+
+    pub fn of_jvm(&mut self, process: Process, role: Option<&Role>) -> Vec<Library> {
+        let stores_blocks = role.is_some_and(|role| role.stores_blocks);
+        let databases = process.libraries(|name| stores_blocks && is_rocksdb(name));
+        let databases = databases.into_iter().filter_map(|it| analysed(&mut self.databases, it));
+        let jvm = process.jvm_library().and_then(|file| analysed(&mut self.jvms, file));
+        jvm.into_iter().chain(databases).collect()
+    }
+}
