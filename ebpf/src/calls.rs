@@ -185,7 +185,12 @@ fn enter(registers: u64, number: u64) -> Option<()> {
     }
     let ids = Ids::current();
     let (pid, process) = ids.selected()?;
-    tier::on_since()?;
+    let mut wants = process.wants;
+    // Between slots, only the sockets that have no other probe are read here.
+    if tier::on_since().is_none() {
+        (wants & wants::SOCKET_TRACEPOINTS == 0).then_some(())?;
+        wants &= !wants::FILES;
+    }
     let thread = ids.thread();
     if !idle_threads::is_idle(thread) {
         // The exit of its last call was missed, or another thread has taken its slot.
@@ -195,7 +200,6 @@ fn enter(registers: u64, number: u64) -> Option<()> {
         idle_threads::mark_idle(thread);
     }
     let (policy, registers) = (sampling::policy()?, crate::memory::as_number(registers));
-    let mut wants = process.wants;
     let (task, mut context) = match wants & wants::FILES {
         0 if !uses_socket(&shape, registers) => return None,
         _ => tasks::current_with_context(pid, &process, registers),
@@ -311,8 +315,11 @@ fn exit(context: &BtfTracePointContext) -> Option<()> {
     let call = of(thread)?;
     call.issuing_start = 0;
     if !tier::covers(call.start) {
-        call.start = 0;
-        return None;
+        call.files = 0;
+        if call.start == 0 || call.socket == 0 {
+            call.start = 0;
+            return None;
+        }
     }
     (call.end, call.result) = (now(), context.arg(1));
     let registers = crate::memory::as_number(context.arg(0));

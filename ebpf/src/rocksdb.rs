@@ -8,7 +8,7 @@ use crate::{
     preemption::forbid_private_stack,
     processes::selected,
     settings::setting,
-    sockets,
+    sockets, tier,
 };
 
 const MAX_KEY_LENGTH: u64 = 64;
@@ -17,7 +17,7 @@ const MAX_KEY_LENGTH: u64 = 64;
 #[uprobe]
 fn rocksdb_get(probe: ProbeContext) -> u32 {
     forbid_private_stack(&probe);
-    let Some((pid, _)) = selected() else { return 0 };
+    let Some((pid, _)) = tier::on_since().and_then(|_| selected()) else { return 0 };
     let slice = kernel::<u64>(probe.as_ptr() as u64 + setting!(registers.c_arguments[2]));
     let [key, length]: [u64; 2] = user(slice);
     if let Some(workspace) = calls::workspace() {

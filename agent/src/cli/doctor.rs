@@ -182,7 +182,7 @@ fn check_server(report: &mut Report, found: &Found, probes: Option<&mut Probes>)
         (Ok(_), None) => return,
     };
     let stays_on =
-        probes.as_ref().is_some_and(|it| it.switcher.is_some() && !it.has_base_tier_for(found));
+        probes.as_ref().is_some_and(|it| it.switcher.is_some() && !it.reads_at_socket_tracepoints(found));
     let attached = probes.map_or(Ok(()), |probes| {
         found.probes().try_for_each(|(number, file, set)| {
             let suits = probes.suits(found, set.purpose);
@@ -206,7 +206,7 @@ fn check_server(report: &mut Report, found: &Found, probes: Option<&mut Probes>)
         report.line("note", "RPC", format!("{title}: {note}"));
     }
     if stays_on {
-        let note = "its requests are read at its system calls, so every probe stays attached";
+        let note = "its requests are read at its system calls, so the probes on those stay attached between slots";
         report.line("note", "deep tier", format!("{title}: {note}"));
     }
     let unmatched = found.program.go().map_or(&[][..], |go| &go.unmatched);

@@ -137,7 +137,6 @@ impl DeepTier {
         let stays_on = match () {
             _ if self.mode == Mode::Always => Some(Reason::Setting),
             _ if probes.switcher.is_none() => Some(Reason::Kernel),
-            _ if !probes.has_base_tier_for_all() => Some(Reason::Server),
             _ if self.has_flight_recorder => Some(Reason::FlightRecorder),
             // There is nothing to detach, and so no cause to sample in slots.
             _ if self.threshold.is_none() => Some(Reason::LightTraffic),

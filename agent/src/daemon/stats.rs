@@ -80,6 +80,9 @@ impl StatsCollector {
 }
 
 pub fn note_exit(found: &Found, targets: &Targets) {
+    if found.server.role.is_some_and(|role| role.is_client) {
+        return;
+    }
     let now = wall_clock();
     let last = Resources {
         start_unix_ns: now,

@@ -49,6 +49,18 @@ pub struct Rpc {
     pub outcome: Option<Outcome>,
 }
 
+impl Rpc {
+    /// Whether it is served, and is no heartbeat, replicated log entry or endless stream.
+    pub fn is_for_client(&self) -> bool {
+        let command = &self.call.command;
+        self.ends.is_served()
+            && self.trace_type == TraceType::Rpc
+            && !command.is_routine
+            && command.sent_as.is_none()
+            && (!command.is_stream || command.block.is_some())
+    }
+}
+
 pub fn call_span(
     Rpc { call, trace_type, hop, ends, outcome }: Rpc,
     clock: Moment,

@@ -8,7 +8,7 @@ use borehole_model::{
 };
 use borehole_protocol::session::Exchange;
 
-use super::{open_trace::OpenTrace, pre_filter::PreFilter};
+use super::{call_span::Rpc, open_trace::OpenTrace, pre_filter::PreFilter};
 use crate::tier::Reason;
 
 /// Work that has been silent this long after its request's end is taken to be over.
@@ -43,9 +43,18 @@ pub(super) fn is_active(open_trace: &OpenTrace, waits: bool, now: KernelTime) ->
         || now.since(open_trace.last_activity) < QUIET
 }
 
-/// The reason that a finished request gives to switch the deep tier on, if any.
+fn trigger_of_call(rpc: &Rpc, wanted: PreFilter) -> Option<Reason> {
+    let outcome = rpc.outcome.as_ref().filter(|_| rpc.is_for_client())?;
+    let is_slow = wanted.slow.is_some_and(|slow| outcome.end.since(rpc.call.start) >= slow);
+    let failure = (wanted.errors && outcome.reply.is_fault).then_some(Reason::Failure);
+    is_slow.then_some(Reason::SlowRequest).or(failure)
+}
+
+/// The reason that a finished request or call gives to switch the deep tier on, if any.
 pub(super) fn trigger_of(open_trace: &OpenTrace, wanted: PreFilter) -> Option<Reason> {
-    let exchange = open_trace.exchange()?;
+    let Some(exchange) = open_trace.exchange() else {
+        return trigger_of_call(open_trace.rpc()?, wanted);
+    };
     // A client that is slow, or that leaves, says nothing about the server.
     let took = exchange.end.since(open_trace.began());
     let own_time = took.saturating_sub(Duration::from_nanos(exchange.client_wait));

@@ -42,6 +42,8 @@ struct RpcConn {
     open: HashMap<u64, OpenTraceId>,
     /// When the bytes of its last read arrived, if they lay unread.
     arrived: Option<KernelTime>,
+    /// The kernel's decision for its last read or write, which says whether that was in a slot.
+    sampling: SamplingDecision,
 }
 
 #[derive(Default)]
@@ -103,11 +105,15 @@ impl RpcConns {
                 ends: Ends::Socket { client, server, is_served: !call.dialled },
                 open: HashMap::default(),
                 arrived: None,
+                sampling: call.sampling,
             });
         }
-        if call.action == SocketAction::Received {
-            self.all.entry(id).and_modify(|conn| conn.arrived = call.arrived);
-        }
+        self.all.entry(id).and_modify(|conn| {
+            conn.sampling = call.sampling;
+            if call.action == SocketAction::Received {
+                conn.arrived = call.arrived;
+            }
+        });
         self.drive(to, id, |connection, out| connection.feed(call, time, out));
         let Some(RpcConn { connection, .. }) = self.all.get(&id) else { return false };
         let (is_claimed, holds_memory) = (connection.is_claimed(), connection.memory() > 0);
@@ -177,9 +183,12 @@ impl RpcConns {
     }
 
     fn begin_call(&mut self, table: &mut TraceTable, conn: u32, number: u64, mut call: Call) {
-        let Some(RpcConn { ends, arrived, .. }) = self.all.get(&conn) else { return };
+        let Some(RpcConn { ends, arrived, sampling, .. }) = self.all.get(&conn) else { return };
         let (is_served, ends, arrived) = (ends.is_served(), ends.clone(), *arrived);
-        let sampling = SamplingDecision(table.random.u64(..)).derived(number);
+        let sampling = match table.deep_coverage.is_intermittent {
+            true => *sampling,
+            false => SamplingDecision(table.random.u64(..)).derived(number),
+        };
         let (command, start) = (&mut call.command, call.start);
         if let Some(name) = command.sent_as.filter(|_| !is_served) {
             command.name = name.into();
@@ -194,8 +203,8 @@ impl RpcConns {
             (command.sent_for, Some(start).filter(|_| command.sent_as.is_none()));
         let (continues, copies) = (command.continues, command.copies);
         let election = command.raft.and_then(|it| self.elections.note(table, it, is_served, start));
-        let expects_more =
-            if is_served { command.stored_as.is_some() } else { command.is_passed_on };
+        let awaits_store = command.stored_as.is_some() && table.deep_coverage.covers(start);
+        let expects_more = if is_served { awaits_store } else { command.is_passed_on };
         let hop = command.id.filter(|_| !command.is_routine).and_then(|id| ends.hop(id));
         let rpc = Rpc { call, trace_type: TraceType::Rpc, hop, ends, outcome: None };
         let Some(id) = table.open(Root::Call(rpc.into()), sampling, start) else { return };
@@ -277,6 +286,7 @@ fn end_served_call(to: &mut Output, id: OpenTraceId, outcome: Outcome) -> Option
     let (table, Outcome { reply, task, end, .. }) = (&mut *to.table, outcome);
     let call = &table.get(id)?.rpc()?.call;
     let (start, replier) = (call.start, task.filter(|_| call.command.is_run_by_replier));
+    table.note_trigger(id);
     if let Some(task) = task {
         to.scheduler.replied(table, task, replier.map(|_| id), [start, end]);
     }

@@ -175,9 +175,10 @@ impl Scheduler {
         let woken = idle.filter(|idle| idle.start <= start).map(|idle| idle.end);
         let taken = woken.unwrap_or(start).max(last_reply);
         let own = [(State::Queued, [start, taken]), (State::Present, [taken, end])];
-        for interval in
-            own.map(|(state, times)| StateInterval::new(state, times)).into_iter().chain(absences)
-        {
+        let own = own.map(|(state, times)| StateInterval::new(state, times));
+        // Between slots a thread's absences are not reported, so it is not known to have run.
+        let known = if table.get(call).is_some_and(|it| it.is_shallow) { 1 } else { own.len() };
+        for interval in own.into_iter().take(known).chain(absences) {
             table.add_interval(call, interval);
         }
     }

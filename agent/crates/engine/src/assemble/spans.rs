@@ -47,19 +47,14 @@ pub fn traces(
             origin.caller = rpc.call.command.caller.take();
             let has_news = rpc.outcome.as_ref().is_some_and(|it| it.reply.has_news);
             origin.is_routine = rpc.call.command.is_routine && !has_news;
-            let command = &rpc.call.command;
-            origin.is_served_call = rpc.ends.is_served()
-                && rpc.trace_type == TraceType::Rpc
-                && !command.is_routine
-                && command.sent_as.is_none()
-                && (!command.is_stream || command.block.is_some());
+            origin.is_served_call = rpc.is_for_client();
         }
         _ => {}
     }
     let incomplete =
         open_trace.incomplete.or((!open_trace.is_whole()).then_some(Incomplete::Summary));
     let may_be_of_request =
-        open_trace.is_intermittent && matches!(open_trace.root, Root::Background(_));
+        open_trace.is_intermittent && open_trace.parent_ref.is_none() && matches!(open_trace.root, Root::Background(_));
     // What was fixed early is the first root's.
     let (mut fixed_id, mut root_id, mut links) =
         (open_trace.id, open_trace.root_id, open_trace.links);

@@ -10,8 +10,6 @@ named_enum! {
         Rate = "rate",
         /// This kernel cannot detach probes quickly. Linux 6.10 and later can.
         Kernel = "kernel",
-        /// A server is not a Go program, so its requests are read at its system calls.
-        Server = "server",
         /// The flight recorder is on. It has to explain a stall that comes once and without warning.
         FlightRecorder = "flight_recorder",
         /// The servers use so little CPU that the probes cost next to nothing.

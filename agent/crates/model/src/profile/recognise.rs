@@ -26,6 +26,9 @@ pub struct Role {
     /// It looks up blocks in RocksDB.
     #[serde(default)]
     pub stores_blocks: bool,
+    /// It serves nobody, so its exit is no fault.
+    #[serde(default)]
+    pub is_client: bool,
 }
 
 impl Recognise {

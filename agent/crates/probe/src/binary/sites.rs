@@ -29,7 +29,7 @@ pub enum Purpose {
 impl Purpose {
     /// Whether its probes are attached only while the deep tier is.
     pub fn is_deep(self) -> bool {
-        !matches!(self, Self::Tls | Self::TlsCalls | Self::Closes | Self::Streams | Self::Pauses)
+        !matches!(self, Self::Tls | Self::TlsCalls | Self::Closes | Self::Streams | Self::Pauses | Self::RocksDb)
     }
 }
 

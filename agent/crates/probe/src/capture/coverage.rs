@@ -93,6 +93,11 @@ impl Need {
         }
     }
 
+    /// Whether some server's requests are read through it, which puts it in the base tier.
+    pub fn reads(self, sockets: SocketSources) -> bool {
+        self == SystemCalls && sockets.system_calls
+    }
+
     pub fn is_part_of(self, coverage: Coverage, sockets: SocketSources) -> bool {
         match self {
             Reaching(depth) | Uring(depth) => coverage.depth >= depth,

@@ -69,7 +69,7 @@ impl Links {
     fn update_tracepoints(&mut self) -> Result<(), CaptureError> {
         for (name, need, tier) in PROGRAMS {
             let is_needed = need.is_part_of(self.coverage, self.sockets)
-                && (tier == Tier::Base || self.has_deep_tier)
+                && (tier == Tier::Base || self.has_deep_tier || need.reads(self.sockets))
                 && !need.subject().is_some_and(|it| self.refused.contains(it));
             let program = program_named::<BtfTracePoint>(&mut self.program, name);
             let link = match (self.tracepoints.remove(name), is_needed) {

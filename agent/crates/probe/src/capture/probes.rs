@@ -266,8 +266,8 @@ impl Probes {
         SocketSources { system_calls: has(false), tracepoints: has(true) }
     }
 
-    /// Whether the base tier alone can read this server's requests.
-    pub fn has_base_tier_for(&self, found: &Found) -> bool {
+    /// Whether this server's requests can be read without the probes on every system call.
+    pub fn reads_at_socket_tracepoints(&self, found: &Found) -> bool {
         let closes = found.program.go().is_some_and(|go| go.probes.has(Purpose::Closes));
         self.has_socket_tracepoints
             && closes
@@ -275,17 +275,12 @@ impl Probes {
             && !found.has_openssl()
     }
 
-    /// Whether it can read the requests of every watched process.
-    pub fn has_base_tier_for_all(&self) -> bool {
-        !self.socket_sources().system_calls
-    }
-
     /// Whether a set of this purpose fits the way in which this server's sockets are read.
     pub fn suits(&self, found: &Found, purpose: Purpose) -> bool {
         let has_calls = || found.probes().any(|(.., set)| set.purpose == Purpose::TlsCalls);
         match purpose {
-            Purpose::TlsCalls | Purpose::Closes => self.has_base_tier_for(found),
-            Purpose::Tls => !(self.has_base_tier_for(found) && has_calls()),
+            Purpose::TlsCalls | Purpose::Closes => self.reads_at_socket_tracepoints(found),
+            Purpose::Tls => !(self.reads_at_socket_tracepoints(found) && has_calls()),
             _ => true,
         }
     }
@@ -336,7 +331,7 @@ impl Probes {
     /// Starts reporting a process.
     pub fn watch(&mut self, found: &Found, with_rpc: bool) -> Result<(), CaptureError> {
         let (server, files) = (&found.server, self.coverage.depth >= Depth::Files);
-        let (go, at_tracepoints) = (found.program.runtime(), self.has_base_tier_for(found));
+        let (go, at_tracepoints) = (found.program.runtime(), self.reads_at_socket_tracepoints(found));
         let flags = [
             (files, wants::FILES),
             (files && found.program.has_named_code(), wants::STACKS),

@@ -185,6 +185,7 @@ impl Reader {
         mut deliver: impl FnMut(Event),
     ) -> Tick {
         let now = self.clock.now();
+        let sweep_calls = sweep_calls && self.calls_since <= now.kernel;
         let calls = sweep_calls.then(|| self.calls.iter().flatten()).into_iter().flatten();
         let in_flight = calls
             .filter(|(_, Plain(call))| call.start >= self.calls_since.0 && call.files != 0)

@@ -149,7 +149,8 @@ impl Journals {
             // The commands for one block are applied in order.
             let owner = table.traces_with(row, None).first().copied();
             owner.inspect(|owner| table.unindex(*owner, row));
-            served.push(owner);
+            // The row of one that began between slots may have been written unseen.
+            served.push(owner.filter(|it| table.get(*it).is_some_and(|it| !it.is_shallow)));
         }
         served.iter().for_each(|owner| expect_more(table, *owner, false));
         self.note_unsynced(path, &served, table.losses());

@@ -105,9 +105,9 @@ impl FileIo {
         table.trigger = Reason::gravest(table.trigger, Some(Reason::SlowRequest));
     }
 
-    /// Forgets the block requests that are awaited, since their completions will not be reported.
+    /// Forgets the block requests and the syncs that are awaited, since they will not be reported.
     pub fn cut_off(&mut self) {
-        self.blocks = Blocks::default();
+        (self.blocks, self.journals) = Default::default();
     }
 
     /// The traces that still wait for block requests.

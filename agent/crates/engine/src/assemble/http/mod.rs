@@ -340,7 +340,7 @@ impl Http {
         }
         let id = match conn.current.take_if(|(number, ..)| *number == ended.number) {
             Some((_, id, reader)) => {
-                let is_watched = table.get(id).is_some_and(|it| it.sampling.is_detailed());
+                let is_watched = table.get(id).is_some_and(|it| it.is_whole());
                 if is_watched && reader.goid == 0 && self.is_on_one_request(reader) {
                     table.add_interval(
                         id,
