@@ -1,7 +1,7 @@
-"""key_load.py write|read|upload-parts BUCKET KEYS CLIENTS [SIZE] | steady BUCKET FILE
+"""key_load.py ACTION[,ACTION] BUCKET FIRST KEYS CLIENTS [SIZE] | steady BUCKET FILE
 
-Each command does one thing with marked keys, as marked_load.py makes them. `steady` creates FILE, and
-then writes and reads a small key five times a second for as long as FILE exists.
+The actions are write, read and upload-parts. They use marked keys, as marked_load.py makes them. `steady`
+creates FILE, and then writes and reads a small key five times a second for as long as FILE exists.
 """
 
 import contextlib
@@ -44,10 +44,13 @@ def steady(bucket: str, flag: Path) -> None:
         time.sleep(0.2)
 
 
-def each_key(command: str, bucket: str, keys: int, clients: int, size: int = 5_000) -> None:
-    action = {"write": write, "read": read, "upload-parts": upload_parts}[command]
+def each_key(actions: str, bucket: str, first: int, keys: int, clients: int, size: int = 5_000) -> None:
+    def use(key: int) -> None:
+        for action in actions.split(","):
+            {"write": write, "read": read, "upload-parts": upload_parts}[action](bucket, key, size)
+
     with ThreadPoolExecutor(clients) as pool:
-        list(pool.map(lambda key: action(bucket, key, size), range(keys)))
+        list(pool.map(use, range(first, first + keys)))
 
 
 if __name__ == "__main__":

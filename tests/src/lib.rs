@@ -10,6 +10,7 @@ pub mod fleet;
 pub mod hosts;
 pub mod process;
 pub mod recording;
+pub mod scenarios;
 pub mod servers;
 pub mod service;
 pub mod spans;

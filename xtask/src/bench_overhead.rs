@@ -15,9 +15,11 @@ use borehole_tests::{
 use crate::{bench, bench_agent, bench_production, test};
 
 const OZONE: &str = "ozone";
+const SECURE_OZONE: &str = "ozone-tls";
 const RECORDED: &str = "get-4k-recorded";
 const HISTORY: &str = "get-4k-history";
-const OTHER_PARTS: [&str; 6] = [RECORDED, HISTORY, "cluster", "cluster-tls", "slow-drives", OZONE];
+const OTHER_PARTS: [&str; 7] =
+    [RECORDED, HISTORY, "cluster", "cluster-tls", "slow-drives", OZONE, SECURE_OZONE];
 /// After a workload's name, for the part that compares tracers in turn.
 const COMPARED: &str = "-compared";
 const ALL_AT_1: Tracer = Tracer::Borehole { types: "all", rate: 1.0 };
@@ -46,9 +48,9 @@ fn contenders(workload: Workload) -> Vec<Contender> {
         .collect()
 }
 
-fn ozone_contenders() -> Vec<Contender> {
+fn ozone_contenders(goal: f64) -> Vec<Contender> {
     let others = [Tracer::None, ALL_AT_1, Tracer::BuiltIn].map(|tracer| (tracer, Goal::None));
-    others.into_iter().chain([(Tracer::Production, Goal::Share(0.03))]).collect()
+    others.into_iter().chain([(Tracer::Production, Goal::Share(goal))]).collect()
 }
 
 fn ratio(trials: &[[Trial; 3]], figure: fn(&Trial) -> f64) -> Estimate {
@@ -72,8 +74,9 @@ pub fn run(names: &[String], rounds: u8, seconds: u64) -> Result<()> {
     ensure!(names.iter().all(|name| known.contains(name)), "the parts are {}", known.join(", "));
     let parts = if names.is_empty() { &known } else { names };
     test::install_missing(&["wrk", "bpftool", "debootstrap"].map(|name| (name, name)))?;
-    if parts.iter().any(|part| part == OZONE) {
+    if parts.iter().any(|part| part.starts_with(OZONE)) {
         test::install_java()?;
+        test::install_kerberos()?;
         ozone::fetch()?;
         tools::jaeger()?;
     }
@@ -117,7 +120,8 @@ pub fn run(names: &[String], rounds: u8, seconds: u64) -> Result<()> {
                 rounds,
             ),
             (HISTORY, _) => bench_production::history(part, || Single::start(all[0]), rounds),
-            (OZONE, _) => compare(&TwoOzones::start()?, ozone_contenders()),
+            (OZONE, _) => compare(&TwoOzones::start(false)?, ozone_contenders(0.03)),
+            (SECURE_OZONE, _) => compare(&TwoOzones::start(true)?, ozone_contenders(0.05)),
             _ => bench_agent::run(part, rounds),
         };
         // Some give their thread a network of its own.

@@ -8,17 +8,21 @@ use borehole_tests::{
 
 use crate::{root, test};
 
-pub fn run() -> Result<()> {
+pub fn run(is_secure: bool) -> Result<()> {
     test::install_java()?;
+    if is_secure {
+        test::install_kerberos()?;
+    }
     ozone::fetch()?;
     root::continue_with_release()?;
 
     eprintln!(
-        "Starting SCM, three datanodes, the Ozone Manager and the S3 gateway; that takes a minute"
+        "Starting SCM, three datanodes, the Ozone Manager and the S3 gateway; that takes a minute or two"
     );
     ozone::prepare()?;
     let dir = tempfile::tempdir()?;
-    let ozone = Ozone::start(dir.path(), Layout::plain(3, ""))?;
+    let layout = if is_secure { Layout::secure(3, 1, "") } else { Layout::plain(3, "") };
+    let ozone = Ozone::start(dir.path(), layout)?;
     ozone.await_bucket()?;
     // The first requests load classes, whose reads would fill their traces.
     ozone.s3.boto3("marked_load.py", "run 2 1")?;

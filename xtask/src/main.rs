@@ -36,6 +36,9 @@ enum Task {
         /// Also send MinIO's to a Jaeger, and keep that running until Ctrl-C
         #[arg(long)]
         jaeger: bool,
+        /// Give Ozone Kerberos and TLS
+        #[arg(long)]
+        secure: bool,
         /// Serve `borehole ui` over four MinIO nodes, one with a slow drive, until Ctrl-C
         #[arg(long, conflicts_with_all = ["jaeger", "server"])]
         ui: bool,
@@ -43,7 +46,7 @@ enum Task {
     /// Run the tests, or those whose name contains FILTER
     Test {
         filter: Option<String>,
-        /// Also the long suite: faults of a busy server, Ozone on six nodes and in its other modes, and older releases
+        /// Also the long suite: faults of a busy server, Ozone on six nodes, secure and in its other modes, and older releases
         #[arg(long)]
         long: bool,
     },
@@ -158,9 +161,12 @@ enum Bench {
 
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
+        Task::Demo { server: Server::Minio | Server::Cluster, secure: true, .. } => {
+            anyhow::bail!("--secure is for Ozone's demo; run `cargo xtask demo ozone --secure`")
+        }
         Task::Demo { ui: true, .. } => demo_ui::run(),
         Task::Demo { server: Server::Minio, jaeger, .. } => demo::run(jaeger),
-        Task::Demo { server: Server::Ozone, jaeger: false, .. } => demo_ozone::run(),
+        Task::Demo { server: Server::Ozone, jaeger: false, secure, .. } => demo_ozone::run(secure),
         Task::Demo { server: Server::Cluster, jaeger: false, .. } => demo_cluster::run(),
         Task::Demo { .. } => anyhow::bail!("--jaeger is for MinIO's demo; leave it out"),
         Task::Test { filter, long } => test::run(filter, long),

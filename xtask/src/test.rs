@@ -64,6 +64,10 @@ pub fn install_java() -> Result<()> {
     install_missing(&[("jcmd", "default-jdk-headless"), ("mvn", "maven"), PROGRAMS[0]])
 }
 
+pub fn install_kerberos() -> Result<()> {
+    install_missing(&[("krb5kdc", "krb5-kdc"), ("kadmin.local", "krb5-admin-server")])
+}
+
 /// Ozone, HDFS, Ceph, Garage and SeaweedFS.
 pub fn fetch_other_servers() -> Result<()> {
     install_java()?;
@@ -115,7 +119,7 @@ fn download(long: bool) -> Result<()> {
     fetch_kubernetes()?;
     fetch_other_servers()?;
     if long {
-        install_missing(&[("krb5kdc", "krb5-kdc"), ("kadmin.local", "krb5-admin-server")])?;
+        install_kerberos()?;
     }
     [Role::Shell.class_path(), Role::Recon.class_path(), hdfs::class_path()]
         .into_iter()

@@ -181,8 +181,9 @@ fn check_server(report: &mut Report, found: &Found, probes: Option<&mut Probes>)
         }
         (Ok(_), None) => return,
     };
-    let stays_on =
-        probes.as_ref().is_some_and(|it| it.switcher.is_some() && !it.reads_at_socket_tracepoints(found));
+    let stays_on = probes
+        .as_ref()
+        .is_some_and(|it| it.switcher.is_some() && !it.reads_at_socket_tracepoints(found));
     let attached = probes.map_or(Ok(()), |probes| {
         found.probes().try_for_each(|(number, file, set)| {
             let suits = probes.suits(found, set.purpose);

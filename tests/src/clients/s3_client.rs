@@ -10,6 +10,7 @@ use crate::{
     tools, workspace,
 };
 
+#[derive(Clone)]
 pub struct S3Client {
     pub endpoint: String,
     pub access_key: String,

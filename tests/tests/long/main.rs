@@ -8,3 +8,4 @@ mod nodes;
 mod old_releases;
 mod ozone_modes;
 mod ozone_nodes;
+mod ozone_site;

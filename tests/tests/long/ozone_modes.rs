@@ -6,10 +6,7 @@ use anyhow::Result;
 use borehole_tests::{
     backends::{collector::Collector, jaeger::Jaeger},
     process::{turn, wait_for},
-    servers::{
-        kerberos,
-        ozone::{self, Layout, Ozone, Role},
-    },
+    servers::ozone::{self, Layout, Ozone, Role},
     spans::{Span, Spans},
     tools,
 };
@@ -127,13 +124,14 @@ fn encrypted_calls_give_time_and_bytes_by_peer_and_the_file_calls_still_come() -
     let _turn = turn();
     ozone::prepare()?;
     let dir = tempfile::tempdir()?;
-    let _realm = kerberos::start(dir.path())?;
-    let (ozone, collector) = (Ozone::start_secure(dir.path())?, Collector::start()?);
+    let jdk = Layout::plain(1, "hdds.grpc.tls.provider=JDK");
+    let ozone = Ozone::start(dir.path(), Layout { protection: Some("privacy"), ..jdk })?;
+    let collector = Collector::start()?;
     let freon = format!("ockg -n 1 -t 1 --size {SIZE}");
     // The first key also makes a container, with so many writes that the block's would be folded in.
     ozone.run(Role::Freon, &freon)?;
     let mut agent = ozone.trace(&format!("proxy --endpoint {}", collector.url))?;
-    let log = agent.stop_after(|| ozone.run(Role::Freon, &freon))?;
+    let log = agent.stop_after(|| ozone.run(Role::Freon, &freon).map(drop))?;
 
     let spans = collector.spans();
     let calls: BTreeSet<_> =

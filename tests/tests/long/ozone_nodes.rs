@@ -8,7 +8,7 @@ use borehole_tests::{
     bench::accuracy,
     fleet::Fleet,
     hosts::{memory_dir::MemoryDir, network::SWITCH},
-    process::{Running, Signal, turn, wait_for},
+    process::{Signal, turn, wait_for},
     servers::ozone::{Ozone, Role},
     tools,
 };
@@ -37,15 +37,8 @@ fn a_key_is_one_trace_from_the_gateway_or_a_client_to_every_follower() -> Result
 }
 
 fn a_clients_key_is_one_trace(ozone: &Ozone) -> Result<()> {
-    // Two blocks each. It is held until its agent is there.
-    let mut freon = Running::start(
-        ozone.command(Role::Freon)?.args("ockg -n 4 -t 2 --size 17000000".split(' ')),
-    )?;
-    freon.wait_until("it was a JVM", |it| {
-        std::fs::read_to_string(format!("/proc/{}/comm", it.pid()))
-            .is_ok_and(|name| name == "java\n")
-    })?;
-    freon.signal(Signal::STOP)?;
+    // Two blocks each.
+    let mut freon = ozone.start_paused(Role::Freon, "ockg -n 4 -t 2 --size 17000000")?;
     let (network, mut members) = ozone.members()?;
     members.last_mut().unwrap().1 = freon.pid();
     let collector = Collector::start_at(SWITCH, 0)?;

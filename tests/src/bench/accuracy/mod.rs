@@ -5,6 +5,7 @@ pub mod cluster;
 mod keys;
 pub mod other_servers;
 pub mod ozone;
+pub mod ozone_site;
 mod score;
 mod tally;
 mod transfers;

@@ -19,7 +19,7 @@ use crate::{
 };
 
 pub const WRITERS: usize = 8;
-const AUDITED: [(&str, &str); 2] =
+pub(super) const AUDITED: [(&str, &str); 2] =
     [("op=ALLOCATE_KEY ", "om.CreateKey"), ("op=COMMIT_KEY ", "om.CommitKey")];
 const COUNTED: [&str; 3] = ["WriteChunk", "PutBlock", "ReadChunk"];
 
@@ -105,7 +105,7 @@ fn outgoing_calls(spans: &Spans, stored: &HashMap<String, String>) -> Tally {
 }
 
 /// The key whose marks are in each block file below a directory.
-pub(super) fn block_owners(dir: &Path) -> Result<HashMap<String, String>> {
+pub fn block_owners(dir: &Path) -> Result<HashMap<String, String>> {
     let files = output(Command::new("find").arg(dir).args(["-name", "*.block"]))?;
     let owner = |path: &str| {
         let mut start = [0; 512];
@@ -115,11 +115,11 @@ pub(super) fn block_owners(dir: &Path) -> Result<HashMap<String, String>> {
     Ok(files.lines().filter_map(owner).collect())
 }
 
-fn block_at(path: &str) -> Option<&str> {
+pub(super) fn block_at(path: &str) -> Option<&str> {
     path.rsplit('/').next()?.strip_suffix(".block")
 }
 
-fn writes(transfers: &[Transfer], spans: &Spans) -> [Tally; 3] {
+pub(super) fn writes(transfers: &[Transfer], spans: &Spans) -> [Tally; 3] {
     let mut chunks = Tally::new("writes to block files", 0.95, 0.005);
     let mut logs = Tally::new("writes of a key or a chunk to Ratis's logs", 0.95, 0.005);
     let mut rows = Tally::new("writes of a key or a block to RocksDB's logs", 0.9, 0.005);

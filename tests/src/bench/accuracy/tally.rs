@@ -19,6 +19,10 @@ impl Tally {
         Self { what, goal: (least_right, most_wrong), ..Self::default() }
     }
 
+    pub fn with_goal(self, least_right: f64, most_wrong: f64) -> Self {
+        Self { goal: (least_right, most_wrong), ..self }
+    }
+
     /// Nothing for one that was not placed.
     pub fn count(&mut self, is_right: Option<bool>) {
         self.all += 1;

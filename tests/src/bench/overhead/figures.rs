@@ -154,7 +154,7 @@ pub fn own_cost(servers: &[Single], tracer: Tracer, length: Duration) -> Result<
 
 /// Reads and uploads in turn. `note` is given each minute's requests, and its most memory.
 pub fn soak(server: &Single, minutes: usize, mut note: impl FnMut(u64, u64)) -> Result<String> {
-    let uploads = Workload::SMALL_PUT.against(server.minio.url(), "")?;
+    let uploads = Workload::SMALL_PUT.against(server.minio.url())?;
     let running = server.attach(FULL)?;
     for _ in 0..minutes {
         let (mut requests, mut most) = (0, 0);

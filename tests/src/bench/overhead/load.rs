@@ -5,7 +5,9 @@ use std::{fmt, fs, process::Command, time::Duration};
 use anyhow::{Context, Result, ensure};
 use tempfile::NamedTempFile;
 
-use crate::{process::output, servers::minio::BUCKET};
+use crate::{
+    clients::s3_client::S3Client, process::output, servers::minio::BUCKET, tools, workspace,
+};
 
 /// So that requests seldom queue on one key.
 const KEYS: usize = 64;
@@ -43,15 +45,28 @@ impl Workload {
         if self.is_large() { KEYS / 8 } else { KEYS }
     }
 
-    /// `headers` are the members of a Lua table.
-    pub fn against(self, url: String, headers: &str) -> Result<Load> {
+    /// For a server that checks signatures. Each lasts for 15 minutes.
+    pub fn signed_for(self, s3: &S3Client) -> Result<Load> {
+        let mut python = Command::new(tools::python()?);
+        python.envs(s3.environment()).arg(workspace().join("tests/clients/sign.py"));
+        let tables = output(python.args([self.method, BUCKET, &self.keys().to_string()]))?;
+        self.with_headers(s3.endpoint.clone(), &format!("({{{tables}}})[key]"))
+    }
+
+    /// For a server that takes anonymous requests.
+    pub fn against(self, url: String) -> Result<Load> {
+        self.with_headers(url, "{}")
+    }
+
+    /// `headers` is a Lua expression, which can use `key`.
+    fn with_headers(self, url: String, headers: &str) -> Result<Load> {
         let (keys, method, script) = (self.keys(), self.method, NamedTempFile::new()?);
         let body =
             if method == "PUT" { format!("string.rep('x', {})", self.bytes) } else { "nil".into() };
         let text = format!(
             "local all, sent = {{}}, 0
             function init()
-              for key = 1, {keys} do all[key] = wrk.format('{method}', '/{BUCKET}/' .. key, {{{headers}}}, {body}) end
+              for key = 1, {keys} do all[key] = wrk.format('{method}', '/{BUCKET}/' .. key, {headers}, {body}) end
             end
             function request() sent = sent + 1 return all[sent % #all + 1] end
             function done(sum, latency)

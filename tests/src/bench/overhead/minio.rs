@@ -61,7 +61,7 @@ impl Single {
         minio.local_file("object", workload.bytes)?;
         let urls = format!("{}/{BUCKET}/[1-{}]", minio.url(), workload.keys());
         output(&mut minio.curl("--fail --upload-file object", &urls))?;
-        let load = workload.against(minio.url(), "")?;
+        let load = workload.against(minio.url())?;
         load.run(WARM_UP)?;
         Ok(Self {
             minio,
@@ -120,7 +120,7 @@ impl Cluster {
         };
         let cluster = MinioCluster::start(options)?;
         cluster.make_public()?;
-        let load = Workload::SMALL_PUT.against(cluster.url(0), "")?;
+        let load = Workload::SMALL_PUT.against(cluster.url(0))?;
         load.run(WARM_UP)?;
         let (network, sink) = (File::open("/proc/thread-self/ns/net")?, Sink::start_at(SWITCH)?);
         Ok(Self { cluster, network, load, sink, _program: program })

@@ -1,11 +1,7 @@
 //! Small uploads to Ozone. Its gateway cannot turn its own tracing on while it runs, so a second
 //! cluster has that on throughout. Each has one datanode and a network of its own.
 
-use std::{
-    fs::File,
-    os::fd::AsFd,
-    time::{Duration, SystemTime},
-};
+use std::{fs::File, os::fd::AsFd, time::Duration};
 
 use anyhow::{Result, ensure};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
@@ -22,6 +18,7 @@ const WARM_UP: Duration = Duration::from_secs(60);
 
 struct Site {
     ozone: Ozone,
+    load: Load,
     network: File,
     _dir: MemoryDir,
 }
@@ -29,55 +26,38 @@ struct Site {
 pub struct TwoOzones {
     /// Without its own tracing, and with it.
     sites: [Site; 2],
-    load: Load,
     sink: Sink,
     _jaeger: Jaeger,
 }
 
 impl Site {
-    fn start(settings: &str) -> Result<Self> {
+    fn start(is_secure: bool, settings: &str) -> Result<Self> {
         let dir = MemoryDir::mount()?;
-        let ozone = Ozone::start(dir.path(), Layout::plain(1, settings))?;
+        let layout =
+            if is_secure { Layout::secure(1, 1, settings) } else { Layout::plain(1, settings) };
+        let ozone = Ozone::start(dir.path(), layout)?;
         ozone.await_bucket()?;
-        Ok(Self { ozone, network: File::open("/proc/thread-self/ns/net")?, _dir: dir })
+        let load = Workload::SMALL_PUT.signed_for(&ozone.s3)?;
+        load.run(WARM_UP)?;
+        Ok(Self { ozone, load, network: File::open("/proc/thread-self/ns/net")?, _dir: dir })
     }
 }
 
-/// Without security, Ozone checks the form of a signature and not its value.
-fn headers() -> String {
-    let time =
-        humantime::format_rfc3339_seconds(SystemTime::now()).to_string().replace(['-', ':'], "");
-    let scope = format!("user/{}/us-east-1/s3/aws4_request", &time[..8]);
-    format!(
-        "Authorization = 'AWS4-HMAC-SHA256 Credential={scope}, SignedHeaders=host;x-amz-date, Signature=' .. string.format('%064x', key),
-        ['x-amz-date'] = '{time}', ['x-amz-content-sha256'] = 'UNSIGNED-PAYLOAD'"
-    )
-}
-
 impl TwoOzones {
-    pub fn start() -> Result<Self> {
+    pub fn start(is_secure: bool) -> Result<Self> {
         ozone::prepare()?;
         let jaeger = Jaeger::start(None)?;
-        let traced = Site::start(&format!(
-            "ozone.tracing.enabled=true ozone.tracing.endpoint={}",
-            jaeger.grpc_url
-        ))?;
-        let load = Workload::SMALL_PUT.against(traced.ozone.s3.endpoint.clone(), &headers())?;
-        load.run(WARM_UP)?;
+        let tracing =
+            format!("ozone.tracing.enabled=true ozone.tracing.endpoint={}", jaeger.grpc_url);
+        let traced = Site::start(is_secure, &tracing)?;
         let services = ureq::get(format!("{}/api/services", jaeger.query_url)).call()?;
         ensure!(
             services.into_body().read_to_string()?.contains("S3gateway"),
             "Ozone sent no spans"
         );
         ozone::prepare()?;
-        let plain = Site::start("")?;
-        load.run(WARM_UP)?;
-        Ok(Self {
-            sites: [plain, traced],
-            load,
-            sink: Sink::start_at("127.0.0.1")?,
-            _jaeger: jaeger,
-        })
+        let sites = [Site::start(is_secure, "")?, traced];
+        Ok(Self { sites, sink: Sink::start_at("127.0.0.1")?, _jaeger: jaeger })
     }
 
     fn site(&self, tracer: Tracer) -> &Site {
@@ -98,7 +78,7 @@ impl Subject for TwoOzones {
         self.site(tracer).ozone.processes.iter().map(|(_, process)| process.pid()).collect()
     }
 
-    fn run(&self, _: Tracer, length: Duration) -> Result<Outcome> {
-        self.load.run(length)
+    fn run(&self, tracer: Tracer, length: Duration) -> Result<Outcome> {
+        self.site(tracer).load.run(length)
     }
 }

@@ -148,6 +148,16 @@ impl Ozone {
         Ok(process.stdout())
     }
 
+    /// Starts a client, and stops it as soon as it is a JVM, so that an agent can be there first.
+    pub fn start_paused(&self, role: Role, arguments: &str) -> Result<Running> {
+        let mut client = Running::start(self.command(role)?.args(arguments.split(' ')))?;
+        let name = format!("/proc/{}/comm", client.pid());
+        client.wait_until("it was a JVM", |_| {
+            fs::read_to_string(&name).is_ok_and(|it| it == "java\n")
+        })?;
+        client.pause().map(|()| client)
+    }
+
     pub fn add(&mut self, role: Role) -> Result<()> {
         self.processes.push((role, Running::start(&mut self.command(role)?)?));
         Ok(())

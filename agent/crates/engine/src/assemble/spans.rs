@@ -53,8 +53,9 @@ pub fn traces(
     }
     let incomplete =
         open_trace.incomplete.or((!open_trace.is_whole()).then_some(Incomplete::Summary));
-    let may_be_of_request =
-        open_trace.is_intermittent && open_trace.parent_ref.is_none() && matches!(open_trace.root, Root::Background(_));
+    let may_be_of_request = open_trace.is_intermittent
+        && open_trace.parent_ref.is_none()
+        && matches!(open_trace.root, Root::Background(_));
     // What was fixed early is the first root's.
     let (mut fixed_id, mut root_id, mut links) =
         (open_trace.id, open_trace.root_id, open_trace.links);

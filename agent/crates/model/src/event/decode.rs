@@ -239,7 +239,7 @@ mod tests {
     proptest! {
         #![proptest_config(crate::testing::seeded())]
         #[test]
-        fn a_record_never_claims_more_than_it_holds(kind in 0..12u32, tail in prop::collection::vec(0..3u8, 0..900)) {
+        fn a_record_never_claims_more_than_it_holds(kind in 0..13u32, tail in prop::collection::vec(0..3u8, 0..900)) {
             let record = [&kind.to_ne_bytes()[..], &tail].concat();
             match decode(&record, KernelConstants::default()).map(|event| event.body) {
                 Some(Body::Socket(call)) => prop_assert!(call.data.len() <= call.length as usize),
@@ -247,7 +247,7 @@ mod tests {
                 Some(Body::Spawn(spawn)) => prop_assert!(spawn.stack.0.len() * 8 < record.len()),
                 Some(Body::Block(request)) => prop_assert!(request.device.len() <= 3 * 32),
                 Some(Body::Function(call)) => prop_assert!(call.stack.0.len() * 8 < record.len()),
-                Some(Body::Content(content)) => prop_assert!(content.data.len() < record.len()),
+                Some(Body::Content(it) | Body::DatabaseKey(it)) => prop_assert!(it.data.len() < record.len()),
                 Some(Body::Schedule(it)) => prop_assert!(it.stack.0.len() * 8 < record.len()),
                 Some(Body::Network(it)) => prop_assert!(it.peer.port() < 0x300),
                 Some(Body::CpuSample(it)) => prop_assert!(it.stack.0.len() * 8 < record.len()),

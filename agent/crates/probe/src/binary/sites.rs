@@ -29,7 +29,15 @@ pub enum Purpose {
 impl Purpose {
     /// Whether its probes are attached only while the deep tier is.
     pub fn is_deep(self) -> bool {
-        !matches!(self, Self::Tls | Self::TlsCalls | Self::Closes | Self::Streams | Self::Pauses | Self::RocksDb)
+        !matches!(
+            self,
+            Self::Tls
+                | Self::TlsCalls
+                | Self::Closes
+                | Self::Streams
+                | Self::Pauses
+                | Self::RocksDb
+        )
     }
 }
 

@@ -331,7 +331,8 @@ impl Probes {
     /// Starts reporting a process.
     pub fn watch(&mut self, found: &Found, with_rpc: bool) -> Result<(), CaptureError> {
         let (server, files) = (&found.server, self.coverage.depth >= Depth::Files);
-        let (go, at_tracepoints) = (found.program.runtime(), self.reads_at_socket_tracepoints(found));
+        let (go, at_tracepoints) =
+            (found.program.runtime(), self.reads_at_socket_tracepoints(found));
         let flags = [
             (files, wants::FILES),
             (files && found.program.has_named_code(), wants::STACKS),
