@@ -64,13 +64,28 @@ pub struct Header {
     pub ring_losses: u64,
 }
 
-/// A goroutine, or a thread when `goid` is 0.
+/// A goroutine or a task of tokio, or a thread when `goid` is 0.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub struct Task {
     /// The address of the runtime's `g`, which later goroutines reuse; or the thread id.
     pub slot: u64,
     pub goid: u64,
+}
+
+impl Task {
+    /// No address of a `g` has this bit.
+    const OF_TOKIO: u64 = 1 << 63;
+    /// Nothing says when a task of tokio ends, so a later one takes its slot.
+    const TOKIO_SLOTS: u64 = 16_384;
+
+    pub fn of_tokio(id: u64) -> Self {
+        Self { slot: Self::OF_TOKIO | (id % Self::TOKIO_SLOTS), goid: id }
+    }
+
+    pub fn is_of_tokio(self) -> bool {
+        self.slot & Self::OF_TOKIO != 0
+    }
 }
 
 /// The connection that a task works for. The agent turns it into a request.
@@ -177,7 +192,7 @@ pub struct FunctionEvent {
     /// A request's method after a byte with its length, a response's status, or a connection. For
     /// a call, its size after a byte with its handler, or with whether it failed.
     pub value: u64,
-    /// Of a call's caller, of its callee, and of the call.
+    /// Of a call's caller, of its callee, and of the call. For gRPC, a stream's address and its id.
     pub ids: [u64; 3],
     pub endpoints: Endpoints,
     pub padding: u32,

@@ -48,3 +48,11 @@ pub const GO_SOCKET_CLOSING: u32 = 27;
 
 /// RocksDB looks up a key.
 pub const ROCKSDB_GET: u32 = 28;
+
+/// A task of tokio has been given its id. The high half is where in `pt_regs` that is.
+pub const TOKIO_SPAWNED: u32 = 29;
+
+// The streams of grpc-go. The first comes with a stack, and a served one ends with `CALL_SERVED`.
+pub const GRPC_OPENED: u32 = 30;
+pub const GRPC_CLOSED: u32 = 31;
+pub const GRPC_RECEIVED: u32 = 32;

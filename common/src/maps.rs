@@ -24,6 +24,10 @@ pub mod wants {
     pub const SOCKET_TRACEPOINTS: u32 = 32;
     /// What TCP knows of its connections, such as lost packets.
     pub const NETWORK: u32 = 64;
+    /// Its tasks of tokio are followed.
+    pub const TOKIO: u32 = 128;
+    /// It has gRPC, and any HTTP request may come from another of its product's processes.
+    pub const GRPC: u32 = 256;
 }
 
 /// Indexes of the loss counters.
@@ -75,6 +79,58 @@ pub struct GoLayout {
     pub g_parent_goid: u32,
     pub padding: u32,
     pub grid: GridLayout,
+    pub grpc: GrpcLayout,
+}
+
+impl GoLayout {
+    /// Whether its calls can be joined to their spans in other processes.
+    pub fn has_hops(&self) -> bool {
+        self.grid.is_known() || self.grpc.is_known()
+    }
+}
+
+/// The same for grpc-go. All are 0 without it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct GrpcLayout {
+    /// 1 when a stream starts with a pointer to the part that has its id and method, and not with that part.
+    pub embeds_pointer: u32,
+    pub stream_id: u32,
+    pub stream_method: u32,
+    pub stream_client: u32,
+    pub client_connection: u32,
+    pub server_connection: u32,
+    pub status_message: u32,
+    pub message_code: u32,
+}
+
+impl GrpcLayout {
+    pub fn is_known(&self) -> bool {
+        self.stream_client != 0
+    }
+}
+
+pub const TOKIO_CANDIDATES: usize = 4;
+
+/// The search for the thread-local in which a process keeps the id of its running task.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Tokio {
+    /// Its offset from the thread pointer, or 0 until a candidate has passed.
+    pub trusted: i64,
+    /// The ids that have been seen to be given out until then.
+    pub first_id: u64,
+    pub last_id: u64,
+    pub candidates: [TokioCandidate; TOKIO_CANDIDATES],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct TokioCandidate {
+    pub offset: i32,
+    /// How many of those ids it has held, and the last of them.
+    pub matches: u32,
+    pub last_id: u64,
 }
 
 /// The same for the library that multiplexes a cluster's calls. All are 0 without one.

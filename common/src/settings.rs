@@ -18,6 +18,16 @@ pub struct Offsets {
     pub task_flags: u32,
     pub task_name: u32,
     pub task_memory: u32,
+    pub task_minor_faults: u32,
+    pub task_major_faults: u32,
+    /// It is 0 on other architectures than x86-64.
+    pub task_thread_pointer: u32,
+    /// The root of the tree of the `vm_area_struct`s that map a file, and where each has its node.
+    pub mapping_areas: u32,
+    pub area_in_mapping: u32,
+    pub area_flags: u32,
+    pub area_file: u32,
+    pub area_memory: u32,
     /// The count in `mmap_lock`, which is 0 while the lock is free. The offset is 0 in a kernel without one.
     pub memory_lock: u32,
     pub memory_executable: u32,
@@ -163,7 +173,9 @@ pub const CAST_HELPER: u32 = 0x7fca_57ed;
 /// The agent turns each jump that compares with this number into a `may_goto`.
 pub const LOOP_MARK: u32 = 0x7f10_0b5a;
 
-/// System calls have numbers below this. From here on, each stands for an opcode of io_uring.
+/// System calls have numbers below this, which stands for a page fault.
+pub const PAGE_FAULT_NUMBER: u32 = 767;
+/// From here on, each stands for an opcode of io_uring.
 pub const FIRST_URING_NUMBER: u32 = 768;
 pub const CALL_NUMBERS: usize = 1024;
 /// Stands for an argument that a call does not have.

@@ -16,7 +16,7 @@ use bytemuck::Zeroable;
 use crate::{
     calls, disk_errors,
     memory::{add_atomically, as_number, copy_kernel_string, entry, fresh, kernel, now},
-    ring, sampling,
+    page_faults, ring, sampling,
     settings::{is_recent, member, setting},
     steps::steps,
     tier, uring,
@@ -46,8 +46,8 @@ pub fn copy_disk_name(into: &mut DiskName, bio: u64) {
 #[btf_tracepoint(function = "block_bio_queue")]
 fn block_bio_queue(context: BtfTracePointContext) -> i32 {
     let bio = as_number(context.arg(0));
-    let Some(call) = calls::in_flight().or_else(uring::being_issued).filter(|call| call.files != 0)
-    else {
+    let call = calls::in_flight().or_else(uring::being_issued).filter(|call| call.files != 0);
+    let Some(call) = call.or_else(page_faults::in_flight) else {
         forget(bio);
         return 0;
     };

@@ -2,6 +2,7 @@
 //! `sockets` and `files`.
 
 use aya_ebpf::{
+    EbpfContext,
     bindings::BPF_F_NO_PREALLOC,
     macros::{btf_tracepoint, map},
     maps::{Array, HashMap, ProgramArray},
@@ -10,7 +11,7 @@ use aya_ebpf::{
 use borehole_common::{
     maps::{Call, loss, wants},
     policy::DETAILED,
-    settings::{CallShape, FIRST_URING_NUMBER, NO_ARGUMENT, effect},
+    settings::{CallShape, FIRST_URING_NUMBER, NO_ARGUMENT, PAGE_FAULT_NUMBER, effect},
 };
 use bytemuck::{Pod, Zeroable};
 
@@ -180,7 +181,7 @@ fn continue_or_flush(context: &BtfTracePointContext, record: &mut sockets::Recor
 #[inline(always)]
 fn enter(registers: u64, number: u64) -> Option<()> {
     let shape = shape_of(number);
-    if number >= FIRST_URING_NUMBER.into() || shape.effect == effect::IGNORED {
+    if number >= PAGE_FAULT_NUMBER.into() || shape.effect == effect::IGNORED {
         return None;
     }
     let ids = Ids::current();
@@ -346,7 +347,7 @@ fn exit(context: &BtfTracePointContext) -> Option<()> {
 }
 
 #[inline(never)]
-pub fn finish_file(context: &BtfTracePointContext, call: &mut Call, workspace: &mut Workspace) {
+pub fn finish_file(context: &impl EbpfContext, call: &mut Call, workspace: &mut Workspace) {
     if call.files == 0 || is_left_out(call) {
         return;
     }

@@ -261,6 +261,10 @@ pub fn advance(call: &Call, traffic: &Traffic, scan: &mut Scan) -> Option<(u64, 
             turn.request_at = call.read_at;
         }
         read(turn, traffic, scan)?;
+        // Its caller decides whether it is sampled.
+        if call.wants & wants::GRPC != 0 && sampling::policy()?.hop_path != 0 {
+            turn.sampling |= DETAILED;
+        }
     } else if turn.answered == 0 {
         // "HTTP/1.1 100 Continue" is not the answer.
         let is_interim =

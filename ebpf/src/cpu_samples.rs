@@ -14,7 +14,7 @@ use crate::{
 #[perf_event]
 fn cpu_sample(_: PerfEventContext) -> u32 {
     let Some((pid, process)) = selected() else { return 0 };
-    let task = tasks::current(&process, user_registers());
+    let task = tasks::current(pid, &process, user_registers());
     let parent_goid = match layout_of(pid).map(|layout| layout.g_parent_goid) {
         Some(offset @ 1..) if task.goid != 0 => user(task.slot + u64::from(offset)),
         _ => 0,

@@ -128,7 +128,7 @@ pub fn moved(call: &Returned) -> Option<()> {
     if event.context.sampling & DETAILED != 0
         || sampling::stands_out(sampling::policy()?, time - event.start, 0)
     {
-        let is_own = tasks::current(&call.process, call.registers) == event.task;
+        let is_own = tasks::current(event.header.pid, &call.process, call.registers) == event.task;
         finish(event, time, is_own.into());
     }
     event.start = 0;

@@ -1,6 +1,6 @@
 //! Reports a finished file call, with the paths that it used and the stack that made it.
 
-use aya_ebpf::programs::BtfTracePointContext;
+use aya_ebpf::EbpfContext;
 use borehole_common::{
     events::{CALL_FRAMES, FileEvent, kind},
     maps::{Call, wants},
@@ -128,7 +128,7 @@ fn climb(record: &mut Record, from: u64, root: u64) -> bool {
 }
 
 #[inline(never)]
-pub fn finish(context: &BtfTracePointContext, call: &Call, workspace: &mut Workspace) {
+pub fn finish(context: &impl EbpfContext, call: &Call, workspace: &mut Workspace) {
     let (record, walk) = (&mut workspace.file, &mut workspace.walk);
     let frames = record.room::<{ CALL_FRAMES * 8 }>().as_chunks_mut().0.first_chunk_mut();
     record.event.stack_length = match frames {

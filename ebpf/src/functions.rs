@@ -13,7 +13,7 @@ use crate::{
     calls, conn_state,
     descriptors::{Descriptor, classify, endpoints},
     go_values::{argument, descriptor_under, field, layout_of, words},
-    grid,
+    grid, grpc,
     memory::{cookie, copy_user, fresh, now, user},
     preemption::forbid_private_stack,
     processes::selected,
@@ -46,8 +46,8 @@ fn report(probe: &ProbeContext) -> Option<()> {
             tasks::bind(pid, &task, Context::NONE);
         }
         return None;
-    } else if hook == hooks::CALL_RECEIVED {
-        // The handler is the next goroutine that this one starts.
+    } else if hook == hooks::CALL_RECEIVED || hook == hooks::GRPC_RECEIVED {
+        // The handler is this goroutine, or on the grid the next one that it starts.
         let sampling = sampling::decide(if policy.hop_path == 0 { policy.background } else { 0 });
         context = Context {
             connection: Context::SERVES_CALL,
@@ -81,10 +81,11 @@ fn is_wanted(probe: &ProbeContext, context: &Context, policy: &Policy, layout: &
     // The callee of a request that is not wanted has to be told so.
     let is_hop = is_request || matches!(hook, hooks::REQUEST_CONNECTED | hooks::CALL_QUEUED..);
     hook == hooks::STREAM_STARTED
+        || hook == hooks::GRPC_CLOSED
         || context.connection == 0
         || context.sampling & DETAILED != 0
         || is_request && policy.slow_call != 0
-        || is_hop && policy.hop_path != 0 && layout.grid.is_known()
+        || is_hop && policy.hop_path != 0 && layout.has_hops()
 }
 
 /// Finds the socket and the inode of the connection that a request is about to be sent on.
@@ -96,7 +97,7 @@ fn note_connection(layout: &GoLayout, registers: u64, is_wanted: bool, into: &mu
     {
         *into = [socket, inode.into()];
         crate::dialling::leave_out(inode);
-        conn_state::follow(inode, is_wanted && layout.grid.is_known());
+        conn_state::follow(inode, is_wanted && layout.has_hops());
     }
 }
 
@@ -137,7 +138,8 @@ fn send(
     }
     let hook = event.cookie as u32;
     read_values(event, layout, probe.as_ptr() as u64);
-    if (hook <= hooks::REQUEST_SENT || hook == hooks::CALL_QUEUED)
+    grpc::add_endpoints(event);
+    if (hook <= hooks::REQUEST_SENT || hook == hooks::CALL_QUEUED || hook == hooks::GRPC_OPENED)
         && let Some(workspace) = calls::workspace()
     {
         event.stack_length = workspace.walk.take(probe, task.slot, &mut event.stack);
@@ -160,6 +162,11 @@ fn read_values(event: &mut FunctionEvent, layout: &GoLayout, registers: u64) {
         hooks::CALL_QUEUED | hooks::CALL_AWAITED | hooks::CALL_ANSWERED | hooks::CALL_RECEIVED => {
             let mut text = [0; 2];
             grid::read(event, &layout.grid, registers, &mut text);
+            copy_text(event, text);
+        }
+        hooks::GRPC_OPENED | hooks::GRPC_CLOSED | hooks::GRPC_RECEIVED => {
+            let mut text = [0; 2];
+            grpc::read(event, layout, registers, &mut text);
             copy_text(event, text);
         }
         hooks::REQUEST_ANSWERED if first != 0 => event.value = field(first, layout.response_status),

@@ -22,7 +22,7 @@ use crate::{
     processes::{current_thread, selected},
     ring, sampling,
     settings::setting,
-    tier,
+    tier, tokio,
 };
 
 // Go reuses the memory of finished goroutines, so keying by address bounds the table by the
@@ -71,11 +71,12 @@ pub fn running_on(process: &Process, m: u64) -> Task {
     if task.goid == 0 { own_thread() } else { task }
 }
 
-/// The running goroutine, or the thread when no Go code is running.
+/// The running goroutine or task of tokio, or else the thread.
 #[inline(always)]
-pub fn current(process: &Process, registers: u64) -> Task {
+pub fn current(pid: u32, process: &Process, registers: u64) -> Task {
     if process.g_goid == 0 {
-        return own_thread();
+        let id = if process.wants & wants::TOKIO == 0 { 0 } else { tokio::current_id(pid) };
+        return if id == 0 { own_thread() } else { Task::of_tokio(id) };
     }
     let g = g_in(registers);
     let stack_pointer: u64 = kernel(registers + setting!(registers.stack_pointer));
@@ -98,7 +99,7 @@ pub fn current_with_context(pid: u32, process: &Process, registers: u64) -> (Tas
     {
         return (task, valid_context(known));
     }
-    let task = current(process, registers);
+    let task = current(pid, process, registers);
     (task, context_of(pid, &task))
 }
 

@@ -154,7 +154,7 @@ fn leave(context: &BtfTracePointContext) -> Option<()> {
 /// of the goroutine.
 #[inline(never)]
 fn note_task(absence: &mut Absence, process: &Process) {
-    absence.task = tasks::current(process, user_registers());
+    absence.task = tasks::current(absence.pid, process, user_registers());
     if absence.task.goid != 0 {
         absence.m = field(absence.task.slot, process.g_m);
     } else if absence.m != 0 {

@@ -19,7 +19,7 @@ use crate::{
     memory::{cookie, kernel, now, user},
     memory_bio,
     preemption::forbid_private_stack,
-    processes::{current_thread, selected},
+    processes::selected,
     ring,
     settings::setting,
     sockets,
@@ -55,7 +55,7 @@ fn take_call(call: &Call) -> Option<LibraryCall> {
 /// For a system call on a socket, in a process that has OpenSSL.
 #[inline(never)]
 pub fn note_socket(call: &Call) {
-    if let Some(outer) = LIBRARY_CALLS.get_ptr(key(call.pid, current_thread().into())) {
+    if let Some(outer) = LIBRARY_CALLS.get_ptr(key(call.pid, call.task.slot)) {
         // SAFETY: as in `take_call`.
         let session = key(call.pid, unsafe { (*outer).session });
         let _ = OPENSSL_SOCKETS.insert(session, [call.arguments[0] as u32, call.connection], 0);
@@ -85,7 +85,7 @@ fn tls_entered(probe: ProbeContext) -> u32 {
             _ => 0,
         };
         let _ = LIBRARY_CALLS.insert(
-            key(pid, tasks::current(&process, registers).slot),
+            key(pid, tasks::current(pid, &process, registers).slot),
             LibraryCall { session, buffer: second, count },
             0,
         );

@@ -39,6 +39,13 @@ impl Agent {
         Ok(agent)
     }
 
+    /// Starts it for these processes, and waits until it traces them all.
+    pub fn start_for(pids: &[u32], arguments: &str) -> Result<Self> {
+        let list: Vec<_> = pids.iter().map(u32::to_string).collect();
+        let mut agent = Self::start(&format!("{arguments} --pid {}", list.join(",")))?;
+        agent.await_tracing(pids.len()).map(|()| agent)
+    }
+
     /// Starts `proxy` for one process, with a collector of its own.
     pub fn proxy(pid: u32, arguments: &str) -> Result<(Self, Collector)> {
         let collector = Collector::start()?;

@@ -14,6 +14,8 @@ use crate::{
     spans::Spans,
 };
 
+pub const PRODUCTION_SAMPLING: &str = "--sample-rate 0.01 --keep-slow 500ms --keep-errors";
+
 pub struct Recording {
     pub path: PathBuf,
     pub dir: TempDir,
@@ -31,6 +33,17 @@ impl Recording {
         let recording = Self::reserve()?;
         recording.start(pid, arguments)?.stop_after(traffic)?;
         Ok(recording)
+    }
+
+    /// Records at rate 1 and in the production shape at once. `trace` starts an agent with its arguments.
+    pub fn at_both_rates(
+        trace: impl Fn(&str) -> Result<Agent>,
+        traffic: impl FnOnce() -> Result<()>,
+    ) -> Result<[Self; 2]> {
+        let [whole, sampled] = [Self::reserve()?, Self::reserve()?];
+        let mut first = trace(&format!("record -o {whole}"))?;
+        trace(&format!("record -o {sampled} {PRODUCTION_SAMPLING}"))?.stop_after(traffic)?;
+        first.stop().map(|_| [whole, sampled])
     }
 
     pub fn start(&self, pid: u32, arguments: &str) -> Result<Agent> {

@@ -25,6 +25,7 @@ pub const MINIO_WITH_DATED_CALLS: &str = "2024.02.06";
 const USUAL_MINIO: &str = "2025.01.20";
 const MC_VERSION: &str = "2025.08.13";
 const MC: &str = "github.com/minio/mc@RELEASE.2025-08-13T08-35-41Z";
+const VERSITY: &str = "github.com/versity/versitygw/cmd/versitygw@v1.8.0";
 const JAEGER: &str = "github.com/jaegertracing/jaeger";
 const JAEGER_VERSION: &str = "v1.75.0";
 const COLLECTOR_VERSION: &str = "v0.165.0";
@@ -165,6 +166,14 @@ pub fn seaweedfs() -> Result<PathBuf> {
 
 pub fn garage() -> Result<PathBuf> {
     conda_program("garage", "garage", "2.2")
+}
+
+/// Versity's gateway, which comes only as source.
+pub fn versity() -> Result<PathBuf> {
+    let dir = cached("versitygw-1.8.0", |dir| {
+        run_quietly(go("Versity")?.args(["install", "-ldflags=-s -w", VERSITY]).env("GOBIN", dir))
+    })?;
+    Ok(dir.join("versitygw"))
 }
 
 pub fn etcd() -> Result<PathBuf> {

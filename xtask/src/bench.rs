@@ -49,7 +49,9 @@ pub fn accuracy(servers: Servers, requests: usize) -> Result<()> {
     if wanted(Servers::Ozone) {
         shortfalls.extend(of_ozone(requests / 10)?);
     }
-    for product in Product::ALL.into_iter().filter(|_| wanted(Servers::Others)) {
+    for product in
+        Product::PACKAGED.into_iter().chain(Product::BUILT).filter(|_| wanted(Servers::Others))
+    {
         println!("== {product:?}, {} clients, under strace", accuracy::CLIENTS);
         let (score, _) = accuracy::other_servers::measure(&product.start()?, requests / 5)?;
         println!("{score}");

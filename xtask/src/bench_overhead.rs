@@ -5,10 +5,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use borehole_tests::{
     bench::overhead::{
-        Cluster, Estimate, Single, SlowDrives, Subject, Tracer, Trial, TwoOzones, Workload,
-        bpftrace,
+        Cluster, Estimate, OtherServer, Single, SlowDrives, Subject, Tracer, Trial, TwoOzones,
+        Workload, bpftrace,
     },
-    servers::ozone,
+    servers::{other_servers::Product, ozone},
     tools,
 };
 
@@ -20,6 +20,11 @@ const RECORDED: &str = "get-4k-recorded";
 const HISTORY: &str = "get-4k-history";
 const OTHER_PARTS: [&str; 7] =
     [RECORDED, HISTORY, "cluster", "cluster-tls", "slow-drives", OZONE, SECURE_OZONE];
+const OTHER_SERVERS: [(&str, Product); 3] = [
+    ("garage", Product::Garage),
+    ("seaweedfs", Product::SeaweedFsApart),
+    ("versity", Product::Versity),
+];
 /// After a workload's name, for the part that compares tracers in turn.
 const COMPARED: &str = "-compared";
 const ALL_AT_1: Tracer = Tracer::Borehole { types: "all", rate: 1.0 };
@@ -68,7 +73,11 @@ pub fn run(names: &[String], rounds: u8, seconds: u64) -> Result<()> {
     let all: Vec<_> = shapes
         .flat_map(|(method, bytes)| [false, true].map(|tls| Workload { method, bytes, tls }))
         .collect();
-    let others = OTHER_PARTS.into_iter().chain(bench_agent::PARTS).map(str::to_owned);
+    let others = OTHER_PARTS
+        .into_iter()
+        .chain(OTHER_SERVERS.map(|(name, _)| name))
+        .chain(bench_agent::PARTS)
+        .map(str::to_owned);
     let of_workloads = all.iter().flat_map(|it| [it.to_string(), format!("{it}{COMPARED}")]);
     let known: Vec<_> = of_workloads.chain(others).collect();
     ensure!(names.iter().all(|name| known.contains(name)), "the parts are {}", known.join(", "));
@@ -122,6 +131,12 @@ pub fn run(names: &[String], rounds: u8, seconds: u64) -> Result<()> {
             (HISTORY, _) => bench_production::history(part, || Single::start(all[0]), rounds),
             (OZONE, _) => compare(&TwoOzones::start(false)?, ozone_contenders(0.03)),
             (SECURE_OZONE, _) => compare(&TwoOzones::start(true)?, ozone_contenders(0.05)),
+            _ if let Some((_, product)) = OTHER_SERVERS.iter().find(|(name, _)| name == part) => {
+                compare(
+                    &OtherServer::start(*product)?,
+                    vec![(Tracer::None, Goal::None), (Tracer::Production, Goal::Share(0.05))],
+                )
+            }
             _ => bench_agent::run(part, rounds),
         };
         // Some give their thread a network of its own.

@@ -73,7 +73,7 @@ pub fn fetch_other_servers() -> Result<()> {
     install_java()?;
     install_missing(&[("radosgw", "radosgw"), ("ceph-mon", "ceph-mon"), ("ceph-osd", "ceph-osd")])?;
     ozone::fetch()?;
-    Product::ALL.into_iter().try_for_each(|product| product.program().map(drop))
+    Product::PACKAGED.into_iter().try_for_each(|product| product.program().map(drop))
 }
 
 pub fn fetch_kubernetes() -> Result<()> {
@@ -120,6 +120,7 @@ fn download(long: bool) -> Result<()> {
     fetch_other_servers()?;
     if long {
         install_kerberos()?;
+        Product::BUILT.into_iter().try_for_each(|product| product.program().map(drop))?;
     }
     [Role::Shell.class_path(), Role::Recon.class_path(), hdfs::class_path()]
         .into_iter()

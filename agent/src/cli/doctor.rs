@@ -156,6 +156,9 @@ fn check_server(report: &mut Report, found: &Found, probes: Option<&mut Probes>)
             Some(_) if server.speaks_rpc => {
                 "RPC and any S3, with OS and Disk under the call that they name"
             }
+            _ if found.tokio_candidates().is_some() => {
+                "S3, with OS and Disk under the request whose task of tokio makes them"
+            }
             Some(profile) if profile.shares_threads => {
                 "S3, with OS and Disk apart from the requests, since its threads serve many at once"
             }
@@ -234,12 +237,13 @@ fn short_names(names: &[&str]) -> String {
 
 fn cost_of_missing(purpose: Purpose) -> &'static str {
     match purpose {
-        Purpose::Goroutines => "file calls will not be under their requests",
+        Purpose::Goroutines | Purpose::Tokio(_) => "file calls will not be under their requests",
         Purpose::Tls | Purpose::TlsCalls => "the TLS traffic that passes there cannot be read",
         Purpose::Closes => "its requests are read at its system calls, which costs more CPU",
         Purpose::Streams => "if it serves HTTP/2, file calls will not be under those requests",
         Purpose::Requests => "any HTTP requests that it sends will have no spans",
         Purpose::Grid => "calls on the grid between its nodes will have no spans",
+        Purpose::Grpc => "its gRPC calls will have no spans, and their work no parent",
         Purpose::Scheduler => "the time that goroutines wait will not be explained",
         Purpose::Pauses => "the pauses of its runtime will not be seen",
         Purpose::RocksDb => "its reads of RocksDB's tables will not be under their calls",

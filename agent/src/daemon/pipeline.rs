@@ -85,9 +85,13 @@ impl CaptureSpec {
         use TraceType::{Disk, Object, Os, S3, Storage};
         match purpose {
             Purpose::Tls | Purpose::TlsCalls | Purpose::Closes => true,
-            Purpose::Goroutines | Purpose::Streams => self.depth() >= Depth::Files,
-            Purpose::Grid | Purpose::Requests if joins => self.depth() >= Depth::Files,
-            Purpose::Grid => self.types.contains(TraceType::Internal),
+            Purpose::Goroutines | Purpose::Streams | Purpose::Tokio(_) => {
+                self.depth() >= Depth::Files
+            }
+            Purpose::Grid | Purpose::Grpc | Purpose::Requests if joins => {
+                self.depth() >= Depth::Files
+            }
+            Purpose::Grid | Purpose::Grpc => self.types.contains(TraceType::Internal),
             // An outgoing request has the type of the work that sent it.
             Purpose::Requests => {
                 self.depth() >= Depth::Files
@@ -192,9 +196,15 @@ impl Pipeline {
     ) -> Result<(), CaptureError> {
         let has_hops = |server: &&Arc<Server>| match server.speaks_rpc {
             true => self.needs.types.contains(TraceType::Rpc),
-            false => server.has_internode_calls && self.needs.depth() >= Depth::Files,
+            false => {
+                (server.has_internode_calls || server.has_grpc)
+                    && self.needs.depth() >= Depth::Files
+            }
         };
-        let reach = match self.intake.assembler.servers().filter(has_hops).count() {
+        // A server with gRPC can call itself.
+        let ends = |server: &Arc<Server>| 1 + usize::from(server.has_grpc);
+        let reach = match self.intake.assembler.servers().filter(has_hops).map(ends).sum::<usize>()
+        {
             1.. if self.has_peers => Reach::Peers,
             2.. => Reach::ThisNode,
             // The last subtraces of a server that has gone are still to be joined.
@@ -284,10 +294,12 @@ impl Pipeline {
         let mut sets: Vec<_> = found.probes().filter(|_| watched.is_ok()).collect();
         sets.sort_by_key(|(.., set)| set.purpose != Purpose::Goroutines);
         for (number, file, set) in sets {
-            let joins = self.reach != Reach::Nobody && server.has_internode_calls;
-            let can_be_read =
-                matches!(set.purpose, Purpose::Tls | Purpose::Pauses | Purpose::RocksDb)
-                    || server.has_goroutines;
+            let joins =
+                self.reach != Reach::Nobody && (server.has_internode_calls || server.has_grpc);
+            let can_be_read = matches!(
+                set.purpose,
+                Purpose::Tls | Purpose::Pauses | Purpose::RocksDb | Purpose::Tokio(_)
+            ) || server.has_goroutines;
             if !(self.needs.wants(set.purpose, joins)
                 && can_be_read
                 && self.probes.suits(found, set.purpose))
@@ -436,7 +448,10 @@ impl Pipeline {
     }
 
     pub fn has_calls_between_nodes(&self) -> bool {
-        self.intake.assembler.servers().any(|it| it.has_internode_calls || it.speaks_rpc)
+        self.intake
+            .assembler
+            .servers()
+            .any(|it| it.has_internode_calls || it.has_grpc || it.speaks_rpc)
     }
 
     /// Takes in what has happened, and says what has not ended.

@@ -115,3 +115,13 @@ proptest! {
         prop_assert!(unescaped.chars().all(|c| c.is_ascii_graphic() && !"\"\\".contains(c)));
     }
 }
+
+#[test]
+fn a_served_remote_call_is_counted_apart_from_the_requests() {
+    let mut call = Trace::chain(&[TraceType::Rpc]);
+    (call.origin.is_served_call, call.spans[0].name) = (true, "om.LookupKey".into());
+    call.spans[0].attributes.set(Attr::Error, "KEY_NOT_FOUND");
+    let page = page(&registry_of(&[call], Arc::default()), "", Format::Prometheus);
+    let line = r#"borehole_rpc_errors_total{operation="om.LookupKey",kind="refused"} 1"#;
+    assert!(page.contains(line) && !page.contains("borehole_request_errors_total{"), "{page}");
+}

@@ -1,12 +1,12 @@
 //! boto3, for any S3 server.
 
-use std::process::Command;
+use std::{process::Command, thread, time::Duration};
 
 use anyhow::{Context, Result};
 
 use crate::{
     process::{output, wait_for},
-    servers::minio::{Logged, PASSWORD, USER},
+    servers::minio::{BUCKET, Logged, PASSWORD, USER},
     tools, workspace,
 };
 
@@ -43,6 +43,22 @@ impl S3Client {
         let mut python = Command::new(tools::python()?);
         python.envs(self.environment());
         run_script(python, script, arguments)
+    }
+
+    /// Writes and reads five keys a second, from 6 s before `fault` until 3 s after it.
+    pub fn with_steady_load(&self, fault: impl FnOnce() -> Result<()>) -> Result<()> {
+        let dir = tempfile::tempdir()?;
+        let flag = dir.path().join("running");
+        thread::scope(|scope| {
+            let load = scope.spawn(|| {
+                self.boto3("key_load.py", &format!("steady {BUCKET} {}", flag.display()))
+            });
+            wait_for("the load", || Ok((flag.exists() || load.is_finished()).then_some(())))?;
+            thread::sleep(Duration::from_secs(6));
+            let outcome = fault().inspect(|()| thread::sleep(Duration::from_secs(3)));
+            drop(dir);
+            load.join().expect("the load has panicked").and(outcome)
+        })
     }
 
     /// Tries until the server has made the bucket, and stored a key in it.

@@ -9,3 +9,4 @@ pub mod minio_cluster;
 pub mod other_servers;
 pub mod ozone;
 pub mod ozone_site;
+pub mod tokio_server;

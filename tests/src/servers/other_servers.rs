@@ -1,42 +1,61 @@
-//! SeaweedFS, Garage and Ceph's RADOS Gateway, each real and on one node. They listen on fixed
-//! ports, so starting one gives the calling thread a network of its own.
+//! SeaweedFS, Garage, Versity and Ceph's RADOS Gateway, each real and on one node. They listen on
+//! fixed ports, so starting one gives the calling thread a network of its own.
 
-use std::{fs, path::PathBuf, process::Command};
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use anyhow::{Context, Result};
 use tempfile::TempDir;
 
 use crate::{
+    agent::Agent,
     clients::s3_client::S3Client,
     process::{Running, isolate_network, output, wait_for},
-    servers::minio::BUCKET,
+    servers::{
+        minio::{BUCKET, PASSWORD, USER},
+        tokio_server,
+    },
     tools,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Product {
     SeaweedFs,
+    /// With a process for each of the master, the volume server, the filer and the gateway.
+    SeaweedFsApart,
     Garage,
-    /// Garage by another name, which no profile knows.
-    UnknownTokio,
     RadosGateway,
+    Versity,
+    /// The project's own small server, with this release of tokio.
+    Tokio(&'static str),
 }
 
 pub struct Server {
     /// The one that serves S3 comes last.
     processes: Vec<Running>,
     pub s3: S3Client,
+    pub product: Product,
     dir: TempDir,
 }
 
 impl Product {
-    pub const ALL: [Self; 4] =
-        [Self::SeaweedFs, Self::Garage, Self::UnknownTokio, Self::RadosGateway];
+    /// Those that come ready to run.
+    pub const PACKAGED: [Self; 3] = [Self::SeaweedFsApart, Self::Garage, Self::RadosGateway];
+    pub const BUILT: [Self; 3] = [
+        Self::Versity,
+        Self::Tokio(tokio_server::OLDER_TOKIO),
+        Self::Tokio(tokio_server::NEWER_TOKIO),
+    ];
 
     pub fn program(self) -> Result<PathBuf> {
         match self {
-            Self::SeaweedFs => tools::seaweedfs(),
-            Self::Garage | Self::UnknownTokio => tools::garage(),
+            Self::SeaweedFs | Self::SeaweedFsApart => tools::seaweedfs(),
+            Self::Garage => tools::garage(),
+            Self::Versity => tools::versity(),
+            Self::Tokio(release) => tokio_server::build(release),
             Self::RadosGateway => {
                 tools::on_path("radosgw").context("install radosgw, ceph-mon and ceph-osd")
             }
@@ -45,11 +64,15 @@ impl Product {
 
     /// Returns once a key has been written, to a bucket of the usual name.
     pub fn start(self) -> Result<Server> {
+        self.start_in(&env::temp_dir())
+    }
+
+    pub fn start_in(self, parent: &Path) -> Result<Server> {
         let program = self.program()?;
         tools::python()?;
         isolate_network()?;
-        let (s3, dir) = (S3Client::new("http://127.0.0.1:8333"), tempfile::tempdir()?);
-        let mut server = Server { processes: Vec::new(), s3, dir };
+        let (s3, dir) = (S3Client::new("http://127.0.0.1:8333"), tempfile::tempdir_in(parent)?);
+        let mut server = Server { processes: Vec::new(), s3, product: self, dir };
         let program = program.to_str().context("an odd path")?;
         match self {
             Self::SeaweedFs => server.spawn(&format!(
@@ -57,11 +80,9 @@ impl Product {
                  -master.volumeSizeLimitMB 64 -volume.max 200"
             )),
             Self::Garage => server.start_garage(program),
-            Self::UnknownTokio => {
-                let copy = server.dir.path().join("unknown");
-                output(Command::new("cp").arg(program).arg(&copy))?;
-                server.start_garage(&copy.to_string_lossy())
-            }
+            Self::SeaweedFsApart => server.start_seaweedfs_apart(program),
+            Self::Versity => server.spawn(&format!("{program} --access {USER} --secret {PASSWORD} --port 127.0.0.1:8333 --quiet posix .")),
+            Self::Tokio(_) => server.spawn(program),
             Self::RadosGateway => server.start_ceph(program),
         }?;
         server
@@ -75,6 +96,17 @@ impl Product {
 impl Server {
     pub fn pid(&self) -> u32 {
         self.processes.last().map_or(0, Running::pid)
+    }
+
+    pub fn pids(&self) -> Vec<u32> {
+        // Ceph's other daemons speak no protocol that Borehole reads.
+        let all = self.processes.iter().map(Running::pid);
+        all.filter(|pid| self.product != Product::RadosGateway || *pid == self.pid()).collect()
+    }
+
+    /// Starts one agent, and waits until it traces all of the server's processes.
+    pub fn trace(&self, arguments: &str) -> Result<Agent> {
+        Agent::start_for(&self.pids(), arguments)
     }
 
     fn command(&self, line: &str) -> Command {
@@ -92,6 +124,18 @@ impl Server {
 
     fn run(&self, line: &str) -> Result<String> {
         output(&mut self.command(line))
+    }
+
+    fn start_seaweedfs_apart(&mut self, weed: &str) -> Result<()> {
+        for role in [
+            "master -ip 127.0.0.1 -peers none -mdir . -volumeSizeLimitMB 64",
+            "volume -ip 127.0.0.1 -master 127.0.0.1:9333 -dir . -max 200",
+            "filer -ip 127.0.0.1 -master 127.0.0.1:9333 -defaultStoreDir .",
+            "s3 -filer 127.0.0.1:8888 -iam=false",
+        ] {
+            self.spawn(&format!("{weed} {role}"))?;
+        }
+        Ok(())
     }
 
     fn start_garage(&mut self, garage: &str) -> Result<()> {

@@ -6,6 +6,7 @@ mod hung_mount;
 #[path = "../cluster/nodes.rs"]
 mod nodes;
 mod old_releases;
+mod other_servers;
 mod ozone_modes;
 mod ozone_nodes;
 mod ozone_site;

@@ -7,7 +7,7 @@ use borehole_tests::{
     agent::Agent,
     bench::accuracy,
     process::{Signal, free_port, turn, wait_for},
-    recording::Recording,
+    recording::{PRODUCTION_SAMPLING, Recording},
     scenarios::run_all,
     servers::{
         kerberos::PRINCIPAL,
@@ -19,8 +19,6 @@ use borehole_tests::{
     spans::{Span, Spans},
 };
 use serde_json::Value;
-
-const PRODUCTION: &str = "--sample-rate 0.01 --keep-slow 500ms --keep-errors";
 
 /// Starting it takes two minutes, so one test has all the scenarios. The last two end servers.
 #[test]
@@ -71,7 +69,8 @@ fn agrees_with_its_witnesses(OzoneSite { ozone, .. }: &mut OzoneSite) -> Result<
 
 fn counts_its_calls(OzoneSite { ozone, .. }: &mut OzoneSite) -> Result<()> {
     let port = free_port()?;
-    let flags = format!("{} {PRODUCTION} --metrics-listen 127.0.0.1:{port}", ozone.selector());
+    let flags =
+        format!("{} {PRODUCTION_SAMPLING} --metrics-listen 127.0.0.1:{port}", ozone.selector());
     let mut service = Service::start(tempfile::tempdir()?, &flags, &[])?;
     service.agent.await_tracing(ozone.processes.len())?;
     ozone.s3.boto3("key_load.py", &format!("write {BUCKET} 2000 20 4"))?;
@@ -85,9 +84,8 @@ fn follows_parts_and_hsync(OzoneSite { ozone, .. }: &mut OzoneSite) -> Result<()
     let arguments = format!("hg --path ofs://{SERVICE}/apps/logs -t 1 -n 20 --bytes-per-write 1");
     let (mut freon, recording) =
         (ozone.start_paused(Role::Freon, &arguments)?, Recording::reserve()?);
-    let mut agent =
-        Agent::start(&format!("record -o {recording} {},{}", ozone.selector(), freon.pid()))?;
-    agent.await_tracing(ozone.processes.len() + 1)?;
+    let pids = [ozone.pids(), vec![freon.pid()]].concat();
+    let mut agent = Agent::start_for(&pids, &format!("record -o {recording}"))?;
     ozone.s3.boto3("key_load.py", &format!("upload-parts {BUCKET} 3000 2 1"))?;
     freon.signal(Signal::CONT)?;
     assert!(freon.wait()?.success(), "{}", freon.stderr());
@@ -110,21 +108,11 @@ fn record(
     site: &mut OzoneSite,
     fault: impl FnOnce(&mut OzoneSite) -> Result<()>,
 ) -> Result<[Recording; 2]> {
-    let recordings = [Recording::reserve()?, Recording::reserve()?];
-    let start = |(recording, flags)| site.ozone.trace(&format!("record -o {recording} {flags}"));
-    let agents = recordings.iter().zip(["", PRODUCTION]).map(start).collect::<Result<Vec<_>>>()?;
-    let (flag, s3) = (recordings[0].dir.path().join("running"), site.ozone.s3.clone());
-    std::thread::scope(|scope| {
-        let load =
-            scope.spawn(|| s3.boto3("key_load.py", &format!("steady {BUCKET} {}", flag.display())));
-        wait_for("the load", || Ok((flag.exists() || load.is_finished()).then_some(())))?;
-        sleep(Duration::from_secs(6));
-        let outcome = fault(site).inspect(|()| sleep(Duration::from_secs(3)));
-        let _ = std::fs::remove_file(&flag);
-        load.join().unwrap().and(outcome)
-    })?;
-    agents.into_iter().try_for_each(|mut agent| agent.stop_after(|| Ok(())).map(drop))?;
-    Ok(recordings)
+    let (pids, s3) = (site.ozone.pids(), site.ozone.s3.clone());
+    Recording::at_both_rates(
+        |arguments| Agent::start_for(&pids, arguments),
+        || s3.with_steady_load(|| fault(site)),
+    )
 }
 
 /// Checks that the first finding has this cause, and is about the process with this pid.
@@ -199,10 +187,15 @@ fn names_a_failover(site: &mut OzoneSite) -> Result<()> {
     let won =
         spans.named("ratis.Election").filter(|it| it.get("rpc.response.status_code") == "ELECTED");
     assert_eq!(won.map(|it| it.number("process.pid")).collect::<Vec<_>>(), [u64::from(new)]);
-    let request = spans.request("s3.PutObject", "marked-004000").context("it has no span")?;
     let is_refused = |it: &&Span| it.is_call() && it.get("error.type").contains("NotLeader");
-    assert!(spans.below(request).filter(is_refused).count() > 0);
-    assert!(spans.below(request).any(|it| it.served && it.name == "om.CommitKey"));
+    let refused = spans.all.iter().filter(is_refused).map(|it| spans.root(it));
+    let is_retry = |it: &Span| {
+        it.served
+            && it.get("rpc.response.status_code") == "OK"
+            && it.number("process.pid") == u64::from(new)
+    };
+    let retried: Vec<_> = refused.map(|it| it.is("S3") && spans.below(it).any(is_retry)).collect();
+    assert!(!retried.is_empty() && !retried.contains(&false), "{retried:?}");
     assert_first(&recordings, "failover", new)
 }
 

@@ -1,5 +1,7 @@
 //! SeaweedFS, Garage and Ceph's gateway.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use borehole_tests::{bench::accuracy, servers::other_servers::Product, spans::Spans};
 
@@ -13,25 +15,24 @@ fn agrees_with_its_witnesses(product: Product, service: &str) -> Result<Spans> {
 }
 
 #[test]
-fn seaweedfs_is_followed_through_its_volume_server() -> Result<()> {
-    let spans = agrees_with_its_witnesses(Product::SeaweedFs, "seaweedfs")?;
-    let whole =
-        "s3.PutObject > http.POST > volume.Request > storage.WriteVolumeNeedle > os.pwrite64";
-    assert!(spans.all.iter().any(|span| spans.lineage(span) == whole));
+fn a_request_is_one_trace_through_the_processes_of_seaweedfs() -> Result<()> {
+    let spans = agrees_with_its_witnesses(Product::SeaweedFsApart, "seaweedfs")?;
+    let lineages: BTreeSet<_> = spans.all.iter().map(|span| spans.lineage(span)).collect();
+    for expected in [
+        "s3.PutObject > http.POST > volume.Request > storage.WriteVolumeNeedle > os.pwrite64",
+        "s3.PutObject > grpc.CreateEntry > grpc.CreateEntry > os.write",
+    ] {
+        assert!(lineages.contains(expected), "{expected} is not in {lineages:#?}");
+    }
     Ok(())
 }
 
 #[test]
-fn garage_gives_its_requests_and_its_file_calls_apart() -> Result<()> {
+fn garages_file_calls_are_under_the_request_whose_task_made_them() -> Result<()> {
     let spans = agrees_with_its_witnesses(Product::Garage, "garage")?;
-    assert!(spans.of_type("OS").any(|span| span.get("file.path").contains("/data/")));
-    assert!(spans.of_type("OS").all(|span| span.parent.is_empty()));
+    let mut placed = spans.of_type("OS").filter(|span| !span.parent.is_empty());
+    assert!(placed.all(|span| span.get("borehole.link") == "task"));
     Ok(())
-}
-
-#[test]
-fn a_tokio_server_without_a_profile_gets_no_wrong_parents() -> Result<()> {
-    agrees_with_its_witnesses(Product::UnknownTokio, "unknown").map(drop)
 }
 
 #[test]

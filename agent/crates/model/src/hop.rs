@@ -59,6 +59,12 @@ impl Callee {
 }
 
 impl Hop {
+    /// An HTTP/1 request in plain text. `past_head` is the TCP sequence number just past its head.
+    pub fn of_request(client_port: u16, server: SocketAddr, past_head: u32) -> Self {
+        let key = HopKey::of(b"http", &[client_port.into(), past_head.into()]);
+        Self { key, callee: Callee::at(server) }
+    }
+
     /// Joins the two reports that this call is stuck, apart from the call itself.
     pub fn of_report(self) -> Self {
         Self { key: HopKey(self.key.0 | 1), ..self }

@@ -24,6 +24,8 @@ pub struct Server {
     pub shares_threads: bool,
     /// Probes can report its calls to the other nodes of its cluster.
     pub has_internode_calls: bool,
+    /// Probes can report its gRPC calls, and its HTTP requests are joined across processes too.
+    pub has_grpc: bool,
     pub symbols: Box<dyn Symbols>,
     pub domains: Arc<Domains>,
     pub s3_port: Option<u16>,

@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use borehole_common::settings::{
-    CALL_NUMBERS, CallShape, FIRST_URING_NUMBER, NO_ARGUMENT as NONE, Operand,
+    CALL_NUMBERS, CallShape, FIRST_URING_NUMBER, NO_ARGUMENT as NONE, Operand, PAGE_FAULT_NUMBER,
     buffer::{self, FLAT, MESSAGE, MESSAGES, VECTOR},
     effect::{CLOSE, COPY, METADATA, READ, WRITE},
 };
@@ -36,6 +36,7 @@ impl SystemCall {
         match self.shape.effect {
             READ => "read",
             WRITE | COPY => "write",
+            _ if self.number == PAGE_FAULT_NUMBER as usize => "read",
             _ if self.span_name.contains("sync") => "sync",
             _ => "metadata",
         }
@@ -186,7 +187,8 @@ static BY_NUMBER: LazyLock<Vec<Option<SystemCall>>> = LazyLock::new(|| {
     let operations = OPERATIONS.map(|(name, opcode, shape)| {
         (format!("os.uring_{name}"), FIRST_URING_NUMBER + opcode, shape)
     });
-    for (name, number, shape) in calls.chain(operations) {
+    let fault = ("os.page_fault".into(), PAGE_FAULT_NUMBER, one(descriptor(0)));
+    for (name, number, shape) in calls.chain(operations).chain([fault]) {
         let number = number as usize;
         table[number] = Some(SystemCall { span_name: name.leak(), number, shape });
     }

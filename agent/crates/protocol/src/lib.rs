@@ -6,6 +6,7 @@ mod correlation_key;
 pub mod credentials;
 pub mod dns;
 mod forwarded;
+pub mod grpc_go;
 pub mod http;
 mod http2;
 pub mod iceberg;

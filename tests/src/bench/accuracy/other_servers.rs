@@ -1,4 +1,4 @@
-//! How right the traces of SeaweedFS, Garage and Ceph's gateway are.
+//! How right the traces of servers other than MinIO and Ozone are.
 
 use anyhow::Result;
 
@@ -7,21 +7,35 @@ use super::{
     tally::{Scorecard, Tally},
     transfers::{Strace, keys_in, with_spans},
 };
-use crate::{agent::Agent, servers::other_servers::Server, spans::Spans};
+use crate::{
+    backends::collector::Collector,
+    servers::other_servers::{Product, Server},
+    spans::Spans,
+};
 
 pub fn measure(server: &Server, objects: usize) -> Result<(Scorecard, Spans)> {
-    let (mut agent, collector) = Agent::proxy(server.pid(), "")?;
+    let collector = Collector::start()?;
+    let mut agent = server.trace(&format!("proxy --endpoint {}", collector.url))?;
     let strace =
-        Strace::attach(&[server.pid()], "read,pread64,readv,preadv,write,pwrite64,writev,pwritev")?;
+        Strace::attach(&server.pids(), "read,pread64,readv,preadv,write,pwrite64,writev,pwritev")?;
     let log = server.s3.boto3("marked_load.py", &format!("run {objects} {CLIENTS} 1200000"))?;
     let transfers = strace.finish()?;
     let said = agent.stop_after(|| Ok(()))?;
     let spans = collector.spans();
 
-    let mut linked = Tally::new("reads and writes that hold an object's key", 0.0, 0.005);
+    let least = match server.product {
+        Product::SeaweedFsApart | Product::Versity => 0.99,
+        Product::Garage | Product::Tokio(_) => 0.95,
+        Product::SeaweedFs | Product::RadosGateway => 0.0,
+    };
+    let mut linked = Tally::new("reads and writes that hold an object's key", least, 0.001);
     for (transfer, span) in with_spans(&transfers, &spans) {
         let (keys, request) = (keys_in(&transfer.data), span.map(|span| spans.root(span)));
         if !keys.is_empty() {
+            if !request.is_some_and(|it| keys.contains(&it.get("aws.s3.key"))) {
+                let place = span.map(|span| spans.lineage(span));
+                eprintln!("{} {} for {} is under {place:?}", transfer.name, transfer.path, keys[0]);
+            }
             linked.count(
                 request.filter(|it| it.is("S3")).map(|it| keys.contains(&it.get("aws.s3.key"))),
             );

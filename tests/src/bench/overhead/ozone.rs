@@ -75,7 +75,7 @@ impl Subject for TwoOzones {
     }
 
     fn pids(&self, tracer: Tracer) -> Vec<u32> {
-        self.site(tracer).ozone.processes.iter().map(|(_, process)| process.pid()).collect()
+        self.site(tracer).ozone.pids()
     }
 
     fn run(&self, tracer: Tracer, length: Duration) -> Result<Outcome> {

@@ -11,6 +11,7 @@ use crate::{
     backends::collector::Sink,
     fleet::Fleet,
     process::{Running, cpu_time, free_port},
+    recording::PRODUCTION_SAMPLING,
     service::Service,
 };
 
@@ -48,14 +49,14 @@ impl Tracer {
     }
 
     pub(super) fn flags(self) -> Result<String> {
-        let sampling = "--sample-rate 0.01 --keep-slow 500ms --keep-errors";
-        let production =
-            || anyhow::Ok(format!("{sampling} --metrics-listen 127.0.0.1:{}", free_port()?));
+        let production = || {
+            anyhow::Ok(format!("{PRODUCTION_SAMPLING} --metrics-listen 127.0.0.1:{}", free_port()?))
+        };
         match self {
             Self::Production => production(),
             Self::ProductionHistory(true) => Ok(production()? + " --history-max-age 40s"),
             Self::ProductionHistory(false) => Ok(production()? + " --history off"),
-            Self::Recorded => Ok(sampling.into()),
+            Self::Recorded => Ok(PRODUCTION_SAMPLING.into()),
             Self::ProductionAlwaysDeep => Ok(production()? + " --deep-tier always"),
             Self::Borehole { types, rate } => {
                 Ok(format!("--type {types} --sample-rate {rate} --history off"))

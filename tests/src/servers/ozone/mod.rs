@@ -202,6 +202,10 @@ impl Ozone {
         self.process(role).map_or(0, Running::pid)
     }
 
+    pub fn pids(&self) -> Vec<u32> {
+        self.processes.iter().map(|(_, process)| process.pid()).collect()
+    }
+
     /// The flag that selects all its servers.
     pub fn selector(&self) -> String {
         let pids: Vec<_> = self.processes.iter().map(|(_, it)| it.pid().to_string()).collect();
@@ -210,9 +214,7 @@ impl Ozone {
 
     /// Starts one agent, and waits until it traces them all.
     pub fn trace(&self, arguments: &str) -> Result<Agent> {
-        let mut agent = Agent::start(&format!("{arguments} {}", self.selector()))?;
-        agent.await_tracing(self.processes.len())?;
-        Ok(agent)
+        Agent::start_for(&self.pids(), arguments)
     }
 
     /// A manager's audit log, which has a line for each call.

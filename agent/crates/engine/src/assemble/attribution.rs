@@ -17,7 +17,11 @@ use super::{
 
 /// The evidence for a parent that was found through the task that made the call.
 pub fn link_through(task: Task) -> Evidence {
-    if task.goid == 0 { Evidence::Thread } else { Evidence::Goroutine }
+    match task.goid {
+        0 => Evidence::Thread,
+        _ if task.is_of_tokio() => Evidence::Task,
+        _ => Evidence::Goroutine,
+    }
 }
 
 /// What a part of the assembler needs in order to put a task's work in the right trace.

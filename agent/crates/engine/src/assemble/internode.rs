@@ -1,10 +1,15 @@
 //! The multiplexed calls that a Go server serves for the other nodes of its cluster.
 
 use borehole_model::{
-    event::SamplingDecision, span::Incomplete, time::KernelTime, trace_type::TraceType,
+    event::{GrpcStream, SamplingDecision},
+    hop::Hop,
+    span::Incomplete,
+    time::KernelTime,
+    trace_type::TraceType,
 };
 use borehole_protocol::{
     call::{Call, Command, Outcome, Reply},
+    grpc_go,
     products::InternodeCall,
 };
 use foldhash::HashMap;
@@ -20,6 +25,22 @@ use super::{
 #[derive(Default)]
 pub struct ServedCalls(HashMap<u64, OpenTraceId>);
 
+fn rpc(
+    command: Command,
+    system: &'static str,
+    hop: Option<Hop>,
+    peer: &str,
+    start: KernelTime,
+) -> Rpc {
+    Rpc {
+        call: Call { command, system: Some(system), method: None, start, request_bytes: 0 },
+        trace_type: TraceType::Internal,
+        hop,
+        ends: Ends::Named(peer.into()),
+        outcome: None,
+    }
+}
+
 impl ServedCalls {
     pub fn get(&self, number: u64) -> Option<OpenTraceId> {
         self.0.get(&number).copied()
@@ -33,18 +54,29 @@ impl ServedCalls {
         &mut self,
         table: &mut TraceTable,
         number: u64,
-        received: InternodeCall,
+        call: InternodeCall,
         start: KernelTime,
     ) {
-        let InternodeCall { span_name, system, hop, peer, .. } = received;
-        let command = Command { name: span_name.into(), ..Command::default() };
-        let rpc = Rpc {
-            call: Call { command, system: Some(system), method: None, start, request_bytes: 0 },
-            trace_type: TraceType::Internal,
-            hop: Some(hop),
-            ends: Ends::Named(peer.into()),
-            outcome: None,
-        };
+        let command = Command { name: call.span_name.into(), ..Command::default() };
+        self.open(table, number, rpc(command, call.system, Some(call.hop), &call.peer, start));
+    }
+
+    pub fn begin_grpc(
+        &mut self,
+        table: &mut TraceTable,
+        number: u64,
+        stream: GrpcStream,
+        start: KernelTime,
+    ) {
+        // Nothing says whether it is a subscription, so it is never reported as stuck.
+        let name = grpc_go::span_name(stream.method).into();
+        let command = Command { name, is_stream: true, ..Command::default() };
+        let (hop, peer) = (grpc_go::hop(&stream), stream.client.to_string());
+        self.open(table, number, rpc(command, grpc_go::SYSTEM, hop, &peer, start));
+    }
+
+    fn open(&mut self, table: &mut TraceTable, number: u64, rpc: Rpc) {
+        let start = rpc.call.start;
         let id = table.open(Root::Call(rpc.into()), SamplingDecision(number), start);
         self.0.extend(id.map(|id| (number, id)));
     }

@@ -171,7 +171,7 @@ impl Process {
                 outbound.request_sent(work, call, method, host, time)
             }
             UprobeEvent::RequestConnected { connection, local_port, peer } => {
-                outbound.request_connected(call.task, connection, local_port, peer);
+                outbound.request_connected(work.server, call.task, connection, local_port, peer);
             }
             UprobeEvent::RequestAnswered { status } => {
                 outbound.request_answered(work, call, status, time);
@@ -194,6 +194,13 @@ impl Process {
                 self.served_calls.end(&mut self.table, call.context.stream, time)
             }
             UprobeEvent::CallServed => {}
+            UprobeEvent::GrpcOpened(stream) => outbound.grpc_opened(work, call, stream, time),
+            UprobeEvent::GrpcClosed { address, code } => {
+                outbound.grpc_closed(work.table, address, code, time);
+            }
+            UprobeEvent::GrpcReceived(stream) => {
+                self.served_calls.begin_grpc(&mut self.table, call.context.stream, stream, time)
+            }
         }
     }
 

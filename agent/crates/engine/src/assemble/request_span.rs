@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 
 use borehole_model::{
     domains::Ambiguity,
+    hop::Hop,
     profile::{self, CLIENT_CLOSED_REQUEST, Served},
     server::Server,
     span::{Attr, Attributes, Span, SpanId, SpanKind},
@@ -19,7 +20,7 @@ use borehole_protocol::{
 #[derive(Clone, Copy)]
 pub struct Endpoints {
     pub client: SocketAddr,
-    pub server_port: u16,
+    pub server: SocketAddr,
     pub encrypted: bool,
 }
 
@@ -27,9 +28,14 @@ pub struct Endpoints {
 pub fn ambiguity_of(exchange: &Exchange, endpoints: Endpoints, server: &Server) -> Ambiguity {
     let mut routes = server.profile.into_iter().flat_map(|profile| profile.routes.iter());
     let may_not_be_s3 = exchange.response.is_none()
-        && server.s3_port != Some(endpoints.server_port)
+        && server.s3_port != Some(endpoints.server.port())
         && routes.any(|route| route.server.is_some());
     if may_not_be_s3 { Ambiguity::Any } else { exchange.request.ambiguity }
+}
+
+/// Names a request that another process of a gRPC server's product may have sent.
+pub fn hop_of(exchange: &Exchange, endpoints: Endpoints) -> Option<Hop> {
+    Some(Hop::of_request(endpoints.client.port(), endpoints.server, exchange.past_head?))
 }
 
 pub fn request_span(
@@ -44,7 +50,7 @@ pub fn request_span(
     let served = Served {
         method: request.method,
         path: &request.route,
-        port: endpoints.server_port,
+        port: endpoints.server.port(),
         s3_port: server.s3_port,
         server: announced,
         is_anonymous: request.access_key.is_none(),
@@ -93,7 +99,7 @@ pub fn request_span(
     attributes.set_some(Attr::UserAgent, request.user_agent);
     attributes.set(Attr::ClientAddress, endpoints.client.ip());
     attributes.set(Attr::ClientPort, u64::from(endpoints.client.port()));
-    attributes.set(Attr::ServerPort, u64::from(endpoints.server_port));
+    attributes.set(Attr::ServerPort, u64::from(endpoints.server.port()));
     attributes.set_some(Attr::ClientWait, Some(exchange.client_wait).filter(|wait| *wait > 0));
     attributes.set_some(Attr::Incomplete, exchange.incomplete);
 

@@ -14,7 +14,7 @@ use borehole_model::{
 use super::{
     call_span::{call_span, gather_calls},
     open_trace::{OpenTrace, ParentRef, Root},
-    request_span::{ambiguity_of, request_span},
+    request_span::{ambiguity_of, hop_of, request_span},
     tree::{Node, ROOT},
 };
 
@@ -53,6 +53,8 @@ pub fn traces(
     }
     let incomplete =
         open_trace.incomplete.or((!open_trace.is_whole()).then_some(Incomplete::Summary));
+    // One that is not whole is not worth holding for its caller's decision.
+    let may_join = server.has_grpc && open_trace.is_whole();
     let may_be_of_request = open_trace.is_intermittent
         && open_trace.parent_ref.is_none()
         && matches!(open_trace.root, Root::Background(_));
@@ -82,7 +84,12 @@ pub fn traces(
             for total in open_trace.totals.into_iter().flatten() {
                 open_trace.tree.add_total(total, exchange.start, exchange.end);
             }
-            Some(request_span(*exchange, endpoints, server, clock, random.u64(1..).into()))
+            let hop = may_join.then(|| hop_of(&exchange, endpoints)).flatten();
+            let span = request_span(*exchange, endpoints, server, clock, random.u64(1..).into());
+            Some(Span {
+                hop: span.hop.or(hop.filter(|_| span.trace_type == TraceType::Internal)),
+                ..span
+            })
         }
         Root::Call(rpc) => Some(call_span(*rpc, clock, random.u64(1..).into())),
         _ => None,

@@ -118,7 +118,7 @@ impl Joiner {
             return self.ready.push_back(Ready::alone(trace));
         };
         // Anyone can send a request with any name in it, but only a node's is accepted.
-        if root.attributes.number(Attr::Status).is_none_or(|status| status == 200) {
+        if root.attributes.number(Attr::Status).is_none_or(|status| (200..300).contains(&status)) {
             self.callees.insert_uncounted(callee, ());
         }
         match self.decisions.remove(&key) {

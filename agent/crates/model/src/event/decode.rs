@@ -13,7 +13,8 @@ use bytemuck::Pod;
 
 use super::{
     BlockRequest, Body, CallId, Content, CpuSample, Event, FileCall, FunctionCall, GridCall,
-    SamplingDecision, SocketAction, SocketCall, Spawn, Stack, UprobeEvent, network, schedule,
+    GrpcStream, SamplingDecision, SocketAction, SocketCall, Spawn, Stack, UprobeEvent, network,
+    schedule,
 };
 use crate::{syscalls, time::KernelTime};
 
@@ -71,6 +72,10 @@ fn function(record: &[u8]) -> Option<FunctionCall<'_>> {
     let set = (event.cookie >> 32) as u32;
     let (ids, handler, size) = (event.ids, event.value as u8, event.value >> 8);
     let grid = GridCall { ids, handler, size, other: text };
+    let (own, other) =
+        (address(event.endpoints.local_address, event.endpoints.local_port), peer(event.endpoints));
+    let stream =
+        |client, server| GrpcStream { address: ids[0], id: ids[1], method: text, client, server };
     let uprobe = match event.cookie as u32 {
         hooks::ENTERED | hooks::NAMED_ENTERED | hooks::UNIT_ENTERED => {
             UprobeEvent::Entered { set, argument: text }
@@ -97,6 +102,9 @@ fn function(record: &[u8]) -> Option<FunctionCall<'_>> {
         }
         hooks::CALL_RECEIVED => UprobeEvent::CallReceived(grid),
         hooks::CALL_SERVED => UprobeEvent::CallServed,
+        hooks::GRPC_OPENED => UprobeEvent::GrpcOpened(stream(own, other)),
+        hooks::GRPC_CLOSED => UprobeEvent::GrpcClosed { address: ids[0], code: event.value },
+        hooks::GRPC_RECEIVED => UprobeEvent::GrpcReceived(stream(other, own)),
         _ => return None,
     };
     let stack =

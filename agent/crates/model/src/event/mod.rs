@@ -245,6 +245,25 @@ pub enum UprobeEvent<'a> {
     /// The task's context is now that of the call's handler.
     CallReceived(GridCall<'a>),
     CallServed,
+    GrpcOpened(GrpcStream<'a>),
+    /// `code` is a gRPC status.
+    GrpcClosed {
+        address: u64,
+        code: u64,
+    },
+    /// The task's context is now that of the stream's handler.
+    GrpcReceived(GrpcStream<'a>),
+}
+
+#[derive(Clone, Copy)]
+pub struct GrpcStream<'a> {
+    /// Of grpc-go's record of it, or 0 if it could not be opened.
+    pub address: u64,
+    pub id: u64,
+    pub method: &'a [u8],
+    /// Their ports are 0 unless it is on a TCP connection.
+    pub client: SocketAddr,
+    pub server: SocketAddr,
 }
 
 #[derive(Clone, Copy)]

@@ -21,13 +21,15 @@ use crate::trace_type::TypeSet;
 /// The status that some servers and proxies give a request whose client has closed its connection.
 pub const CLIENT_CLOSED_REQUEST: u16 = 499;
 
-const BUILT_IN: [&str; 6] = [
+const BUILT_IN: [&str; 8] = [
     include_str!("../../../../profiles/minio.toml"),
     include_str!("../../../../profiles/ozone.toml"),
     include_str!("../../../../profiles/hdfs.toml"),
     include_str!("../../../../profiles/seaweedfs.toml"),
     include_str!("../../../../profiles/garage.toml"),
     include_str!("../../../../profiles/radosgw.toml"),
+    include_str!("../../../../profiles/versity.toml"),
+    include_str!("../../../../profiles/rustfs.toml"),
 ];
 
 static PROFILES: OnceLock<Vec<Profile>> = OnceLock::new();

@@ -293,6 +293,8 @@ named_enum! {
     Evidence {
         /// The parent's goroutine did the work, or started the goroutine that did.
         Goroutine = "goroutine",
+        /// The parent's task of tokio did the work, or spawned the task that did.
+        Task = "task",
         /// The parent's thread did the work.
         Thread = "thread",
         /// The parent opened this file, or the path has the parent's key or block.

@@ -14,7 +14,10 @@ pub fn read(bytes: &[u8]) -> usize {
     let mut file = File::from(memfd_create("program", MemfdFlags::CLOEXEC).unwrap());
     file.write_all(bytes).unwrap();
     let sets = GoProgram::read(&file).map(|program| program.probes.sets).unwrap_or_default();
-    let sites = sets.into_iter().chain(openssl::probes(&file).sets).flat_map(|set| set.sites);
+    let sites = sets
+        .into_iter()
+        .chain([openssl::probes, tokio::probes].into_iter().flat_map(|find| find(&file).sets))
+        .flat_map(|set| set.sites);
     sites.inspect(|site| assert!(site.file_offset <= bytes.len() as u64)).count()
 }
 

@@ -5,7 +5,7 @@ use borehole_model::profile::{self, Kind, Layer, Profile};
 
 use super::{
     Image, Module, Probes, Purpose, call_sites::calls_of, frame::Frame, functions::Named, grid,
-    scheduler, sites::Part, types::Library,
+    grpc, scheduler, sites::Part, types::Library,
 };
 
 /// The first calls the second when Go has made a goroutine, and is about to queue it.
@@ -66,6 +66,7 @@ pub fn functions() -> impl Iterator<Item = &'static str> {
     let of_calls = [SPAWN, TLS_CALLEES, CLOSE].into_iter().flatten();
     layers
         .chain(of_grid)
+        .chain(grpc::FUNCTIONS)
         .chain(of_http2)
         .chain(others)
         .chain(of_calls)
@@ -94,7 +95,7 @@ impl SiteFinder<'_> {
         self.part(name, entry.map(|at| vec![at]), hook, detail)
     }
 
-    fn returns(&self, name: &'static str, hook: u32, detail: u32) -> Part {
+    pub fn returns(&self, name: &'static str, hook: u32, detail: u32) -> Part {
         self.part(name, self.frame(name).and_then(|frame| frame.returns()), hook, detail)
     }
 
@@ -155,6 +156,8 @@ pub fn find(finder: &SiteFinder, library: Library, profile: Option<&'static Prof
         let ends = grid::ENDS.map(|(name, hook)| finder.returns(name, hook, 0));
         let entries = grid::ENTRIES.map(|(name, hook)| finder.entry(name, hook, 0));
         found.add(Purpose::Grid, &[&[types][..], &ends, &entries].concat());
+    } else if has(grpc::SERVE) {
+        found.add(Purpose::Grpc, &grpc::parts(finder, &library.layout.grpc));
     }
     for (name, layer) in profile.into_iter().flat_map(probed_layers) {
         let index = found.sets.len() as u32;

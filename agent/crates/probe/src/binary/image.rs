@@ -18,6 +18,7 @@ use super::{BinaryError, Site, u32_at, u64_at};
 
 /// All that is read of one binary. A sparse file can be of any size at no cost to its maker.
 const MAX_READ: u64 = 256 << 20;
+const CHUNK: usize = 1 << 20;
 const SECTION_SIZE: u64 = 64;
 const SYMBOL_SIZE: usize = 24;
 const RELOCATION_SIZE: usize = 24;
@@ -31,6 +32,7 @@ struct Segment {
     addresses: Range<u64>,
     file_offset: u64,
     writable: bool,
+    executable: bool,
 }
 
 pub struct Image<'a> {
@@ -40,6 +42,8 @@ pub struct Image<'a> {
     pub entry: u64,
     /// Where the sections' headers are in the file, and their size.
     sections: (u64, u64),
+    /// The address and the size of `.eh_frame_hdr`.
+    unwind_index: Option<(u64, u64)>,
     segments: Vec<Segment>,
     /// Addresses and the pointers that the loader would store there, sorted.
     relocations: Vec<(u64, u64)>,
@@ -59,6 +63,7 @@ impl<'a> Image<'a> {
             addresses: header.p_vaddr(LE)..header.p_vaddr(LE).saturating_add(header.p_filesz(LE)),
             file_offset: header.p_offset(LE),
             writable: header.p_flags(LE) & elf::PF_W != 0,
+            executable: header.p_flags(LE) & elf::PF_X != 0,
         });
         let mut image = Self {
             file,
@@ -66,6 +71,9 @@ impl<'a> Image<'a> {
             left_to_read: MAX_READ.into(),
             entry: header.e_entry(LE),
             sections: (header.e_shoff(LE), u64::from(header.e_shnum(LE)) * SECTION_SIZE),
+            unwind_index: of_kind(elf::PT_GNU_EH_FRAME)
+                .next()
+                .map(|it| (it.p_vaddr(LE), it.p_filesz(LE))),
             segments: segments.collect(),
             relocations: Vec::new(),
         };
@@ -112,6 +120,30 @@ impl<'a> Image<'a> {
             .iter()
             .filter(|segment| segment.writable)
             .map(|segment| segment.addresses.clone())
+    }
+
+    /// Whether its constants have this text.
+    pub fn contains(&self, text: &[u8]) -> bool {
+        let mut constants: Vec<_> = self.segments.iter().filter(|it| !it.writable).collect();
+        constants.sort_by_key(|it| it.executable);
+        let chunks = constants.into_iter().flat_map(|it| it.addresses.clone().step_by(CHUNK));
+        let mut chunks =
+            chunks.map_while(|start| self.read_up_to(start, (CHUNK + text.len()) as u64));
+        chunks.any(|chunk| memchr::memmem::find(&chunk, text).is_some())
+    }
+
+    /// The code from each function that the unwinder knows to the next. Stripping leaves this index.
+    pub fn unwound_functions(&self) -> Option<Vec<Range<u64>>> {
+        let (address, size) = self.unwind_index?;
+        let index = self.read(address, size)?;
+        // Version 1, and the encodings that every linker uses: 32-bit numbers, counted from the index.
+        let entries = index.strip_prefix(&[1, 0x1b, 0x03, 0x3b])?.get(8..)?.chunks_exact(8);
+        let start = |entry| address.checked_add_signed((u32_at(entry, 0)? as i32).into());
+        let starts = entries.map(start).collect::<Option<Vec<_>>>()?;
+        let is_code = |it: &Range<u64>| {
+            !it.is_empty() && self.segment(it.start).is_some_and(|it| it.executable)
+        };
+        Some(starts.array_windows().map(|[start, end]| *start..*end).filter(is_code).collect())
     }
 
     fn read_file(&self, offset: u64, length: u64) -> Option<Vec<u8>> {

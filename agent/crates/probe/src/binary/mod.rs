@@ -9,6 +9,7 @@ mod functions;
 pub mod fuzz;
 mod go_probes;
 mod grid;
+mod grpc;
 mod identity;
 mod image;
 mod module;
@@ -18,6 +19,7 @@ pub mod rocksdb;
 mod scheduler;
 mod site;
 mod sites;
+pub mod tokio;
 mod types;
 mod version;
 

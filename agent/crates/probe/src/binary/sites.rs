@@ -4,7 +4,7 @@ use std::fs::File;
 
 use borehole_model::profile::Layer;
 
-use super::Site;
+use super::{Site, tokio::Candidates};
 
 /// The sites in one function, or the name of the function or type that prevents them.
 pub type Part = Result<Vec<Site>, &'static str>;
@@ -20,6 +20,8 @@ pub enum Purpose {
     Streams,
     Requests,
     Grid,
+    Grpc,
+    Tokio(Candidates),
     Scheduler,
     Pauses,
     RocksDb,

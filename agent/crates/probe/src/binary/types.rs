@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use borehole_common::maps::GoLayout;
 
-use super::{Image, Module, functions::Named, go_probes::Http2Server, grid, u32_at, u64_at};
+use super::{Image, Module, functions::Named, go_probes::Http2Server, grid, grpc, u32_at, u64_at};
 
 /// Offsets in `abi.Type` and the descriptors that extend it.
 const KIND: usize = 23;
@@ -60,6 +60,8 @@ impl<'a> Types<'a> {
         }
         if named.contains_key(grid::ENTRIES[0].0) {
             wanted.extend(grid::TYPES);
+        } else if named.contains_key(grpc::SERVE) && !named.contains_key(grid::SERVER) {
+            wanted.extend(grpc::TYPES);
         }
         // The descriptors come first, and much else after them. A starting server does not wait.
         let whole = module.types.end.checked_sub(module.types.start)?;
@@ -152,6 +154,7 @@ impl<'a> Types<'a> {
         (layout.g_address, layout.g_frame) = saved("pc").zip(saved("bp")).unwrap_or_default();
         layout.g_parent_goid = self.of("*runtime.g", ["parentGoid"]).map_or(0, |[offset]| offset);
         layout.grid = grid::layout(self).unwrap_or(layout.grid);
+        layout.grpc = tcp.and_then(|_| grpc::layout(self)).unwrap_or(layout.grpc);
         let tls = tcp.is_some() && self.of("*tls.Conn", ["conn"]) == Some([0]);
         Library { layout, tls, closes, http_client, http2_server }
     }
@@ -180,6 +183,13 @@ impl<'a> Types<'a> {
             .filter_map(|address| self.offsets(address, path));
         let first = answers.next()?;
         answers.all(|other| other == first).then_some(first)
+    }
+
+    /// Whether this field of the struct is a pointer.
+    pub fn has_pointer(&self, name: &'static str, field: &str) -> bool {
+        let read = |address| self.image.read(address, DESCRIPTOR_SIZE as u64);
+        let kind = |address| Some(read(self.field(&read(address)?, field)?.1)?[KIND] & 0x1f);
+        self.structs(name).any(|address| kind(address) == Some(POINTER))
     }
 
     /// The offset of each field in the struct that the one before is, or points to.

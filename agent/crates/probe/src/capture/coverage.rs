@@ -1,6 +1,8 @@
 //! Which tracepoints are attached for what is wanted, and which tier each belongs to.
 
-use Need::{DriveUsers, Network, Reaching, SocketTracepoints, SystemCalls, Uring, Waits};
+use Need::{
+    DriveUsers, Network, PageFaults, Reaching, SocketTracepoints, SystemCalls, Uring, Waits,
+};
 use Tier::{Base, Deep};
 use borehole_model::trace_type::Depth;
 
@@ -30,6 +32,7 @@ pub(super) enum Need {
     Waits,
     Network,
     DriveUsers,
+    PageFaults,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -39,8 +42,10 @@ pub(super) enum Tier {
 }
 
 pub(super) const URING_SUBMISSION: &str = "io_uring_submit_req";
+/// Linux has it from 6.12 on.
+pub(super) const PAGE_FAULT: &str = "mm_filemap_fault";
 /// Ends are attached before their beginnings.
-pub(super) const PROGRAMS: [(&str, Need, Tier); 20] = [
+pub(super) const PROGRAMS: [(&str, Need, Tier); 21] = [
     ("io_uring_complete", Uring(Depth::Sockets), Base),
     ("io_uring_file_get", Uring(Depth::Drives), Base),
     (URING_SUBMISSION, Uring(Depth::Sockets), Base),
@@ -55,6 +60,7 @@ pub(super) const PROGRAMS: [(&str, Need, Tier); 20] = [
     ("block_rq_issue", Reaching(Depth::Drives), Deep),
     ("block_split", Reaching(Depth::Drives), Deep),
     ("block_bio_queue", Reaching(Depth::Drives), Deep),
+    (PAGE_FAULT, PageFaults, Deep),
     ("sched_waking", Waits, Deep),
     ("sched_switch", Waits, Deep),
     ("inet_sock_set_state", Network, Deep),
@@ -90,6 +96,7 @@ impl Need {
             Waits => Some("the scheduler"),
             Network => Some("DNS and TCP"),
             DriveUsers => Some("the users of drives"),
+            PageFaults => Some("page faults"),
         }
     }
 
@@ -106,6 +113,7 @@ impl Need {
             Waits => coverage.waits,
             Network => coverage.network,
             DriveUsers => coverage.drive_users,
+            PageFaults => coverage.depth >= Depth::Files,
         }
     }
 }

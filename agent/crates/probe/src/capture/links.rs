@@ -14,8 +14,8 @@ use aya::{
 use borehole_model::event::Pid;
 
 use super::{
-    coverage::{Coverage, PROGRAMS, SocketSources, Tier},
-    cpu_timers::CpuTimers,
+    coverage::{Coverage, Need, PROGRAMS, SocketSources, Tier},
+    perf_events::PerfEvents,
     program_named,
     uprobes::Uprobes,
 };
@@ -34,7 +34,8 @@ pub(super) struct Links {
     /// The deep tier's sets of uprobes, whether or not they are attached now.
     deep_sets: BTreeMap<(Pid, usize), (File, Sites)>,
     has_deep_tier: bool,
-    cpu_timers: Option<CpuTimers>,
+    cpu_timers: Option<PerfEvents>,
+    major_faults: Option<PerfEvents>,
 }
 
 impl Links {
@@ -50,6 +51,7 @@ impl Links {
             deep_sets,
             has_deep_tier: true,
             cpu_timers: None,
+            major_faults: None,
         }
     }
 
@@ -62,15 +64,23 @@ impl Links {
         let running = self.cpu_timers.take();
         self.cpu_timers = coverage
             .cpu_samples
-            .then(|| running.unwrap_or_else(|| CpuTimers::start(&mut self.program)));
+            .then(|| running.unwrap_or_else(|| PerfEvents::cpu_timers(&mut self.program)));
+        let running = self.major_faults.take();
+        self.major_faults = self
+            .is_needed(Need::PageFaults)
+            .then(|| running.unwrap_or_else(|| PerfEvents::major_faults(&mut self.program)));
         self.update_tracepoints()
+    }
+
+    fn is_needed(&self, need: Need) -> bool {
+        need.is_part_of(self.coverage, self.sockets)
+            && !need.subject().is_some_and(|it| self.refused.contains(it))
     }
 
     fn update_tracepoints(&mut self) -> Result<(), CaptureError> {
         for (name, need, tier) in PROGRAMS {
-            let is_needed = need.is_part_of(self.coverage, self.sockets)
-                && (tier == Tier::Base || self.has_deep_tier || need.reads(self.sockets))
-                && !need.subject().is_some_and(|it| self.refused.contains(it));
+            let is_needed = self.is_needed(need)
+                && (tier == Tier::Base || self.has_deep_tier || need.reads(self.sockets));
             let program = program_named::<BtfTracePoint>(&mut self.program, name);
             let link = match (self.tracepoints.remove(name), is_needed) {
                 (Some(link), true) => Ok(Some(link)),

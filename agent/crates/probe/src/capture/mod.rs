@@ -3,13 +3,13 @@
 
 mod btf;
 mod coverage;
-mod cpu_timers;
 mod drive_users;
 mod insn_patch;
 mod latency;
 mod layout;
 mod links;
 mod map_sizes;
+mod perf_events;
 mod probes;
 mod reader;
 mod switcher;

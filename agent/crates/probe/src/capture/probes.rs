@@ -17,17 +17,18 @@ use aya::{
     programs::{BtfTracePoint, Iter, Program, ProgramError},
 };
 use borehole_common::{
-    maps::{GoLayout, MAX_PROCESSES, PID_GROUPS, Process, TaskContext, TaskKey, wants},
+    maps::{GoLayout, MAX_PROCESSES, PID_GROUPS, Process, TaskContext, TaskKey, Tokio, wants},
     policy::Policy,
     settings::Settings,
     tier::Tier,
 };
 use borehole_model::{event::Pid, syscalls, trace_type::Depth};
+use bytemuck::Zeroable;
 
 use super::{
     Plain, Reader, Switcher,
     btf::KernelTypes,
-    coverage::{Coverage, Need, SocketSources, URING_SUBMISSION, tracepoint_of},
+    coverage::{Coverage, Need, PAGE_FAULT, SocketSources, URING_SUBMISSION, tracepoint_of},
     insn_patch::Recent,
     layout,
     links::{Links, MEMORY_LOCKS},
@@ -57,6 +58,7 @@ struct Features {
     insn_patch: Option<Recent>,
     has_multi_links: bool,
     has_socket_tracepoints: bool,
+    has_page_faults: bool,
     map_sizes: MapSizes,
 }
 
@@ -69,6 +71,7 @@ impl Features {
             insn_patch,
             has_socket_tracepoints: insn_patch.is_some()
                 && types.has_name("btf_trace_sock_recv_length"),
+            has_page_faults: types.has_name(&format!("btf_trace_{PAGE_FAULT}")),
             has_multi_links: uprobe_multi::is_supported(),
             map_sizes: MapSizes::for_host(types, possible_cpus),
         }
@@ -89,6 +92,7 @@ fn verify(
             let tracepoint = match (name, submission) {
                 (URING_SUBMISSION, Some(submission)) => submission,
                 (_, None) if matches!(Need::of(name), Need::Uring(_)) => continue,
+                (PAGE_FAULT, _) if !features.has_page_faults => continue,
                 _ if Need::of(name) == Need::SocketTracepoints
                     && !features.has_socket_tracepoints =>
                 {
@@ -115,7 +119,8 @@ fn load_tracepoints(
 ) -> Result<(BTreeSet<&'static str>, ProgramArray<MapData>), CaptureError> {
     let submission = layout::uring_submission(types);
     let uring = Need::of(URING_SUBMISSION).subject().filter(|_| submission.is_none());
-    let mut untraced: BTreeSet<_> = uring.into_iter().collect();
+    let faults = Need::PageFaults.subject().filter(|_| !features.has_page_faults);
+    let mut untraced: BTreeSet<_> = uring.into_iter().chain(faults).collect();
     for (name, verdict) in verify(program, submission, features, btf) {
         match (verdict, Need::of(&name).subject()) {
             (Err(error), None) => return Err(error),
@@ -142,6 +147,7 @@ pub struct Probes {
     /// The descriptors of the loaded programs, which `links` keeps open.
     programs: Vec<RawFd>,
     layouts: HashMap<MapData, Pid, Plain<GoLayout>>,
+    tokio: HashMap<MapData, Pid, Plain<Tokio>>,
     coverage: Coverage,
     processes: HashMap<MapData, Pid, Plain<Process>>,
     groups: Array<MapData, u32>,
@@ -232,6 +238,7 @@ impl Probes {
             processes: take_map(&mut program, "PROCESSES"),
             groups: take_map(&mut program, "SELECTED_GROUPS"),
             layouts: take_map(&mut program, "GO_LAYOUTS"),
+            tokio: take_map(&mut program, "TOKIO"),
             tasks: take_map(&mut program, "TASKS"),
             spared: take_map(&mut program, "NO_COPY_CONNS"),
             policy: take_map(&mut program, "POLICY"),
@@ -341,6 +348,8 @@ impl Probes {
             (self.coverage.waits, wants::WAITS),
             (self.coverage.network, wants::NETWORK),
             (at_tracepoints, wants::SOCKET_TRACEPOINTS),
+            (files && found.tokio_candidates().is_some(), wants::TOKIO),
+            (server.has_grpc, wants::GRPC),
         ];
         let process = Process {
             wants: flags.into_iter().filter(|(holds, _)| *holds).map(|(_, flag)| flag).sum(),
@@ -353,6 +362,13 @@ impl Probes {
             layout.tcp_connection_type =
                 layout.tcp_connection_type.wrapping_add(found.program.load_bias);
             self.layouts.insert(server.pid, Plain(layout), 0).map_err(full)?;
+        }
+        if let Some(offsets) =
+            found.tokio_candidates().filter(|_| !self.watched.contains_key(&server.pid))
+        {
+            let mut tokio = Tokio::zeroed();
+            tokio.candidates.iter_mut().zip(offsets).for_each(|(it, offset)| it.offset = offset);
+            self.tokio.insert(server.pid, Plain(tokio), 0).map_err(full)?;
         }
         self.processes.insert(server.pid, Plain(process), 0).map_err(full)?;
         self.watched.insert(server.pid, at_tracepoints);
@@ -395,7 +411,7 @@ impl Probes {
     pub fn forget(&mut self, pid: Pid) {
         self.unwatch(pid);
         self.links().detach(|owner, _| owner == pid);
-        let _ = self.layouts.remove(&pid);
+        let _ = (self.layouts.remove(&pid), self.tokio.remove(&pid));
         self.watched.remove(&pid);
         self.update_group(pid);
         // A tracepoint that stays attached costs only time.

@@ -27,13 +27,14 @@ use crate::{
 };
 
 /// The last one is of use only with the socket tracepoints.
-const PROGRAMS: [&str; 7] = [
+const PROGRAMS: [&str; 8] = [
     "goroutine_started",
     "go_function",
     "tls_transferred",
     "tls_entered",
     "runtime_changed",
     "rocksdb_get",
+    "tokio_spawned",
     "go_socket_used",
 ];
 /// Each removal waits for a grace period. Side by side, they can share one.
@@ -53,7 +54,8 @@ fn program_for(hook: u32) -> &'static str {
         hooks::OPENSSL_ENTERED | hooks::OPENSSL_GIVEN_SOCKET => 3,
         hooks::GOROUTINE_CHANGED..=hooks::PAUSE_ENDED => 4,
         hooks::ROCKSDB_GET => 5,
-        hooks::GO_TLS_COPYING..=hooks::GO_SOCKET_CLOSING => 6,
+        hooks::TOKIO_SPAWNED => 6,
+        hooks::GO_TLS_COPYING..=hooks::GO_SOCKET_CLOSING => 7,
         _ => 1,
     }]
 }

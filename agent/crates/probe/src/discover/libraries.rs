@@ -1,11 +1,12 @@
-//! The shared libraries of a process that take probes. A process can load one at any time.
+//! The libraries of a process that take probes: in its executable, or shared. A process can load
+//! a shared one at any time.
 
 use std::{fs::File, os::unix::fs::MetadataExt, sync::Arc};
 
 use borehole_model::profile::Role;
 
 use super::{cache::AnalysisCache, procfs::Process};
-use crate::binary::{Probes, Purpose, jvm_probes, openssl, rocksdb};
+use crate::binary::{Probes, Purpose, jvm_probes, openssl, rocksdb, tokio};
 
 pub struct Library {
     pub file: File,
@@ -15,7 +16,16 @@ pub struct Library {
 impl Library {
     /// Names its one set of probes, whatever else the process loads. No set of a program has so high a number.
     pub fn set_number(&self) -> usize {
-        self.file.metadata().map_or(0, |it| it.ino() as usize) | 1 << (usize::BITS - 1)
+        let inode = self.file.metadata().map_or(0, |it| it.ino() as usize);
+        // An executable can have both tokio and OpenSSL inside.
+        inode << 1 | usize::from(self.tokio_candidates().is_some()) | 1 << (usize::BITS - 1)
+    }
+
+    pub fn tokio_candidates(&self) -> Option<tokio::Candidates> {
+        match self.probes.sets.first()?.purpose {
+            Purpose::Tokio(candidates) => Some(candidates),
+            _ => None,
+        }
     }
 }
 
@@ -37,6 +47,7 @@ pub struct Libraries {
     tls: AnalysisCache<Probes>,
     jvms: AnalysisCache<Probes>,
     databases: AnalysisCache<Probes>,
+    tokio: AnalysisCache<Probes>,
 }
 
 fn analysed(cache: &mut AnalysisCache<Probes>, file: File) -> Option<Library> {
@@ -45,9 +56,9 @@ fn analysed(cache: &mut AnalysisCache<Probes>, file: File) -> Option<Library> {
 
 impl Libraries {
     pub fn new() -> Self {
-        let [tls, jvms, databases] =
-            [openssl::probes, jvm_probes, rocksdb::probes].map(AnalysisCache::new);
-        Self { tls, jvms, databases }
+        let [tls, jvms, databases, tokio] =
+            [openssl::probes, jvm_probes, rocksdb::probes, tokio::probes].map(AnalysisCache::new);
+        Self { tls, jvms, databases, tokio }
     }
 
     /// Its TLS libraries, or else its executable if that has one inside.
@@ -60,6 +71,12 @@ impl Libraries {
             return executable.try_clone().ok().and_then(with_tls).into_iter().collect();
         }
         found
+    }
+
+    /// Its executable, if that has tokio inside.
+    pub fn tokio_in(&mut self, executable: &File) -> Option<Library> {
+        let library = analysed(&mut self.tokio, executable.try_clone().ok()?)?;
+        (!library.probes.sets.is_empty() || !library.probes.missing.is_empty()).then_some(library)
     }
 
     pub fn of_jvm(&mut self, process: Process, role: Option<&Role>) -> Vec<Library> {

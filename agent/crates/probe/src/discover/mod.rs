@@ -34,7 +34,7 @@ pub use topology::DeviceTopology;
 pub use unread::UnreadScanner;
 
 use crate::{
-    binary::{BinaryError, GoProgram, Missing, Purpose, Sites},
+    binary::{BinaryError, GoProgram, Missing, Purpose, Sites, tokio},
     host,
 };
 
@@ -92,6 +92,11 @@ impl Found {
         self.libraries.iter().any(|library| library.probes.has(Purpose::Tls))
     }
 
+    /// Where its threads may keep the id of tokio's running task, if its tasks can be followed.
+    pub fn tokio_candidates(&self) -> Option<tokio::Candidates> {
+        self.libraries.iter().find_map(Library::tokio_candidates)
+    }
+
     /// The library through which its TLS is read, or why it cannot be.
     pub fn tls(&self) -> Result<&'static str, &'static str> {
         match (self.program.go(), self.probes().any(|(.., set)| set.purpose == Purpose::Tls)) {
@@ -104,6 +109,9 @@ impl Found {
             (Some(go), _) if go.probes.lacks(Purpose::Tls) => {
                 Err("its crypto/tls has an unknown layout; upgrade borehole")
             }
+            _ if self.tokio_candidates().is_some() => Err(
+                "it has no OpenSSL whose SSL_read and SSL_write can be probed, and rustls cannot be",
+            ),
             _ => Err(
                 "it has neither Go's crypto/tls nor an OpenSSL whose SSL_read and SSL_write can be probed",
             ),
@@ -280,6 +288,7 @@ impl Discovery {
         if server.speaks_rpc || found.is_empty() {
             self.may_load.insert(process.0, (Instant::now(), count));
         }
+        found.extend(self.libraries.tokio_in(executable));
         found
     }
 
@@ -323,6 +332,7 @@ impl Discovery {
             shares_threads: profile.is_some_and(|it| it.shares_threads)
                 || program.go_problem().is_some(),
             has_internode_calls: go.is_some_and(|go| go.layout.grid.is_known()),
+            has_grpc: go.is_some_and(|go| go.probes.has(Purpose::Grpc)),
             symbols: Box::new(program.clone()),
             domains: settings.domains(&self.domains).into(),
             s3_port: settings.s3_port(),

@@ -26,7 +26,7 @@ const SYSTEM: &str = "grpc";
 const PREFIX: usize = 5;
 const MAX_STREAMS: usize = 4096;
 const MAX_PATH_LENGTH: usize = 256;
-const STATUSES: [&str; 17] = [
+pub const STATUSES: [&str; 17] = [
     "OK",
     "CANCELLED",
     "UNKNOWN",

@@ -12,3 +12,4 @@ mod pairing;
 mod tests;
 
 pub use connection::Connection;
+pub(crate) use grpc::STATUSES as GRPC_STATUSES;

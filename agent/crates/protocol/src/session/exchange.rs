@@ -17,6 +17,8 @@ pub struct Exchange {
     pub caller: Option<Caller>,
     /// Set when another node of its cluster sent it.
     pub between_nodes: Option<RestCall>,
+    /// The TCP sequence number just past its head, with HTTP/1 in plain text.
+    pub past_head: Option<u32>,
     /// The task that read the end of the head.
     pub reader: Task,
     pub start: KernelTime,
@@ -57,6 +59,7 @@ impl Exchange {
             request: s3::Request::unreadable(),
             caller: None,
             between_nodes: None,
+            past_head: None,
             reader,
             start,
             end,

@@ -312,7 +312,8 @@ impl Connection {
             (exchange.request, exchange.caller) =
                 (s3::Request::new(head, &self.domains), trace_context::of_request(head));
             let past_head = self.read_to.wrapping_sub(bytes.len() as u32);
-            exchange.between_nodes = RestCall::of(head, (!self.is_encrypted).then_some(past_head));
+            exchange.past_head = (!self.is_encrypted).then_some(past_head);
+            exchange.between_nodes = RestCall::of(head, exchange.past_head);
         }
         if self.pending.is_empty() {
             out.push(Progress::Began { number: exchange.number, reader, at: time });

@@ -39,9 +39,11 @@ pub struct Http {
     connections: HashMap<u32, HttpConn>,
     /// The nanoseconds that each connection spent in the accept queue, until its first request.
     accept_waits: BoundedMap<u32, u64, MAX_ACCEPTED>,
-    /// How many unanswered requests each plain thread has read.
-    threads: HashMap<u64, u32>,
+    /// How many unanswered requests each plain thread, or task of tokio, has read.
+    readers: HashMap<Task, u32>,
     shares_threads: bool,
+    /// One task of tokio has had two requests open at once, so a task is no evidence.
+    shares_tasks: bool,
     /// Whether the plain text of the server's TLS is reported.
     pub reads_tls: bool,
 }
@@ -57,13 +59,14 @@ pub struct OpenRequest<'a> {
 
 impl Http {
     pub fn new(server: Arc<Server>) -> Self {
-        let (connections, accept_waits, threads) = Default::default();
+        let (connections, accept_waits, readers) = Default::default();
         Self {
             shares_threads: server.shares_threads,
             server,
             connections,
             accept_waits,
-            threads,
+            readers,
+            shares_tasks: false,
             reads_tls: false,
         }
     }
@@ -78,7 +81,11 @@ impl Http {
         let open_trace = conn.request_of(context, time)?;
         let is_reader =
             || conn.current.is_some_and(|(_, open, reader)| (open, reader) == (open_trace, task));
-        (task.goid != 0 || (is_reader() && self.is_on_one_request(task))).then_some(open_trace)
+        let is_evidence = match task.goid {
+            0 => is_reader() && self.is_on_one_request(task),
+            _ => !(task.is_of_tokio() && self.shares_tasks),
+        };
+        is_evidence.then_some(open_trace)
     }
 
     /// The request whose handler is this task, or started it. This needs no probe of the deep tier.
@@ -93,7 +100,7 @@ impl Http {
 
     /// A thread may be an event loop, so it is evidence only while it has no other request open.
     fn is_on_one_request(&self, thread: Task) -> bool {
-        !self.shares_threads && self.threads.get(&thread.slot) == Some(&1)
+        !self.shares_threads && self.readers.get(&thread) == Some(&1)
     }
 
     pub fn has_had_request(&self, connection: u32) -> bool {
@@ -127,7 +134,7 @@ impl Http {
             let ends = conn.endpoints;
             !conn.closed
                 && ends.client.ip().is_loopback()
-                && [ends.client.port(), ends.server_port] == ports
+                && [ends.client.port(), ends.server.port()] == ports
         });
         conn?.last_open_trace()
     }
@@ -163,10 +170,9 @@ impl Http {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) if moves_bytes && table.quotas.allows_connection() => {
                 table.quotas.connections.change(0, 1);
-                let (client, server_port) = (call.peer, call.local.port());
                 entry.insert(HttpConn::new(
                     session(),
-                    Endpoints { client, server_port, encrypted: call.encrypted },
+                    Endpoints { client: call.peer, server: call.local, encrypted: call.encrypted },
                 ))
             }
             Entry::Vacant(_) => return,
@@ -292,7 +298,11 @@ impl Http {
             if is_stream { (number, conn.sampling.derived(number)) } else { (0, conn.sampling) };
         let opened = table.open(Root::Request { connection, stream, exchange: None }, sampling, at);
         if reader.goid == 0 && (is_stream || opened.is_some()) {
-            *self.threads.entry(reader.slot).or_default() += 1;
+            *self.readers.entry(reader).or_default() += 1;
+        } else if reader.is_of_tokio() && !is_stream && opened.is_some() {
+            let open = self.readers.entry(reader).or_default();
+            *open += 1;
+            self.shares_tasks |= *open > 1;
         }
         conn.end_window(at);
         let Some(id) = opened else { return };
@@ -309,8 +319,8 @@ impl Http {
             conn.begin_window(id, at);
             conn.current = Some((number, id, reader));
         }
-        // Goroutines are better evidence, so a Go server's requests need no keys.
-        if !self.server.has_goroutines
+        // Goroutines are better evidence, and a profile's paths do not end in the key.
+        if (self.server.speaks_rpc || !self.server.has_goroutines && self.server.profile.is_none())
             && let Some((Exchange { request, .. }, _)) = conn.http.exchange(number)
         {
             let names = request.bucket.as_ref().zip(request.key.as_ref());
@@ -375,7 +385,7 @@ impl Http {
     }
 
     fn note_closed_by(&mut self, reader: Task) {
-        if let Entry::Occupied(mut open) = self.threads.entry(reader.slot) {
+        if let Entry::Occupied(mut open) = self.readers.entry(reader) {
             *open.get_mut() -= 1;
             if *open.get() == 0 {
                 open.remove();

@@ -7,15 +7,19 @@ mod sockets;
 use std::net::SocketAddr;
 
 use borehole_model::{
-    event::{FunctionCall, SamplingDecision, SocketCall, Task},
+    event::{FunctionCall, GrpcStream, SamplingDecision, SocketCall, Task},
     hop::Hop,
     loss::Loss,
     profile::FrameRule,
+    server::Server,
     span::{Evidence, Incomplete},
     time::KernelTime,
     trace_type::TraceType::{Bootstrap, Internal, Network, Object, Storage},
 };
-use borehole_protocol::products::{InternodeCall, REST_SYSTEM};
+use borehole_protocol::{
+    grpc_go,
+    products::{InternodeCall, REST_SYSTEM},
+};
 use foldhash::HashSet;
 use pending::{Open, Outgoing};
 use sockets::OutboundConns;
@@ -62,19 +66,19 @@ impl Outbound {
         self.cluster_ports.contains(&port.into())
     }
 
-    /// Notes that the task now waits for an answer. `leaf` is given the place where it does.
+    /// Notes that `task` now waits for the answer to `call`. `leaf` is given the place of the call.
     fn send(
         &mut self,
         work: &mut Attribution,
         call: &FunctionCall,
+        task: Task,
         time: KernelTime,
         leaf: impl FnOnce(&CallPath) -> Leaf,
     ) {
-        let task = call.task;
         if !self.outgoing.has_room_for(task) {
             return work.table.losses().add(Loss::TaskTableFull, 1);
         }
-        let (request, call_path) = work.locate(task, call.context, call.stack, time);
+        let (request, call_path) = work.locate(call.task, call.context, call.stack, time);
         let open_trace = work.table.open_trace_for(
             request,
             &call_path,
@@ -123,7 +127,7 @@ impl Outbound {
                 .then_some(REST_SYSTEM),
             ..Sent::default()
         };
-        self.send(work, call, time, |call_path| {
+        self.send(work, call, call.task, time, |call_path| {
             let mut around = call_path.outwards().map(|scope| scope.trace_type);
             let of_work = around.find(|work| !matches!(work, Object | Storage | Bootstrap));
             let trace_type = own_type.or(of_work).unwrap_or(Network);
@@ -136,6 +140,7 @@ impl Outbound {
 
     pub fn request_connected(
         &mut self,
+        server: &Server,
         task: Task,
         connection: u32,
         local_port: u16,
@@ -144,7 +149,7 @@ impl Outbound {
         self.dialled.forget(connection);
         let open = self.outgoing.of(task)?;
         open.ports = peer.ip().is_loopback().then_some([local_port, peer.port()]);
-        open.leaf.sent.as_ref()?.system?;
+        (server.has_grpc || open.leaf.sent.as_ref()?.system.is_some()).then_some(())?;
         open.connection = connection;
         self.dialled.begin(connection, task);
         Some(())
@@ -190,7 +195,41 @@ impl Outbound {
             ..Sent::default()
         };
         let leaf = Leaf::new(span_name, Internal, Evidence::Goroutine, time, time);
-        self.send(work, call, time, |_| Leaf { sent: Some(sent.into()), ..leaf });
+        self.send(work, call, call.task, time, |_| Leaf { sent: Some(sent.into()), ..leaf });
+    }
+
+    pub fn grpc_opened(
+        &mut self,
+        work: &mut Attribution,
+        call: &FunctionCall,
+        stream: GrpcStream,
+        time: KernelTime,
+    ) {
+        if stream.address == 0 {
+            return;
+        }
+        let (host, hop) = (stream.server.to_string(), grpc_go::hop(&stream));
+        self.note_node(&host);
+        let sent = Sent { host, system: Some(grpc_go::SYSTEM), hop, ..Sent::default() };
+        let leaf =
+            Leaf::new(grpc_go::span_name(stream.method), Internal, Evidence::Goroutine, time, time);
+        self.send(work, call, waiter_for(stream.address), time, |_| Leaf {
+            sent: Some(sent.into()),
+            ..leaf
+        });
+    }
+
+    pub fn grpc_closed(
+        &mut self,
+        table: &mut TraceTable,
+        address: u64,
+        code: u64,
+        time: KernelTime,
+    ) -> Option<()> {
+        let mut open = self.outgoing.finish(waiter_for(address))?;
+        open.leaf.failure = grpc_go::error(code).map(|(name, is_fault)| Failure { name, is_fault });
+        let sampling = table.get(open.open_trace?)?.sampling;
+        add_answered(table, open, sampling, time).map(drop)
     }
 
     /// A task has taken over the wait for a stream that another has queued.
@@ -248,4 +287,9 @@ fn add_answered(
     end: KernelTime,
 ) -> Option<(OpenTraceId, NodeId)> {
     table.add_late(open.request, &open.call_path, open.task, sampling, Leaf { end, ..open.leaf })
+}
+
+/// Any goroutine can close a gRPC stream, and one can have many open, so the stream waits for itself.
+fn waiter_for(stream_address: u64) -> Task {
+    Task { slot: stream_address, goid: u64::MAX }
 }

@@ -3,6 +3,7 @@
 
 use borehole_model::{
     event::{SocketAction, SocketCall, Task},
+    hop::Hop,
     time::KernelTime,
 };
 use borehole_protocol::{
@@ -66,7 +67,7 @@ impl OutboundConns {
         time: KernelTime,
     ) -> Option<()> {
         let wire = self.0.get_mut(&call.connection)?;
-        let (holder, mut named) = (wire.holder, None);
+        let (holder, mut named, mut sequence) = (wire.holder, None, None);
         let direction = match call.action {
             SocketAction::Sent => 0,
             SocketAction::Received => 1,
@@ -83,7 +84,7 @@ impl OutboundConns {
                 Collected::Foreign => return None,
                 Collected::Whole(head) | Collected::Cut(head) => {
                     let past_head = call.write_at.wrapping_add(call.length - bytes.len() as u32);
-                    let sequence = (!call.encrypted).then_some(past_head);
+                    sequence = (!call.encrypted).then_some(past_head);
                     named = RequestHead::parse(&head).and_then(|it| RestCall::of(&it, sequence));
                     wire.head = None;
                 }
@@ -97,6 +98,8 @@ impl OutboundConns {
         sent.sizes[direction] += u64::from(call.length);
         if let Some(RestCall { hop, method }) = named {
             (sent.hop, sent.operation) = (hop, method);
+        } else if let Some(past_head) = sequence.filter(|_| sent.system.is_none()) {
+            sent.hop = Some(Hop::of_request(call.local.port(), call.peer, past_head));
         }
         if let (Holder::Answered(open_trace, node), 1) = (holder, direction) {
             let waited = [call.waiting_since.unwrap_or(time), time];

@@ -158,3 +158,21 @@ fn calls_in_flight_end_when_rpc_is_no_longer_wanted() {
     let traces = [scene.after(1000, &[]), scene.after(1000, &[])].concat();
     assert_eq!(traces[0].spans[0].attributes.incomplete(), Some(Incomplete::TargetDisabled));
 }
+
+#[test]
+fn an_election_lasts_from_the_old_leaders_last_message_until_the_candidate_leads() {
+    let mut scene = Scene::of_ozone();
+    let entries = [log_entry(7, 0, 10, b"")];
+    scene.transfer(LOOP, 1, Received, &grpc(3, &[append(1, &entries)]));
+    let last_heard = scene.now;
+    scene.after(400, &[]);
+    scene.transfer(LOOP, DIALLED, Sent, &grpc(3, &[append(2, &[])]));
+    scene.transfer(LOOP, DIALLED, Received, &grpc(3, &[ratis_header(2)]));
+    scene.transfer(LOOP, DIALLED + 1, Sent, &grpc(3, &[append(3, &entries)]));
+    let leads = scene.now;
+    let traces = [scene.after(1000, &[]), scene.after(1000, &[])].concat();
+    assert_eq!(shapes(&traces), ["ratis.Election ratis.RequestVote"]);
+    let election = &traces[0].spans[0];
+    assert_eq!([election.start, election.end], [last_heard, leads]);
+    assert_eq!(election.attributes.text(Attr::RpcStatus), Some("ELECTED"));
+}

@@ -421,3 +421,20 @@ fn a_thread_that_also_has_a_stream_open_links_nothing() {
     scene.answer(request);
     assert_eq!(scene.trees(), "s3.PutObject  b/k  204\nos.write  /whose  10 B\n");
 }
+
+#[test]
+fn a_task_of_tokio_is_evidence_until_one_has_had_two_requests_open() {
+    let (mut scene, task) = (Scene::of_minio(), Task::of_tokio(5));
+    let Actor(_, context) = scene.request_on(task, 1, "/b/first");
+    let spawned = Actor(Task::of_tokio(6), Context { branched: scene.now, ..context });
+    scene.write(spawned, &[], "/sure");
+    let second = scene.request_on(task, 2, "/b/second");
+    scene.write(spawned, &[], "/either");
+    [Actor(task, context), second].into_iter().for_each(|request| scene.answer(request));
+    insta::assert_snapshot!(scene.trees(), @r"
+    s3.PutObject  b/first  204
+    └─ os.write  /sure  10 B
+    s3.PutObject  b/second  204
+    os.write  /either  10 B
+    ");
+}

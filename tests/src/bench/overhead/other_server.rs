@@ -1,0 +1,43 @@
+//! Small downloads from Garage, SeaweedFS or Versity.
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::{Attached, Load, Outcome, Subject, Tracer, Workload};
+use crate::{
+    backends::collector::Sink,
+    servers::other_servers::{Product, Server},
+};
+
+const WARM_UP: Duration = Duration::from_secs(2);
+
+pub struct OtherServer {
+    server: Server,
+    load: Load,
+    sink: Sink,
+}
+
+impl OtherServer {
+    pub fn start(product: Product) -> Result<Self> {
+        let server = product.start()?;
+        Workload::SMALL_PUT.signed_for(&server.s3)?.run(WARM_UP)?;
+        let load = Workload::SMALL_GET.signed_for(&server.s3)?;
+        load.run(WARM_UP)?;
+        Ok(Self { server, load, sink: Sink::start_at("127.0.0.1")? })
+    }
+}
+
+impl Subject for OtherServer {
+    fn attach(&self, tracer: Tracer) -> Result<Attached> {
+        tracer.start(&self.server.pids(), &self.sink)
+    }
+
+    fn pids(&self, _: Tracer) -> Vec<u32> {
+        self.server.pids()
+    }
+
+    fn run(&self, _: Tracer, length: Duration) -> Result<Outcome> {
+        self.load.run(length)
+    }
+}
