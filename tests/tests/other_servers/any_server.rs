@@ -30,7 +30,8 @@ fn a_request_is_one_trace_through_the_processes_of_seaweedfs() -> Result<()> {
 #[test]
 fn garages_file_calls_are_under_the_request_whose_task_made_them() -> Result<()> {
     let spans = agrees_with_its_witnesses(Product::Garage, "garage")?;
-    let mut placed = spans.of_type("OS").filter(|span| !span.parent.is_empty());
+    let mut placed = spans.all.iter().filter(|span| span.is("OS") && !span.parent.is_empty());
+    assert!(placed.clone().any(|span| span.get("file.path").ends_with("data.mdb")));
     assert!(placed.all(|span| span.get("borehole.link") == "task"));
     Ok(())
 }

@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::{
     CLIENTS,
     tally::{Scorecard, Tally},
-    transfers::{Strace, keys_in, with_spans},
+    transfers::{Strace, folded_into, keys_in, with_spans},
 };
 use crate::{
     backends::collector::Collector,
@@ -30,8 +30,11 @@ pub fn measure(server: &Server, objects: usize) -> Result<(Scorecard, Spans)> {
     };
     let mut linked = Tally::new("reads and writes that hold an object's key", least, 0.001);
     for (transfer, span) in with_spans(&transfers, &spans) {
-        let (keys, request) = (keys_in(&transfer.data), span.map(|span| spans.root(span)));
-        if !keys.is_empty() {
+        let keys = keys_in(&transfer.data);
+        // A page of LMDB's trees holds the keys of other objects too, and is rewritten for any of them.
+        if !keys.is_empty() && !transfer.path.ends_with(".mdb") {
+            let span = span.or_else(|| folded_into(transfer, &spans));
+            let request = span.map(|span| spans.root(span));
             if !request.is_some_and(|it| keys.contains(&it.get("aws.s3.key"))) {
                 let place = span.map(|span| spans.lineage(span));
                 eprintln!("{} {} for {} is under {place:?}", transfer.name, transfer.path, keys[0]);

@@ -114,6 +114,14 @@ pub fn with_spans<'a>(
     paired
 }
 
+/// The span that a transfer was folded into, if only one of its name and path can hold it.
+pub fn folded_into<'a>(transfer: &Transfer, spans: &'a Spans) -> Option<&'a Span> {
+    let is_alike = |it: &&Span| it.name == transfer.name && it.get("file.path") == transfer.path;
+    let mut later = spans.all.iter().filter(|it| it.end >= transfer.start).filter(is_alike);
+    let first = later.next().filter(|it| it.count() > 1)?;
+    later.next().is_none_or(|second| second.start > first.end).then_some(first)
+}
+
 /// The keys of `marked_load.py` that some bytes hold.
 pub fn keys_in(data: &str) -> Vec<&str> {
     let found = data.match_indices("marked-").filter_map(|(at, _)| data.get(at..at + 13));

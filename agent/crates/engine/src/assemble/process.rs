@@ -199,6 +199,7 @@ impl Process {
                 outbound.grpc_closed(work.table, address, code, time);
             }
             UprobeEvent::GrpcReceived(stream) => {
+                self.http.note_grpc_port(&mut self.table, stream.server.port(), time);
                 self.served_calls.begin_grpc(&mut self.table, call.context.stream, stream, time)
             }
         }

@@ -196,11 +196,12 @@ impl Tree {
         self.extend(parent, call.start, call.end);
         let busy = call.end.0.saturating_sub(call.start.0);
         // The callee's spans will hang from a call between nodes, so it has to stay single.
-        let singles = if call.sent.as_ref().is_some_and(|sent| sent.system.is_some()) {
-            u32::MAX
-        } else {
-            SINGLE_CALLS
-        };
+        let singles =
+            if call.sent.as_ref().is_some_and(|sent| sent.system.is_some() || sent.hop.is_some()) {
+                u32::MAX
+            } else {
+                SINGLE_CALLS
+            };
         self.insert(
             Node { inferred: false, busy, slowest: busy, ..Node::new(parent, call) },
             singles,

@@ -17,7 +17,7 @@ use borehole_protocol::{
     session::{Exchange, Progress, Session},
 };
 use connection::HttpConn;
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use super::{
     IDLE_TIMEOUT,
@@ -44,6 +44,8 @@ pub struct Http {
     shares_threads: bool,
     /// One task of tokio has had two requests open at once, so a task is no evidence.
     shares_tasks: bool,
+    /// The ports at which grpc-go has served a stream. Its probes report those calls.
+    grpc_ports: HashSet<u16>,
     /// Whether the plain text of the server's TLS is reported.
     pub reads_tls: bool,
 }
@@ -67,6 +69,7 @@ impl Http {
             accept_waits,
             readers,
             shares_tasks: false,
+            grpc_ports: HashSet::default(),
             reads_tls: false,
         }
     }
@@ -156,6 +159,23 @@ impl Http {
         self.accept_waits.remove(&connection);
     }
 
+    /// Stops reading the connections to a port, and withdraws the requests that they seemed to carry.
+    pub fn note_grpc_port(&mut self, table: &mut TraceTable, port: u16, now: KernelTime) {
+        if !self.grpc_ports.insert(port) {
+            return;
+        }
+        for connection in self.connections_where(|conn| conn.endpoints.server.port() == port) {
+            self.end_connection(table, connection, Incomplete::ResponseUnseen, now);
+            for id in
+                self.connections.get(&connection).into_iter().flat_map(|it| it.streams.values())
+            {
+                table.get_mut(*id).into_iter().for_each(|it| it.root = Root::Withdrawn);
+            }
+            self.connections.entry(connection).and_modify(|conn| conn.streams.clear());
+            self.drop_if_done(connection, &table.quotas);
+        }
+    }
+
     pub fn socket_call(
         &mut self,
         table: &mut TraceTable,
@@ -163,6 +183,9 @@ impl Http {
         time: KernelTime,
         lost_before: u64,
     ) {
+        if self.grpc_ports.contains(&call.local.port()) {
+            return;
+        }
         let (id, moves_bytes) =
             (call.connection, matches!(call.action, SocketAction::Received | SocketAction::Sent));
         let session = || Session::new(call, lost_before, self.server.domains.clone());
@@ -293,6 +316,15 @@ impl Http {
     ) {
         let Some(conn) = self.connections.get_mut(&connection) else { return };
         let is_stream = conn.http.has_streams();
+        // Go serves S3 over HTTP/2 only with TLS, so this is gRPC whose headers were sent long ago.
+        let is_unread =
+            |(it, _): (&Exchange, _)| it.incomplete == Some(Incomplete::HeaderTableUnknown);
+        if self.server.has_grpc
+            && !conn.endpoints.encrypted
+            && conn.http.exchange(number).is_some_and(is_unread)
+        {
+            return;
+        }
         // A stream's decision stands until the kernel has made one for its handler, if it can.
         let (stream, sampling) =
             if is_stream { (number, conn.sampling.derived(number)) } else { (0, conn.sampling) };
