@@ -30,7 +30,8 @@ def _print_request(http_response: Any, parsed: dict[str, Any], model: Any, conte
         "operation": model.name,
         "status": http_response.status_code,
         "error": parsed.get("Error", {}).get("Code") or "",
-        "request_id": http_response.headers.get("x-amz-request-id", ""),
+        # Versity sends it twice.
+        "request_id": http_response.headers.get("x-amz-request-id", "").split(",")[0],
         "end": time.time_ns(),
     }
     sys.stdout.write(json.dumps(line) + "\n")

@@ -6,7 +6,6 @@ use anyhow::Result;
 use borehole_tests::{
     bench::accuracy,
     faults::slow_drive::SlowDrive,
-    hosts::memory_dir::MemoryDir,
     process::{output, turn},
     recording::Recording,
     servers::{
@@ -33,7 +32,7 @@ fn versity_and_two_releases_of_tokio_have_their_file_calls_under_their_requests(
 #[test]
 fn each_major_fault_on_a_mapped_file_is_under_its_request_with_its_block_reads() -> Result<()> {
     let _turn = turn();
-    let dir = MemoryDir::mount()?;
+    let dir = tempfile::tempdir()?;
     let drive = SlowDrive::mount(dir.path())?;
     let server = Product::Tokio(NEWER_TOKIO).start_in(dir.path())?;
     let load = |actions| server.s3.boto3("key_load.py", &format!("{actions} {BUCKET} 0 64 16"));
@@ -65,7 +64,7 @@ fn each_major_fault_on_a_mapped_file_is_under_its_request_with_its_block_reads()
 /// The drive is mounted so that each write waits for it, since none of these servers syncs by default.
 fn names_a_slow_drive_and_nothing_else(product: Product) -> Result<()> {
     let _turn = turn();
-    let dir = MemoryDir::mount()?;
+    let dir = tempfile::tempdir()?;
     let drive = SlowDrive::mount(dir.path())?;
     let server = product.start_in(dir.path())?;
     output(Command::new("mount").args(["-o", "remount,sync"]).arg(dir.path()))?;
