@@ -85,7 +85,7 @@ pub struct GoLayout {
 impl GoLayout {
     /// Whether its calls can be joined to their spans in other processes.
     pub fn has_hops(&self) -> bool {
-        self.grid.is_known() || self.grpc.is_known()
+        self.grid.message_handler | self.grpc.stream_client != 0
     }
 }
 

@@ -13,7 +13,7 @@ use crate::{
     calls, conn_state,
     descriptors::{Descriptor, classify, endpoints},
     go_values::{argument, descriptor_under, field, layout_of, words},
-    grid, grpc,
+    grid,
     memory::{cookie, copy_user, fresh, now, user},
     preemption::forbid_private_stack,
     processes::selected,
@@ -36,7 +36,7 @@ fn report(probe: &ProbeContext) -> Option<()> {
     let hook = cookie as u32;
     // A stream's sampling is decided in the base tier.
     (hook == hooks::STREAM_STARTED || tier::on_since().is_some()).then_some(())?;
-    let (task, mut context) = tasks::current_with_context(pid, &process, registers);
+    let (task, mut context) = tasks::current_in_go(pid, &process, registers);
     if hook == hooks::STREAM_STARTED {
         context = stream_context(layout, registers)?;
         (context.branched, context.sampling) = (time, sampling::decide_request(policy, 0));
@@ -46,17 +46,9 @@ fn report(probe: &ProbeContext) -> Option<()> {
             tasks::bind(pid, &task, Context::NONE);
         }
         return None;
-    } else if hook == hooks::CALL_RECEIVED || hook == hooks::GRPC_RECEIVED {
-        // The handler is this goroutine, or on the grid the next one that it starts.
-        let sampling = sampling::decide(if policy.hop_path == 0 { policy.background } else { 0 });
-        context = Context {
-            connection: Context::SERVES_CALL,
-            read_to: 0,
-            stream: sampling,
-            branched: time,
-            sampling,
-        };
-        tasks::bind(pid, &task, context);
+    } else if hook == hooks::CALL_RECEIVED {
+        // The handler is the next goroutine that this one starts.
+        context = begin_serving(pid, &task, policy, time);
     } else if hook == hooks::UNIT_ENTERED && context.connection == 0 && context.branched == 0 {
         // A piece of background work is sampled whole, as a request is.
         context.sampling = sampling::decide(policy.background);
@@ -68,7 +60,32 @@ fn report(probe: &ProbeContext) -> Option<()> {
     if hook == hooks::REQUEST_CONNECTED {
         note_connection(layout, registers, is_wanted, &mut dialled);
     }
-    is_wanted.then(|| send(probe, pid, &task, &context, layout, &dialled))?
+    is_wanted.then_some(())?;
+    send(probe, pid, &task, &context, |event| {
+        let [socket, inode] = &dialled;
+        event.value = *inode;
+        if *socket != 0 {
+            endpoints(*socket, &mut event.endpoints);
+        }
+        let hook = event.cookie as u32;
+        read_values(event, layout, probe.as_ptr() as u64);
+        hook <= hooks::REQUEST_SENT || hook == hooks::CALL_QUEUED
+    })
+}
+
+/// Gives a task the context of a call that has arrived from another process.
+#[inline(always)]
+pub fn begin_serving(pid: u32, task: &Task, policy: &Policy, time: u64) -> Context {
+    let sampling = sampling::decide(if policy.hop_path == 0 { policy.background } else { 0 });
+    let context = Context {
+        connection: Context::SERVES_CALL,
+        read_to: 0,
+        stream: sampling,
+        branched: time,
+        sampling,
+    };
+    tasks::bind(pid, task, context);
+    context
 }
 
 /// It reads the hook for itself. Otherwise older verifiers would walk the caller's stack walk once
@@ -81,7 +98,6 @@ fn is_wanted(probe: &ProbeContext, context: &Context, policy: &Policy, layout: &
     // The callee of a request that is not wanted has to be told so.
     let is_hop = is_request || matches!(hook, hooks::REQUEST_CONNECTED | hooks::CALL_QUEUED..);
     hook == hooks::STREAM_STARTED
-        || hook == hooks::GRPC_CLOSED
         || context.connection == 0
         || context.sampling & DETAILED != 0
         || is_request && policy.slow_call != 0
@@ -114,14 +130,14 @@ fn stream_context(layout: &GoLayout, registers: u64) -> Option<Context> {
     })
 }
 
+/// `fill` adds what is particular to the probe, and returns whether the event needs a stack.
 #[inline(always)]
-fn send(
+pub fn send(
     probe: &ProbeContext,
     pid: u32,
     task: &Task,
     context: &Context,
-    layout: &GoLayout,
-    [socket, inode]: &[u64; 2],
+    fill: impl FnOnce(&mut FunctionEvent) -> bool,
 ) -> Option<()> {
     let Some(mut entry) = ring::EVENTS.reserve::<FunctionEvent>(0) else {
         ring::count_loss(borehole_common::maps::loss::RING_FULL);
@@ -131,15 +147,9 @@ fn send(
     let event = unsafe { entry.assume_init_mut() };
     event.header = ring::header(kind::FUNCTION, pid, now());
     (event.task, event.context, event.cookie) = (*task, *context, cookie(probe));
-    (event.value, event.text_length, event.stack_length) = (*inode, 0, 0);
+    (event.value, event.text_length, event.stack_length) = (0, 0, 0);
     event.endpoints = bytemuck::Zeroable::zeroed();
-    if *socket != 0 {
-        endpoints(*socket, &mut event.endpoints);
-    }
-    let hook = event.cookie as u32;
-    read_values(event, layout, probe.as_ptr() as u64);
-    grpc::add_endpoints(event);
-    if (hook <= hooks::REQUEST_SENT || hook == hooks::CALL_QUEUED || hook == hooks::GRPC_OPENED)
+    if fill(event)
         && let Some(workspace) = calls::workspace()
     {
         event.stack_length = workspace.walk.take(probe, task.slot, &mut event.stack);
@@ -164,18 +174,13 @@ fn read_values(event: &mut FunctionEvent, layout: &GoLayout, registers: u64) {
             grid::read(event, &layout.grid, registers, &mut text);
             copy_text(event, text);
         }
-        hooks::GRPC_OPENED | hooks::GRPC_CLOSED | hooks::GRPC_RECEIVED => {
-            let mut text = [0; 2];
-            grpc::read(event, layout, registers, &mut text);
-            copy_text(event, text);
-        }
         hooks::REQUEST_ANSWERED if first != 0 => event.value = field(first, layout.response_status),
         _ => {}
     }
 }
 
 #[inline(always)]
-fn copy_text(event: &mut FunctionEvent, [address, length]: [u64; 2]) {
+pub fn copy_text(event: &mut FunctionEvent, [address, length]: [u64; 2]) {
     event.text_length = length.min(event.text.len() as u64);
     let last = (fresh(&event.text_length) as usize).wrapping_sub(1) % event.text.len();
     if length == 0 || !copy_user(&mut event.text[..=last], address) {

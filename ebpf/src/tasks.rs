@@ -103,6 +103,12 @@ pub fn current_with_context(pid: u32, process: &Process, registers: u64) -> (Tas
     (task, context_of(pid, &task))
 }
 
+/// The same for a probe in Go code. Older verifiers would walk the rest of it again for tokio's paths.
+#[inline(always)]
+pub fn current_in_go(pid: u32, process: &Process, registers: u64) -> (Task, Context) {
+    current_with_context(pid, &Process { wants: 0, ..*process }, registers)
+}
+
 #[inline(always)]
 pub fn context_of(pid: u32, task: &Task) -> Context {
     match entry(pid, task.slot) {

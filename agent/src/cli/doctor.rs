@@ -106,6 +106,13 @@ pub fn run(selectors: &SelectorFlags, targets: &[Target], socket: &Path) -> Exit
             let note = "every probe stays attached on this kernel, so a low sample rate saves less CPU; Linux 6.10 can detach them quickly";
             report.line("note", "deep tier", note);
         }
+        if probes.as_ref().is_some_and(|(probes, _)| !probes.has_page_faults) {
+            report.line(
+                "note",
+                "kernel",
+                "reads of memory-mapped files give no spans before Linux 6.12",
+            );
+        }
         for subject in probes.iter().flat_map(|(probes, _)| &probes.untraced) {
             let note =
                 format!("{subject} cannot be traced on this kernel; Linux 6.1 has what that needs");

@@ -110,9 +110,14 @@ pub fn log_record(entry: &[u8]) -> Vec<u8> {
     [&delimited(entry)[..], b"sum!"].concat()
 }
 
+pub fn vote(id: u64) -> Vec<u8> {
+    [ratis_header(id), number(2, 1)].concat()
+}
+
+/// A leader always says what its group has committed.
 pub fn append(id: u64, entries: &[Vec<u8>]) -> Vec<u8> {
     let entries = entries.iter().map(|entry| nested(4, &[entry]));
-    [ratis_header(id), number(2, 1)].into_iter().chain(entries).collect::<Vec<_>>().concat()
+    [vote(id)].into_iter().chain(entries).chain([nested(15, &[])]).collect::<Vec<_>>().concat()
 }
 
 pub fn frame(kind: u8, flags: u8, stream: u32, payload: &[u8]) -> Vec<u8> {

@@ -35,6 +35,11 @@ pub fn names(resources: &[Vec<(String, String)>], lifetimes: &[[u64; 2]]) -> Vec
     described.map(name).collect()
 }
 
+/// The host in one of those names.
+pub fn machine_of(name: &str) -> &str {
+    name.rsplit_once('[').map_or(name, |(host, _)| host)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -50,5 +55,6 @@ mod tests {
         let seconds = |times: [[u64; 2]; 2]| times.map(|it| it.map(|time| time * SECOND));
         assert_eq!(names(&both, &seconds([[0, 10], [12, 30]])), ["n1", "n1"]);
         assert_eq!(names(&both, &seconds([[0, 20], [12, 30]])), ["n1[7]", "n1[8]"]);
+        assert_eq!(["n1[7]", "n1"].map(machine_of), ["n1"; 2]);
     }
 }

@@ -119,8 +119,7 @@ fn load_tracepoints(
 ) -> Result<(BTreeSet<&'static str>, ProgramArray<MapData>), CaptureError> {
     let submission = layout::uring_submission(types);
     let uring = Need::of(URING_SUBMISSION).subject().filter(|_| submission.is_none());
-    let faults = Need::PageFaults.subject().filter(|_| !features.has_page_faults);
-    let mut untraced: BTreeSet<_> = uring.into_iter().chain(faults).collect();
+    let mut untraced: BTreeSet<_> = uring.into_iter().collect();
     for (name, verdict) in verify(program, submission, features, btf) {
         match (verdict, Need::of(&name).subject()) {
             (Err(error), None) => return Err(error),
@@ -164,6 +163,8 @@ pub struct Probes {
     pub untraced: BTreeSet<&'static str>,
     /// Whether it has the instructions of recent kernels.
     pub is_fast: bool,
+    /// Whether it has the tracepoint at which a fault on a mapped file begins.
+    pub has_page_faults: bool,
 }
 
 impl Probes {
@@ -231,6 +232,8 @@ impl Probes {
                 .load("task", btf)
                 .inspect_err(|error| log::debug!("{MEMORY_LOCKS} was refused: {error}"))
                 .is_ok();
+        let faults = Need::PageFaults.subject().filter(|_| !features.has_page_faults);
+        let unattached = untraced.iter().copied().chain(faults).collect();
         let descriptor = |(_, it): (_, &Program)| Some(it.fd().ok()?.as_fd().as_raw_fd());
         let mut probes = Self {
             switcher: None,
@@ -244,9 +247,10 @@ impl Probes {
             policy: take_map(&mut program, "POLICY"),
             tier: take_map(&mut program, "TIER"),
             _continuation: continuation,
-            links: Arc::new(Mutex::new(Links::new(program, uprobes, untraced.clone()))),
+            links: Arc::new(Mutex::new(Links::new(program, uprobes, unattached))),
             untraced,
             coverage: Coverage::default(),
+            has_page_faults: features.has_page_faults,
             is_fast: settings.cast_type != 0,
             watched: BTreeMap::new(),
             has_socket_tracepoints,

@@ -27,7 +27,7 @@ use crate::{
 };
 
 /// The last one is of use only with the socket tracepoints.
-const PROGRAMS: [&str; 8] = [
+const PROGRAMS: [&str; 9] = [
     "goroutine_started",
     "go_function",
     "tls_transferred",
@@ -35,6 +35,7 @@ const PROGRAMS: [&str; 8] = [
     "runtime_changed",
     "rocksdb_get",
     "tokio_spawned",
+    "grpc_stream",
     "go_socket_used",
 ];
 /// Each removal waits for a grace period. Side by side, they can share one.
@@ -55,7 +56,8 @@ fn program_for(hook: u32) -> &'static str {
         hooks::GOROUTINE_CHANGED..=hooks::PAUSE_ENDED => 4,
         hooks::ROCKSDB_GET => 5,
         hooks::TOKIO_SPAWNED => 6,
-        hooks::GO_TLS_COPYING..=hooks::GO_SOCKET_CLOSING => 7,
+        hooks::GRPC_OPENED..=hooks::GRPC_RECEIVED => 7,
+        hooks::GO_TLS_COPYING..=hooks::GO_SOCKET_CLOSING => 8,
         _ => 1,
     }]
 }

@@ -166,7 +166,7 @@ fn an_election_lasts_from_the_old_leaders_last_message_until_the_candidate_leads
     scene.transfer(LOOP, 1, Received, &grpc(3, &[append(1, &entries)]));
     let last_heard = scene.now;
     scene.after(400, &[]);
-    scene.transfer(LOOP, DIALLED, Sent, &grpc(3, &[append(2, &[])]));
+    scene.transfer(LOOP, DIALLED, Sent, &grpc(3, &[vote(2)]));
     scene.transfer(LOOP, DIALLED, Received, &grpc(3, &[ratis_header(2)]));
     scene.transfer(LOOP, DIALLED + 1, Sent, &grpc(3, &[append(3, &entries)]));
     let leads = scene.now;

@@ -18,8 +18,7 @@ use crate::analyze::{
         peers::{self, SlowCalls},
         suspects::{Source, Suspects, Victim},
     },
-    hardware,
-    labels::Label,
+    hardware, hosts,
     readings::DeviceWork,
     time_set::{SECOND, TimeSet},
 };
@@ -132,9 +131,11 @@ impl<'a> Group<'a, '_> {
         found.into_iter().collect()
     }
 
-    fn device(&self, id: DriveId) -> Option<(Label, &'a String)> {
-        let drive = &self.context.analysis.drives[id];
-        Some((drive.host, drive.devices.first()?))
+    /// Servers on one machine can share a device.
+    fn device(&self, id: DriveId) -> Option<(&'a str, &'a String)> {
+        let analysis = self.context.analysis;
+        let drive = &analysis.drives[id];
+        Some((hosts::machine_of(&analysis.labels[drive.host]), drive.devices.first()?))
     }
 
     /// Whether an operation takes longer than on any healthy drive.
