@@ -53,6 +53,9 @@ pub trait Subject: Sync {
 
     fn trial(&self, tracer: Tracer, length: Duration) -> Result<Trial> {
         let running = self.attach(tracer)?;
+        if tracer == Tracer::Production {
+            self.run(tracer, 2 * SETTLING)?;
+        }
         let servers = || self.pids(tracer).into_iter().map(cpu_time).sum::<Result<Duration>>();
         let before = (servers()?, running.cpu_time()?);
         let outcome = self.run(tracer, length)?;

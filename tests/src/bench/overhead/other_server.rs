@@ -7,6 +7,7 @@ use anyhow::Result;
 use super::{Attached, Load, Outcome, Subject, Tracer, Workload};
 use crate::{
     backends::collector::Sink,
+    process::wait_for,
     servers::other_servers::{Product, Server},
 };
 
@@ -21,8 +22,14 @@ pub struct OtherServer {
 impl OtherServer {
     pub fn start(product: Product) -> Result<Self> {
         let server = product.start()?;
-        Workload::SMALL_PUT.signed_for(&server.s3)?.run(WARM_UP)?;
-        let load = Workload::SMALL_GET.signed_for(&server.s3)?;
+        let uploads = Workload::SMALL_PUT.signed_for(&server.s3)?;
+        // A SeaweedFS that has just started fails some.
+        wait_for("the uploads to succeed", || Ok(uploads.run(WARM_UP).ok()))?;
+        let mut load = Workload::SMALL_GET.signed_for(&server.s3)?;
+        if product == Product::Garage {
+            // Each of its answers waits 40 ms for a delayed ACK, so it takes more to keep it busy.
+            load.connections *= 8;
+        }
         load.run(WARM_UP)?;
         Ok(Self { server, load, sink: Sink::start_at("127.0.0.1")? })
     }
