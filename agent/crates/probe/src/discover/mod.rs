@@ -40,6 +40,8 @@ use crate::{
 
 /// A new process may still exec or start listening, so it is looked at on every scan for this long.
 const YOUTH: Duration = Duration::from_secs(10);
+/// An older process seldom loads a library, so it is looked at only on full scans.
+const STARTUP: Duration = Duration::from_secs(60);
 pub const SCAN_PERIOD: Duration = Duration::from_millis(200);
 const CALM_SCAN_PERIOD: Duration = Duration::from_secs(1);
 const FULL_SCAN_PERIOD: Duration = Duration::from_secs(5);
@@ -151,8 +153,9 @@ pub struct Discovery {
     first_seen: HashMap<Pid, Instant>,
     last_full_scan: Option<Instant>,
     reported: BTreeSet<Pid>,
-    /// Reported programs that may yet load a library: since when, and how many they had then.
-    may_load: BTreeMap<Pid, (Instant, usize)>,
+    /// Reported programs that may yet load a library: when each was examined if it was still
+    /// starting, and how many it had then.
+    may_load: BTreeMap<Pid, (Option<Instant>, usize)>,
     last_library_scan: Instant,
     libraries: Libraries,
     programs: AnalysisCache<Result<GoProgram, BinaryError>>,
@@ -195,8 +198,8 @@ impl Discovery {
         if is_full {
             self.last_library_scan = Instant::now();
         }
-        let has_loaded = |(pid, (since, count)): (&Pid, &(Instant, usize))| {
-            let is_due = is_full || since.elapsed() < YOUTH;
+        let has_loaded = |(pid, (since, count)): (&Pid, &(Option<Instant>, usize))| {
+            let is_due = is_full || since.is_some_and(|it| it.elapsed() < YOUTH);
             (is_due && libraries::count(Process(*pid)) > *count).then_some(*pid)
         };
         for pid in self.may_load.iter().filter_map(has_loaded).collect::<Vec<_>>() {
@@ -243,7 +246,7 @@ impl Discovery {
 
     /// How long the next scan can wait. The kernel tells of a program that starts, and of a server that ends.
     pub fn pause(&self) -> Duration {
-        let examined = self.may_load.values().map(|(since, _)| since);
+        let examined = self.may_load.values().filter_map(|(since, _)| since.as_ref());
         let mut ages = self.first_seen.values().chain(examined).map(Instant::elapsed);
         let is_awaited = self.named.keys().any(|pid| !self.reported.contains(pid));
         match is_awaited || ages.any(|age| age < YOUTH) {
@@ -286,7 +289,8 @@ impl Discovery {
             found.extend(self.libraries.of_jvm(process, server.role));
         }
         if server.speaks_rpc || found.is_empty() {
-            self.may_load.insert(process.0, (Instant::now(), count));
+            let is_starting = process.age().is_none_or(|age| age < STARTUP);
+            self.may_load.insert(process.0, (is_starting.then(Instant::now), count));
         }
         found.extend(self.libraries.tokio_in(executable));
         found

@@ -1,11 +1,13 @@
 //! Reads processes from `/proc`. A process can vanish at any moment, so absence is no error.
 
+use rustix::time::{ClockId, clock_gettime};
 use std::{
     collections::BTreeSet,
     fs,
     io::{BufRead, BufReader},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use borehole_model::event::Pid;
@@ -15,6 +17,8 @@ use procfs_core::{
     process::{MMapPath, MemoryMap, MemoryMaps, Stat, Status},
 };
 
+/// `USER_HZ` is 100 on both architectures.
+const MILLISECONDS_PER_TICK: u64 = 10;
 const AT_ENTRY: u64 = 9;
 /// Only the byte order matters to the parser of socket tables.
 const SYSTEM: ExplicitSystemInfo = ExplicitSystemInfo {
@@ -77,6 +81,11 @@ impl Process {
         self.parsed::<Stat>("stat").filter(|stat| stat.state != 'Z').map(|stat| stat.starttime)
     }
 
+    pub fn age(self) -> Option<Duration> {
+        let now = Duration::try_from(clock_gettime(ClockId::Boottime)).ok()?;
+        Some(now.saturating_sub(Duration::from_millis(self.started()? * MILLISECONDS_PER_TICK)))
+    }
+
     /// Nothing for kernel threads, and while an exec is under way.
     pub fn identity(self) -> Option<ProcessIdentity> {
         let auxiliary_vector = fs::read(self.path("auxv")).ok()?;
@@ -130,7 +139,12 @@ impl Process {
                 (file.metadata().ok()?.ino() == map.inode).then_some(file)
             })
         };
-        self.parsed::<MemoryMaps>("maps").into_iter().flatten().filter_map(open).collect()
+        // A JVM has thousands of mappings, so only the likely ones are parsed.
+        let maps = self.text("maps");
+        let is_likely =
+            |line: &&str| line.rsplit_once('/').is_some_and(|(_, name)| is_its_name(name));
+        let likely: String = maps.split_inclusive('\n').filter(is_likely).collect();
+        MemoryMaps::from_read(likely.as_bytes()).into_iter().flatten().filter_map(open).collect()
     }
 
     pub fn container_id(self) -> Option<String> {
