@@ -3,11 +3,9 @@
 mod alerts;
 mod chart;
 mod commands;
-mod diagnosis;
 mod kubernetes;
 mod minio;
 mod nodes;
-mod peer_faults;
 mod pods;
 mod sampling;
 mod uploads;

@@ -1,5 +1,6 @@
 //! End-to-end tests that take most of a minute or more, for `cargo xtask test --long`. They take turns.
 
+mod diagnosis;
 #[path = "../end_to_end/go_checks.rs"]
 mod go_checks;
 mod hung_mount;
@@ -10,3 +11,6 @@ mod other_servers;
 mod ozone_modes;
 mod ozone_nodes;
 mod ozone_site;
+mod peer_faults;
+#[path = "../cluster/uploads.rs"]
+mod uploads;
