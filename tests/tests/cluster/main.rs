@@ -1,6 +1,5 @@
 //! End-to-end tests of traces across nodes. Each fills a small machine, so they take turns.
 
-mod alerts;
 mod chart;
 mod commands;
 mod kubernetes;

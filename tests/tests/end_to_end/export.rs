@@ -72,7 +72,8 @@ fn read_back_through_jaeger(protocol: &str, url: fn(&Jaeger) -> &str) -> Result<
                 .map(count),
             [4; 3]
         );
-        assert!(count("storage.CreateFile > os.write > disk.write") >= 4, "{lineages:#?}");
+        let writes = count("storage.CreateFile > os.write > disk.write");
+        assert!(writes >= 4, "{closing}{put:?}{lineages:#?}");
     }
     let get = spans.request("s3.GetObject", "by-boto3").unwrap();
     assert_eq!(

@@ -1,5 +1,6 @@
 //! End-to-end tests that take most of a minute or more, for `cargo xtask test --long`. They take turns.
 
+mod alerts;
 mod diagnosis;
 #[path = "../end_to_end/go_checks.rs"]
 mod go_checks;
