@@ -20,7 +20,8 @@ fn with_ozones_own_tracing_on_the_spans_land_under_its_spans_in_jaeger() -> Resu
     let settings = format!("ozone.tracing.enabled=true ozone.tracing.endpoint={}", jaeger.grpc_url);
     let ozone = Ozone::start(dir.path(), Layout::plain(1, &settings))?;
     ozone.await_bucket()?;
-    // Tracing is off in this file's terms, so Borehole only follows callers.
+    // Tracing is off in this file's terms, so Borehole only follows callers. Between slots
+    // they would get no file calls.
     let site = dir.path().join("off.xml");
     borehole_tests::servers::java::write_settings(
         &site,
@@ -28,7 +29,7 @@ fn with_ozones_own_tracing_on_the_spans_land_under_its_spans_in_jaeger() -> Resu
     )?;
     let control = dir.path().join("control");
     let _agent = ozone.trace(&format!(
-        "run --ozone-site {} --control {}",
+        "run --deep-tier always --ozone-site {} --control {}",
         site.display(),
         control.display()
     ))?;
@@ -136,7 +137,9 @@ fn encrypted_calls_give_time_and_bytes_by_peer_and_the_file_calls_still_come() -
     let spans = collector.spans();
     let calls: BTreeSet<_> =
         spans.of_type("RPC").map(|it| it.line(&["borehole.incomplete"])).collect();
-    assert_eq!(calls, ["rpc.Encrypted encrypted".to_owned()].into(), "{log}");
+    // Ratis keeps to tcnative, whatever the provider.
+    let expected = ["datanode.PutBlock", "datanode.WriteChunk", "rpc.Encrypted encrypted"];
+    assert_eq!(calls, expected.map(String::from).into(), "{log}");
     let sum = |port: &str, system: &str, name: &str| {
         let is_there = |it: &&Span| {
             it.served && it.get("server.port") == port && it.get("rpc.system.name") == system
@@ -147,7 +150,7 @@ fn encrypted_calls_give_time_and_bytes_by_peer_and_the_file_calls_still_come() -
             .map(|it| it.get(name).parse().unwrap_or(0))
             .sum::<u64>()
     };
-    let received = sum("20011", "", "borehole.request_bytes");
+    let received = sum("20011", "grpc", "borehole.request_bytes");
     assert!((SIZE..SIZE + SIZE / 20).contains(&received), "{received}");
     for name in ["borehole.request_bytes", "borehole.response_bytes", "borehole.busy_ns"] {
         assert!(sum("9862", "hadoop_rpc", name) > 0, "{name}");
