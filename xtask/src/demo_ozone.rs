@@ -3,7 +3,10 @@
 use anyhow::{Result, ensure};
 use borehole_tests::{
     agent::Agent,
-    servers::ozone::{self, Layout, Ozone},
+    servers::{
+        minio::BUCKET,
+        ozone::{self, Layout, Ozone},
+    },
 };
 
 use crate::{root, test};
@@ -30,6 +33,10 @@ pub fn run(is_secure: bool) -> Result<()> {
     eprintln!("$ borehole {arguments}");
     let mut watch = Agent::start(&arguments)?;
     watch.await_tracing(ozone.processes.len())?;
+    if is_secure {
+        // It takes some traffic to pick up the TLS connections that are older than the agent.
+        ozone.s3.boto3("key_load.py", &format!("write,read {BUCKET} 1000 20 4"))?;
+    }
     for request in ozone.s3.boto3("marked_load.py", "run 2 1")? {
         eprintln!("{} {}: {}", request.operation, request.key, request.status);
     }
@@ -38,6 +45,7 @@ pub fn run(is_secure: bool) -> Result<()> {
     let (log, drawn) = (watch.stop()?, watch.0.stdout());
     let (background, mut requests): (Vec<_>, Vec<_>) =
         drawn.split_terminator("\n\n").partition(|tree| tree.starts_with("os."));
+    requests.retain(|tree| !is_secure || tree.starts_with("s3.") && tree.contains("marked-00000"));
     ensure!(
         requests.iter().any(|tree| tree.starts_with("s3.PutObject") && tree.contains(".block")),
         "the upload's traces are not whole:\n{drawn}{log}"
