@@ -33,15 +33,12 @@ pub fn ambiguity_of(exchange: &Exchange, endpoints: Endpoints, server: &Server) 
     if may_not_be_s3 { Ambiguity::Any } else { exchange.request.ambiguity }
 }
 
-/// Names a request that another process of a gRPC server's product may have sent.
-pub fn hop_of(exchange: &Exchange, endpoints: Endpoints) -> Option<Hop> {
-    Some(Hop::of_request(endpoints.client.port(), endpoints.server, exchange.past_head?))
-}
-
+/// `may_join` says that another process of the server's product may have sent it.
 pub fn request_span(
     exchange: Exchange,
     endpoints: Endpoints,
     server: &Server,
+    may_join: bool,
     clock: Moment,
     id: SpanId,
 ) -> Span {
@@ -124,6 +121,8 @@ pub fn request_span(
         attributes.set(Attr::FirstByte, response.first_byte.0.saturating_sub(exchange.start.0));
         attributes.set_some(Attr::RequestId, response.reply.request_id);
     }
+    let past_head = exchange.past_head.filter(|_| may_join && trace_type == TraceType::Internal);
+    let hop = past_head.map(|at| Hop::of_request(endpoints.client.port(), endpoints.server, at));
     Span {
         id,
         parent: None,
@@ -136,6 +135,6 @@ pub fn request_span(
         attributes,
         links: Vec::new(),
         drive_length: None,
-        hop: between_nodes.and_then(|call| call.hop),
+        hop: between_nodes.and_then(|call| call.hop).or(hop),
     }
 }

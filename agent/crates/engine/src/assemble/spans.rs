@@ -14,7 +14,7 @@ use borehole_model::{
 use super::{
     call_span::{call_span, gather_calls},
     open_trace::{OpenTrace, ParentRef, Root},
-    request_span::{ambiguity_of, hop_of, request_span},
+    request_span::{ambiguity_of, request_span},
     tree::{Node, ROOT},
 };
 
@@ -84,12 +84,14 @@ pub fn traces(
             for total in open_trace.totals.into_iter().flatten() {
                 open_trace.tree.add_total(total, exchange.start, exchange.end);
             }
-            let hop = may_join.then(|| hop_of(&exchange, endpoints)).flatten();
-            let span = request_span(*exchange, endpoints, server, clock, random.u64(1..).into());
-            Some(Span {
-                hop: span.hop.or(hop.filter(|_| span.trace_type == TraceType::Internal)),
-                ..span
-            })
+            Some(request_span(
+                *exchange,
+                endpoints,
+                server,
+                may_join,
+                clock,
+                random.u64(1..).into(),
+            ))
         }
         Root::Call(rpc) => Some(call_span(*rpc, clock, random.u64(1..).into())),
         _ => None,

@@ -11,6 +11,7 @@ use super::{
 };
 use crate::{
     call::{Call, CallId, Command, Outcome, Reply, Step},
+    grpc_go::SYSTEM,
     http::StreamSlice,
     http2::{
         PREFACE,
@@ -21,7 +22,6 @@ use crate::{
     protobuf::{Message, TruncatingReader},
 };
 
-const SYSTEM: &str = "grpc";
 /// A byte that says whether the message is compressed, and its length.
 const PREFIX: usize = 5;
 const MAX_STREAMS: usize = 4096;

@@ -10,6 +10,7 @@ use borehole_model::{
     time::KernelTime,
 };
 use borehole_protocol::session::{Exchange, Session};
+use foldhash::HashSet;
 
 use crate::assemble::{open_trace::OpenTraceId, request_span::Endpoints};
 
@@ -68,6 +69,10 @@ impl HttpConn {
             last_end: KernelTime::default(),
             is_upgraded: false,
         }
+    }
+
+    pub fn is_grpc(&self, grpc_ports: &HashSet<u16>) -> bool {
+        self.http.has_streams() && grpc_ports.contains(&self.endpoints.server.port())
     }
 
     pub fn begin_window(&mut self, open_trace: OpenTraceId, since: KernelTime) {

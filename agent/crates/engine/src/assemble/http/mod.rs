@@ -159,12 +159,13 @@ impl Http {
         self.accept_waits.remove(&connection);
     }
 
-    /// Stops reading the connections to a port, and withdraws the requests that they seemed to carry.
+    /// Stops reading HTTP/2 at a port, and withdraws the requests that it seemed to carry.
+    /// HTTP/1.x is still read there, since a server can have both on one port.
     pub fn note_grpc_port(&mut self, table: &mut TraceTable, port: u16, now: KernelTime) {
         if !self.grpc_ports.insert(port) {
             return;
         }
-        for connection in self.connections_where(|conn| conn.endpoints.server.port() == port) {
+        for connection in self.connections_where(|conn| conn.is_grpc(&self.grpc_ports)) {
             self.end_connection(table, connection, Incomplete::ResponseUnseen, now);
             for id in
                 self.connections.get(&connection).into_iter().flat_map(|it| it.streams.values())
@@ -183,9 +184,6 @@ impl Http {
         time: KernelTime,
         lost_before: u64,
     ) {
-        if self.grpc_ports.contains(&call.local.port()) {
-            return;
-        }
         let (id, moves_bytes) =
             (call.connection, matches!(call.action, SocketAction::Received | SocketAction::Sent));
         let session = || Session::new(call, lost_before, self.server.domains.clone());
@@ -200,6 +198,9 @@ impl Http {
             }
             Entry::Vacant(_) => return,
         };
+        if moves_bytes && conn.is_grpc(&self.grpc_ports) {
+            return;
+        }
         let was_encrypted = conn.endpoints.encrypted;
         if moves_bytes {
             conn.note_handshake(call, time);
@@ -319,22 +320,25 @@ impl Http {
         // Go serves S3 over HTTP/2 only with TLS, so this is gRPC whose headers were sent long ago.
         let is_unread =
             |(it, _): (&Exchange, _)| it.incomplete == Some(Incomplete::HeaderTableUnknown);
-        if self.server.has_grpc
+        let is_old_grpc = self.server.has_grpc
             && !conn.endpoints.encrypted
-            && conn.http.exchange(number).is_some_and(is_unread)
-        {
+            && conn.http.exchange(number).is_some_and(is_unread);
+        if is_old_grpc || conn.is_grpc(&self.grpc_ports) {
             return;
         }
         // A stream's decision stands until the kernel has made one for its handler, if it can.
         let (stream, sampling) =
             if is_stream { (number, conn.sampling.derived(number)) } else { (0, conn.sampling) };
         let opened = table.open(Root::Request { connection, stream, exchange: None }, sampling, at);
-        if reader.goid == 0 && (is_stream || opened.is_some()) {
-            *self.readers.entry(reader).or_default() += 1;
-        } else if reader.is_of_tokio() && !is_stream && opened.is_some() {
+        let is_thread = reader.goid == 0;
+        let is_counted = match is_stream {
+            true => is_thread,
+            false => opened.is_some() && (is_thread || reader.is_of_tokio()),
+        };
+        if is_counted {
             let open = self.readers.entry(reader).or_default();
             *open += 1;
-            self.shares_tasks |= *open > 1;
+            self.shares_tasks |= !is_thread && *open > 1;
         }
         conn.end_window(at);
         let Some(id) = opened else { return };

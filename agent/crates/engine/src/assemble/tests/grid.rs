@@ -1,7 +1,7 @@
 //! Calls between the nodes of a cluster.
 
 use borehole_model::{hop::Hop, span::Incomplete};
-use borehole_protocol::products::InternodeCall;
+use borehole_protocol::{products::InternodeCall, testing::headers};
 
 use super::*;
 
@@ -82,4 +82,22 @@ fn a_served_call_has_its_handlers_work_and_one_whose_end_was_lost_is_not_kept_fo
     let lost = [scene.after(16 * 60_000, &[]), scene.after(1000, &[])].concat();
     assert_eq!(lost[0].spans[0].attributes.incomplete(), Some(Incomplete::ResponseUnseen));
     assert!(!scene.assembler.has_open_traces());
+}
+
+#[test]
+fn a_port_that_serves_grpc_still_has_its_http_1_requests() {
+    let mut scene = Scene::of_minio();
+    let ([client, server], handler) =
+        ([2, 1].map(|port| ([127, 0, 0, 1], port).into()), scene.worker());
+    let stream = GrpcStream { address: 1, id: 1, method: b"/a.B/Call", client, server };
+    scene.pass_grid(handler, UprobeEvent::GrpcReceived(stream));
+    let call = headers(1, 5, &[(":method", "POST"), (":path", "/a.B/Call")]);
+    let preface = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
+    scene.transfer(handler.0, 2, SocketAction::Received, &[&preface[..], &call].concat());
+    scene.transfer(handler.0, 2, SocketAction::Sent, &headers(1, 5, &[(":status", "200")]));
+    let upload = scene.request(3, "/b/k");
+    scene.answer(upload);
+    let traces = scene.after(1000, &[]);
+    let requests = traces.iter().filter(|it| it.spans[0].attributes.text(Attr::Method).is_some());
+    assert_eq!(requests.map(|it| &*it.spans[0].name).collect::<Vec<_>>(), ["s3.PutObject"]);
 }
