@@ -47,7 +47,9 @@ fn trigger_of_call(rpc: &Rpc, wanted: PreFilter) -> Option<Reason> {
     let outcome = rpc.outcome.as_ref().filter(|_| rpc.is_for_client())?;
     let is_slow = wanted.slow.is_some_and(|slow| outcome.end.since(rpc.call.start) >= slow);
     let failure = (wanted.errors && outcome.reply.is_fault).then_some(Reason::Failure);
-    is_slow.then_some(Reason::SlowRequest).or(failure)
+    let is_asked_for = rpc.call.command.caller.as_ref().is_some_and(|it| it.sampled == Some(true));
+    let caller = (wanted.callers && is_asked_for).then_some(Reason::Caller);
+    is_slow.then_some(Reason::SlowRequest).or(failure).or(caller)
 }
 
 /// The reason that a finished request or call gives to switch the deep tier on, if any.

@@ -14,6 +14,8 @@ pub struct PreFilter {
     /// The shortest time after which a request counts as slow.
     pub slow: Option<Duration>,
     pub errors: bool,
+    /// Some target follows the callers that ask for a trace.
+    pub callers: bool,
     /// Calls between processes are reported whatever their request's sampling decision.
     pub hops: bool,
     /// The metrics count every request, also those that no target wants.

@@ -65,6 +65,7 @@ pub fn pre_filter(all: &[&Sampler]) -> PreFilter {
         threshold: rates.map(|rate| rate.threshold).min().unwrap_or(Rate::NEVER.threshold),
         slow: all.iter().filter_map(|sampler| sampler.slow_threshold()).min(),
         errors: all.iter().any(|sampler| sampler.keep_errors),
+        callers: all.iter().any(|sampler| sampler.follows()),
         hops: false,
         counts: false,
     }

@@ -176,3 +176,19 @@ fn an_election_lasts_from_the_old_leaders_last_message_until_the_candidate_leads
     assert_eq!([election.start, election.end], [last_heard, leads]);
     assert_eq!(election.attributes.text(Attr::RpcStatus), Some("ELECTED"));
 }
+
+#[test]
+fn a_sampled_caller_between_slots_switches_the_deep_tier_on_if_callers_are_followed() {
+    let trigger = |flags: &str, callers| {
+        let mut scene = Scene::of_ozone();
+        scene.assembler.set_deep_coverage(DeepCoverage { since: None, is_intermittent: true });
+        scene.assembler.set_pre_filter(PreFilter { callers, ..PreFilter::default() });
+        let context = format!("traceparent=00-{}-{}-{flags};", "1".repeat(32), "2".repeat(16));
+        let request = [om_request(31, "k"), nested(2, &[context.as_bytes()])].concat();
+        scene.transfer(LOOP, 1, Received, &om_call(1, &request));
+        scene.transfer(LOOP, 1, Sent, &om_reply(1, 1, 7));
+        scene.assembler.take_trigger(KernelTime(scene.now)).map(|reason| reason.name())
+    };
+    let triggers = [trigger("01", true), trigger("00", true), trigger("01", false)];
+    assert_eq!(triggers, [Some("caller"), None, None]);
+}
