@@ -46,7 +46,7 @@ pub const GO_TLS_COPYING: u32 = 25;
 pub const GO_TLS_SENDING: u32 = 26;
 pub const GO_SOCKET_CLOSING: u32 = 27;
 
-/// RocksDB looks up a key.
+/// RocksDB looks up a key. The high half is the index of the argument that points to it.
 pub const ROCKSDB_GET: u32 = 28;
 
 /// A task of tokio has been given its id. The high half is where in `pt_regs` that is.
@@ -56,3 +56,8 @@ pub const TOKIO_SPAWNED: u32 = 29;
 pub const GRPC_OPENED: u32 = 30;
 pub const GRPC_CLOSED: u32 = 31;
 pub const GRPC_RECEIVED: u32 = 32;
+
+// One record of rustls.
+pub const RUSTLS_DECRYPTING: u32 = 33;
+pub const RUSTLS_DECRYPTED: u32 = 34;
+pub const RUSTLS_ENCRYPTING: u32 = 35;

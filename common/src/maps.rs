@@ -30,6 +30,9 @@ pub mod wants {
     pub const GRPC: u32 = 256;
 }
 
+/// x86-64's `struct pt_regs` begins with the registers that a call keeps.
+pub const CALLEE_SAVED_REGISTERS: usize = 6;
+
 /// Indexes of the loss counters.
 pub mod loss {
     pub const RING_FULL: u32 = 0;

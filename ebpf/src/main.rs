@@ -38,6 +38,7 @@ mod preemption;
 mod processes;
 mod ring;
 mod rocksdb;
+mod rustls;
 mod sampling;
 mod settings;
 mod socket_tracepoints;

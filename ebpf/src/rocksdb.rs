@@ -4,7 +4,7 @@ use aya_ebpf::{EbpfContext, macros::uprobe, programs::ProbeContext};
 
 use crate::{
     calls,
-    memory::{kernel, user},
+    memory::{cookie, kernel, user},
     preemption::forbid_private_stack,
     processes::selected,
     settings::setting,
@@ -18,7 +18,11 @@ const MAX_KEY_LENGTH: u64 = 64;
 fn rocksdb_get(probe: ProbeContext) -> u32 {
     forbid_private_stack(&probe);
     let Some((pid, _)) = tier::on_since().and_then(|_| selected()) else { return 0 };
-    let slice = kernel::<u64>(probe.as_ptr() as u64 + setting!(registers.c_arguments[2]));
+    let register = match cookie(&probe) >> 32 {
+        2 => setting!(registers.c_arguments[2]),
+        _ => setting!(registers.c_arguments[3]),
+    };
+    let slice = kernel::<u64>(probe.as_ptr() as u64 + register);
     let [key, length]: [u64; 2] = user(slice);
     if let Some(workspace) = calls::workspace() {
         sockets::report_key(pid, &mut workspace.socket, key, length.min(MAX_KEY_LENGTH));

@@ -11,12 +11,14 @@ use borehole_common::{
     hooks,
     maps::{Call, TaskKey, loss, wants},
 };
+use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    calls, conn_state,
+    calls::{self, Workspace},
+    conn_state,
     descriptors::{Descriptor, classify},
     go_values,
-    memory::{cookie, kernel, now, user},
+    memory::{cookie, entry, kernel, now, user},
     memory_bio,
     preemption::forbid_private_stack,
     processes::selected,
@@ -29,23 +31,45 @@ use crate::{
 /// The read or write that a goroutine or thread is in.
 #[repr(C)]
 #[derive(Clone, Copy)]
-struct LibraryCall {
-    session: u64,
-    buffer: u64,
+pub struct LibraryCall {
+    pub session: u64,
+    pub buffer: u64,
     /// Where it will put the count of bytes, or 0 if it returns that.
-    count: u64,
+    pub count: u64,
 }
 
 #[map]
 static LIBRARY_CALLS: LruHashMap<TaskKey, LibraryCall> = LruHashMap::with_max_entries(16_384, 0);
 
-/// Each session's descriptor, and that socket's inode. OpenSSL's structs differ by version, so
-/// this is learnt from `SSL_set_fd`, from the system calls that a session makes, or by [`memory_bio`].
+/// The socket of a session of OpenSSL, or of a decrypter of rustls.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Session {
+    pub descriptor: u32,
+    pub inode: u32,
+}
+
+impl Session {
+    /// As [`aim`] does. A session that was freed can leave its address to one on another socket.
+    #[inline(always)]
+    pub fn aim(self, call: &mut Call, buffer: u64, length: u32) -> u32 {
+        let length = aim(call, self.descriptor.into(), buffer, length);
+        if call.connection == self.inode { length } else { 0 }
+    }
+}
+
+/// By address. OpenSSL's structs differ by version, so a session's socket is learnt from
+/// `SSL_set_fd`, from the system calls that the session makes, or by [`memory_bio`].
 #[map]
-static OPENSSL_SOCKETS: LruHashMap<TaskKey, [u32; 2]> = LruHashMap::with_max_entries(32_768, 0);
+pub static SESSIONS: LruHashMap<TaskKey, Session> = LruHashMap::with_max_entries(32_768, 0);
 
 #[inline(always)]
-fn take_call(call: &Call) -> Option<LibraryCall> {
+pub fn note_call(call: &Call, entered: LibraryCall) -> Option<()> {
+    LIBRARY_CALLS.insert(key(call.pid, call.task.slot), entered, 0).ok()
+}
+
+#[inline(always)]
+pub fn take_call(call: &Call) -> Option<LibraryCall> {
     // SAFETY: RCU keeps the entry's memory until the program ends, and it is plain numbers.
     let entry = unsafe { *LIBRARY_CALLS.get_ptr(key(call.pid, call.task.slot))? };
     let _ = LIBRARY_CALLS.remove(key(call.pid, call.task.slot));
@@ -58,7 +82,11 @@ pub fn note_socket(call: &Call) {
     if let Some(outer) = LIBRARY_CALLS.get_ptr(key(call.pid, call.task.slot)) {
         // SAFETY: as in `take_call`.
         let session = key(call.pid, unsafe { (*outer).session });
-        let _ = OPENSSL_SOCKETS.insert(session, [call.arguments[0] as u32, call.connection], 0);
+        let _ = SESSIONS.insert(
+            session,
+            Session { descriptor: call.arguments[0] as u32, inode: call.connection },
+            0,
+        );
     } else if call.wants & wants::RPC != 0 {
         memory_bio::note_call(call);
     }
@@ -77,7 +105,7 @@ fn tls_entered(probe: ProbeContext) -> u32 {
             Descriptor::Connection { inode, dialled: false, .. } => inode,
             _ => 0,
         };
-        let _ = OPENSSL_SOCKETS.insert(key(pid, session), [second as u32, inode], 0);
+        let _ = SESSIONS.insert(key(pid, session), Session { descriptor: second as u32, inode }, 0);
     } else {
         let count = match cookie >> 32 {
             3 => argument(3),
@@ -116,17 +144,22 @@ fn report(probe: &ProbeContext) -> Option<()> {
         hooks::GO_TLS_READ | hooks::GO_TLS_WROTE => go_transfer(call, registers),
         _ => openssl_transfer(call, registers),
     };
-    if length == 0 {
-        return None;
-    }
+    begin_report(call, workspace, length)?;
+    sockets::finish(call, workspace);
+    sockets::flush(&mut workspace.socket);
+    Some(())
+}
+
+/// Makes `call` a socket call that has just moved this much plain text, unless that is none.
+#[inline(always)]
+pub fn begin_report(call: &mut Call, workspace: &mut Workspace, length: u32) -> Option<()> {
+    (length != 0).then_some(())?;
     (call.is_plain_text, call.blocks) = (1, 0);
     sockets::note_positions(call);
     sockets::note_endpoints(call, &mut workspace.socket);
     conn_state::place_plain_text(call, length)?;
     (call.end, call.result) = (now(), length.into());
     call.start = call.end;
-    sockets::finish(call, workspace);
-    sockets::flush(&mut workspace.socket);
     Some(())
 }
 
@@ -142,8 +175,7 @@ fn go_write_began(call: &mut Call, registers: u64) -> u32 {
     if length != 0 && conn_state::is_http2(call.connection) {
         return length;
     }
-    let write = LibraryCall { session, buffer, count: 0 };
-    let _ = LIBRARY_CALLS.insert(key(call.pid, call.task.slot), write, 0);
+    note_call(call, LibraryCall { session, buffer, count: 0 });
     0
 }
 
@@ -173,23 +205,18 @@ fn openssl_transfer(call: &mut Call, registers: u64) -> u32 {
     let result = go_values::argument(registers, 0) as i32;
     if call.sends == 0
         && call.wants != 0
-        && let Some(socket) = memory_bio::socket_of(session, result)
+        && let Some([descriptor, inode]) = memory_bio::socket_of(session, result)
     {
-        let _ = OPENSSL_SOCKETS.insert(key(call.pid, session), socket, 0);
+        let _ = SESSIONS.insert(key(call.pid, session), Session { descriptor, inode }, 0);
     }
     if result <= 0 {
         return 0;
     }
-    let Some(socket) = OPENSSL_SOCKETS.get_ptr(key(call.pid, session)) else {
+    let Some(socket) = entry(&SESSIONS, &key(call.pid, session)) else {
         ring::count_loss(loss::TLS_UNPLACED);
         return 0;
     };
-    // SAFETY: as in `take_call`.
-    let [descriptor, inode] = unsafe { *socket };
-    let length =
-        aim(call, descriptor.into(), buffer, if count == 0 { result as u32 } else { user(count) });
-    // A session that was freed can leave its address to one on another socket.
-    if call.connection == inode { length } else { 0 }
+    socket.aim(call, buffer, if count == 0 { result as u32 } else { user(count) })
 }
 
 /// Points `call` at a connection and a buffer. Returns `length`, or 0 if the connection is not reported.

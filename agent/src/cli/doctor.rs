@@ -245,7 +245,9 @@ fn short_names(names: &[&str]) -> String {
 fn cost_of_missing(purpose: Purpose) -> &'static str {
     match purpose {
         Purpose::Goroutines | Purpose::Tokio(_) => "file calls will not be under their requests",
-        Purpose::Tls | Purpose::TlsCalls => "the TLS traffic that passes there cannot be read",
+        Purpose::Tls | Purpose::TlsCalls | Purpose::Rustls => {
+            "the TLS traffic that passes there cannot be read"
+        }
         Purpose::Closes => "its requests are read at its system calls, which costs more CPU",
         Purpose::Streams => "if it serves HTTP/2, file calls will not be under those requests",
         Purpose::Requests => "any HTTP requests that it sends will have no spans",

@@ -43,7 +43,8 @@ use crate::top::InFlight;
 pub const TICK: Duration = Duration::from_millis(100);
 /// Events wait in the ring for this long while nothing is open. Their traces would linger for most of it.
 pub const IDLE_TICK: Duration = Duration::from_millis(800);
-/// For this long after a program has started, steps are short: it may be a server.
+/// Steps are short for this long after a program has started, since it may be a server. They also
+/// are after the kernel was told how to copy a connection, since that may have to be undone.
 const ALERT: Duration = Duration::from_millis(500);
 /// How often the servers' threads are looked at, for an agent and for a `top` with its own probes.
 const THREAD_SCAN_PERIODS: [Duration; 2] = [Duration::from_secs(1), Duration::from_millis(400)];
@@ -84,7 +85,7 @@ impl CaptureSpec {
     fn wants(&self, purpose: Purpose, joins: bool) -> bool {
         use TraceType::{Disk, Object, Os, S3, Storage};
         match purpose {
-            Purpose::Tls | Purpose::TlsCalls | Purpose::Closes => true,
+            Purpose::Tls | Purpose::TlsCalls | Purpose::Rustls | Purpose::Closes => true,
             Purpose::Goroutines | Purpose::Streams | Purpose::Tokio(_) => {
                 self.depth() >= Depth::Files
             }
@@ -119,7 +120,7 @@ pub struct Pipeline {
     pub deep_tier: DeepTier,
     losses: Arc<Losses>,
     last_tick: Instant,
-    last_start: Instant,
+    last_change: Instant,
     skipped_runs: u64,
 }
 
@@ -167,7 +168,7 @@ impl Pipeline {
             deep_tier,
             losses,
             last_tick: Instant::now(),
-            last_start: Instant::now(),
+            last_change: Instant::now(),
             skipped_runs: 0,
         })
     }
@@ -196,10 +197,7 @@ impl Pipeline {
     ) -> Result<(), CaptureError> {
         let has_hops = |server: &&Arc<Server>| match server.speaks_rpc {
             true => self.needs.types.contains(TraceType::Rpc),
-            false => {
-                (server.has_internode_calls || server.has_grpc)
-                    && self.needs.depth() >= Depth::Files
-            }
+            false => server.has_probed_calls() && self.needs.depth() >= Depth::Files,
         };
         // A server with gRPC can call itself.
         let ends = |server: &Arc<Server>| 1 + usize::from(server.has_grpc);
@@ -294,12 +292,8 @@ impl Pipeline {
         let mut sets: Vec<_> = found.probes().filter(|_| watched.is_ok()).collect();
         sets.sort_by_key(|(.., set)| set.purpose != Purpose::Goroutines);
         for (number, file, set) in sets {
-            let joins =
-                self.reach != Reach::Nobody && (server.has_internode_calls || server.has_grpc);
-            let can_be_read = matches!(
-                set.purpose,
-                Purpose::Tls | Purpose::Pauses | Purpose::RocksDb | Purpose::Tokio(_)
-            ) || server.has_goroutines;
+            let joins = self.reach != Reach::Nobody && server.has_probed_calls();
+            let can_be_read = !set.purpose.needs_goroutines() || server.has_goroutines;
             if !(self.needs.wants(set.purpose, joins)
                 && can_be_read
                 && self.probes.suits(found, set.purpose))
@@ -308,7 +302,7 @@ impl Pipeline {
                 continue;
             }
             match self.probes.attach(pid, number, file, set) {
-                Ok(()) => reads_tls |= matches!(set.purpose, Purpose::Tls | Purpose::TlsCalls),
+                Ok(()) => reads_tls |= set.purpose.reads_tls(),
                 Err(CaptureError::CodeChanged) => {
                     log::debug!("the code of {name} (pid {pid}) has changed; it is analysed again");
                     found.mark_stale();
@@ -338,11 +332,10 @@ impl Pipeline {
     }
 
     fn pause(&self) -> Duration {
-        // The kernel has to hear soon which connections of RPC need no copy.
         let reads_rpc = self.needs.types.contains(TraceType::Rpc)
             && self.intake.assembler.servers().any(|server| server.speaks_rpc);
         let is_busy = self.intake.assembler.has_open_traces() || self.deep_tier.uses_slots();
-        match self.last_start.elapsed() < ALERT || (reads_rpc && is_busy) {
+        match self.last_change.elapsed() < ALERT {
             true => TICK / 10,
             false if is_busy || reads_rpc || self.reach != Reach::Nobody => {
                 TICK.saturating_sub(self.last_tick.elapsed())
@@ -370,7 +363,7 @@ impl Pipeline {
         self.intake.reader.wait(self.pause().min(longest).min(until_switch));
         let started = self.intake.reader.started();
         if !started.is_empty() {
-            self.last_start = Instant::now();
+            self.last_change = Instant::now();
         }
         let ticks = self.last_tick.elapsed() >= TICK || started.iter().any(|pid| self.traces(*pid));
         // Asked before the ring is drained, so that a server's last events are not missed.
@@ -381,6 +374,9 @@ impl Pipeline {
         let events = std::mem::take(&mut self.intake.events);
         for (connection, is_whole) in self.intake.assembler.changed_copies() {
             self.probes.set_copied_whole(connection, is_whole);
+            if !is_whole {
+                self.last_change = Instant::now();
+            }
         }
         if !ticks {
             return PollResult { events, started, ..PollResult::default() };
@@ -448,10 +444,7 @@ impl Pipeline {
     }
 
     pub fn has_calls_between_nodes(&self) -> bool {
-        self.intake
-            .assembler
-            .servers()
-            .any(|it| it.has_internode_calls || it.has_grpc || it.speaks_rpc)
+        self.intake.assembler.servers().any(|it| it.has_probed_calls() || it.speaks_rpc)
     }
 
     /// Takes in what has happened, and says what has not ended.

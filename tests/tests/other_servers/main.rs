@@ -4,5 +4,6 @@
 mod any_server;
 mod hadoop;
 mod ozone;
+mod rustls;
 
 use borehole_tests::process::turn;

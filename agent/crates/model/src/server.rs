@@ -31,6 +31,13 @@ pub struct Server {
     pub s3_port: Option<u16>,
 }
 
+impl Server {
+    /// Whether probes in its code can report its calls to other processes.
+    pub fn has_probed_calls(&self) -> bool {
+        self.has_internode_calls || self.has_grpc
+    }
+}
+
 /// Says what the addresses and the probes in a server's code stand for.
 pub trait Symbols: Send + Sync {
     /// The layer whose function has the probes of this set.

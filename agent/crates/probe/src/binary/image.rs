@@ -3,6 +3,7 @@
 
 use std::{
     collections::HashMap,
+    ffi::CStr,
     fs::File,
     ops::Range,
     os::unix::fs::FileExt,
@@ -20,6 +21,7 @@ use super::{BinaryError, Site, u32_at, u64_at};
 const MAX_READ: u64 = 256 << 20;
 const CHUNK: usize = 1 << 20;
 const SECTION_SIZE: u64 = 64;
+const MAX_SYMBOL_LENGTH: usize = 512;
 const SYMBOL_SIZE: usize = 24;
 const RELOCATION_SIZE: usize = 24;
 
@@ -153,12 +155,21 @@ impl<'a> Image<'a> {
         self.file.read_exact_at(&mut bytes, offset).ok().map(|()| bytes)
     }
 
-    /// The address and the size of each of these functions that a symbol table defines.
-    pub fn functions<'n>(&self, names: &[&'n str]) -> Option<HashMap<&'n str, (u64, u64)>> {
+    /// The addresses of each of these functions. An exported symbol comes before any other.
+    pub fn functions<'n>(&self, names: &[&'n str]) -> HashMap<&'n str, Range<u64>> {
+        let found = self.functions_by(|symbol| names.iter().copied().find(|name| *name == symbol));
+        found.unwrap_or_default().into_iter().rev().collect()
+    }
+
+    /// The functions that `picks` knows by their symbols, each with its answer and their addresses.
+    pub fn functions_by<T>(
+        &self,
+        picks: impl Fn(&str) -> Option<T>,
+    ) -> Option<Vec<(T, Range<u64>)>> {
         let table = self.read_file(self.sections.0, self.sections.1)?;
         let sections: Vec<_> = table.chunks_exact(SECTION_SIZE as usize).collect();
         let content = |section| self.read_file(u64_at(section, 24)?, u64_at(section, 32)?);
-        let mut found = HashMap::new();
+        let mut found = Vec::new();
         for kind in [elf::SHT_DYNSYM, elf::SHT_SYMTAB] {
             let section = sections.iter().find(|section| u32_at(section, 4) == Some(kind));
             let read = |it| content(it).zip(content(sections.get(u32_at(it, 40)? as usize)?));
@@ -166,11 +177,10 @@ impl<'a> Image<'a> {
             let is_defined = |it: &&[u8]| it[4] & 15 == elf::STT_FUNC && it[6..8] != [0, 0];
             for symbol in symbols.chunks_exact(SYMBOL_SIZE).filter(is_defined) {
                 let text = texts.get(u32_at(symbol, 0)? as usize..)?;
-                let is_it =
-                    |name: &&&str| matches!(text.strip_prefix(name.as_bytes()), Some([0, ..]));
-                if let Some(name) = names.iter().find(is_it) {
-                    found.entry(*name).or_insert((u64_at(symbol, 8)?, u64_at(symbol, 16)?));
-                }
+                let name = CStr::from_bytes_until_nul(&text[..text.len().min(MAX_SYMBOL_LENGTH)]);
+                let picked = name.ok().and_then(|name| picks(name.to_str().ok()?));
+                let (start, size) = (u64_at(symbol, 8)?, u64_at(symbol, 16)?);
+                found.extend(picked.map(|it| (it, start..start.saturating_add(size))));
             }
         }
         Some(found)

@@ -57,8 +57,8 @@ pub fn add_go_probes(finder: &SiteFinder, library: Library, probes: &mut Probes)
 pub fn jvm_probes(library: &File) -> Probes {
     let mut probes = Probes::default();
     let Ok(image) = Image::open(library) else { return probes };
-    let found = image.functions(&JVM_PAUSE.map(|(name, _)| name)).unwrap_or_default();
-    let entry = |name, hook| image.site(image.file_offset(found.get(name)?.0)?, hook, 0);
+    let found = image.functions(&JVM_PAUSE.map(|(name, _)| name));
+    let entry = |name, hook| image.site(image.file_offset(found.get(name)?.start)?, hook, 0);
     let parts = JVM_PAUSE.map(|(name, hook)| Ok(vec![entry(name, hook).ok_or(name)?]));
     probes.add(Purpose::Pauses, &parts);
     probes

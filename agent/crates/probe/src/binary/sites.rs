@@ -15,6 +15,7 @@ pub enum Purpose {
     Tls,
     /// A cheaper form of `Tls`, which depends on the socket tracepoints.
     TlsCalls,
+    Rustls,
     /// The closing of sockets, which those tracepoints do not see.
     Closes,
     Streams,
@@ -29,17 +30,19 @@ pub enum Purpose {
 }
 
 impl Purpose {
+    pub fn reads_tls(self) -> bool {
+        matches!(self, Self::Tls | Self::TlsCalls | Self::Rustls)
+    }
+
+    /// Whether its probes are of use only in a Go program whose goroutines can be followed.
+    pub fn needs_goroutines(self) -> bool {
+        !matches!(self, Self::Tls | Self::Rustls | Self::Pauses | Self::RocksDb | Self::Tokio(_))
+    }
+
     /// Whether its probes are attached only while the deep tier is.
     pub fn is_deep(self) -> bool {
-        !matches!(
-            self,
-            Self::Tls
-                | Self::TlsCalls
-                | Self::Closes
-                | Self::Streams
-                | Self::Pauses
-                | Self::RocksDb
-        )
+        !self.reads_tls()
+            && !matches!(self, Self::Closes | Self::Streams | Self::Pauses | Self::RocksDb)
     }
 }
 

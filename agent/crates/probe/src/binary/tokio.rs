@@ -7,7 +7,10 @@
 
 use std::{cmp::Reverse, collections::HashMap, fs::File, ops::Range};
 
-use borehole_common::{hooks, maps::TOKIO_CANDIDATES};
+use borehole_common::{
+    hooks,
+    maps::{CALLEE_SAVED_REGISTERS, TOKIO_CANDIDATES},
+};
 use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction, OpKind, Register};
 use memchr::memmem;
 
@@ -25,8 +28,6 @@ const REGISTERS: [Register; 15] = {
     use Register::*;
     [R15, R14, R13, R12, RBP, RBX, R11, R10, R9, R8, RAX, RCX, RDX, RSI, RDI]
 };
-/// Those that a call keeps come first.
-const KEPT_BY_CALLS: usize = 6;
 
 /// Offsets from the thread pointer, the likeliest first, and then zeroes.
 pub type Candidates = [i32; TOKIO_CANDIDATES];
@@ -95,7 +96,7 @@ impl ThreadPointers {
             _ => None,
         };
         if matches!(instruction.flow_control(), FlowControl::Call | FlowControl::IndirectCall) {
-            self.0[KEPT_BY_CALLS..].fill(None);
+            self.0[CALLEE_SAVED_REGISTERS..].fill(None);
         } else if let Some(target) = index_of(instruction.op0_register()) {
             self.0[target] = value;
         }

@@ -77,12 +77,12 @@ impl BlockedThreadScanner {
 fn look(pids: &[Pid], before: &mut Memory) -> Vec<Blocked> {
     let (earlier, mut found) = (std::mem::take(before), Vec::new());
     before.pids = pids.into();
-    let threads =
-        pids.iter().flat_map(|pid| Process(*pid).threads().map(|thread| (Process(*pid), thread)));
-    for (process, thread) in threads.take(MAX_THREADS) {
+    let calls = pids.iter().flat_map(|pid| {
+        let calls = Process(*pid).of_threads("syscall", |it| Some((parse(it)?, it.to_owned())));
+        calls.map(|call| Some((Process(*pid), call?)))
+    });
+    for (process, (thread, ((call, arguments), line))) in calls.take(MAX_THREADS).flatten() {
         let text = |name| process.text(&format!("task/{thread}/{name}"));
-        let line = text("syscall");
-        let Some((call, arguments)) = parse(&line) else { continue };
         // A thread that has run since may have made the same call again.
         let switches: String =
             text("status").lines().filter(|it| it.starts_with("voluntary_ctxt")).collect();

@@ -6,7 +6,7 @@ use std::{fs::File, os::unix::fs::MetadataExt, sync::Arc};
 use borehole_model::profile::Role;
 
 use super::{cache::AnalysisCache, procfs::Process};
-use crate::binary::{Probes, Purpose, jvm_probes, openssl, rocksdb, tokio};
+use crate::binary::{Probes, Purpose, jvm_probes, openssl, rocksdb, rustls, tokio};
 
 pub struct Library {
     pub file: File,
@@ -17,8 +17,13 @@ impl Library {
     /// Names its one set of probes, whatever else the process loads. No set of a program has so high a number.
     pub fn set_number(&self) -> usize {
         let inode = self.file.metadata().map_or(0, |it| it.ino() as usize);
-        // An executable can have both tokio and OpenSSL inside.
-        inode << 1 | usize::from(self.tokio_candidates().is_some()) | 1 << (usize::BITS - 1)
+        // An executable can have tokio, rustls and OpenSSL inside.
+        let kind = match self.probes.sets.first().map(|set| set.purpose) {
+            Some(Purpose::Tokio(_)) => 1,
+            Some(Purpose::Rustls) => 2,
+            _ => 0,
+        };
+        inode << 2 | kind | 1 << (usize::BITS - 1)
     }
 
     pub fn tokio_candidates(&self) -> Option<tokio::Candidates> {
@@ -38,16 +43,35 @@ fn is_rocksdb(name: &str) -> bool {
     name.starts_with("librocksdbjni")
 }
 
-/// A change of this number means that the process has to be examined again.
-pub fn count(process: Process) -> usize {
-    process.libraries(|name| has_tls(name) || is_rocksdb(name)).len()
+/// How many libraries that take probes a process had when it was examined.
+pub struct Loaded {
+    count: usize,
+    /// The size of all its libraries at the last look.
+    size: Option<u64>,
+}
+
+impl Loaded {
+    pub fn of(process: Process) -> Self {
+        let size = process.library_size();
+        Self { count: process.libraries(|name| has_tls(name) || is_rocksdb(name)).len(), size }
+    }
+
+    /// Whether the process has loaded another, and so has to be examined again.
+    pub fn has_grown(&mut self, process: Process) -> bool {
+        if process.library_size() == self.size {
+            return false;
+        }
+        let now = Self::of(process);
+        self.size = now.size;
+        now.count > self.count
+    }
 }
 
 pub struct Libraries {
     tls: AnalysisCache<Probes>,
     jvms: AnalysisCache<Probes>,
     databases: AnalysisCache<Probes>,
-    tokio: AnalysisCache<Probes>,
+    rust_crates: [AnalysisCache<Probes>; 2],
 }
 
 fn analysed(cache: &mut AnalysisCache<Probes>, file: File) -> Option<Library> {
@@ -56,9 +80,10 @@ fn analysed(cache: &mut AnalysisCache<Probes>, file: File) -> Option<Library> {
 
 impl Libraries {
     pub fn new() -> Self {
-        let [tls, jvms, databases, tokio] =
-            [openssl::probes, jvm_probes, rocksdb::probes, tokio::probes].map(AnalysisCache::new);
-        Self { tls, jvms, databases, tokio }
+        let [tls, jvms, databases] =
+            [openssl::probes, jvm_probes, rocksdb::probes].map(AnalysisCache::new);
+        let rust_crates = [tokio::probes, rustls::probes].map(AnalysisCache::new);
+        Self { tls, jvms, databases, rust_crates }
     }
 
     /// Its TLS libraries, or else its executable if that has one inside.
@@ -73,10 +98,11 @@ impl Libraries {
         found
     }
 
-    /// Its executable, if that has tokio inside.
-    pub fn tokio_in(&mut self, executable: &File) -> Option<Library> {
-        let library = analysed(&mut self.tokio, executable.try_clone().ok()?)?;
-        (!library.probes.sets.is_empty() || !library.probes.missing.is_empty()).then_some(library)
+    /// Its executable, once if that has tokio inside, and once if it has rustls.
+    pub fn of_rust(&mut self, executable: &File) -> Vec<Library> {
+        let caches = self.rust_crates.iter_mut();
+        let found = caches.filter_map(|cache| analysed(cache, executable.try_clone().ok()?));
+        found.filter(|it| !it.probes.sets.is_empty() || !it.probes.missing.is_empty()).collect()
     }
 
     pub fn of_jvm(&mut self, process: Process, role: Option<&Role>) -> Vec<Library> {

@@ -25,7 +25,7 @@ use addressing::ServerSettings;
 pub use blocked::{Blocked, BlockedThreadScanner};
 use borehole_model::{event::Pid, profile, server::Server, span::Resource};
 use cache::AnalysisCache;
-use libraries::{Libraries, Library};
+use libraries::{Libraries, Library, Loaded};
 pub use mounts::{Mount, all_mounts, device_name, mount_of, mounts_of};
 use procfs::{Process, ProcessIdentity};
 pub use program::LoadedProgram;
@@ -101,7 +101,10 @@ impl Found {
 
     /// The library through which its TLS is read, or why it cannot be.
     pub fn tls(&self) -> Result<&'static str, &'static str> {
-        match (self.program.go(), self.probes().any(|(.., set)| set.purpose == Purpose::Tls)) {
+        let has = |purpose| self.probes().any(|(.., set)| set.purpose == purpose);
+        match (self.program.go(), has(Purpose::Tls)) {
+            (_, true) if has(Purpose::Rustls) => Ok("rustls or OpenSSL"),
+            _ if has(Purpose::Rustls) => Ok("rustls"),
             (Some(_), true) => Ok("Go's crypto/tls"),
             (None, true) if self.server.speaks_rpc => Ok("netty's tcnative or OpenSSL"),
             (None, true) => Ok("OpenSSL"),
@@ -111,11 +114,11 @@ impl Found {
             (Some(go), _) if go.probes.lacks(Purpose::Tls) => {
                 Err("its crypto/tls has an unknown layout; upgrade borehole")
             }
-            _ if self.tokio_candidates().is_some() => Err(
-                "it has no OpenSSL whose SSL_read and SSL_write can be probed, and rustls cannot be",
+            _ if self.missing().any(|it| it.purpose == Purpose::Rustls) => Err(
+                "its rustls can be probed only by its symbols, on x86-64; use a build that is not stripped",
             ),
             _ => Err(
-                "it has neither Go's crypto/tls nor an OpenSSL whose SSL_read and SSL_write can be probed",
+                "it has no Go crypto/tls, no rustls 0.23, and no OpenSSL whose SSL_read and SSL_write can be probed",
             ),
         }
     }
@@ -155,7 +158,7 @@ pub struct Discovery {
     reported: BTreeSet<Pid>,
     /// Reported programs that may yet load a library: when each was examined if it was still
     /// starting, and how many it had then.
-    may_load: BTreeMap<Pid, (Option<Instant>, usize)>,
+    may_load: BTreeMap<Pid, (Option<Instant>, Loaded)>,
     last_library_scan: Instant,
     libraries: Libraries,
     programs: AnalysisCache<Result<GoProgram, BinaryError>>,
@@ -198,11 +201,11 @@ impl Discovery {
         if is_full {
             self.last_library_scan = Instant::now();
         }
-        let has_loaded = |(pid, (since, count)): (&Pid, &(Option<Instant>, usize))| {
+        let has_loaded = |(pid, (since, loaded)): (&Pid, &mut (Option<Instant>, Loaded))| {
             let is_due = is_full || since.is_some_and(|it| it.elapsed() < YOUTH);
-            (is_due && libraries::count(Process(*pid)) > *count).then_some(*pid)
+            (is_due && loaded.has_grown(Process(*pid))).then_some(*pid)
         };
-        for pid in self.may_load.iter().filter_map(has_loaded).collect::<Vec<_>>() {
+        for pid in self.may_load.iter_mut().filter_map(has_loaded).collect::<Vec<_>>() {
             self.forget(pid);
         }
         let candidates =
@@ -283,16 +286,18 @@ impl Discovery {
         server: &Server,
     ) -> Vec<Library> {
         // Counted first, so that one which is loaded meanwhile is not missed.
-        let count = libraries::count(process);
+        let loaded = Loaded::of(process);
         let mut found = self.libraries.of_native(process, executable);
         if server.speaks_rpc {
             found.extend(self.libraries.of_jvm(process, server.role));
         }
         if server.speaks_rpc || found.is_empty() {
             let is_starting = process.age().is_none_or(|age| age < STARTUP);
-            self.may_load.insert(process.0, (is_starting.then(Instant::now), count));
+            self.may_load.insert(process.0, (is_starting.then(Instant::now), loaded));
         }
-        found.extend(self.libraries.tokio_in(executable));
+        if !server.speaks_rpc {
+            found.extend(self.libraries.of_rust(executable));
+        }
         found
     }
 

@@ -1,6 +1,5 @@
 //! Reads processes from `/proc`. A process can vanish at any moment, so absence is no error.
 
-use rustix::time::{ClockId, clock_gettime};
 use std::{
     collections::BTreeSet,
     fs,
@@ -15,6 +14,10 @@ use procfs_core::{
     ExplicitSystemInfo, FromBufReadSI, FromRead,
     net::{TcpNetEntries, TcpNetEntry, TcpState},
     process::{MMapPath, MemoryMap, MemoryMaps, Stat, Status},
+};
+use rustix::{
+    fs::{Mode, OFlags, openat},
+    time::{ClockId, clock_gettime},
 };
 
 /// `USER_HZ` is 100 on both architectures.
@@ -179,8 +182,29 @@ impl Process {
         })
     }
 
-    pub fn threads(self) -> impl Iterator<Item = u32> {
+    fn threads(self) -> impl Iterator<Item = u32> {
         numbered_entries(self.path("task"))
+    }
+
+    /// What `parse` makes of one short file of each thread. A JVM has hundreds of threads, so this
+    /// takes as few system calls as it can.
+    pub fn of_threads<T>(
+        self,
+        name: &str,
+        parse: impl Fn(&str) -> Option<T>,
+    ) -> impl Iterator<Item = Option<(u32, T)>> {
+        let threads = fs::File::open(self.path("task")).ok();
+        self.threads().map(move |thread| {
+            let (path, mut bytes) = (format!("{thread}/{name}"), [0; 256]);
+            let file = openat(threads.as_ref()?, path, OFlags::CLOEXEC, Mode::empty()).ok()?;
+            let length = rustix::io::read(file, &mut bytes).ok()?;
+            Some((thread, parse(str::from_utf8(&bytes[..length]).ok()?)?))
+        })
+    }
+
+    /// The kilobytes of its libraries' code. They are far cheaper to read than its mappings.
+    pub fn library_size(self) -> Option<u64> {
+        self.parsed::<Status>("status")?.vmlib
     }
 
     pub fn socket_inodes(self) -> impl Iterator<Item = u64> {

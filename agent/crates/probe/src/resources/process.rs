@@ -24,10 +24,8 @@ pub fn read(process: Process) -> Option<Resources> {
     let allowed = sched_getaffinity(rustix::process::Pid::from_raw(process.0 as i32)).ok()?;
     let host = fs::read_to_string("/proc/stat").unwrap_or_default();
     let [cpus, host_cpu_ns, steal_ns] = cpu_times(&host, |cpu| allowed.is_set(cpu));
-    let run_delay = |thread| {
-        let times = process.text(&format!("task/{thread}/schedstat"));
-        times.split(' ').nth(1)?.parse::<u64>().ok()
-    };
+    let run_delays =
+        process.of_threads("schedstat", |it| it.split(' ').nth(1)?.parse::<u64>().ok());
     let [tcp, extended] = ["net/snmp", "net/netstat"].map(|name| process.text(name));
     let limit = process.parsed::<Limits>("limits").map(|limits| limits.max_open_files.soft_limit);
     // From Linux 6.2, the directory's size is the count of its entries. Before that it is 0.
@@ -35,7 +33,7 @@ pub fn read(process: Process) -> Option<Resources> {
     Some(Resources {
         usage: Usage {
             cpu_ns: cpu_time_of(process.0)?.as_nanos() as u64,
-            cpu_wait_ns: process.threads().take(MAX_THREADS).filter_map(run_delay).sum(),
+            cpu_wait_ns: run_delays.take(MAX_THREADS).flatten().map(|(_, delay)| delay).sum(),
             host_cpu_ns,
             steal_ns,
             major_faults: stat.majflt,
