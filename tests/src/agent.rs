@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 use crate::{
     backends::collector::Collector,
-    process::{Running, Signal, wrapped},
+    process::{Running, Signal, await_idle, wrapped},
     spans::Spans,
 };
 
@@ -29,6 +29,11 @@ pub fn command(wrapper: &[String], arguments: &str) -> Result<Command> {
     Ok(command)
 }
 
+/// The flag that selects these processes.
+pub fn selector(pids: &[u32]) -> String {
+    format!("--pid {}", pids.iter().map(u32::to_string).collect::<Vec<_>>().join(","))
+}
+
 pub struct Agent(pub Running);
 
 impl Agent {
@@ -41,8 +46,7 @@ impl Agent {
 
     /// Starts it for these processes, and waits until it traces them all.
     pub fn start_for(pids: &[u32], arguments: &str) -> Result<Self> {
-        let list: Vec<_> = pids.iter().map(u32::to_string).collect();
-        let mut agent = Self::start(&format!("{arguments} --pid {}", list.join(",")))?;
+        let mut agent = Self::start(&format!("{arguments} {}", selector(pids)))?;
         agent.await_tracing(pids.len()).map(|()| agent)
     }
 
@@ -62,10 +66,16 @@ impl Agent {
         })
     }
 
+    /// The processes that it has said that it traces.
+    pub fn traced(&self) -> Vec<u32> {
+        let pid = |line: &str| line.split_once("(pid ")?.1.strip_suffix(')')?.parse().ok();
+        self.0.stderr().lines().filter(|line| line.contains("tracing ")).filter_map(pid).collect()
+    }
+
     pub fn stop_after(&mut self, traffic: impl FnOnce() -> Result<()>) -> Result<String> {
         traffic()?;
         // A client can have its answer before the server's write has returned.
-        std::thread::sleep(std::time::Duration::from_millis(300));
+        await_idle(&self.traced());
         self.stop()
     }
 

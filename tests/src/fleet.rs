@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use crate::{
     hosts::network::{Network, Node},
-    process::{Signal, wait_for},
+    process::{Signal, await_idle, wait_for},
     service::Service,
 };
 
@@ -38,7 +38,7 @@ impl Fleet {
     /// Stops all at once, and returns their last lines.
     pub fn stop(mut self) -> Result<String> {
         // A client can have its answer before the other nodes are done.
-        std::thread::sleep(std::time::Duration::from_secs(1));
+        await_idle(&self.0.iter().flat_map(|it| it.agent.traced()).collect::<Vec<_>>());
         self.0.iter().try_for_each(|it| it.agent.0.signal(Signal::INT))?;
         let last_line = |it: &mut Service| {
             anyhow::ensure!(it.agent.0.wait()?.success(), "{}", it.agent.0.stderr());

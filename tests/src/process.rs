@@ -4,6 +4,7 @@ use std::{
     fs,
     net::TcpListener,
     ops::Range,
+    os::fd::AsFd,
     process::{Child, Command, ExitStatus, Stdio},
     sync::{
         Mutex, MutexGuard, PoisonError,
@@ -15,11 +16,15 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 pub use rustix::process::Signal;
-use rustix::process::{Pid, kill_process};
+use rustix::{
+    process::{Pid, kill_process},
+    thread::{LinkNameSpaceType, move_into_link_name_space},
+};
 use tempfile::NamedTempFile;
 
 /// Generous, because it only matters when something is broken.
 const WAIT_TIMEOUT: Duration = Duration::from_secs(120);
+const POLL_PERIOD: Duration = Duration::from_millis(25);
 
 /// Polls until `probe` gives a value.
 pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Result<Option<T>>) -> Result<T> {
@@ -29,7 +34,23 @@ pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Result<Option<T>>) -> 
             return Ok(value);
         }
         ensure!(start.elapsed() < WAIT_TIMEOUT, "gave up waiting for {what}");
-        sleep(Duration::from_millis(25));
+        sleep(POLL_PERIOD);
+    }
+}
+
+/// Waits until no thread of these processes runs or waits for a drive, at three looks in a row.
+/// A process that stays busy or hangs is given up on.
+pub fn await_idle(pids: &[u32]) {
+    const BUSY_TIMEOUT: Duration = Duration::from_secs(2);
+    let is_busy = |thread: fs::DirEntry| {
+        let stat = fs::read_to_string(thread.path().join("stat")).unwrap_or_default();
+        stat.rsplit_once(") ").is_some_and(|(_, rest)| rest.starts_with(['R', 'D']))
+    };
+    let (start, mut idle_looks) = (Instant::now(), 0);
+    while idle_looks < 3 && start.elapsed() < BUSY_TIMEOUT {
+        sleep(POLL_PERIOD);
+        let threads = pids.iter().flat_map(|pid| fs::read_dir(format!("/proc/{pid}/task")));
+        idle_looks = if threads.flatten().flatten().any(is_busy) { 0 } else { idle_looks + 1 };
     }
 }
 
@@ -74,6 +95,20 @@ pub fn isolate_network() -> Result<()> {
     // SAFETY: a new network namespace leaves the table of descriptors shared.
     unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWNET) }?;
     output(Command::new("busybox").args(["ip", "link", "set", "lo", "up"])).map(drop)
+}
+
+pub struct NetworkNamespace(fs::File);
+
+impl NetworkNamespace {
+    /// That of the calling thread.
+    pub fn current() -> Result<Self> {
+        Ok(Self(fs::File::open("/proc/thread-self/ns/net")?))
+    }
+
+    /// Moves the calling thread into it.
+    pub fn enter(&self) -> Result<()> {
+        Ok(move_into_link_name_space(self.0.as_fd(), Some(LinkNameSpaceType::Network))?)
+    }
 }
 
 fn cannot_run(command: &Command) -> String {

@@ -1,7 +1,7 @@
 //! Spans as a back end received them.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     sync::Arc,
 };
 
@@ -120,6 +120,13 @@ impl Spans {
         let mut names: Vec<_> = self.upwards(span).map(|span| span.name.as_str()).collect();
         names.reverse();
         names.join(" > ")
+    }
+
+    /// Panics unless some span has each of these as its [`lineage`](Self::lineage).
+    pub fn assert_has(&self, expected: &[&str]) {
+        let lineages: BTreeSet<_> = self.all.iter().map(|span| self.lineage(span)).collect();
+        let missing: Vec<_> = expected.iter().filter(|it| !lineages.contains(**it)).collect();
+        assert!(missing.is_empty(), "{missing:#?} are not in {lineages:#?}");
     }
 
     pub fn dangling(&self) -> usize {

@@ -5,8 +5,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use borehole_tests::{
     bench::overhead::{
-        Cluster, Estimate, OtherServer, Single, SlowDrives, Subject, Tracer, Trial, TwoOzones,
-        Workload, bpftrace,
+        Cluster, Estimate, OneOzone, OtherServer, Single, SlowDrives, Subject, Tracer, Trial,
+        TwoOzones, Workload, bpftrace,
     },
     servers::{other_servers::Product, ozone},
     tools,
@@ -18,8 +18,7 @@ const OZONE: &str = "ozone";
 const SECURE_OZONE: &str = "ozone-tls";
 const RECORDED: &str = "get-4k-recorded";
 const HISTORY: &str = "get-4k-history";
-const OTHER_PARTS: [&str; 7] =
-    [RECORDED, HISTORY, "cluster", "cluster-tls", "slow-drives", OZONE, SECURE_OZONE];
+const OTHER_PARTS: [&str; 5] = [RECORDED, HISTORY, "cluster", "cluster-tls", "slow-drives"];
 const OTHER_SERVERS: [(&str, Product); 3] = [
     ("garage", Product::Garage),
     ("seaweedfs", Product::SeaweedFsApart),
@@ -53,9 +52,8 @@ fn contenders(workload: Workload) -> Vec<Contender> {
         .collect()
 }
 
-fn ozone_contenders(goal: f64) -> Vec<Contender> {
-    let others = [Tracer::None, ALL_AT_1, Tracer::BuiltIn].map(|tracer| (tracer, Goal::None));
-    others.into_iter().chain([(Tracer::Production, Goal::Share(goal))]).collect()
+fn ozone_contenders() -> Vec<Contender> {
+    [Tracer::None, ALL_AT_1, Tracer::BuiltIn].map(|tracer| (tracer, Goal::None)).into()
 }
 
 fn ratio(trials: &[[Trial; 3]], figure: fn(&Trial) -> f64) -> Estimate {
@@ -78,11 +76,17 @@ pub fn run(names: &[String], rounds: u8, seconds: u64) -> Result<()> {
         .chain(OTHER_SERVERS.map(|(name, _)| name))
         .chain(bench_agent::PARTS)
         .map(str::to_owned);
-    let of_workloads = all.iter().flat_map(|it| [it.to_string(), format!("{it}{COMPARED}")]);
+    let workloads =
+        all.iter().map(Workload::to_string).chain([OZONE, SECURE_OZONE].map(String::from));
+    let of_workloads = workloads.flat_map(|it| [it.clone(), it + COMPARED]);
     let known: Vec<_> = of_workloads.chain(others).collect();
     ensure!(names.iter().all(|name| known.contains(name)), "the parts are {}", known.join(", "));
     let parts = if names.is_empty() { &known } else { names };
     test::install_missing(&["wrk", "bpftool", "debootstrap"].map(|name| (name, name)))?;
+    // Each part ends up in a network of its own, where nothing can be fetched.
+    for (_, product) in OTHER_SERVERS.iter().filter(|(name, _)| parts.iter().any(|it| it == name)) {
+        product.program()?;
+    }
     if parts.iter().any(|part| part.starts_with(OZONE)) {
         test::install_java()?;
         test::install_kerberos()?;
@@ -103,24 +107,12 @@ pub fn run(names: &[String], rounds: u8, seconds: u64) -> Result<()> {
             }
             (_, Some(it)) => {
                 let goal = if it.is_large() { 0.02 } else { 0.03 };
-                bench_production::measure(
-                    part,
-                    Tracer::Production,
-                    || Single::start(it),
-                    goal,
-                    rounds,
-                )
+                production(part, || Single::start(it), goal, rounds)
             }
-            ("cluster" | "cluster-tls", _) => bench_production::measure(
-                part,
-                Tracer::Production,
-                || Cluster::start(part.ends_with("tls")),
-                0.05,
-                rounds,
-            ),
-            ("slow-drives", _) => {
-                bench_production::measure(part, Tracer::Production, SlowDrives::start, 0.03, rounds)
+            ("cluster" | "cluster-tls", _) => {
+                production(part, || Cluster::start(part.ends_with("tls")), 0.05, rounds)
             }
+            ("slow-drives", _) => production(part, SlowDrives::start, 0.03, rounds),
             (RECORDED, _) => bench_production::measure(
                 part,
                 Tracer::Recorded,
@@ -129,13 +121,13 @@ pub fn run(names: &[String], rounds: u8, seconds: u64) -> Result<()> {
                 rounds,
             ),
             (HISTORY, _) => bench_production::history(part, || Single::start(all[0]), rounds),
-            (OZONE, _) => compare(&TwoOzones::start(false)?, ozone_contenders(0.03)),
-            (SECURE_OZONE, _) => compare(&TwoOzones::start(true)?, ozone_contenders(0.05)),
+            _ if part.starts_with(OZONE) && part.ends_with(COMPARED) => {
+                compare(&TwoOzones::start(part.starts_with(SECURE_OZONE))?, ozone_contenders())
+            }
+            (OZONE, _) => production(part, || OneOzone::start(false), 0.03, rounds),
+            (SECURE_OZONE, _) => production(part, || OneOzone::start(true), 0.05, rounds),
             _ if let Some((_, product)) = OTHER_SERVERS.iter().find(|(name, _)| name == part) => {
-                compare(
-                    &OtherServer::start(*product)?,
-                    vec![(Tracer::None, Goal::None), (Tracer::Production, Goal::Share(0.05))],
-                )
+                production(part, || OtherServer::start(*product), 0.05, rounds)
             }
             _ => bench_agent::run(part, rounds),
         };
@@ -145,6 +137,15 @@ pub fn run(names: &[String], rounds: u8, seconds: u64) -> Result<()> {
     }
     ensure!(misses.is_empty(), "missed: {}", misses.join("; "));
     Ok(())
+}
+
+fn production<S: Subject>(
+    part: &str,
+    start: impl Fn() -> Result<S>,
+    goal: f64,
+    rounds: usize,
+) -> Result<Vec<String>> {
+    bench_production::measure(part, Tracer::Production, start, goal, rounds)
 }
 
 /// Returns the goals that were missed.

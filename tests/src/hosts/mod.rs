@@ -5,6 +5,7 @@ pub mod kubelets;
 pub mod kubernetes;
 pub mod memory_dir;
 pub mod network;
+pub mod pid_namespace;
 pub mod tls;
 pub mod vm;
 pub mod vm_minio;

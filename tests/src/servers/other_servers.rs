@@ -1,4 +1,4 @@
-//! SeaweedFS, Garage, Versity and Ceph's RADOS Gateway, each real and on one node. They listen on
+//! SeaweedFS, Garage, Versity and Ceph's RADOS Gateway, each of them real. They listen on
 //! fixed ports, so starting one gives the calling thread a network of its own.
 
 use std::{
@@ -13,6 +13,7 @@ use tempfile::TempDir;
 use crate::{
     agent::Agent,
     clients::s3_client::S3Client,
+    hosts::network::Network,
     process::{Running, isolate_network, output, wait_for},
     servers::{
         minio::{BUCKET, PASSWORD, USER},
@@ -26,6 +27,8 @@ pub enum Product {
     SeaweedFs,
     /// With a process for each of the master, the volume server, the filer and the gateway.
     SeaweedFsApart,
+    /// The same, with a node for each.
+    SeaweedFsOnNodes,
     Garage,
     RadosGateway,
     Versity,
@@ -38,6 +41,8 @@ pub struct Server {
     processes: Vec<Running>,
     pub s3: S3Client,
     pub product: Product,
+    /// Present when each process has a node of its own.
+    pub network: Option<Network>,
     dir: TempDir,
 }
 
@@ -52,7 +57,7 @@ impl Product {
 
     pub fn program(self) -> Result<PathBuf> {
         match self {
-            Self::SeaweedFs | Self::SeaweedFsApart => tools::seaweedfs(),
+            Self::SeaweedFs | Self::SeaweedFsApart | Self::SeaweedFsOnNodes => tools::seaweedfs(),
             Self::Garage => tools::garage(),
             Self::Versity => tools::versity(),
             Self::Tokio(release) => tokio_server::build(release),
@@ -68,11 +73,21 @@ impl Product {
     }
 
     pub fn start_in(self, parent: &Path) -> Result<Server> {
-        let program = self.program()?;
+        self.run(&self.program()?, tempfile::tempdir_in(parent)?)
+    }
+
+    /// Uprobes belong to a file, so a server that shared its program would pay for another's.
+    pub fn start_from_copy(self) -> Result<Server> {
+        let (program, dir) = (self.program()?, tempfile::tempdir()?);
+        output(Command::new("cp").arg(&program).arg(dir.path()))?;
+        self.run(&dir.path().join(program.file_name().context("an odd path")?), dir)
+    }
+
+    fn run(self, program: &Path, dir: TempDir) -> Result<Server> {
         tools::python()?;
         isolate_network()?;
-        let (s3, dir) = (S3Client::new("http://127.0.0.1:8333"), tempfile::tempdir_in(parent)?);
-        let mut server = Server { processes: Vec::new(), s3, product: self, dir };
+        let s3 = S3Client::new("http://127.0.0.1:8333");
+        let mut server = Server { processes: Vec::new(), s3, product: self, network: None, dir };
         let program = program.to_str().context("an odd path")?;
         match self {
             Self::SeaweedFs => server.spawn(&format!(
@@ -81,6 +96,12 @@ impl Product {
             )),
             Self::Garage => server.start_garage(program),
             Self::SeaweedFsApart => server.start_seaweedfs_apart(program),
+            Self::SeaweedFsOnNodes => {
+                let network = Network::start(&["master", "volume", "filer", "gateway"])?;
+                server.s3.endpoint = format!("http://{}:8333", network.nodes[3].address);
+                server.network = Some(network);
+                server.start_seaweedfs_apart(program)
+            }
             Self::Versity => server.spawn(&format!("{program} --access {USER} --secret {PASSWORD} --port 127.0.0.1:8333 --quiet posix .")),
             Self::Tokio(_) => server.spawn(program),
             Self::RadosGateway => server.start_ceph(program),
@@ -127,15 +148,18 @@ impl Server {
     }
 
     fn start_seaweedfs_apart(&mut self, weed: &str) -> Result<()> {
-        for role in [
-            "master -ip 127.0.0.1 -peers none -mdir . -volumeSizeLimitMB 64",
-            "volume -ip 127.0.0.1 -master 127.0.0.1:9333 -dir . -max 200",
-            "filer -ip 127.0.0.1 -master 127.0.0.1:9333 -defaultStoreDir .",
-            "s3 -filer 127.0.0.1:8888 -iam=false",
-        ] {
-            self.spawn(&format!("{weed} {role}"))?;
-        }
-        Ok(())
+        let node = |index: usize| self.network.as_ref().map(|network| &network.nodes[index]);
+        let [master, volume, filer] =
+            [0, 1, 2].map(|index| node(index).map_or("127.0.0.1", |node| &node.address));
+        let roles = [
+            format!("master -ip {master} -peers none -mdir . -volumeSizeLimitMB 64"),
+            format!("volume -ip {volume} -master {master}:9333 -dir . -max 200"),
+            format!("filer -ip {filer} -master {master}:9333 -defaultStoreDir ."),
+            format!("s3 -filer {filer}:8888 -iam=false"),
+        ];
+        let wrapper = |index| node(index).map(|node| node.wrapper.join(" ")).unwrap_or_default();
+        let lines = [0, 1, 2, 3].map(|index| format!("{} {weed} {}", wrapper(index), roles[index]));
+        lines.iter().try_for_each(|line| self.spawn(line))
     }
 
     fn start_garage(&mut self, garage: &str) -> Result<()> {

@@ -5,6 +5,7 @@ mod commands;
 mod kubernetes;
 mod minio;
 mod nodes;
+mod peer_faults;
 mod pods;
 mod sampling;
 mod uploads;

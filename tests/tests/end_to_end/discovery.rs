@@ -1,47 +1,24 @@
 //! Finding servers. Searches by name or port run in a PID namespace of the test's own.
 
-use std::{fs, path::Path, process::Command};
+use std::{fs, path::Path};
 
 use anyhow::Result;
 use borehole_tests::{
     agent::{self, Agent},
     backends::collector::Collector,
     clients::raw_client::{RawClient, head},
+    hosts::pid_namespace::PidNamespace,
     process::{Running, free_port, output},
     servers::minio::{Minio, Options},
     tools,
 };
 
-pub struct Namespace {
-    _init: Running,
-    /// Runs a command inside.
-    pub enter: Vec<String>,
-}
-
 fn words(line: &str) -> Vec<String> {
     line.split_whitespace().map(str::to_owned).collect()
 }
 
-impl Namespace {
-    pub fn new() -> Result<Self> {
-        let unshare =
-            ["--pid", "--fork", "--mount-proc", "sh", "-c", "echo ready; exec sleep 3600"];
-        let mut init = Running::start(Command::new("unshare").args(unshare))?;
-        init.wait_until("the namespace was ready", |init| !init.stdout().is_empty())?;
-        Ok(Self {
-            enter: words(&format!("nsenter --pid --mount --target {}", init.pid())),
-            _init: init,
-        })
-    }
-
-    fn minio(&self) -> Options {
-        Options { wrapper: self.enter.clone(), ..Options::default() }
-    }
-
-    pub fn run(&self, selectors: &str, collector: &Collector) -> Result<Agent> {
-        let arguments = format!("proxy {selectors} --endpoint {}", collector.url);
-        Ok(Agent(Running::start(&mut agent::command(&self.enter, &arguments)?)?))
-    }
+fn minio_in(namespace: &PidNamespace) -> Options {
+    Options { wrapper: namespace.enter.clone(), ..Options::default() }
 }
 
 /// A process's pid in each PID namespace that it is in, outermost first.
@@ -68,19 +45,19 @@ fn traced_put(minio: &Minio, collector: &Collector, key: &str) -> Result<(String
 #[test]
 fn servers_are_found_when_they_start_and_restart() -> Result<()> {
     let (namespace, collector, dir) =
-        (Namespace::new()?, Collector::start()?, tempfile::tempdir()?);
+        (PidNamespace::new()?, Collector::start()?, tempfile::tempdir()?);
     let mut agent = Agent(Running::start(&mut agent::command(
         &namespace.enter,
         &format!("run --control {}/control --endpoint {}", dir.path().display(), collector.url),
     )?)?);
     agent.0.wait_until("it found nothing", |agent| agent.stderr().contains("no server found"))?;
 
-    let first = Minio::start_with(&namespace.minio())?;
+    let first = Minio::start_with(&minio_in(&namespace))?;
     agent.await_tracing(1)?;
     assert_eq!(Some(traced_put(&first, &collector, "first")?.1), pids(first.pid())?.pop());
     drop(first);
 
-    let mut second = Minio::start_with(&namespace.minio())?;
+    let mut second = Minio::start_with(&minio_in(&namespace))?;
     agent.await_tracing(2)?;
     traced_put(&second, &collector, "second")?;
 
@@ -96,7 +73,7 @@ fn servers_are_found_when_they_start_and_restart() -> Result<()> {
 #[test]
 fn a_server_in_its_own_pid_and_mount_namespaces_is_seen_as_it_sees_itself() -> Result<()> {
     let (namespace, collector, drives) =
-        (Namespace::new()?, Collector::start()?, tempfile::tempdir()?);
+        (PidNamespace::new()?, Collector::start()?, tempfile::tempdir()?);
     // Its drives and its executable exist only in its own mount namespace.
     let script = r#"mount -t tmpfs none /mnt && mkdir /mnt/drives && mount --bind "$0" /mnt/drives && cp "$1" /mnt/renamed && shift && exec /mnt/renamed "$@""#;
     let mut wrapper =
@@ -122,7 +99,7 @@ fn a_server_in_its_own_pid_and_mount_namespaces_is_seen_as_it_sees_itself() -> R
 
 #[test]
 fn each_selector_picks_its_server_and_no_other() -> Result<()> {
-    let (namespace, dir, port) = (Namespace::new()?, tempfile::tempdir()?, free_port()?);
+    let (namespace, dir, port) = (PidNamespace::new()?, tempfile::tempdir()?, free_port()?);
     let root = ["/sys/fs/cgroup/unified", "/sys/fs/cgroup"]
         .into_iter()
         .find(|root| Path::new(root).join("cgroup.procs").exists());
@@ -133,7 +110,7 @@ fn each_selector_picks_its_server_and_no_other() -> Result<()> {
         format!(r#"echo 0 > {}/cgroup.procs && exec {} "$@""#, cgroup.display(), copy.display());
     let wrapper = [namespace.enter.clone(), words("sh -c"), vec![script]].concat();
     let chosen = Minio::start_with(&Options { wrapper, port: Some(port), ..Options::default() })?;
-    let other = Minio::start_with(&namespace.minio())?;
+    let other = Minio::start_with(&minio_in(&namespace))?;
 
     let cgroup_name = cgroup.file_name().unwrap().display();
     for selector in [

@@ -3,10 +3,9 @@
 use anyhow::Result;
 use borehole_tests::{
     agent,
+    hosts::pid_namespace::PidNamespace,
     process::{bystander, free_port},
 };
-
-use crate::discovery::Namespace;
 
 /// The exit code, standard output and standard error.
 pub fn outcome(wrapper: &[&str], arguments: &str) -> Result<(i32, String, String)> {
@@ -89,7 +88,7 @@ fn an_unfit_host_or_a_missing_process_exits_1() -> Result<()> {
 
 #[test]
 fn finding_no_server_or_collector_is_said_with_the_fix() -> Result<()> {
-    let namespace = Namespace::new()?;
+    let namespace = PidNamespace::new()?;
     let inside: Vec<_> = namespace.enter.iter().map(String::as_str).collect();
     let (exit, report, _) =
         outcome(&inside, &format!("doctor --endpoint http://127.0.0.1:{}", free_port()?))?;

@@ -117,7 +117,7 @@ fn both_transports_speak_mutual_tls_and_trust_no_stranger() -> Result<()> {
     let signed = "-CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1,DNS:collector.test";
     for (name, options) in [("ca", ""), ("server", signed), ("client", signed)] {
         let arguments = format!(
-            "req -x509 -newkey rsa:2048 -nodes -subj /CN={name} -keyout {name}.key -out {name}.pem {options}"
+            "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name} -keyout {name}.key -out {name}.pem {options}"
         );
         output(Command::new("openssl").args(arguments.split_whitespace()).current_dir(&dir))?;
     }

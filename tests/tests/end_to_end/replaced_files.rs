@@ -14,12 +14,13 @@ use std::{
 use anyhow::Result;
 use borehole_tests::{
     backends::collector::Collector,
+    hosts::pid_namespace::PidNamespace,
     process::{Running, output, wait_for},
     servers::go_server::{self, GoServer, NEWEST_GO, OLDEST_GO},
     service::Service,
 };
 
-use crate::{discovery::Namespace, go_checks::assert_whole};
+use crate::go_checks::assert_whole;
 
 /// It does not truncate, which would also empty the pages of a process that has the file mapped.
 fn overwrite(path: &Path, build: &Path) -> Result<()> {
@@ -35,7 +36,7 @@ fn overwrite(path: &Path, build: &Path) -> Result<()> {
 fn a_program_that_is_overwritten_between_runs_is_analysed_again() -> Result<()> {
     let builds = [go_server::build(OLDEST_GO)?, go_server::build(NEWEST_GO)?];
     let (namespace, collector, dir) =
-        (Namespace::new()?, Collector::start()?, tempfile::tempdir()?);
+        (PidNamespace::new()?, Collector::start()?, tempfile::tempdir()?);
     let program = dir.path().join("replaced");
     let selectors = format!("--exe replaced {}", go_server::profile_flag());
     let (mut agent, mut log) = (namespace.run(&selectors, &collector)?, Vec::new());

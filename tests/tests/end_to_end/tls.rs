@@ -10,7 +10,10 @@ use borehole_tests::{
         accuracy::{self, Transport},
         cycles,
     },
-    hosts::tls::{Http2Proxy, certify},
+    hosts::{
+        pid_namespace::PidNamespace,
+        tls::{Http2Proxy, certify},
+    },
     process::{Running, Signal, free_port, output, wait_for},
     servers::minio::{Minio, Options},
     service::Service,
@@ -18,7 +21,7 @@ use borehole_tests::{
     tools, workspace,
 };
 
-use crate::{discovery::Namespace, errors::outcome};
+use crate::errors::outcome;
 
 const FACTS: [&str; 5] = [
     "aws.s3.key",
@@ -120,10 +123,12 @@ fn connections_that_were_open_before_give_whole_or_honestly_incomplete_spans() -
     wait_for("its first request", || {
         Ok(minio.drives.join("d1/photos/idle-1").exists().then_some(()))
     })?;
+    idle.pause()?;
 
     let spans = capture(minio.pid(), "", || {
         put("late").and(copy("late-copy"))?;
         ureq::get(url("late")).call()?.body_mut().read_to_vec()?;
+        idle.signal(Signal::CONT)?;
         idle.wait().map(drop)
     })?;
     assert_eq!(spans.request("s3.PutObject", "idle-2").unwrap().get("borehole.incomplete"), "");
@@ -258,7 +263,7 @@ fn openssl_is_found_when_it_is_loaded_later_and_its_absence_is_reported() -> Res
 #[test]
 fn a_server_that_is_replaced_by_the_other_release_is_picked_up_again() -> Result<()> {
     let (namespace, collector, dir) =
-        (Namespace::new()?, Collector::start()?, tempfile::tempdir()?);
+        (PidNamespace::new()?, Collector::start()?, tempfile::tempdir()?);
     let mut agent: Agent = namespace.run("", &collector)?;
     let program = dir.path().join("minio");
     for (index, release) in

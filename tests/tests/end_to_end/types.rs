@@ -7,14 +7,13 @@ use anyhow::{Context, Result};
 use borehole_tests::{
     agent::{Agent, capture},
     backends::collector::Collector,
+    hosts::pid_namespace::PidNamespace,
     process::{Running, free_port, isolate_network, output, wait_for},
     servers::minio::{Minio, Options, PASSWORD, USER},
     spans::{Span, Spans},
     tools,
 };
 use serde_json::Value;
-
-use crate::discovery::Namespace;
 
 fn in_both_releases(test: impl Fn(&dyn Fn() -> Options) -> Result<()>) -> Result<()> {
     tools::both_minio_releases()?.into_iter().try_for_each(|program: PathBuf| {
@@ -132,7 +131,7 @@ fn replicate_to(minio: &Minio, target: &Minio) -> Result<()> {
 
 /// Two pools, each on a file system of its own, of which only the first has objects.
 fn with_a_new_pool(options: Options, test: impl Fn(&Scene) -> Result<()>) -> Result<()> {
-    let (namespace, dir) = (Namespace::new()?, tempfile::tempdir()?);
+    let (namespace, dir) = (PidNamespace::new()?, tempfile::tempdir()?);
     let script =
         "for pool in old new; do mkdir $0/$pool; mount -t tmpfs -o size=300M none $0/$pool; done";
     output(
@@ -395,7 +394,7 @@ fn rebalance() -> Result<()> {
 
 /// The agent runs first, and searches a PID namespace in which the server then starts.
 fn from_its_exec(options: Options, test: impl Fn(&Scene) -> Result<()>) -> Result<()> {
-    let (namespace, collector) = (Namespace::new()?, Collector::start()?);
+    let (namespace, collector) = (PidNamespace::new()?, Collector::start()?);
     let mut agent = namespace.run("", &collector)?;
     agent.0.wait_until("it was searching", |agent| agent.stderr().contains("no server found"))?;
     // The server does not wait for its program to be read, and other tests compete for the CPU.

@@ -11,7 +11,5 @@ mod old_releases;
 mod other_servers;
 mod ozone_modes;
 mod ozone_nodes;
+mod ozone_paths;
 mod ozone_site;
-mod peer_faults;
-#[path = "../cluster/uploads.rs"]
-mod uploads;

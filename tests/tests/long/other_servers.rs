@@ -1,18 +1,27 @@
 //! Versity, servers on two releases of tokio, and the faults of servers other than MinIO and Ozone.
 
-use std::{fs, process::Command, thread::sleep, time::Duration};
+use std::{
+    fs,
+    hash::{DefaultHasher, Hash, Hasher},
+    process::Command,
+    thread::sleep,
+    time::Duration,
+};
 
 use anyhow::Result;
 use borehole_tests::{
+    backends::collector::Collector,
     bench::accuracy,
     faults::slow_drive::SlowDrive,
-    process::{output, turn},
+    hosts::pid_namespace::PidNamespace,
+    process::{Running, isolate_network, output, turn, wait_for, wrapped},
     recording::Recording,
     servers::{
         minio::BUCKET,
         other_servers::Product,
         tokio_server::{NEWER_TOKIO, OLDER_TOKIO},
     },
+    service::Service,
     spans::Span,
 };
 
@@ -25,6 +34,69 @@ fn versity_and_two_releases_of_tokio_have_their_file_calls_under_their_requests(
         let (score, _) = accuracy::other_servers::measure(&product.start()?, 200)?;
         println!("{product:?}\n{score}");
         assert_eq!(score.shortfalls(), [""; 0]);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_request_to_seaweedfs_is_one_trace_across_four_nodes() -> Result<()> {
+    let _turn = turn();
+    let (score, spans) =
+        accuracy::other_servers::measure(&Product::SeaweedFsOnNodes.start()?, 200)?;
+    println!("{score}");
+    assert_eq!(score.shortfalls(), [""; 0]);
+    spans.assert_has(&["s3.PutObject > grpc.CreateEntry > grpc.CreateEntry > os.write"]);
+    Ok(())
+}
+
+/// The witness is the file's name, which the server takes from a hash of the request's path.
+#[test]
+fn in_slots_each_sampled_upload_to_a_tokio_server_has_its_own_sync() -> Result<()> {
+    let _turn = turn();
+    let server = Product::Tokio(NEWER_TOKIO).start()?;
+    let (collector, pid) = (Collector::start()?, server.pid());
+    let flags =
+        format!("--pid {pid} --endpoint {} --sample-rate 0.05 --slot-period 1s", collector.url);
+    let mut service = Service::start(tempfile::tempdir()?, &flags, &[])?;
+    service.agent.await_tracing(1)?;
+    let urls = format!("{}/{BUCKET}/[1-1000000]", server.s3.endpoint);
+    let uploads = "--silent --parallel --parallel-max 16 --request PUT --data x";
+    let load = Running::start(Command::new("curl").args(uploads.split(' ')).arg(urls))?;
+    wait_for("slots", || {
+        Ok((service.status()?["deep_tier"]["slots"].as_u64() > Some(10)).then_some(()))
+    })?;
+    load.pause()?;
+    service.agent.stop_after(|| Ok(()))?;
+
+    let (spans, mut linked) = (collector.spans(), 0);
+    for upload in spans.named("s3.PutObject") {
+        let mut hasher = DefaultHasher::new();
+        format!("/{BUCKET}/{}", upload.get("aws.s3.key")).hash(&mut hasher);
+        let file = format!("/{:x}.object", hasher.finish());
+        let calls: Vec<_> = spans.below(upload).filter(|it| it.is("OS")).collect();
+        assert!(calls.iter().all(|it| it.get("file.path").ends_with(&file)), "{calls:#?}");
+        linked += usize::from(calls.iter().any(|it| it.name == "os.fdatasync"));
+    }
+    let kept = spans.named("s3.PutObject").count();
+    println!("{linked} of {kept} uploads have their sync");
+    assert!(kept > 100 && linked * 100 >= kept * 95);
+    Ok(())
+}
+
+/// RustFS is known by its program's name, so the project's own server can stand in for it.
+#[test]
+fn versity_and_rustfs_are_found_without_a_selector() -> Result<()> {
+    let (dir, versity) = (tempfile::tempdir()?, Product::Versity.program()?);
+    let rustfs = dir.path().join("rustfs");
+    output(Command::new("cp").arg(Product::Tokio(NEWER_TOKIO).program()?).arg(&rustfs))?;
+    isolate_network()?;
+    let (namespace, collector) = (PidNamespace::new()?, Collector::start()?);
+    let mut agent = namespace.run("", &collector)?;
+    let flags = "--access someone --secret password --port 127.0.0.1:7070 posix .";
+    for (program, flags, name) in [(versity, flags, "versitygw"), (rustfs, "", "rustfs")] {
+        let mut command = wrapped(&namespace.enter, program);
+        let _server = Running::start(command.args(flags.split_whitespace()).current_dir(&dir))?;
+        agent.0.wait_until(name, |it| it.stderr().contains(&format!("tracing {name} (pid")))?;
     }
     Ok(())
 }

@@ -16,7 +16,7 @@ use borehole_tests::{
         ozone_site::{OzoneSite, STRIPED},
     },
     service::{Service, metric_sum},
-    spans::{Span, Spans},
+    spans::Span,
 };
 use serde_json::Value;
 
@@ -41,12 +41,6 @@ fn a_secure_ozone_is_traced_and_its_faults_are_named() -> Result<()> {
     )
 }
 
-fn assert_has(spans: &Spans, expected: &[&str]) {
-    let lineages: BTreeSet<_> = spans.all.iter().map(|span| spans.lineage(span)).collect();
-    let missing: Vec<_> = expected.iter().filter(|it| !lineages.contains(**it)).collect();
-    assert!(missing.is_empty(), "{missing:#?} are not in {lineages:#?}");
-}
-
 fn agrees_with_its_witnesses(OzoneSite { ozone, .. }: &mut OzoneSite) -> Result<()> {
     let (score, spans, recording) = accuracy::ozone_site::measure(ozone, 100)?;
     println!("{score}");
@@ -56,8 +50,7 @@ fn agrees_with_its_witnesses(OzoneSite { ozone, .. }: &mut OzoneSite) -> Result<
     let commits: Vec<_> = commits.filter(|it| it.get("rpc.system.name") == "hadoop_rpc").collect();
     assert!(commits.iter().all(|it| it.get("user.id") == PRINCIPAL), "{:?}", commits[0]);
     assert!(commits.iter().all(|it| it.number("ozone.lock.held_ns") > 0), "{:?}", commits[0]);
-    assert_has(
-        &spans,
+    spans.assert_has(
         &[
             "s3.PutObject > om.CommitKey > om.CommitKey > ratis.AppendEntries > om.CommitKey > os.fdatasync",
             "s3.PutObject > datanode.WriteChunk > datanode.WriteChunk > ratis.AppendEntries > datanode.WriteChunk > os.write",
@@ -90,16 +83,13 @@ fn follows_parts_and_hsync(OzoneSite { ozone, .. }: &mut OzoneSite) -> Result<()
     freon.signal(Signal::CONT)?;
     assert!(freon.wait()?.success(), "{}", freon.stderr());
     agent.stop()?;
-    assert_has(
-        &recording.spans()?,
-        &[
-            "s3.UploadPart > datanode.WriteChunk > datanode.WriteChunk > os.write",
-            "s3.UploadPart > om.CommitMultiPartUpload > om.CommitMultiPartUpload",
-            "s3.CompleteMultipartUpload > om.CompleteMultiPartUpload > om.CompleteMultiPartUpload",
-            "client.WriteKey > datanode.WriteChunk > datanode.WriteChunk > os.write",
-            "client.WriteKey > om.CommitKey > om.CommitKey",
-        ],
-    );
+    recording.spans()?.assert_has(&[
+        "s3.UploadPart > datanode.WriteChunk > datanode.WriteChunk > os.write",
+        "s3.UploadPart > om.CommitMultiPartUpload > om.CommitMultiPartUpload",
+        "s3.CompleteMultipartUpload > om.CompleteMultiPartUpload > om.CompleteMultiPartUpload",
+        "client.WriteKey > datanode.WriteChunk > datanode.WriteChunk > os.write",
+        "client.WriteKey > om.CommitKey > om.CommitKey",
+    ]);
     Ok(())
 }
 
@@ -225,12 +215,9 @@ fn follows_a_degraded_read_and_the_repair(OzoneSite { ozone, .. }: &mut OzoneSit
     let read = spans.named("s3.GetObject").last().context("the read has no span")?;
     let of_blocks = spans.below(read).filter(|it| it.get("file.path").ends_with(".block"));
     assert_eq!(of_blocks.map(|it| it.get("process.pid")).collect::<BTreeSet<_>>().len(), 3);
-    assert_has(
-        &spans,
-        &[
-            "datanode.Reconstruction > datanode.ReadChunk > datanode.ReadChunk > os.readv",
-            "datanode.Reconstruction > datanode.WriteChunk > datanode.WriteChunk > os.write",
-        ],
-    );
+    spans.assert_has(&[
+        "datanode.Reconstruction > datanode.ReadChunk > datanode.ReadChunk > os.readv",
+        "datanode.Reconstruction > datanode.WriteChunk > datanode.WriteChunk > os.write",
+    ]);
     Ok(())
 }

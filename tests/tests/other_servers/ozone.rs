@@ -15,7 +15,7 @@ use borehole_tests::{
     backends::collector::Collector,
     bench::accuracy,
     faults::slow_drive::SlowDrive,
-    hosts::memory_dir::MemoryDir,
+    hosts::{memory_dir::MemoryDir, pid_namespace::PidNamespace},
     process::{Running, output, wait_for},
     recording::Recording,
     servers::ozone::{self, Layout, Ozone, Role},
@@ -247,20 +247,13 @@ fn clients_and_recon_are_found_without_a_selector() -> Result<()> {
     ozone::prepare()?;
     let dir = tempfile::tempdir()?;
     let ozone = Ozone::unstarted(dir.path(), Layout::plain(1, ""));
-    let mut namespace = Running::start(
-        Command::new("unshare").args("--pid --fork --kill-child --mount-proc sleep 600".split(' ')),
-    )?;
-    namespace.wait_until("it had a PID namespace", |it| {
-        std::fs::read_to_string(format!("/proc/{}/comm", it.pid()))
-            .is_ok_and(|name| name == "sleep\n")
-    })?;
-    let inside = format!("nsenter --pid --mount --wd=. --target {}", namespace.pid());
-    let inside: Vec<_> = inside.split(' ').map(String::from).collect();
-    let mut agent = Running::start(&mut agent::command(&inside, "watch --type rpc")?)?;
+    let namespace = PidNamespace::new()?;
+    let inside = &namespace.enter;
+    let mut agent = Running::start(&mut agent::command(inside, "watch --type rpc")?)?;
     agent.wait_until("it looked for servers", |it| it.stderr().contains("no server found"))?;
     for ((role, arguments), name) in roles.into_iter().zip(["freon", "shell", "Recon"]) {
         let _process =
-            Running::start(ozone.command_in(&inside, role)?.args(arguments.split_whitespace()))?;
+            Running::start(ozone.command_in(inside, role)?.args(arguments.split_whitespace()))?;
         agent.wait_until(name, |it| it.stderr().contains(&format!("tracing {name} (pid")))?;
     }
     Ok(())

@@ -9,22 +9,34 @@ use super::{
 };
 use crate::{
     backends::collector::Collector,
+    fleet::Fleet,
+    hosts::network::SWITCH,
     servers::other_servers::{Product, Server},
     spans::Spans,
 };
 
 pub fn measure(server: &Server, objects: usize) -> Result<(Scorecard, Spans)> {
-    let collector = Collector::start()?;
-    let mut agent = server.trace(&format!("proxy --endpoint {}", collector.url))?;
-    let strace =
-        Strace::attach(&server.pids(), "read,pread64,readv,preadv,write,pwrite64,writev,pwritev")?;
-    let log = server.s3.boto3("marked_load.py", &format!("run {objects} {CLIENTS} 1200000"))?;
-    let transfers = strace.finish()?;
-    let said = agent.stop_after(|| Ok(()))?;
+    let load = || {
+        let calls = "read,pread64,readv,preadv,write,pwrite64,writev,pwritev";
+        let strace = Strace::attach(&server.pids(), calls)?;
+        let log = server.s3.boto3("marked_load.py", &format!("run {objects} {CLIENTS} 1200000"))?;
+        anyhow::Ok((log, strace.finish()?))
+    };
+    let address = if server.network.is_some() { SWITCH } else { "127.0.0.1" };
+    let collector = Collector::start_at(address, 0)?;
+    let endpoint = format!("--endpoint {}", collector.url);
+    let ((log, transfers), said) = if let Some(network) = &server.network {
+        let members: Vec<_> = network.nodes.iter().zip(server.pids()).collect();
+        let fleet = Fleet::start(network, &members, &endpoint)?;
+        (load()?, fleet.stop()?)
+    } else {
+        let mut agent = server.trace(&format!("proxy {endpoint}"))?;
+        (load()?, agent.stop_after(|| Ok(()))?)
+    };
     let spans = collector.spans();
 
     let least = match server.product {
-        Product::SeaweedFsApart | Product::Versity => 0.99,
+        Product::SeaweedFsApart | Product::SeaweedFsOnNodes | Product::Versity => 0.99,
         Product::Garage | Product::Tokio(_) => 0.95,
         Product::SeaweedFs | Product::RadosGateway => 0.0,
     };

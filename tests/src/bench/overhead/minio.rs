@@ -1,14 +1,8 @@
 //! MinIO under load: one server, or a cluster of four nodes.
 
-use std::{
-    fs::{self, File},
-    os::fd::AsFd,
-    process::Command,
-    time::Duration,
-};
+use std::{fs, process::Command, time::Duration};
 
 use anyhow::Result;
-use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use tempfile::{NamedTempFile, TempPath};
 
 use super::{Attached, Load, Outcome, Subject, Tracer, Workload};
@@ -16,7 +10,7 @@ use crate::{
     backends::collector::Sink,
     fleet::Fleet,
     hosts::network::SWITCH,
-    process::{Running, output},
+    process::{NetworkNamespace, Running, output},
     servers::{
         minio::{BUCKET, Minio, Options},
         minio_cluster::{self, MinioCluster},
@@ -104,7 +98,7 @@ impl Subject for Single {
 /// Small uploads through the first node. Each node has an agent, and they are peers.
 pub struct Cluster {
     cluster: MinioCluster,
-    network: File,
+    network: NetworkNamespace,
     load: Load,
     sink: Sink,
     _program: TempPath,
@@ -122,19 +116,14 @@ impl Cluster {
         cluster.make_public()?;
         let load = Workload::SMALL_PUT.against(cluster.url(0))?;
         load.run(WARM_UP)?;
-        let (network, sink) = (File::open("/proc/thread-self/ns/net")?, Sink::start_at(SWITCH)?);
+        let (network, sink) = (NetworkNamespace::current()?, Sink::start_at(SWITCH)?);
         Ok(Self { cluster, network, load, sink, _program: program })
-    }
-
-    /// Puts the calling thread on this cluster's switch.
-    fn enter(&self) -> Result<()> {
-        Ok(move_into_link_name_space(self.network.as_fd(), Some(LinkNameSpaceType::Network))?)
     }
 }
 
 impl Subject for Cluster {
     fn attach(&self, tracer: Tracer) -> Result<Attached> {
-        self.enter()?;
+        self.network.enter()?;
         let cluster = &self.cluster;
         match tracer {
             _ if tracer.is_borehole() => {
@@ -161,7 +150,7 @@ impl Subject for Cluster {
     }
 
     fn run(&self, _: Tracer, length: Duration) -> Result<Outcome> {
-        self.enter()?;
+        self.network.enter()?;
         self.load.run(length)
     }
 }

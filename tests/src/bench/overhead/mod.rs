@@ -21,7 +21,7 @@ use load::Load;
 pub use load::{Outcome, Workload};
 pub use minio::{Cluster, Single};
 pub use other_server::OtherServer;
-pub use ozone::TwoOzones;
+pub use ozone::{OneOzone, TwoOzones};
 pub use slow_drives::SlowDrives;
 pub use tracer::{Attached, Tracer};
 

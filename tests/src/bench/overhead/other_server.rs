@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::{Attached, Load, Outcome, Subject, Tracer, Workload};
 use crate::{
     backends::collector::Sink,
-    process::wait_for,
+    process::{NetworkNamespace, wait_for},
     servers::other_servers::{Product, Server},
 };
 
@@ -17,11 +17,12 @@ pub struct OtherServer {
     server: Server,
     load: Load,
     sink: Sink,
+    network: NetworkNamespace,
 }
 
 impl OtherServer {
     pub fn start(product: Product) -> Result<Self> {
-        let server = product.start()?;
+        let server = product.start_from_copy()?;
         let uploads = Workload::SMALL_PUT.signed_for(&server.s3)?;
         // A SeaweedFS that has just started fails some.
         wait_for("the uploads to succeed", || Ok(uploads.run(WARM_UP).ok()))?;
@@ -31,12 +32,14 @@ impl OtherServer {
             load.connections *= 8;
         }
         load.run(WARM_UP)?;
-        Ok(Self { server, load, sink: Sink::start_at("127.0.0.1")? })
+        let (sink, network) = (Sink::start_at("127.0.0.1")?, NetworkNamespace::current()?);
+        Ok(Self { server, load, sink, network })
     }
 }
 
 impl Subject for OtherServer {
     fn attach(&self, tracer: Tracer) -> Result<Attached> {
+        self.network.enter()?;
         tracer.start(&self.server.pids(), &self.sink)
     }
 
@@ -45,6 +48,7 @@ impl Subject for OtherServer {
     }
 
     fn run(&self, _: Tracer, length: Duration) -> Result<Outcome> {
+        self.network.enter()?;
         self.load.run(length)
     }
 }

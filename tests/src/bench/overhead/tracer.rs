@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::gauges;
 use crate::{
-    agent::Agent,
+    agent::{Agent, selector},
     backends::collector::Sink,
     fleet::Fleet,
     process::{Running, cpu_time, free_port},
@@ -81,10 +81,8 @@ impl Tracer {
             }
             _ => {}
         }
-        let (dir, list) =
-            (tempfile::tempdir()?, pids.iter().map(u32::to_string).collect::<Vec<_>>());
-        let mut flags =
-            format!("--pid {} --endpoint {} {}", list.join(","), sink.url, self.flags()?);
+        let dir = tempfile::tempdir()?;
+        let mut flags = format!("{} --endpoint {} {}", selector(pids), sink.url, self.flags()?);
         if !matches!(self, Self::Borehole { .. }) {
             fs::write(dir.path().join("secret"), "the secret of a cluster of one")?;
             flags += &format!(" --peer-secret secret --peer-listen 127.0.0.1:{}", free_port()?);

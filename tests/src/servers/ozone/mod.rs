@@ -16,7 +16,7 @@ pub use role::Role;
 use serde_json::Value;
 
 use crate::{
-    agent::Agent,
+    agent::{self, Agent},
     clients::s3_client::S3Client,
     hosts::network::{Network, Node},
     process::{Running, isolate_network, output, wait_for},
@@ -208,8 +208,7 @@ impl Ozone {
 
     /// The flag that selects all its servers.
     pub fn selector(&self) -> String {
-        let pids: Vec<_> = self.processes.iter().map(|(_, it)| it.pid().to_string()).collect();
-        format!("--pid {}", pids.join(","))
+        agent::selector(&self.pids())
     }
 
     /// Starts one agent, and waits until it traces them all.
