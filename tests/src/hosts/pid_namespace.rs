@@ -22,7 +22,7 @@ impl PidNamespace {
             ["--pid", "--fork", "--mount-proc", "sh", "-c", "echo ready; exec sleep 3600"];
         let mut init = Running::start(Command::new("unshare").args(unshare))?;
         init.wait_until("the namespace was ready", |init| !init.stdout().is_empty())?;
-        let enter = format!("nsenter --pid --mount --wd=. --target {}", init.pid());
+        let enter = format!("nsenter --pid --mount --target {}", init.pid());
         Ok(Self { enter: enter.split(' ').map(String::from).collect(), _init: init })
     }
 

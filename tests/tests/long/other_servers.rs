@@ -92,10 +92,10 @@ fn versity_and_rustfs_are_found_without_a_selector() -> Result<()> {
     isolate_network()?;
     let (namespace, collector) = (PidNamespace::new()?, Collector::start()?);
     let mut agent = namespace.run("", &collector)?;
-    let flags = "--access someone --secret password --port 127.0.0.1:7070 posix .";
-    for (program, flags, name) in [(versity, flags, "versitygw"), (rustfs, "", "rustfs")] {
+    let flags = format!("--access someone --secret password posix {}", dir.path().display());
+    for (program, flags, name) in [(versity, &*flags, "versitygw"), (rustfs, "", "rustfs")] {
         let mut command = wrapped(&namespace.enter, program);
-        let _server = Running::start(command.args(flags.split_whitespace()).current_dir(&dir))?;
+        let _server = Running::start(command.args(flags.split_whitespace()))?;
         agent.0.wait_until(name, |it| it.stderr().contains(&format!("tracing {name} (pid")))?;
     }
     Ok(())

@@ -145,7 +145,7 @@ fn follows_the_copy_of_a_container(Cluster { ozone, drives, .. }: &mut Cluster) 
         output(Command::new("find").arg(ozone.home(datanode)).args(evict.split(' ')))?;
     }
     drives[..2].iter().for_each(|drive| drive.set_disk(1, 8));
-    load(ozone, "write", "2000 1 1")?;
+    wait_for("a new pipeline", || Ok(load(ozone, "write", "2000 1 1").ok()))?;
     let is_large = |key: &String| key.starts_with("marked-001");
     let copied = || block_owners(&ozone.home(spare).join("data")).unwrap_or_default();
     let is_copied = || copied().into_values().filter(is_large).count() >= LARGE_KEYS;

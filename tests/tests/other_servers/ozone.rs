@@ -248,7 +248,7 @@ fn clients_and_recon_are_found_without_a_selector() -> Result<()> {
     let dir = tempfile::tempdir()?;
     let ozone = Ozone::unstarted(dir.path(), Layout::plain(1, ""));
     let namespace = PidNamespace::new()?;
-    let inside = &namespace.enter;
+    let inside = &[namespace.enter.clone(), vec!["--wd=.".into()]].concat();
     let mut agent = Running::start(&mut agent::command(inside, "watch --type rpc")?)?;
     agent.wait_until("it looked for servers", |it| it.stderr().contains("no server found"))?;
     for ((role, arguments), name) in roles.into_iter().zip(["freon", "shell", "Recon"]) {

@@ -4,7 +4,11 @@ use std::fs::File;
 
 use borehole_common::hooks;
 
-use super::{Image, Probes, Purpose, returns::returns_in, sites::Part};
+use super::{
+    Image, Probes, Purpose,
+    returns::{IndirectJump, returns_in},
+    sites::Part,
+};
 
 /// GCC moves the rare paths of a function to a symbol with this suffix.
 const COLD: &str = ".cold";
@@ -31,7 +35,7 @@ pub fn probes(file: &File) -> Probes {
         let entry = found.get(name)?.start;
         let pieces = [name, &format!("{name}{COLD}")].map(|name| found.get(name).cloned());
         let pieces = pieces.into_iter().flatten();
-        let returns = returns_in(&image, &pieces.collect::<Vec<_>>())?;
+        let returns = returns_in(&image, &pieces.collect::<Vec<_>>(), IndirectJump::TailCall)?;
         let returns = returns.into_iter().map(|address| site(address, hook, 0));
         returns.chain([site(entry, hooks::OPENSSL_ENTERED, count)]).collect::<Option<_>>()
     };

@@ -5,7 +5,11 @@ use std::fs::File;
 
 use borehole_common::hooks;
 
-use super::{Image, Probes, Purpose, returns::returns_in, sites::Part};
+use super::{
+    Image, Probes, Purpose,
+    returns::{IndirectJump, returns_in},
+    sites::Part,
+};
 
 /// A path in rustls's panic messages.
 const SOURCE_FILE: &[u8] = b"/src/msgs/deframer/";
@@ -31,7 +35,7 @@ pub fn probes(file: &File) -> Probes {
             if wanted == ENCRYPT {
                 return Some(vec![site(code.start, hooks::RUSTLS_ENCRYPTING)?]);
             }
-            let returns = returns_in(&image, std::slice::from_ref(code))?;
+            let returns = returns_in(&image, std::slice::from_ref(code), IndirectJump::JumpTable)?;
             let returns = returns.into_iter().map(|at| site(at, hooks::RUSTLS_DECRYPTED));
             returns.chain([site(code.start, hooks::RUSTLS_DECRYPTING)]).collect()
         });
