@@ -17,7 +17,7 @@ use borehole_common::{
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    calls,
+    calls::{self, Workspace},
     memory::{cookie, copy_user, entry, entry_or_new, fresh, kernel, user},
     preemption::forbid_private_stack,
     processes::{current_thread, selected},
@@ -26,6 +26,7 @@ use crate::{
     steps::steps,
     tasks::{self, key},
     tls::{self, LibraryCall, SESSIONS, Session},
+    trace_headers::is_zero,
 };
 
 /// The places of `ContentType::ApplicationData`, and of TLS 1.2 and 1.3, in their enums.
@@ -39,6 +40,8 @@ const MAX_PLAIN_TEXT: u64 = 16_384;
 const CONNECTION_WORDS: usize = 256;
 const RECORD_LAYER_WORDS: usize = 16;
 const FRAME_WORDS: usize = 32;
+/// How many words are read at once.
+const RUN: usize = 8;
 /// hyper writes no more buffers at once.
 const MAX_CHUNKS: usize = 64;
 const SLICE_SIZE: u64 = 16;
@@ -70,28 +73,51 @@ fn argument(registers: u64, index: usize) -> u64 {
     kernel(registers + setting!(registers.c_arguments[index]))
 }
 
-// At the entry or a return of MessageDecrypter::decrypt, or at the entry of MessageEncrypter::encrypt
+// At the entry or a return of MessageDecrypter::decrypt
 #[uprobe]
-fn rustls_record(probe: ProbeContext) -> u32 {
+fn rustls_decrypt(probe: ProbeContext) -> u32 {
     forbid_private_stack(&probe);
-    let _ = report(&probe);
+    let _ = report_read(&probe);
+    0
+}
+
+// At the entry of MessageEncrypter::encrypt
+#[uprobe]
+fn rustls_encrypt(probe: ProbeContext) -> u32 {
+    forbid_private_stack(&probe);
+    let _ = report_write(probe.as_ptr() as u64);
     0
 }
 
 #[inline(always)]
-fn report(probe: &ProbeContext) -> Option<()> {
+fn begin_call(registers: u64, sends: bool) -> Option<(&'static mut Call, &'static mut Workspace)> {
     let (pid, process) = selected()?;
-    let (registers, hook) = (probe.as_ptr() as u64, cookie(probe) as u32);
     let (call, workspace) = calls::scratch()?;
-    (call.pid, call.wants, call.sends) = (pid, 0, (hook == hooks::RUSTLS_ENCRYPTING).into());
+    (call.pid, call.wants, call.sends) = (pid, 0, sends.into());
     (call.task, call.context) = tasks::current_with_context(pid, &process, registers);
-    let length = match hook {
-        hooks::RUSTLS_DECRYPTING => return note_decrypting(call, registers),
-        hooks::RUSTLS_DECRYPTED => decrypted(call),
-        _ => encrypting(call, registers),
-    };
-    tls::begin_report(call, workspace, length?)?;
-    sockets::finish_in_pieces(call, workspace);
+    Some((call, workspace))
+}
+
+#[inline(always)]
+fn report_read(probe: &ProbeContext) -> Option<()> {
+    let registers = probe.as_ptr() as u64;
+    let (call, workspace) = begin_call(registers, false)?;
+    if cookie(probe) as u32 == hooks::RUSTLS_DECRYPTING {
+        return note_decrypting(call, registers);
+    }
+    let length = decrypted(call)?;
+    tls::begin_report(call, workspace, length)?;
+    sockets::finish(call, workspace);
+    sockets::flush(&mut workspace.socket);
+    Some(())
+}
+
+#[inline(always)]
+fn report_write(registers: u64) -> Option<()> {
+    let (call, workspace) = begin_call(registers, true)?;
+    let length = encrypting(call, registers)?;
+    tls::begin_report(call, workspace, length)?;
+    sockets::finish_write_in_pieces(call, workspace);
     sockets::flush(&mut workspace.socket);
     Some(())
 }
@@ -129,7 +155,6 @@ fn decrypted(call: &mut Call) -> Option<u32> {
     if let Some(read) = read {
         *socket = Session { descriptor: read.arguments[0] as u32, inode: read.connection };
     }
-    (call.arguments[2], call.arguments[3]) = (length, 0);
     Some(socket.aim(call, text, length as u32))
 }
 
@@ -146,7 +171,8 @@ fn encrypting(call: &mut Call, registers: u64) -> Option<u32> {
             socket
         }
         None => {
-            let field = find_field(&encrypter, registers)?;
+            find_field(&encrypter, registers, &mut call.position);
+            let field = Some(fresh(&call.position)).filter(|field| *field != 0)?;
             let _ = ENCRYPTERS.insert(encrypter, Encrypter { field, next_record: number + 1 }, 0);
             socket_beside(&encrypter, field)?
         }
@@ -163,28 +189,35 @@ fn socket_beside(encrypter: &TaskKey, field: u64) -> Option<&'static mut Session
 }
 
 /// The caller keeps the address of the connection's state across the call: in a register, or on
-/// its stack if it is not optimised.
-#[inline(always)]
-fn find_field(encrypter: &TaskKey, registers: u64) -> Option<u64> {
+/// its stack if it is not optimised. `field` is left 0 if the encrypter is not found.
+#[inline(never)]
+fn find_field(encrypter: &TaskKey, registers: u64, field: &mut u64) {
     let stack: u64 = kernel(registers + setting!(registers.stack_pointer));
-    let in_register = |index| kernel(registers + 8 * index as u64);
-    let on_stack = |index| user(stack + 8 * index as u64);
-    let search = |start, words| Some(search(encrypter, start, words)).filter(|field| *field != 0);
-    steps(CALLEE_SAVED_REGISTERS)
-        .find_map(|index| search(in_register(index), CONNECTION_WORDS))
-        .or_else(|| steps(FRAME_WORDS).find_map(|it| search(on_stack(it), RECORD_LAYER_WORDS)))
+    *field = 0;
+    for index in steps(CALLEE_SAVED_REGISTERS) {
+        search(encrypter, kernel(registers + 8 * index as u64), CONNECTION_WORDS, field);
+    }
+    for index in steps(FRAME_WORDS) {
+        search(encrypter, user(stack + 8 * index as u64), RECORD_LAYER_WORDS, field);
+    }
 }
 
-/// The address of the word that holds the encrypter beside a known decrypter, or 0.
+/// Unless `field` is known, looks for a word that holds the encrypter beside a known decrypter.
 #[inline(never)]
-fn search(encrypter: &TaskKey, start: u64, words: usize) -> u64 {
+fn search(encrypter: &TaskKey, start: u64, words: usize, field: &mut u64) {
     // Each read of a number that is no address would cost a page fault.
-    if !copy_user(&mut [0; 8], start) {
-        return 0;
+    if fresh(field) != 0 || !copy_user(&mut [0; 8], start) {
+        return;
     }
-    let mut fields = steps(words).map(|word| start + 8 * word as u64);
-    let field = fields.find(|field| user::<u64>(*field) == encrypter.slot);
-    field.filter(|field| socket_beside(encrypter, *field).is_some()).unwrap_or(0)
+    // It has no branches, which an older verifier would walk one by one.
+    for run in steps(words / RUN).map(|run| start + (8 * RUN * run) as u64) {
+        let words = (0..).zip(user::<[u64; RUN]>(run)).map(|(index, word)| (run + 8 * index, word));
+        let found: u64 = words.map(|(at, word)| at * is_zero(word ^ encrypter.slot)).sum();
+        *field += found * is_zero(fresh(field));
+    }
+    if fresh(field) != 0 && socket_beside(encrypter, *field).is_none() {
+        *field = 0;
+    }
 }
 
 /// Reads an `OutboundPlainMessage`, which is one slice, or a range of the bytes of several.

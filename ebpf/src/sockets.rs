@@ -94,27 +94,22 @@ pub fn note_cipher_text(call: &Call, record: &mut Record) {
 #[inline(always)]
 pub fn finish(call: &mut Call, workspace: &mut Workspace) {
     describe(call, workspace);
-    scan_and_copy(call, workspace);
-}
-
-/// The same for plain text in several buffers. The call's third argument is the length of the
-/// first buffer, and its fourth is the address of the `iovec`s of the others.
-#[inline(always)]
-pub fn finish_in_pieces(call: &mut Call, workspace: &mut Workspace) {
-    describe(call, workspace);
-    let record = &mut workspace.socket;
-    (record.source_length, record.next_vector) = (call.arguments[2], call.arguments[3]);
-    scan_and_copy(call, workspace);
-}
-
-#[inline(always)]
-fn scan_and_copy(call: &Call, workspace: &mut Workspace) {
     if fresh(&workspace.socket.event.action) == UNREPORTED {
         return;
     }
     workspace.scan.run();
     settle_sampling(call, workspace);
     copy(&mut workspace.socket);
+}
+
+/// The same for a write of plain text from several buffers. The call's third argument is the length
+/// of the first buffer, and its fourth is the address of the `iovec`s of the others.
+#[inline(always)]
+pub fn finish_write_in_pieces(call: &mut Call, workspace: &mut Workspace) {
+    describe(call, workspace);
+    let record = &mut workspace.socket;
+    (record.source_length, record.next_vector) = (call.arguments[2], call.arguments[3]);
+    copy(record);
 }
 
 #[inline(never)]

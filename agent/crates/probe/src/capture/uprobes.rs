@@ -27,7 +27,7 @@ use crate::{
 };
 
 /// The last one is of use only with the socket tracepoints.
-const PROGRAMS: [&str; 10] = [
+const PROGRAMS: [&str; 11] = [
     "goroutine_started",
     "go_function",
     "tls_transferred",
@@ -36,7 +36,8 @@ const PROGRAMS: [&str; 10] = [
     "rocksdb_get",
     "tokio_spawned",
     "grpc_stream",
-    "rustls_record",
+    "rustls_decrypt",
+    "rustls_encrypt",
     "go_socket_used",
 ];
 /// Each removal waits for a grace period. Side by side, they can share one.
@@ -58,8 +59,9 @@ fn program_for(hook: u32) -> &'static str {
         hooks::ROCKSDB_GET => 5,
         hooks::TOKIO_SPAWNED => 6,
         hooks::GRPC_OPENED..=hooks::GRPC_RECEIVED => 7,
-        hooks::RUSTLS_DECRYPTING..=hooks::RUSTLS_ENCRYPTING => 8,
-        hooks::GO_TLS_COPYING..=hooks::GO_SOCKET_CLOSING => 9,
+        hooks::RUSTLS_DECRYPTING | hooks::RUSTLS_DECRYPTED => 8,
+        hooks::RUSTLS_ENCRYPTING => 9,
+        hooks::GO_TLS_COPYING..=hooks::GO_SOCKET_CLOSING => 10,
         _ => 1,
     }]
 }
