@@ -217,7 +217,16 @@ fn follows_a_degraded_read_and_the_repair(OzoneSite { ozone, .. }: &mut OzoneSit
     assert_eq!(of_blocks.map(|it| it.get("process.pid")).collect::<BTreeSet<_>>().len(), 3);
     spans.assert_has(&[
         "datanode.Reconstruction > datanode.ReadChunk > datanode.ReadChunk > os.readv",
-        "datanode.Reconstruction > datanode.WriteChunk > datanode.WriteChunk > os.write",
     ]);
+    // Java uses write or writev, by how many buffers a chunk has arrived in.
+    let is_rebuilt = |it: &&Span| it.served && spans.root(it).name == "datanode.Reconstruction";
+    let chunks: Vec<_> = spans.named("datanode.WriteChunk").filter(is_rebuilt).collect();
+    assert!(!chunks.is_empty());
+    for chunk in chunks {
+        let writes = spans.below(chunk).filter(|it| it.name.starts_with("os.write"));
+        let of_block = writes.filter(|it| it.get("file.path").ends_with(".block"));
+        let written: u64 = of_block.map(|it| it.number("borehole.bytes")).sum();
+        assert_eq!(written, chunk.number("borehole.bytes"), "{chunk:?}");
+    }
     Ok(())
 }

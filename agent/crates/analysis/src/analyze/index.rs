@@ -312,7 +312,10 @@ impl Analysis {
                 let cause =
                     (role == Role::Background).then(|| Cause::of(&tree[root], &mut self.labels));
                 let mean_weight = weight.of_call(call.busy() / call.count(), call.failed);
-                self.activity.add(host, call, mean_weight, cause);
+                // A runtime's own reads, as of its classes and its cgroup, compete for no drive.
+                if cause.is_none() || drives[index].is_some() || call.is(Disk) {
+                    self.activity.add(host, call, mean_weight, cause);
+                }
                 if let Some(drive) = drives[index] {
                     let devices = tree.children(index).filter_map(|it| tree[it].text(Attr::Device));
                     devices.for_each(|device| self.drives[drive].note_device(device));
