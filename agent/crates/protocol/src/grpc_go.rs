@@ -9,7 +9,6 @@ use borehole_model::{
 
 use crate::rpc::GRPC_STATUSES;
 
-pub const SYSTEM: &str = "grpc";
 const OTHER_NAME: &str = "grpc.Other";
 /// A caller chooses the method, so only this many get a name.
 const MAX_NAMES: usize = 512;

@@ -11,6 +11,7 @@ use borehole_protocol::{
     call::{Call, Command, Outcome, Reply},
     grpc_go,
     products::InternodeCall,
+    rpc::GRPC_SYSTEM,
 };
 use foldhash::HashMap;
 
@@ -72,7 +73,7 @@ impl ServedCalls {
         let name = grpc_go::span_name(stream.method).into();
         let command = Command { name, is_stream: true, ..Command::default() };
         let (hop, peer) = (grpc_go::hop(&stream), stream.client.to_string());
-        self.open(table, number, rpc(command, grpc_go::SYSTEM, hop, &peer, start));
+        self.open(table, number, rpc(command, GRPC_SYSTEM, hop, &peer, start));
     }
 
     fn open(&mut self, table: &mut TraceTable, number: u64, rpc: Rpc) {

@@ -11,7 +11,6 @@ use super::{
 };
 use crate::{
     call::{Call, CallId, Command, Outcome, Reply, Step},
-    grpc_go::SYSTEM,
     http::StreamSlice,
     http2::{
         PREFACE,
@@ -22,6 +21,7 @@ use crate::{
     protobuf::{Message, TruncatingReader},
 };
 
+pub const GRPC_SYSTEM: &str = "grpc";
 /// A byte that says whether the message is compressed, and its length.
 const PREFIX: usize = 5;
 const MAX_STREAMS: usize = 4096;
@@ -221,7 +221,7 @@ impl Grpc {
             id: Some(CallId::OnConnection(HopKey::of(whole.as_bytes(), &[id.into()]))),
             ..Command::default()
         };
-        let call = Call { command, system: Some(SYSTEM), method, start, request_bytes: 0 };
+        let call = Call { command, system: Some(GRPC_SYSTEM), method, start, request_bytes: 0 };
         self.calls.begin((id, 0), vec![call], Awaited::WHOLE_STREAM, steps);
         Some(())
     }
@@ -293,7 +293,7 @@ impl Grpc {
         let request_bytes = whole.length() / commands.len().max(1) as u64;
         let call = |command| Call {
             command,
-            system: Some(SYSTEM),
+            system: Some(GRPC_SYSTEM),
             method: stream.method.clone(),
             start: whole.start,
             request_bytes,

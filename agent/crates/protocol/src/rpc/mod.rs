@@ -12,4 +12,5 @@ mod pairing;
 mod tests;
 
 pub use connection::Connection;
+pub use grpc::GRPC_SYSTEM;
 pub(crate) use grpc::STATUSES as GRPC_STATUSES;

@@ -19,6 +19,7 @@ use borehole_model::{
 use borehole_protocol::{
     grpc_go,
     products::{InternodeCall, REST_SYSTEM},
+    rpc::GRPC_SYSTEM,
 };
 use foldhash::HashSet;
 use pending::{Open, Outgoing};
@@ -210,7 +211,7 @@ impl Outbound {
         }
         let (host, hop) = (stream.server.to_string(), grpc_go::hop(&stream));
         self.note_node(&host);
-        let sent = Sent { host, system: Some(grpc_go::SYSTEM), hop, ..Sent::default() };
+        let sent = Sent { host, system: Some(GRPC_SYSTEM), hop, ..Sent::default() };
         let leaf =
             Leaf::new(grpc_go::span_name(stream.method), Internal, Evidence::Goroutine, time, time);
         self.send(work, call, waiter_for(stream.address), time, |_| Leaf {
