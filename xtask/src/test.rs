@@ -151,11 +151,9 @@ pub fn run(filter: Option<String>, long: bool) -> Result<()> {
         others.into_iter().try_for_each(|other| other.join().expect("a phase has panicked"))
     })?;
     let mut tests = as_root(&[])?;
-    // Most tests also wait, so one more than there are cores keeps those busy.
-    let threads = std::thread::available_parallelism()?.get() + 1;
-    let threads = std::env::var("RUST_TEST_THREADS").unwrap_or(threads.to_string());
-    let arguments = ["--", "--include-ignored", "--test-threads", &threads];
-    timed("Testing", || process::run(tests.args(features).args(filter).args(arguments)))
+    timed("Testing", || {
+        process::run(tests.args(features).args(filter).args(["--", "--include-ignored"]))
+    })
 }
 
 /// `cargo test`, which builds as the user and runs as root, with these `NAME=VALUE`.

@@ -91,10 +91,12 @@ pub fn run(
         log::info!("stopped before any server was traced, so nothing was recorded");
         return Ok(());
     };
+    // The time that it takes to detach and to flush is not part of a recording of a set length.
+    let length = began.elapsed().min(duration.unwrap_or(Duration::MAX));
     log::info!(
         "recorded {} in {} to {path:?}: {}; lost: {}",
         humanize::counted(spans, "span"),
-        humanize::clock(began.elapsed()),
+        humanize::clock(length),
         sizes(),
         losses.in_words()
     );
