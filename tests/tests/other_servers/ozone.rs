@@ -227,14 +227,15 @@ fn names_a_slow_drive(ozone: &Ozone, drive: &SlowDrive) -> Result<()> {
     drive.set_delay(30);
     agent.stop_after(|| ozone.s3.boto3("marked_load.py", "run 7 1").map(drop))?;
     drive.set_delay(0);
-    let findings = recording.analyze("")?["findings"].take();
-    // The drive holds both the log, which goes by its device, and the data directory.
-    let (node, data) = (ozone.pid(Role::Datanode(2)), ozone.home(Role::Datanode(2)).join("data"));
-    let names = [&drive.device, data.to_str().unwrap()].map(|name| format!("[{node}]:{name}"));
-    let subject = findings[0]["subject"].as_str().unwrap_or_default();
+    let overview = recording.analyze("")?;
+    // Ratis's log is judged apart from the data directory, and goes by its device.
+    let name = format!("[{}]:{}", ozone.pid(Role::Datanode(2)), drive.device);
+    let first = &overview["findings"][0];
     assert!(
-        findings[0]["cause"] == "slow-drive" && names.iter().any(|name| subject.ends_with(name)),
-        "{findings:#}"
+        first["cause"] == "slow-drive" && first["subject"].as_str().unwrap().ends_with(&name),
+        "{:#} with the drives {:#}",
+        overview["findings"],
+        overview["drives"]
     );
     Ok(())
 }

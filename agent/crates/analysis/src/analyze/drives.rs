@@ -120,7 +120,10 @@ impl Drives {
                 continue;
             } else if is_outside_storage(tree, index) && self.by_path(host, &node.span).is_none() {
                 let path = node.span.text(Attr::FilePath).unwrap_or_default();
-                let device = device_of(tree, index).filter(|it| self.on_device(host, it).is_none());
+                // A log beside a data directory is judged apart from it, whichever is seen first.
+                let is_apart =
+                    |it: &&str| path.starts_with('/') || self.on_device(host, it).is_none();
+                let device = device_of(tree, index).filter(is_apart);
                 root_of(path).or(device).and_then(|root| self.insert(host, root));
             }
         }

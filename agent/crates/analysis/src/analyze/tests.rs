@@ -186,6 +186,41 @@ fn background_work_is_blamed_only_when_requests_suffer_with_it() {
     assert_eq!(with_scanner(uploads(100, |_| [2, 60, 2, 2])), ["slow-drive /d1"]);
 }
 
+/// A sync that no request waits for, on one of three devices.
+fn background_sync(id: u64, drive: u64, file: &str, times: [u64; 2]) -> Trace {
+    let mut sketch = Sketch::new(id * 3 + drive, "os.fdatasync", Os, times);
+    sketch.set(Attr::FilePath, format!("/node{drive}/{file}")).add(
+        Some(1),
+        "disk.write",
+        Disk,
+        times,
+    );
+    sketch.set(Attr::Device, format!("sd{drive}"));
+    sketch.0
+}
+
+/// Each drive has so many syncs of a log. The second drive is slow, and busy for most of the time.
+fn log_syncs(counts: [u64; 3]) -> Vec<Trace> {
+    let sync = |drive, index| {
+        let (start, took) = (10 + index * 100, if drive == 1 { 60 } else { 1 });
+        background_sync(index + 1, drive, "ratis/log", [start, start + took])
+    };
+    (0..3).flat_map(|drive| (0..counts[drive as usize]).map(move |it| sync(drive, it))).collect()
+}
+
+#[test]
+fn background_work_excuses_a_slow_drive_only_if_its_peers_have_less() {
+    assert_eq!(causes(log_syncs([30, 30, 30])), ["slow-drive sd1"]);
+    assert_eq!(causes(log_syncs([10, 30, 10])), [""; 0]);
+}
+
+#[test]
+fn a_log_is_compared_with_its_peers_also_when_a_data_directory_was_seen_on_its_device_first() {
+    let block = background_sync(0, 1, "data/hdds/CID-1/1.block", [0, 1]);
+    let traces = [block].into_iter().chain(log_syncs([30, 30, 30]));
+    assert_eq!(causes(traces.collect()), ["slow-drive sd1"]);
+}
+
 #[test]
 fn a_drive_that_is_slow_only_beside_another_process_is_not_blamed_even_for_short_waits() {
     let with_dd = |seconds: std::ops::Range<u64>| {

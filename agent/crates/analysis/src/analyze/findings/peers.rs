@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::conditions::times_when;
 use crate::analyze::{
     Analysis,
-    drives::DriveId,
+    drives::{Drive, DriveId},
     labels::Label,
     latencies::{Calls, Latencies},
     readings::{DeviceWork, Volume},
@@ -18,6 +18,8 @@ const SLOW_CALL: (f64, f64) = (5.0 * MILLISECOND, 4.0);
 const TIMES_PEERS: f64 = 5.0;
 /// Fewer slow calls than this, or less time in them, can be chance.
 const ENOUGH: (u64, f64) = (5, 250.0 * MILLISECOND);
+/// A drive has more work from this many times its peers', if that is this many calls of one kind or bytes.
+const MORE_WORK: (f64, f64, f64) = (1.5, 10.0, 1e6);
 /// A device stands out from this service time, and this many times its peers', for this long in all.
 const SLOW_DEVICE: (f64, f64, f64) = (5.0 * MILLISECOND, 3.0, 3.0 * SECOND);
 /// A link stands out from this median, and this many times that of the faster links.
@@ -73,6 +75,19 @@ pub fn peers_of(analysis: &Analysis, id: DriveId) -> impl Iterator<Item = DriveI
     let is_dir = |id: DriveId| analysis.drives[id].path.starts_with('/');
     let all = analysis.drives.iter().map(|(other, _)| other);
     all.filter(move |other| *other != id && is_dir(*other) == is_dir(id))
+}
+
+/// Whether it has been given more work than its peers. Its time in calls cannot tell, since a slow
+/// drive takes longer for the same work.
+pub fn works_more_than_peers(analysis: &Analysis, id: DriveId) -> bool {
+    let exceeds = |floor: f64, amount: &dyn Fn(&Drive) -> f64| {
+        let usual = median(peers_of(analysis, id).map(|peer| amount(&analysis.drives[peer])));
+        usual.is_none_or(|usual| amount(&analysis.drives[id]) > floor.max(MORE_WORK.0 * usual))
+    };
+    let count = |drive: &Drive, call| drive.calls.get(call).map_or(0.0, |it| it.count().sum);
+    exceeds(MORE_WORK.2, &|drive| drive.written)
+        || (analysis.drives[id].calls.keys())
+            .any(|call| exceeds(MORE_WORK.1, &|it| count(it, call)))
 }
 
 /// The kind of call that has cost the drive most time in slow calls.

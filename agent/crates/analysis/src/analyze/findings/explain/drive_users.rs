@@ -10,6 +10,7 @@ use crate::analyze::{
     findings::{
         Candidate, Cause, Context,
         holders::Holders,
+        peers,
         suspects::{Source, Victim},
     },
     hardware,
@@ -76,7 +77,8 @@ pub fn has_no_holder(group: &Group) -> bool {
         .iter()
         .filter_map(|it| group.context.analysis.loads.0.get(&(drive.host, it.clone())));
     loads.flatten().all(|load| !is_contested(load, false))
-        && drive.background < group.context.length() / 4.0
+        && (drive.background < group.context.length() / 4.0
+            || !peers::works_more_than_peers(group.context.analysis, group.drives[0]))
 }
 
 fn rival<'a>(group: &Group<'a, '_>) -> Option<Candidate<'a>> {
