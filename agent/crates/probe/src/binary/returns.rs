@@ -6,7 +6,7 @@ use iced_x86::{Decoder, DecoderOptions, FlowControl};
 
 use super::{Image, u32_at};
 
-const MAX_FUNCTION_LENGTH: u64 = 16_384;
+const MAX_FUNCTION_LENGTH: u64 = 4096;
 
 /// What a jump to a computed address is taken for.
 #[derive(Clone, Copy, PartialEq)]
