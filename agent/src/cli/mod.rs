@@ -61,10 +61,12 @@ pub fn main() -> ExitCode {
         }
         Err(mistake) => Err(ConfigError(one_line(&mistake)).into()),
     };
-    outcome.unwrap_or_else(|error| {
+    let code = outcome.unwrap_or_else(|error| {
         log::error!("{}", text::with_causes(error.as_ref()));
         ExitCode::from(if error.is::<ConfigError>() { 2 } else { 1 })
-    })
+    });
+    borehole_probe::capture::await_safe_exit();
+    code
 }
 
 fn add_profiles(paths: &[PathBuf]) -> anyhow::Result<()> {

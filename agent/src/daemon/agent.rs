@@ -277,6 +277,7 @@ impl Agent {
             self.scanner.forget(pid);
         }
         self.scanner.look_at(started);
+        self.pipeline.iter_mut().try_for_each(|it| it.retry_attach(self.servers.values()))?;
         let oldest_open = self.pipeline.as_ref().and_then(Pipeline::oldest_open);
         let oldest_open = oldest_open.into_iter().chain(self.joining.joiner.oldest_held()).min();
         if self.targets.tidy(oldest_open, self.clock.now().kernel)

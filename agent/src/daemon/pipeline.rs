@@ -46,6 +46,7 @@ pub const IDLE_TICK: Duration = Duration::from_millis(800);
 /// Steps are short for this long after a program has started, since it may be a server. They also
 /// are after the kernel was told how to copy a connection, since that may have to be undone.
 const ALERT: Duration = Duration::from_millis(500);
+const ATTACH_RETRY_PERIOD: Duration = Duration::from_secs(1);
 /// How often the servers' threads are looked at, for an agent and for a `top` with its own probes.
 const THREAD_SCAN_PERIODS: [Duration; 2] = [Duration::from_secs(1), Duration::from_millis(400)];
 
@@ -121,6 +122,8 @@ pub struct Pipeline {
     losses: Arc<Losses>,
     last_tick: Instant,
     last_change: Instant,
+    /// When to try again, while some uprobes have been held back.
+    next_attach: Option<Instant>,
     skipped_runs: u64,
 }
 
@@ -169,6 +172,7 @@ impl Pipeline {
             losses,
             last_tick: Instant::now(),
             last_change: Instant::now(),
+            next_attach: None,
             skipped_runs: 0,
         })
     }
@@ -183,6 +187,22 @@ impl Pipeline {
         self.update(probed(&before) != probed(&self.needs), servers)?;
         self.deep_tier.follow_change(&mut self.probes, &mut self.intake);
         Ok(())
+    }
+
+    /// Attaches the uprobes that were held back, once they can no longer block the host.
+    pub fn retry_attach<'a>(
+        &mut self,
+        servers: impl Iterator<Item = &'a Found>,
+    ) -> Result<(), CaptureError> {
+        if self.next_attach.take_if(|due| Instant::now() >= *due).is_none() {
+            return Ok(());
+        }
+        if self.probes.would_block_forks() {
+            self.next_attach = Some(Instant::now() + ATTACH_RETRY_PERIOD);
+            return Ok(());
+        }
+        log::info!("the uprobes that were held back are attached now");
+        self.update(true, servers)
     }
 
     pub fn reach(&self) -> Reach {
@@ -308,7 +328,12 @@ impl Pipeline {
                     found.mark_stale();
                     break;
                 }
-                Err(error) => refusal = refusal.or(Some(error)),
+                Err(error) => {
+                    if matches!(error, CaptureError::WouldBlockForks) {
+                        self.next_attach = Some(Instant::now());
+                    }
+                    refusal = refusal.or(Some(error));
+                }
             }
         }
         self.intake.assembler.set_reads(pid, reads_tls, reads_rpc);

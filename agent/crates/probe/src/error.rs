@@ -31,6 +31,11 @@ pub enum CaptureError {
     TooManyProcesses(u32),
     #[error("its executable or a library has just been overwritten; try again")]
     CodeChanged,
+    #[error(
+        "a process hangs with its memory locked, perhaps on a dead mount, and changing a uprobe now \
+         would stop every fork() on the host; borehole goes on by itself when that process does"
+    )]
+    WouldBlockForks,
 }
 
 impl CaptureError {

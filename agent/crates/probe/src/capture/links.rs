@@ -3,13 +3,12 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     fs::File,
-    io::Read,
     thread::JoinHandle,
 };
 
 use aya::{
     Ebpf,
-    programs::{BtfTracePoint, Iter, tp_btf::BtfTracePointLinkId},
+    programs::{BtfTracePoint, tp_btf::BtfTracePointLinkId},
 };
 use borehole_model::event::Pid;
 
@@ -20,8 +19,6 @@ use super::{
     uprobes::Uprobes,
 };
 use crate::{binary::Sites, error::CaptureError};
-
-pub(super) const MEMORY_LOCKS: &str = "memory_locks";
 
 pub(super) struct Links {
     pub program: Ebpf,
@@ -103,6 +100,7 @@ impl Links {
         set: &Sites,
     ) -> Result<(), CaptureError> {
         if self.has_deep_tier || !set.purpose.is_deep() {
+            self.uprobes.check_forks(key)?;
             self.uprobes.attach(&mut self.program, key, file, set)?;
         }
         if set.purpose.is_deep() && !self.deep_sets.contains_key(&key) {
@@ -135,15 +133,5 @@ impl Links {
 
     pub fn take_removals(&mut self) -> Vec<JoinHandle<()>> {
         self.uprobes.take_removals()
-    }
-
-    /// Whether a thread sleeps with a lock that the kernel needs in order to change a uprobe.
-    pub fn would_block_forks(&mut self) -> Result<bool, CaptureError> {
-        let mut look = || -> Result<bool, Box<dyn std::error::Error>> {
-            let iterator = program_named::<Iter>(&mut self.program, MEMORY_LOCKS);
-            let link = iterator.attach()?;
-            Ok(iterator.take_link(link)?.into_file()?.read_to_end(&mut Vec::new())? > 0)
-        };
-        look().map_err(|error| CaptureError::from_kernel("look for held memory locks", &*error))
     }
 }

@@ -1,9 +1,11 @@
 //! Loads the kernel program, tells it which processes to watch, and reads its events.
 //! It knows nothing of protocols or traces.
 
+mod bpf_syscall;
 mod btf;
 mod coverage;
 mod drive_users;
+mod fork_guard;
 mod insn_patch;
 mod latency;
 mod layout;
@@ -19,10 +21,11 @@ pub mod waker;
 
 pub use coverage::Coverage;
 pub use drive_users::DriveChoice;
+pub use fork_guard::await_safe_exit;
 pub use latency::DriveTime;
 pub use probes::Probes;
 pub use reader::Reader;
-pub use switcher::{SwitchError, Switcher};
+pub use switcher::Switcher;
 
 /// Lets aya move plain data in and out of the kernel.
 #[repr(transparent)]

@@ -14,7 +14,7 @@ use std::{
 use aya::{
     Btf, Ebpf, EbpfLoader, Endianness,
     maps::{Array, HashMap, MapData, ProgramArray},
-    programs::{BtfTracePoint, Iter, Program, ProgramError},
+    programs::{BtfTracePoint, Program, ProgramError},
 };
 use borehole_common::{
     maps::{GoLayout, MAX_PROCESSES, PID_GROUPS, Process, TaskContext, TaskKey, Tokio, wants},
@@ -29,9 +29,10 @@ use super::{
     Plain, Reader, Switcher,
     btf::KernelTypes,
     coverage::{Coverage, Need, PAGE_FAULT, SocketSources, URING_SUBMISSION, tracepoint_of},
+    fork_guard::ForkGuard,
     insn_patch::Recent,
     layout,
-    links::{Links, MEMORY_LOCKS},
+    links::Links,
     map_sizes::MapSizes,
     program_named, take_map, uprobe_multi,
     uprobes::Uprobes,
@@ -143,6 +144,7 @@ pub struct Probes {
     /// Absent on a kernel where the deep tier has to stay attached.
     pub switcher: Option<Switcher>,
     links: Arc<Mutex<Links>>,
+    guard: Option<Arc<ForkGuard>>,
     /// The descriptors of the loaded programs, which `links` keeps open.
     programs: Vec<RawFd>,
     layouts: HashMap<MapData, Pid, Plain<GoLayout>>,
@@ -221,22 +223,30 @@ impl Probes {
             .load(object)
             .map_err(|error| CaptureError::from_kernel("create BPF maps", &error))?;
         let Features { has_multi_links, has_socket_tracepoints, .. } = features;
-        let uprobes = Uprobes::load(object, &mut program, has_multi_links, has_socket_tracepoints)?;
+        let guard = (settings.offsets.memory_lock != 0).then(|| ForkGuard::load(&mut program, btf));
+        let guard = guard.and_then(|loaded| {
+            loaded
+                .inspect_err(|error| log::debug!("no guard for fork(): {error}"))
+                .ok()
+                .map(Arc::new)
+        });
+        let uprobes = Uprobes::load(
+            object,
+            &mut program,
+            has_multi_links,
+            has_socket_tracepoints,
+            guard.clone(),
+        )?;
         let reader = Reader::new(&mut program, layout::preflush_mask(types))
             .map_err(|error| CaptureError::from_kernel("wait for events", &error))?;
         let (untraced, continuation) = load_tracepoints(&mut program, features, types, btf)?;
-        let can_switch = has_socket_tracepoints
-            && uprobes.detaches_quickly()
-            && settings.offsets.memory_lock != 0
-            && program_named::<Iter>(&mut program, MEMORY_LOCKS)
-                .load("task", btf)
-                .inspect_err(|error| log::debug!("{MEMORY_LOCKS} was refused: {error}"))
-                .is_ok();
+        let can_switch = has_socket_tracepoints && uprobes.detaches_quickly();
         let faults = Need::PageFaults.subject().filter(|_| !features.has_page_faults);
         let unattached = untraced.iter().copied().chain(faults).collect();
         let descriptor = |(_, it): (_, &Program)| Some(it.fd().ok()?.as_fd().as_raw_fd());
         let mut probes = Self {
             switcher: None,
+            guard: guard.clone(),
             programs: program.programs().filter_map(descriptor).collect(),
             processes: take_map(&mut program, "PROCESSES"),
             groups: take_map(&mut program, "SELECTED_GROUPS"),
@@ -255,7 +265,10 @@ impl Probes {
             watched: BTreeMap::new(),
             has_socket_tracepoints,
         };
-        let switcher = can_switch.then(|| Switcher::start(probes.links.clone())).transpose();
+        let switcher = guard
+            .filter(|_| can_switch)
+            .map(|guard| Switcher::start(probes.links.clone(), guard))
+            .transpose();
         probes.switcher =
             switcher.map_err(|error| CaptureError::from_kernel("start a thread", &error))?;
         probes.set_tier(Tier::CONTINUOUS)?;
@@ -377,6 +390,8 @@ impl Probes {
         self.processes.insert(server.pid, Plain(process), 0).map_err(full)?;
         self.watched.insert(server.pid, at_tracepoints);
         self.update_group(server.pid);
+        // From this look the guard learns the server's program, before any uprobe goes into it.
+        self.guard.iter().for_each(|guard| _ = guard.look());
         self.cover(self.coverage)
     }
 
@@ -395,6 +410,11 @@ impl Probes {
         set: &Sites,
     ) -> Result<(), CaptureError> {
         self.links().attach((pid, number), file, set)
+    }
+
+    /// Whether [`Self::attach`] would now fail with [`CaptureError::WouldBlockForks`].
+    pub fn would_block_forks(&self) -> bool {
+        self.guard.as_ref().is_some_and(|guard| guard.check().is_err())
     }
 
     pub fn detach(&mut self, pid: Pid, number: usize) {

@@ -8,29 +8,14 @@ use std::{
         mpsc::{self, Receiver, Sender},
     },
     thread::{self, JoinHandle},
-    time::Duration,
 };
 
-use super::{links::Links, waker};
+use super::{fork_guard::ForkGuard, links::Links, waker};
 use crate::error::CaptureError;
-
-/// Threads hold their memory's lock for moments all the time. One that hangs is found at every look.
-const LOCK_LOOKS: u32 = 5;
-const LOCK_LOOK_PERIOD: Duration = Duration::from_millis(4);
-
-#[derive(Debug, thiserror::Error)]
-pub enum SwitchError {
-    #[error(
-        "a process hangs with its memory locked, perhaps on a dead mount, and changing a uprobe now would stop every fork() on the host"
-    )]
-    WouldBlockForks,
-    #[error(transparent)]
-    Refused(#[from] CaptureError),
-}
 
 pub struct Switcher {
     orders: Option<Sender<bool>>,
-    outcomes: Receiver<Result<(), SwitchError>>,
+    outcomes: Receiver<Result<(), CaptureError>>,
     thread: Option<JoinHandle<()>>,
     /// The order that the thread is carrying out.
     pending: Option<bool>,
@@ -38,30 +23,23 @@ pub struct Switcher {
     is_attached: Option<bool>,
 }
 
-fn switch(links: &Mutex<Links>, attaches: bool) -> Result<(), SwitchError> {
-    let lock = || links.lock().unwrap_or_else(PoisonError::into_inner);
-    for _ in 0..LOCK_LOOKS {
-        let mut links = lock();
-        if !links.would_block_forks()? {
-            let (outcome, removals) = (links.set_deep_tier(attaches), links.take_removals());
-            drop(links);
-            // A probe that is attached again before it has gone would fire twice.
-            removals.into_iter().for_each(|removal| _ = removal.join());
-            return Ok(outcome?);
-        }
-        drop(links);
-        thread::sleep(LOCK_LOOK_PERIOD);
-    }
-    Err(SwitchError::WouldBlockForks)
+fn switch(links: &Mutex<Links>, guard: &ForkGuard, attaches: bool) -> Result<(), CaptureError> {
+    guard.check()?;
+    let mut links = links.lock().unwrap_or_else(PoisonError::into_inner);
+    let (outcome, removals) = (links.set_deep_tier(attaches), links.take_removals());
+    drop(links);
+    // A probe that is attached again before it has gone would fire twice.
+    removals.into_iter().for_each(|removal| _ = removal.join());
+    outcome
 }
 
 impl Switcher {
     /// The deep tier is attached at first.
-    pub(super) fn start(links: Arc<Mutex<Links>>) -> io::Result<Self> {
+    pub(super) fn start(links: Arc<Mutex<Links>>, guard: Arc<ForkGuard>) -> io::Result<Self> {
         let ((orders, ordered), (done, outcomes)) = (mpsc::channel(), mpsc::channel());
         let thread = thread::Builder::new().name("deep-tier".into()).spawn(move || {
             for attaches in ordered {
-                let _ = done.send(switch(&links, attaches));
+                let _ = done.send(switch(&links, &guard, attaches));
                 waker::wake();
             }
         })?;
@@ -91,14 +69,14 @@ impl Switcher {
     }
 
     /// Takes the outcome of the last order, once there is one.
-    pub fn poll(&mut self) -> Option<Result<(), SwitchError>> {
+    pub fn poll(&mut self) -> Option<Result<(), CaptureError>> {
         let ordered = self.pending?;
         let outcome = self.outcomes.try_recv().ok()?;
         self.pending = None;
         match outcome {
             Ok(()) => self.is_attached = Some(ordered),
-            Err(SwitchError::Refused(_)) => self.is_attached = None,
-            Err(SwitchError::WouldBlockForks) => {}
+            Err(CaptureError::WouldBlockForks) => {}
+            Err(_) => self.is_attached = None,
         }
         Some(outcome)
     }

@@ -5,7 +5,7 @@ use std::{
     collections::HashMap,
     ffi::CStr,
     io,
-    os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd},
+    os::fd::{AsFd, AsRawFd, OwnedFd},
 };
 
 use aya::{Ebpf, maps::Map};
@@ -15,6 +15,8 @@ use aya_obj::{
         bpf_attach_type::BPF_TRACE_UPROBE_MULTI, bpf_cmd, bpf_prog_type::BPF_PROG_TYPE_KPROBE,
     },
 };
+
+use super::bpf_syscall::bpf;
 
 /// The start of `bpf_attr`, for `BPF_PROG_LOAD`.
 #[repr(C)]
@@ -46,18 +48,6 @@ struct Link {
     uprobe_flags: u32,
     pid: i32,
     padding: u32,
-}
-
-/// # Safety
-/// `attributes` must be those of `command`, which must return a descriptor, and what they point to must be alive.
-unsafe fn bpf<T>(command: bpf_cmd, attributes: &T) -> io::Result<OwnedFd> {
-    // SAFETY: the kernel only reads the attributes, and the new descriptor has no other owner.
-    unsafe {
-        match libc::syscall(libc::SYS_bpf, command as u32, attributes, size_of::<T>()) {
-            ..0 => Err(io::Error::last_os_error()),
-            descriptor => Ok(OwnedFd::from_raw_fd(descriptor as i32)),
-        }
-    }
 }
 
 /// Loads the named programs for such links, with the maps that `loaded` still has.

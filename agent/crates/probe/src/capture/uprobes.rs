@@ -20,7 +20,7 @@ use aya::{
 use borehole_common::hooks;
 use borehole_model::event::Pid;
 
-use super::{program_named, uprobe_multi};
+use super::{fork_guard::ForkGuard, program_named, uprobe_multi};
 use crate::{
     binary::{FileIdentity, Sites},
     error::CaptureError,
@@ -74,6 +74,8 @@ pub struct Uprobes {
     removals: Vec<JoinHandle<()>>,
     /// The build of each set that is attached, or still being removed.
     builds: Vec<Weak<FileIdentity>>,
+    /// Absent if the kernel has refused it.
+    guard: Option<Arc<ForkGuard>>,
 }
 
 impl Uprobes {
@@ -83,6 +85,7 @@ impl Uprobes {
         object: &mut Ebpf,
         has_multi_links: bool,
         has_socket_tracepoints: bool,
+        guard: Option<Arc<ForkGuard>>,
     ) -> Result<Self, CaptureError> {
         let names = &PROGRAMS[..PROGRAMS.len() - usize::from(!has_socket_tracepoints)];
         let uprobe_multi =
@@ -97,6 +100,7 @@ impl Uprobes {
             attached: BTreeMap::new(),
             removals: Vec::new(),
             builds: Vec::new(),
+            guard,
         })
     }
 
@@ -108,6 +112,12 @@ impl Uprobes {
     /// The removals that are under way, for a caller that has to wait for them.
     pub fn take_removals(&mut self) -> Vec<JoinHandle<()>> {
         std::mem::take(&mut self.removals)
+    }
+
+    /// Fails if attaching the set with this key would now block the host.
+    pub fn check_forks(&self, key: (Pid, usize)) -> Result<(), CaptureError> {
+        let guard = self.guard.as_ref().filter(|_| !self.attached.contains_key(&key));
+        guard.map_or(Ok(()), |guard| guard.check())
     }
 
     /// Returns the build that `file` holds, if it is safe to put `set` there now.
@@ -182,6 +192,9 @@ impl Uprobes {
     pub fn detach(&mut self, picks: impl Fn(Pid, usize) -> bool) {
         let sets = self.attached.extract_if(.., |(pid, number), _| picks(*pid, *number));
         let mut links: Vec<_> = sets.flat_map(|(_, links)| links).collect();
+        if let Some(guard) = self.guard.as_ref().filter(|it| !links.is_empty() && it.is_blocked()) {
+            return guard.clone().hold_back(links);
+        }
         self.removals.retain(|removal| !removal.is_finished());
         let each = links.len().div_ceil(MAX_REMOVERS);
         while !links.is_empty() {
@@ -215,7 +228,7 @@ mod tests {
     #[test]
     fn a_new_build_takes_neither_the_old_sites_nor_any_probe_until_the_old_probes_are_gone() {
         let (attached, removals, builds) = Default::default();
-        let mut uprobes = Uprobes { uprobe_multi: None, attached, removals, builds };
+        let mut uprobes = Uprobes { uprobe_multi: None, attached, removals, builds, guard: None };
         let file = tempfile::tempfile().unwrap();
         let install = |optimisation| {
             file.write_all_at(&tls_library(optimisation), 0).unwrap();
