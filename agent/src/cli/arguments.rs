@@ -286,9 +286,9 @@ pub struct Capture {
     /// Give always to keep every probe attached, also on a busy server at a low sample rate
     #[arg(long, value_name = "auto|always", env = "BOREHOLE_DEEP_TIER", default_value = "auto")]
     pub deep_tier: deep_tier::Mode,
-    /// On a busy server, sample in one short slot in each period of this length; use one value on all nodes
-    #[arg(long, value_name = "TIME", env = "BOREHOLE_SLOT_PERIOD", default_value = "3s")]
-    pub slot_period: SlotPeriod,
+    /// On a busy server, sample in one short slot in each period of this length; use one value on all nodes [default: 10s for run, otherwise 3s]
+    #[arg(long, value_name = "TIME", env = "BOREHOLE_SLOT_PERIOD")]
+    pub slot_period: Option<SlotPeriod>,
     /// Serve /metrics, /healthz and /readyz here, such as :9464 [default: no port is open]
     #[arg(long, value_name = "ADDR", value_parser = |typed: &str| peer::listening(typed, 9464))]
     pub metrics_listen: Option<SocketAddr>,
@@ -399,7 +399,7 @@ impl Capture {
             peers: self.peers.options(),
             drive_users: self.drive_users.clone(),
             deep_tier: self.deep_tier,
-            slot_period: self.slot_period,
+            slot_period: self.slot_period.unwrap_or_default(),
             max_cpu: self.max_cpu,
             metrics_listen: self.metrics_listen,
         }

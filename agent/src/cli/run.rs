@@ -6,6 +6,7 @@ use std::{
 };
 
 use anyhow::Result;
+use borehole_engine::tier::SlotPeriod;
 use borehole_history::History;
 use borehole_model::loss::Losses;
 
@@ -20,6 +21,7 @@ use crate::{
     config::{ConfigError, Sources},
     control::{self, Answer, Listener, Request},
     daemon::{
+        agent::Options,
         manager::Manager,
         trace::{self, Plan, Services},
     },
@@ -113,7 +115,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
         const OFF: &str = "--alertmanager and --webhook have no effect, because findings come from the history, which is off; turn it on";
         return Err(ConfigError(OFF.into()).into());
     }
-    let options = capture.options();
+    let slot_period = capture.slot_period.unwrap_or(SlotPeriod::ALWAYS_ON);
+    let options = Options { slot_period, ..capture.options() };
     let (history, own_key) = history.open(&beside, is_on, losses.clone())?;
     let of_cluster =
         (!options.peers.is_empty()).then(|| options.peers.read_secret()).transpose()?;

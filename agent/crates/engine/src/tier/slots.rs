@@ -22,6 +22,13 @@ const MAX_SAMPLES: f64 = 64.0;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct SlotPeriod(pub Duration);
 
+impl SlotPeriod {
+    /// For an agent that is left on. Attaching, following and detaching cost the same for a slot of
+    /// any length, so fewer and longer slots give the same sample for less.
+    pub const ALWAYS_ON: Self = Self(Duration::from_secs(10));
+}
+
+/// A short recording needs several slots too.
 impl Default for SlotPeriod {
     fn default() -> Self {
         Self(Duration::from_secs(3))
