@@ -66,10 +66,13 @@ impl Agent {
         })
     }
 
-    /// The processes that it has said that it traces.
-    pub fn traced(&self) -> Vec<u32> {
-        let pid = |line: &str| line.split_once("(pid ")?.1.strip_suffix(')')?.parse().ok();
-        self.0.stderr().lines().filter(|line| line.contains("tracing ")).filter_map(pid).collect()
+    /// The processes that it has said that it traces, as directories of the `/proc` that it sees.
+    pub fn traced(&self) -> Vec<PathBuf> {
+        let dir = |line: &str| {
+            let pid = line.split_once("(pid ")?.1.strip_suffix(')')?;
+            Some(format!("/proc/{}/root/proc/{pid}", self.0.pid()).into())
+        };
+        self.0.stderr().lines().filter(|line| line.contains("tracing ")).filter_map(dir).collect()
     }
 
     pub fn stop_after(&mut self, traffic: impl FnOnce() -> Result<()>) -> Result<String> {

@@ -5,6 +5,7 @@ use std::{
     net::TcpListener,
     ops::Range,
     os::fd::AsFd,
+    path::PathBuf,
     process::{Child, Command, ExitStatus, Stdio},
     sync::{
         Mutex, MutexGuard, PoisonError,
@@ -39,8 +40,8 @@ pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Result<Option<T>>) -> 
 }
 
 /// Waits until no thread of these processes runs or waits for a drive, at three looks in a row.
-/// A process that stays busy or hangs is given up on.
-pub fn await_idle(pids: &[u32]) {
+/// A process that stays busy or hangs is given up on. Each is given by its directory in a `/proc`.
+pub fn await_idle(processes: &[PathBuf]) {
     const BUSY_TIMEOUT: Duration = Duration::from_secs(2);
     let is_busy = |thread: fs::DirEntry| {
         let stat = fs::read_to_string(thread.path().join("stat")).unwrap_or_default();
@@ -49,7 +50,7 @@ pub fn await_idle(pids: &[u32]) {
     let (start, mut idle_looks) = (Instant::now(), 0);
     while idle_looks < 3 && start.elapsed() < BUSY_TIMEOUT {
         sleep(POLL_PERIOD);
-        let threads = pids.iter().flat_map(|pid| fs::read_dir(format!("/proc/{pid}/task")));
+        let threads = processes.iter().flat_map(|process| fs::read_dir(process.join("task")));
         idle_looks = if threads.flatten().flatten().any(is_busy) { 0 } else { idle_looks + 1 };
     }
 }
