@@ -76,6 +76,10 @@ struct Group {
     bytes: usize,
 }
 
+/// An empty text at a mapped address. With AVX-512, glibc's `memcmp` is many times slower on the
+/// dangling pointer of `Bytes::new()`, and the dictionary compares each value.
+const EMPTY: Bytes = Bytes::from_static(b" ".split_at(0).0);
+
 impl Group {
     fn push(&mut self, row: &RequestRow, frame: &Bytes) {
         let numbers =
@@ -87,7 +91,8 @@ impl Group {
         self.failures.push(row.failed);
         for (column, text) in self.texts.iter_mut().zip(row.texts()) {
             self.bytes += text.len();
-            column.push(frame.slice_ref(text.as_bytes()).into());
+            let bytes = if text.is_empty() { EMPTY } else { frame.slice_ref(text.as_bytes()) };
+            column.push(bytes.into());
         }
     }
 
