@@ -66,6 +66,7 @@ pub struct Options {
 
 pub struct DeepTier {
     mode: Mode,
+    period: SlotPeriod,
     scheduler: Scheduler,
     /// That of the highest rate at which detail is wanted. Nothing while no deep probe is.
     threshold: Option<u64>,
@@ -89,6 +90,7 @@ impl DeepTier {
     pub fn new(options: Options, now: KernelTime, losses: Arc<Losses>) -> Self {
         Self {
             mode: options.mode,
+            period: options.period,
             scheduler: Scheduler::new(Slots::new(options.period, options.key), now),
             threshold: None,
             has_flight_recorder: false,
@@ -126,6 +128,11 @@ impl DeepTier {
 
     pub fn uses_slots(&self) -> bool {
         self.tier.uses_slots != 0
+    }
+
+    /// Nothing while there are no slots.
+    pub fn slot_period(&self) -> Option<Duration> {
+        self.uses_slots().then_some(self.period.0)
     }
 
     /// How long the agent may sleep before the next step.

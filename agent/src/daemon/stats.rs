@@ -68,6 +68,8 @@ impl StatsCollector {
             let Some(found) = servers.get(&pid) else { continue };
             let version = found.program.go().and_then(|go| go.version.clone());
             resources.version = version.unwrap_or_default();
+            resources.slot_period_ns =
+                pipeline.deep_tier.slot_period().unwrap_or_default().as_nanos() as u64;
             resources.cpu_samples = pipeline.take_cpu_samples(pid);
             let stats = Stats { resources: Some(resources), ..Stats::default() };
             targets.add_stats(&found.server.resource.get(), &stats);

@@ -5,14 +5,15 @@ use std::{
     time::{Duration, Instant},
 };
 
+use borehole_engine::tier::SlotPeriod;
 use borehole_history::Class;
 
 const MAX_AGE: Duration = Duration::from_secs(120);
 const MAX_BYTES: usize = 4 << 20;
 /// Each class of trace adds this many spans a second at most, which bounds the cost of a diagnosis.
 const SPANS_PER_SECOND: f64 = 500.0;
-/// A busy server's sampled traces come in bursts, a few seconds apart.
-const BURST: Duration = Duration::from_secs(5);
+/// A busy server's sampled traces come in bursts, one for each slot.
+const BURST: Duration = SlotPeriod::ALWAYS_ON.0;
 
 struct Piece {
     at: Instant,
@@ -91,7 +92,7 @@ mod tests {
         recent.add_stats(b"s", now);
         (0..100).for_each(|_| recent.add_traces(Class::SlowOrFailed, b"f", 1000, now));
         recent.add_traces(Class::Ordinary, b"o", 1000, now);
-        assert_eq!(recent.recording(MAX_AGE, 100).unwrap(), b"sofff");
+        assert_eq!(recent.recording(MAX_AGE, 100).unwrap(), b"sofffff");
         assert_eq!(recent.recording(MAX_AGE, 1).unwrap(), b"s");
     }
 }

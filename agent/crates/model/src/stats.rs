@@ -99,6 +99,8 @@ sparse! {
         /// From the build information of a Go program.
         version: String,
         has_exited: bool,
+        /// The period of the slots, while its requests are sampled in slots.
+        slot_period_ns: u64,
         usage: Usage,
         /// How many CPUs it may run on.
         cpus: u64,

@@ -55,7 +55,7 @@ impl<'a> Harm<'a> {
             && (!has_traces || is_sampled && by_log >= by_traces / 2.0 || by_log > 1.1 * by_traces);
         let (victims, gap) = match uses_log {
             true => (logged, GAPS.0),
-            false => (traced, if is_sampled { GAPS.1 } else { GAPS.0 }),
+            false => (traced, if is_sampled { GAPS.1.max(context.slot_gap) } else { GAPS.0 }),
         };
         let times = TimeSet::new(victims.iter().map(|it| it.row.times()), gap);
         // One request can be here for several drives or links.

@@ -120,13 +120,17 @@ struct Context<'a> {
     outliers: Outliers<'a>,
     /// The servers call each other.
     is_cluster: bool,
+    /// The longest time between two slots, in which no request is sampled.
+    slot_gap: f64,
 }
 
 impl<'a> Context<'a> {
     fn new(analysis: &'a Analysis) -> Self {
         let ports = analysis.links.s3_ports.len();
+        let periods = analysis.readings.servers.values().flatten().map(|it| it.slot_period_ns);
         Self {
             analysis,
+            slot_gap: 2.0 * periods.max().unwrap_or(0) as f64,
             episodes: Episodes::find(&analysis.log),
             conditions: conditions::find(analysis),
             outliers: peers::find(analysis),

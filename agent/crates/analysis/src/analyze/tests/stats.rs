@@ -37,6 +37,12 @@ fn idle() -> Resources {
     Resources { cpus: 2, file_systems: (0..4).map(drive).collect(), ..Resources::default() }
 }
 
+fn note_of(requests: Vec<RequestGroup>, resources: Resources) -> Vec<u8> {
+    let stats = Stats { requests, resources: Some(resources), ..Stats::default() };
+    let json = serde_json::to_string(&stats).unwrap();
+    note_line(&[(notes::FORMAT.into(), 1_u64.into()), (notes::STATS.into(), json.into())]).unwrap()
+}
+
 /// The findings of 30 seconds, of which `fault` changes the last 20.
 fn with_fault(fault: impl Fn(&mut Vec<RequestGroup>, &mut Resources)) -> Vec<findings::Finding> {
     let second = |index: u64| {
@@ -47,14 +53,7 @@ fn with_fault(fault: impl Fn(&mut Vec<RequestGroup>, &mut Resources)) -> Vec<fin
         let end = EPOCH + (index + 1) * SECOND;
         requests.iter_mut().for_each(|group| group.end_unix_ns = end);
         (resources.start_unix_ns, resources.end_unix_ns) = (end - SECOND, end);
-        let json = serde_json::to_string(&Stats {
-            requests,
-            resources: Some(resources),
-            ..Stats::default()
-        })
-        .unwrap();
-        note_line(&[(notes::FORMAT.into(), 1_u64.into()), (notes::STATS.into(), json.into())])
-            .unwrap()
+        note_of(requests, resources)
     };
     let text = (0..30).flat_map(second).collect();
     findings::diagnose(&Analysis::new(load(vec![lines_of(text)]).unwrap())).findings
@@ -90,6 +89,38 @@ fn a_limit_that_is_reached_while_requests_are_slow_is_named() {
         slowed(|it| (it.memory_limit_bytes, it.usage.memory_stall_ns) = (Some(1 << 28), 400 * MS)),
         ["warning memory unknown"]
     );
+}
+
+#[test]
+fn sampled_victims_in_slots_far_apart_are_compared_with_the_requests_between_the_slots() {
+    let findings = |requests_a_second| {
+        let second = |index: u64| {
+            let end = EPOCH + (index + 1) * SECOND;
+            let sums = RequestSums {
+                count: requests_a_second,
+                duration_ns: requests_a_second * MS,
+                ..Default::default()
+            };
+            let resources = Resources {
+                start_unix_ns: end - SECOND,
+                end_unix_ns: end,
+                slot_period_ns: 10 * SECOND,
+                ..idle()
+            };
+            note_of(vec![RequestGroup { end_unix_ns: end, sums, ..hundred(1) }], resources)
+        };
+        // Each stands for a hundred requests, so 200 a second have waited.
+        let held = |id: u64| {
+            let start = 500 + id / 20 * 10_000;
+            let mut sketch = Sketch::new(id + 1, "s3.PutObject", S3, [start, start + 60]);
+            sketch.set(Attr::Queued, 50 * MS).0.state = "ot=th:fd70a".into();
+            sketch.0
+        };
+        let spans = span_lines(&(0..80).map(held).collect::<Vec<_>>(), &[]).unwrap().concat();
+        let text = (0..31).flat_map(second).chain(spans).collect();
+        findings::diagnose(&Analysis::new(load(vec![lines_of(text)]).unwrap())).findings.len()
+    };
+    assert_eq!([findings(500), findings(10_000)], [1, 0]);
 }
 
 #[test]
