@@ -37,9 +37,10 @@ pub fn run(part: &str, rounds: usize) -> Result<Vec<String>> {
 }
 
 fn at_half_load(rounds: usize, report: &mut Report) -> Result<()> {
-    const LENGTH: Duration = Duration::from_secs(6);
+    /// Two periods of the deep tier's slots.
+    const LENGTH: Duration = Duration::from_secs(20);
     let server = Single::start(Workload::SMALL_GET)?;
-    let most = server.load.run(LENGTH / 2)?;
+    let most = server.load.run(Duration::from_secs(3))?;
     let per_second = most.requests as f64 / most.seconds / 2.0;
     let (mut ratios, mut all) = (Vec::new(), [(); 2].map(|()| (Vec::new(), Vec::new())));
     for round in 0..rounds {

@@ -5,8 +5,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use borehole_tests::{
     bench::overhead::{
-        Cluster, Estimate, OneOzone, OtherServer, Single, SlowDrives, Subject, Tracer, Trial,
-        TwoOzones, Workload, bpftrace,
+        Cluster, Estimate, OneOzone, OtherServer, ProbeCosts, Single, SlowDrives, Subject, Tracer,
+        Trial, TwoOzones, Workload, bpftrace,
     },
     servers::{other_servers::Product, ozone},
     tools,
@@ -196,6 +196,6 @@ fn measure(
             most.filter(|most| cpu.mean > *most).map(|_| format!("{workload} with {tracer}")),
         );
     }
-    println!("probes a request, {ALL_AT_1}: {}", bench.probe_times(ALL_AT_1, length)?);
+    println!("probes a request, {ALL_AT_1}: {}", ProbeCosts::measure(bench, ALL_AT_1, length)?);
     Ok(misses)
 }

@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use anyhow::Result;
 use borehole_tests::bench::overhead::{
-    Estimate, Subject, Tracer,
+    Estimate, ProbeCosts, Subject, Tracer, Traps,
     side_by_side::{Trial, round},
 };
 
-/// Two periods of the deep tier's slots.
-const LENGTH: Duration = Duration::from_secs(6);
+/// One period of the deep tier's slots.
+const LENGTH: Duration = Duration::from_secs(10);
 const MAX_MEMORY: u64 = 48 << 20;
 
 /// Starts two like subjects, and returns the goals that were missed. `goal` is the most CPU that may be added.
@@ -21,9 +21,39 @@ pub fn measure<S: Subject>(
     rounds: usize,
 ) -> Result<Vec<String>> {
     let (first, second) = (start()?, start()?);
-    let (ratio, memory) = figures(part, tracer, [&first, &second], rounds, LENGTH)?;
-    println!("probes a request: {}", first.probe_times(tracer, LENGTH)?);
-    Ok(misses(part, ratio <= 1.0 + goal, memory <= MAX_MEMORY))
+    let figures = figures(part, tracer, [&first, &second], rounds, LENGTH)?;
+    let added = sum_of_parts(&first, tracer, &figures)?;
+    Ok(misses(part, added <= goal, figures.memory <= MAX_MEMORY))
+}
+
+/// The shares are of the CPU time of a request with no tracer.
+struct Figures {
+    ratio: f64,
+    agent_share: f64,
+    kernel_threads_share: f64,
+    memory: u64,
+}
+
+/// Prints the share of CPU time that each part adds, and returns their sum. It is far less noisy
+/// than the ratio, but leaves out what the probes do to the server's caches.
+fn sum_of_parts(subject: &dyn Subject, tracer: Tracer, figures: &Figures) -> Result<f64> {
+    let (traps, costs) = (Traps::measure()?, ProbeCosts::measure(subject, tracer, 2 * LENGTH)?);
+    let [in_probes, in_traps] = costs.shares(traps);
+    let parts = [
+        ("the probes", in_probes),
+        ("their traps", in_traps),
+        ("the agent with its attaching", figures.agent_share),
+        ("the kernel's threads", figures.kernel_threads_share),
+    ];
+    let sum = parts.iter().map(|(_, share)| share).sum::<f64>();
+    let each = parts.map(|(name, share)| format!("{name} {:.1}%", share * 100.0));
+    println!("the parts add {:.1}%: {}", sum * 100.0, each.join(", "));
+    println!(
+        "a trap takes {:.0} ns on a call, and {:.0} ns on a return",
+        traps.on_call, traps.on_return
+    );
+    println!("probes a request: {costs}");
+    Ok(sum)
 }
 
 /// What the history and the live findings add to the production shape.
@@ -39,7 +69,7 @@ pub fn history<S: Subject>(
     let of =
         |is_on| figures(part, Tracer::ProductionHistory(is_on), [&first, &second], rounds, LENGTH);
     let (without, with) = (of(false)?, of(true)?);
-    let (cpu, memory) = (with.0 - without.0, with.1.saturating_sub(without.1));
+    let (cpu, memory) = (with.ratio - without.ratio, with.memory.saturating_sub(without.memory));
     println!("the history adds {:.1} points of CPU, and {} MiB", cpu * 100.0, memory >> 20);
     Ok(misses(part, cpu <= GOALS.0, memory <= GOALS.1))
 }
@@ -51,15 +81,15 @@ fn misses(part: &str, has_met_cpu: bool, has_met_memory: bool) -> Vec<String> {
     missed.map(|(what, _)| format!("{part}'s {what}")).collect()
 }
 
-/// Prints what a tracer costs, and returns its ratio of CPU and its memory.
+/// Measures a tracer end to end, and prints what it costs.
 fn figures(
     part: &str,
     tracer: Tracer,
     pair: [&dyn Subject; 2],
     rounds: usize,
     length: Duration,
-) -> Result<(f64, u64)> {
-    let control = round(pair, Tracer::None, LENGTH / 2)?;
+) -> Result<Figures> {
+    let control = round(pair, Tracer::None, LENGTH / 4)?;
     let usual = (control[0].kernel_threads + control[1].kernel_threads) / 2.0;
     let of_round = |[a, b]: &[Trial; 2]| (a.ratio(usual) * b.ratio(usual)).sqrt();
     let all = (0..rounds).map(|_| round(pair, tracer, length)).collect::<Result<Vec<_>>>()?;
@@ -81,5 +111,11 @@ fn figures(
     if tracer != Tracer::Recorded {
         println!("deep tier on for {:.1}% of the time; {losses}", mean(|it| it.deep_share) * 100.0);
     }
-    Ok((ratio.mean, memory))
+    let untraced = mean(|it| it.untraced);
+    Ok(Figures {
+        ratio: ratio.mean,
+        agent_share: mean(|it| it.agent) / untraced,
+        kernel_threads_share: (mean(|it| it.kernel_threads) - usual).max(0.0) / untraced,
+        memory,
+    })
 }

@@ -32,13 +32,12 @@ fn service(server: &Single) -> Result<Service> {
     service.agent.await_tracing(1).map(|()| service)
 }
 
-fn nanoseconds_a_call(mut call: impl FnMut()) -> f64 {
-    const CALLS: u32 = 200_000;
+pub(super) fn nanoseconds_a_call(calls: u32, mut call: impl FnMut()) -> f64 {
     let spent = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
     let mut batch = || {
         let before = spent();
-        (0..CALLS).for_each(|_| call());
-        (spent() - before).as_secs_f64() * 1e9 / f64::from(CALLS)
+        (0..calls).for_each(|_| call());
+        (spent() - before).as_secs_f64() * 1e9 / f64::from(calls)
     };
     quickest((0..7).map(|_| batch()).collect())
 }
@@ -50,13 +49,14 @@ fn quickest(times: Vec<f64>) -> f64 {
 
 /// The nanoseconds of this thread's `getppid` and `read`: with no agent, and while one has its deep tier on.
 pub fn untraced_calls(server: &Single, rounds: usize) -> Result<[[f64; 2]; 2]> {
+    const CALLS: u32 = 200_000;
     let mut zeroes = File::open("/dev/zero")?;
     let mut taken: [[Vec<f64>; 2]; 2] = Default::default();
     let tracers = [Tracer::None, Tracer::ProductionAlwaysDeep];
     for (index, tracer) in tracers.into_iter().enumerate().cycle().take(2 * rounds) {
         let running = server.attach(tracer)?;
-        taken[0][index].push(nanoseconds_a_call(|| _ = rustix::process::getppid()));
-        taken[1][index].push(nanoseconds_a_call(|| _ = zeroes.read(&mut [0])));
+        taken[0][index].push(nanoseconds_a_call(CALLS, || _ = rustix::process::getppid()));
+        taken[1][index].push(nanoseconds_a_call(CALLS, || _ = zeroes.read(&mut [0])));
         running.stop()?;
     }
     Ok(taken.map(|call| call.map(quickest)))
@@ -65,7 +65,7 @@ pub fn untraced_calls(server: &Single, rounds: usize) -> Result<[[f64; 2]; 2]> {
 /// The share of the time for which the kernel runs a probe at every system call, while the server
 /// is busy in the production shape.
 pub fn share_on_system_calls(server: &Single) -> Result<f64> {
-    const WATCH: Duration = Duration::from_secs(30);
+    const WATCH: Duration = Duration::from_secs(60);
     let running = server.attach(Tracer::Production)?;
     server.load.run(SETTLING)?;
     let (mut looks, mut found) = (0.0, 0.0);

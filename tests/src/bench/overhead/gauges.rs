@@ -13,10 +13,13 @@ use serde_json::Value;
 
 use crate::process::{cpu_time, output, resident_bytes};
 
+const BPF_PROG_TYPE_KPROBE: u64 = 2;
+
 pub struct ProbeTime {
     pub name: String,
     pub runs: u64,
     pub nanoseconds: u64,
+    pub is_uprobe: bool,
 }
 
 /// The fields of each of its descriptors that has this one, by that one's value.
@@ -99,7 +102,9 @@ pub fn probe_times(pid: u32) -> Result<Vec<ProbeTime>> {
         ]))?;
         let name =
             serde_json::from_str::<Value>(&shown)?["name"].as_str().unwrap_or("unnamed").to_owned();
-        times.push(ProbeTime { name, runs: fields["run_cnt"], nanoseconds: fields["run_time_ns"] });
+        let (runs, nanoseconds) = (fields["run_cnt"], fields["run_time_ns"]);
+        let is_uprobe = fields["prog_type"] == BPF_PROG_TYPE_KPROBE;
+        times.push(ProbeTime { name, runs, nanoseconds, is_uprobe });
     }
     times.sort_by_key(|time| std::cmp::Reverse(time.nanoseconds));
     Ok(times)

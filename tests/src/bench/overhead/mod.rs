@@ -4,26 +4,32 @@ pub mod bpftrace;
 mod estimate;
 pub mod figures;
 pub mod gauges;
+mod isolated;
 pub mod latency;
 mod load;
 mod minio;
 mod other_server;
 mod ozone;
+mod probe_costs;
 pub mod side_by_side;
 mod slow_drives;
 mod tracer;
+mod traps;
 
 use std::time::Duration;
 
 use anyhow::Result;
 pub use estimate::Estimate;
+pub use isolated::Isolated;
 use load::Load;
 pub use load::{Outcome, Workload};
 pub use minio::{Cluster, Single};
 pub use other_server::OtherServer;
 pub use ozone::{OneOzone, TwoOzones};
+pub use probe_costs::ProbeCosts;
 pub use slow_drives::SlowDrives;
 pub use tracer::{Attached, Tracer};
+pub use traps::Traps;
 
 use crate::process::cpu_time;
 
@@ -92,24 +98,5 @@ pub trait Subject: Sync {
             }
         }
         Ok(trials)
-    }
-
-    /// Says how often each probe ran for a request, and how long it took. That is measured apart
-    /// from the trials, because timing the probes slows them.
-    fn probe_times(&self, tracer: Tracer, length: Duration) -> Result<String> {
-        let running = self.attach(tracer)?;
-        self.run(tracer, SETTLING)?;
-        let _timing = gauges::time_probes()?;
-        let requests = self.run(tracer, length)?.requests;
-        let times = gauges::probe_times(running.pids()[0])?;
-        let each = times.iter().filter(|it| it.runs * 10 >= requests).map(|it| {
-            format!(
-                "{} {:.1} × {} ns",
-                it.name,
-                it.runs as f64 / requests as f64,
-                it.nanoseconds / it.runs
-            )
-        });
-        Ok(each.collect::<Vec<_>>().join(", "))
     }
 }

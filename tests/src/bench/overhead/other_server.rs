@@ -4,21 +4,15 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::{Attached, Load, Outcome, Subject, Tracer, Workload};
+use super::{Isolated, Workload};
 use crate::{
-    backends::collector::Sink,
-    process::{NetworkNamespace, wait_for},
+    process::wait_for,
     servers::other_servers::{Product, Server},
 };
 
 const WARM_UP: Duration = Duration::from_secs(2);
 
-pub struct OtherServer {
-    server: Server,
-    load: Load,
-    sink: Sink,
-    network: NetworkNamespace,
-}
+pub type OtherServer = Isolated<Server>;
 
 impl OtherServer {
     pub fn start(product: Product) -> Result<Self> {
@@ -32,23 +26,6 @@ impl OtherServer {
             load.connections *= 8;
         }
         load.run(WARM_UP)?;
-        let (sink, network) = (Sink::start_at("127.0.0.1")?, NetworkNamespace::current()?);
-        Ok(Self { server, load, sink, network })
-    }
-}
-
-impl Subject for OtherServer {
-    fn attach(&self, tracer: Tracer) -> Result<Attached> {
-        self.network.enter()?;
-        tracer.start(&self.server.pids(), &self.sink)
-    }
-
-    fn pids(&self, _: Tracer) -> Vec<u32> {
-        self.server.pids()
-    }
-
-    fn run(&self, _: Tracer, length: Duration) -> Result<Outcome> {
-        self.network.enter()?;
-        self.load.run(length)
+        Self::new(server.pids(), server, load)
     }
 }

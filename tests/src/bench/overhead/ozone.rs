@@ -4,24 +4,17 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use super::{Attached, Load, Outcome, Subject, Tracer, Workload};
+use super::{Attached, Isolated, Outcome, Subject, Tracer, Workload};
 use crate::{
-    backends::{collector::Sink, jaeger::Jaeger},
+    backends::jaeger::Jaeger,
     hosts::memory_dir::MemoryDir,
-    process::NetworkNamespace,
     servers::ozone::{self, Layout, Ozone},
 };
 
 /// The JVMs compile for about this long.
 const WARM_UP: Duration = Duration::from_secs(40);
 
-pub struct OneOzone {
-    ozone: Ozone,
-    load: Load,
-    sink: Sink,
-    network: NetworkNamespace,
-    _dir: MemoryDir,
-}
+pub type OneOzone = Isolated<(Ozone, MemoryDir)>;
 
 impl OneOzone {
     pub fn start(is_secure: bool) -> Result<Self> {
@@ -39,24 +32,7 @@ impl OneOzone {
         // With more, two clusters on two cores have slow requests, which hold the deep tier on.
         load.connections = 4;
         load.run(WARM_UP)?;
-        let (sink, network) = (Sink::start_at("127.0.0.1")?, NetworkNamespace::current()?);
-        Ok(Self { ozone, load, sink, network, _dir: dir })
-    }
-}
-
-impl Subject for OneOzone {
-    fn attach(&self, tracer: Tracer) -> Result<Attached> {
-        self.network.enter()?;
-        tracer.start(&self.ozone.pids(), &self.sink)
-    }
-
-    fn pids(&self, _: Tracer) -> Vec<u32> {
-        self.ozone.pids()
-    }
-
-    fn run(&self, _: Tracer, length: Duration) -> Result<Outcome> {
-        self.network.enter()?;
-        self.load.run(length)
+        Self::new(ozone.pids(), (ozone, dir), load)
     }
 }
 
