@@ -21,6 +21,7 @@ use borehole_tests::{
     servers::ozone::{self, Layout, Ozone, Role},
     spans::{Span, budget_share},
 };
+use serde_json::Value;
 
 type Scenario = fn(&Ozone, &SlowDrive) -> Result<()>;
 
@@ -220,19 +221,25 @@ fn names_long_pauses(ozone: &Ozone) -> Result<()> {
 }
 
 fn names_a_slow_drive(ozone: &Ozone, drive: &SlowDrive) -> Result<()> {
+    // Or the earlier keys' writeback would hold up the healthy drives, and the slow one for minutes.
+    let homes = ozone.datanodes().map(|role| ozone.home(role));
+    output(Command::new("sync").arg("--file-system").args(homes))?;
     let recording = Recording::reserve()?;
     let mut agent = ozone.trace(&format!("record -o {recording}"))?;
-    // Or the earlier keys' writeback would be held up too, for minutes.
-    output(Command::new("sync").arg("--file-system").arg(ozone.home(Role::Datanode(2))))?;
     drive.set_delay(30);
     agent.stop_after(|| ozone.s3.boto3("marked_load.py", "run 7 1").map(drop))?;
     drive.set_delay(0);
     let overview = recording.analyze("")?;
-    // Ratis's log is judged apart from the data directory, and goes by its device.
-    let name = format!("[{}]:{}", ozone.pid(Role::Datanode(2)), drive.device);
-    let first = &overview["findings"][0];
+    // The drive holds both the log, which goes by its device, and the data directory.
+    let (node, data) = (ozone.pid(Role::Datanode(2)), ozone.home(Role::Datanode(2)).join("data"));
+    let names = [&drive.device, data.to_str().unwrap()].map(|name| format!("[{node}]:{name}"));
+    let is_it = |finding: &&Value| {
+        let subject = finding["subject"].as_str().unwrap();
+        finding["cause"] == "slow-drive" && names.iter().any(|name| subject.ends_with(name))
+    };
+    let findings = overview["findings"].as_array().unwrap();
     assert!(
-        first["cause"] == "slow-drive" && first["subject"].as_str().unwrap().ends_with(&name),
+        findings.first().is_some_and(|it| is_it(&it)) && findings.iter().filter(is_it).count() == 1,
         "{:#} with the drives {:#}",
         overview["findings"],
         overview["drives"]

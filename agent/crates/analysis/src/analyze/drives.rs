@@ -53,6 +53,11 @@ pub struct Drive {
 }
 
 impl Drive {
+    /// A drive that is known only by its device holds logs rather than data.
+    pub fn is_directory(&self) -> bool {
+        self.path.starts_with('/')
+    }
+
     pub fn note_device(&mut self, device: &str) {
         if self.devices.len() < MAX_KINDS && !self.devices.iter().any(|known| known == device) {
             self.devices.push(device.into());

@@ -222,6 +222,24 @@ fn a_log_is_compared_with_its_peers_also_when_a_data_directory_was_seen_on_its_d
 }
 
 #[test]
+fn one_long_call_on_each_peer_does_not_excuse_a_drive_that_is_slow_throughout() {
+    let stalls = [0, 2].map(|drive| background_sync(100, drive, "ratis/log", [3000, 3600]));
+    let traces = log_syncs([30, 30, 30]).into_iter().chain(stalls);
+    assert_eq!(causes(traces.collect()), ["slow-drive sd1"]);
+}
+
+#[test]
+fn a_slow_device_with_a_log_and_a_data_directory_is_one_finding() {
+    let block = |drive, index: u64| {
+        let (start, took) = (75 + index * 100, if drive == 1 { 30 } else { 1 });
+        background_sync(index + 100, drive, "data/hdds/CID-1/1.block", [start, start + took])
+    };
+    let blocks = || (0..3).flat_map(|drive| (0..30).map(move |index| block(drive, index)));
+    assert_eq!(causes(blocks().collect()), ["slow-drive /node1/data"]);
+    assert_eq!(causes(blocks().chain(log_syncs([30; 3])).collect()), ["slow-drive /node1/data"]);
+}
+
+#[test]
 fn a_drive_that_is_slow_only_beside_another_process_is_not_blamed_even_for_short_waits() {
     let with_dd = |seconds: std::ops::Range<u64>| {
         let wait = |index| if index % 10 == 0 { 90 } else { 15 };

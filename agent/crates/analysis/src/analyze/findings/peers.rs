@@ -70,9 +70,9 @@ pub fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
     values.get(values.len().checked_sub(1)? / 2).copied()
 }
 
-/// A drive that is known only by its device holds logs rather than data.
+/// The other data directories, or the other logs.
 pub fn peers_of(analysis: &Analysis, id: DriveId) -> impl Iterator<Item = DriveId> + Clone {
-    let is_dir = |id: DriveId| analysis.drives[id].path.starts_with('/');
+    let is_dir = |id: DriveId| analysis.drives[id].is_directory();
     let all = analysis.drives.iter().map(|(other, _)| other);
     all.filter(move |other| *other != id && is_dir(*other) == is_dir(id))
 }
@@ -126,9 +126,12 @@ fn calls_beside_peers(analysis: &Analysis, id: DriveId) -> Option<SlowCalls<'_>>
             // A few calls are enough if they are very slow.
             let is_enough = slow.kept_time >= ENOUGH.1
                 && (slow.count.kept >= ENOUGH.0 || slow.kept_time >= SECOND);
-            (is_enough
-                && cost(all) >= TIMES_PEERS * median(peers.map(cost))?
-                && all.mean() >= 2.0 * peers_mean)
+            let is_costly = cost(all) >= TIMES_PEERS * median(peers.clone().map(cost))?;
+            // One long call on each peer does not excuse a drive on which most calls are slow.
+            let share = |it: &Latencies| it.from(threshold).count.sum / it.count().sum.max(1.0);
+            let is_mostly_slow = slow.count.kept >= ENOUGH.0
+                && share(all) >= (TIMES_PEERS * median(peers.map(share))?).max(0.5);
+            (is_enough && (is_costly || is_mostly_slow) && all.mean() >= 2.0 * peers_mean)
                 .then_some(SlowCalls { call, all, slow, peers_mean: Some(peers_mean) })
         },
     );

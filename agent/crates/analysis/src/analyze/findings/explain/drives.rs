@@ -43,9 +43,9 @@ pub fn explain<'a>(context: &Context<'a>, suspects: &Suspects<'a>) -> Vec<Candid
             by_drive.entry(*drive).or_default().extend(victims);
         }
     }
+    merge_logs(context, &mut by_drive);
     let mut worst_first: Vec<_> = by_drive.keys().copied().collect();
-    worst_first
-        .sort_by_cached_key(|drive| -by_drive[drive].iter().map(Victim::lost).sum::<f64>() as i64);
+    worst_first.sort_by_cached_key(|drive| -lost(&by_drive[drive]));
     let mut found = Vec::new();
     for first in worst_first {
         let Some(own) = by_drive.get(&first) else { continue };
@@ -65,6 +65,32 @@ pub fn explain<'a>(context: &Context<'a>, suspects: &Suspects<'a>) -> Vec<Candid
         found.extend(Group { context, drives, victims, harm, work }.explain());
     }
     found
+}
+
+fn lost(victims: &[Victim]) -> i64 {
+    victims.iter().map(Victim::lost).sum::<f64>() as i64
+}
+
+/// A log and a data directory on one device are compared with their own peers, but get one
+/// finding. It goes by the one that has the better evidence.
+fn merge_logs(context: &Context, by_drive: &mut BTreeMap<DriveId, Vec<Victim>>) {
+    let all = &context.analysis.drives;
+    let (dirs, logs): (Vec<_>, Vec<_>) = by_drive.keys().partition(|id| all[**id].is_directory());
+    for log in logs {
+        let is_beside = |dir: &DriveId| {
+            by_drive.contains_key(dir)
+                && all[*dir].host == all[log].host
+                && all[*dir].devices.first() == Some(&all[log].path)
+        };
+        let Some(dir) = dirs.iter().copied().find(is_beside) else { continue };
+        let mut pair = [log, dir];
+        pair.sort_by_key(|id| {
+            (context.outliers.drives.get(id).map(|it| it.calls.is_some()), lost(&by_drive[id]))
+        });
+        let [weaker, stronger] = pair;
+        let victims = by_drive.remove(&weaker).unwrap_or_default();
+        by_drive.entry(stronger).or_default().extend(victims);
+    }
 }
 
 /// Beside its peers, or by a call that blocked for too long when no limit of the server's can have held it.
