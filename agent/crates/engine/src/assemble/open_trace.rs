@@ -104,6 +104,8 @@ pub struct OpenTrace {
     /// When its first bytes arrived, if they then lay unread in the socket.
     pub arrived: Option<KernelTime>,
     pub last_activity: KernelTime,
+    /// When the newest of its children began.
+    pub last_call: KernelTime,
 
     pub tree: Tree,
     pub timeline: Timeline,
@@ -141,6 +143,7 @@ impl OpenTrace {
             opened,
             arrived: None,
             last_activity: opened,
+            last_call: KernelTime::default(),
 
             tree: Tree::default(),
             timeline: Timeline::default(),

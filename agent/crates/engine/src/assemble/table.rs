@@ -299,12 +299,12 @@ impl TraceTable {
         child: OpenTraceId,
         link: Evidence,
     ) {
-        let is_free =
-            child > open_trace && self.get(child).is_some_and(|it| it.parent_ref.is_none());
-        let has_room =
-            |it: &&mut OpenTrace| is_free && it.awaited + it.children.len() < MAX_CHILDREN;
+        let is_free = |it: &&OpenTrace| child > open_trace && it.parent_ref.is_none();
+        let Some(began) = self.get(child).filter(is_free).map(|it| it.opened) else { return };
+        let has_room = |it: &&mut OpenTrace| it.awaited + it.children.len() < MAX_CHILDREN;
         if let Some(parent) = self.get_mut(open_trace).filter(has_room) {
             parent.awaited += 1;
+            parent.last_call = parent.last_call.max(began);
             self.open_traces
                 .entry(child)
                 .and_modify(|it| it.parent_ref = Some(ParentRef { open_trace, node, link }));

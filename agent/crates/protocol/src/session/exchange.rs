@@ -101,8 +101,11 @@ pub enum Progress {
     /// From this time the connection speaks another protocol.
     Upgraded(KernelTime),
     WaitedForClient([KernelTime; 2]),
-    /// The server was waiting for more of the body, and did not read it when it came.
-    BodyLayUnread([KernelTime; 2]),
+    /// The server had asked for more of the body, and did not read it when it came.
+    BodyLayUnread {
+        asked: KernelTime,
+        times: [KernelTime; 2],
+    },
     /// A response to a request that was not seen.
     Unpaired,
     Encrypted,

@@ -179,7 +179,8 @@ impl Connection {
         let until = call.arrived.map_or(time, |arrived| arrived.max(since).min(time));
         exchange?.client_wait += until.0.saturating_sub(since.0);
         out.push(Progress::WaitedForClient([since, until]));
-        out.extend((until < time).then_some(Progress::BodyLayUnread([until, time])));
+        let unread = Progress::BodyLayUnread { asked: since, times: [until, time] };
+        out.extend((until < time).then_some(unread));
         Some(())
     }
 

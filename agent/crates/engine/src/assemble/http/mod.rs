@@ -296,8 +296,13 @@ impl Http {
                 conn.is_upgraded = true;
                 conn.end_window(at);
             }
-            Progress::BodyLayUnread(times) => {
-                current.into_iter().for_each(|id| table.add_unread_time(id, times))
+            Progress::BodyLayUnread { asked, times } => {
+                // Jetty 9 looks for the body and then calls another service, so it is not waiting.
+                let was_waiting = |id: &_| table.get(*id).is_some_and(|it| it.last_call < asked);
+                current
+                    .filter(was_waiting)
+                    .into_iter()
+                    .for_each(|id| table.add_unread_time(id, times))
             }
             Progress::WaitedForClient(times) => current.into_iter().for_each(|id| {
                 table.add_interval(id, StateInterval::new(State::AwaitingClient, times))

@@ -46,6 +46,8 @@ pub struct Scene {
     pub position: u64,
     /// When the bytes of the next read arrived in the socket.
     pub arrived: Option<KernelTime>,
+    /// When the socket of the next call was first found not to be ready.
+    pub waiting_since: Option<KernelTime>,
 }
 
 pub fn frame_rule_of(function: &str) -> &'static profile::FrameRule {
@@ -113,6 +115,7 @@ impl Scene {
             sampling: DETAILED,
             position: 0,
             arrived: None,
+            waiting_since: None,
         }
     }
 
@@ -147,7 +150,7 @@ impl Scene {
         let (read_at, write_at, length) = (*read, *written, data.len() as u32);
         *if action == SocketAction::Sent { written } else { read } += length;
         let peer = ([127, 0, 0, 1], connection as u16).into();
-        let arrived = self.arrived.take();
+        let (arrived, waiting_since) = (self.arrived.take(), self.waiting_since.take());
         self.feed(Body::Socket(SocketCall {
             task,
             sampling: SamplingDecision(self.sampling),
@@ -158,7 +161,7 @@ impl Scene {
             starts_call: true,
             encrypted: false,
             dialled: connection >= DIALLED,
-            waiting_since: None,
+            waiting_since,
             arrived,
             read_at,
             write_at,

@@ -69,6 +69,27 @@ fn a_pipelined_request_is_not_unread_while_the_one_before_it_is_served() {
 }
 
 #[test]
+fn a_body_is_not_unread_while_its_handler_calls_another_service() {
+    let head =
+        "PUT /b/k HTTP/1.1\r\nAuthorization: AWS4-X Signature=5ec7e7\r\nContent-Length: 2\r\n\r\n";
+    for (calls_manager, unread) in [(false, 701), (true, 0)] {
+        let (mut scene, thread) = (Scene::of_ozone(), Task { slot: 1, goid: 0 });
+        let handler = scene.socket(thread, 1, Received, head);
+        let asked = Some(KernelTime(scene.now));
+        scene.now += 700 * MILLISECOND;
+        if calls_manager {
+            scene.transfer(thread, DIALLED, Sent, &om_call(1, &om_request(31, "k")));
+            scene.transfer(thread, DIALLED, Received, &om_reply(1, 1, 7));
+        }
+        (scene.waiting_since, scene.arrived) = (asked, asked);
+        scene.socket(thread, 1, Received, "hi");
+        scene.answer(handler);
+        let traces = [scene.after(1000, &[]), scene.after(1, &[])].concat();
+        assert_eq!(traces.iter().map(|it| times(it)[1]).collect::<Vec<_>>(), [unread]);
+    }
+}
+
+#[test]
 fn a_remote_call_starts_when_it_arrives() {
     let (mut scene, thread) = (Scene::of_ozone().with_waits(), Task { slot: 1, goid: 0 });
     scene.stall(700);
