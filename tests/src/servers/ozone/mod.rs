@@ -111,7 +111,7 @@ impl Ozone {
         for role in self.datanodes().chain(self.managers()).chain([Role::Gateway]) {
             self.add(role)?;
         }
-        self.await_log(Role::Scm, "safe mode exit duration")?;
+        self.await_log(Role::Scm, "SCM exiting safe mode")?;
         wait_for("a manager to lead", || Ok(self.leader(self.managers())))?;
         self.await_log(Role::Gateway, "s3gateway listening at")?;
         Ok(self)
