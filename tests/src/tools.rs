@@ -29,6 +29,10 @@ const VERSITY: &str = "github.com/versity/versitygw/cmd/versitygw@v1.8.0";
 const JAEGER: &str = "github.com/jaegertracing/jaeger";
 const JAEGER_VERSION: &str = "v1.75.0";
 const COLLECTOR_VERSION: &str = "v0.165.0";
+/// The linker drops the debug information, so the compiler need not make it.
+const NO_DWARF: &str = "-gcflags=all=-dwarf=false";
+/// The Collector's builder has the same flags. Go's cache then shares the programs' common packages.
+const GO_BUILD_FLAGS: [&str; 3] = ["-trimpath", "-ldflags=-s -w", NO_DWARF];
 
 /// `$BOREHOLE_CACHE`, or `borehole` in the user's cache directory.
 pub fn cache() -> Result<PathBuf> {
@@ -88,6 +92,10 @@ fn go(needed_for: &str) -> Result<Command> {
     Ok(command)
 }
 
+fn go_install(name: &str, source: &str, dir: &Path) -> Result<()> {
+    run_quietly(go(name)?.arg("install").args(GO_BUILD_FLAGS).arg(source).env("GOBIN", dir))
+}
+
 /// conda-forge's build of this version. A program on `PATH` stands in only without a conda client.
 fn conda_program(name: &str, package: &str, version: &str) -> Result<PathBuf> {
     let dir = cached(&format!("{package}-{version}"), |dir| {
@@ -104,7 +112,7 @@ fn conda_program(name: &str, package: &str, version: &str) -> Result<PathBuf> {
 fn go_program(name: &str, conda_package: &str, version: &str, source: &str) -> Result<PathBuf> {
     let dir = cached(&format!("{conda_package}-{version}"), |dir| match conda_create(dir) {
         Some(mut conda) => run_quietly(conda.arg(format!("{conda_package}={version}"))),
-        None => run_quietly(go(name)?.args(["install", source]).env("GOBIN", dir.join("bin"))),
+        None => go_install(name, source, &dir.join("bin")),
     })?;
     Ok(dir.join("bin").join(name))
 }
@@ -124,13 +132,7 @@ pub fn both_minio_releases() -> Result<[PathBuf; 2]> {
 
 /// The release of February 2026, which comes only as source.
 pub fn newest_minio() -> Result<PathBuf> {
-    let dir = cached("minio-2026-02", |dir| {
-        run_quietly(
-            go("the newest MinIO")?
-                .args(["install", "-ldflags=-s -w", NEWEST_MINIO])
-                .env("GOBIN", dir),
-        )
-    })?;
+    let dir = cached("minio-2026-02", |dir| go_install("the newest MinIO", NEWEST_MINIO, dir))?;
     Ok(dir.join("minio"))
 }
 
@@ -170,9 +172,7 @@ pub fn garage() -> Result<PathBuf> {
 
 /// Versity's gateway, which comes only as source.
 pub fn versity() -> Result<PathBuf> {
-    let dir = cached("versitygw-1.8.0", |dir| {
-        run_quietly(go("Versity")?.args(["install", "-ldflags=-s -w", VERSITY]).env("GOBIN", dir))
-    })?;
+    let dir = cached("versitygw-1.8.0", |dir| go_install("Versity", VERSITY, dir))?;
     Ok(dir.join("versitygw"))
 }
 
@@ -232,7 +232,7 @@ pub fn jaeger() -> Result<PathBuf> {
         // Only a package below Jaeger's own command may import its parts.
         go(&["mod", "init", &format!("{JAEGER}/cmd/jaeger/tests")])?;
         go(&["mod", "edit", "-require", &format!("{JAEGER}@{JAEGER_VERSION}")])?;
-        go(&["build", "-mod=mod", "-ldflags=-s -w", "-o", "jaeger"])
+        go(&[&["build", "-mod=mod", "-o", "jaeger"], &GO_BUILD_FLAGS[..]].concat())
     })?;
     Ok(dir.join("jaeger"))
 }
@@ -258,9 +258,9 @@ pub fn otel_collector() -> Result<PathBuf> {
         fs::create_dir_all(dir)?;
         fs::write(dir.join("parts.yaml"), parts.to_string())?;
         let builder = format!("{core}/cmd/builder@{COLLECTOR_VERSION}");
-        run_quietly(
-            go("the Collector")?.args(["run", &builder, "--config", "parts.yaml"]).current_dir(dir),
-        )
+        let mut build = go("the Collector")?;
+        build.arg("run").args(GO_BUILD_FLAGS).arg(builder).current_dir(dir);
+        run_quietly(build.args(["--config", "parts.yaml", &format!("-{NO_DWARF}")]))
     })?;
     Ok(dir.join("otelcol"))
 }

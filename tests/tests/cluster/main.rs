@@ -7,5 +7,4 @@ mod minio;
 mod nodes;
 mod peer_faults;
 mod pods;
-mod sampling;
 mod uploads;

@@ -6,7 +6,7 @@ use anyhow::Result;
 use borehole_tests::{
     agent::Agent,
     backends::collector::Collector,
-    bench::accuracy,
+    bench::{accuracy, slots::Run},
     process::{Running, output, turn},
     servers::minio_cluster::{MinioCluster, NODES, Options},
     spans::{Span, Spans},
@@ -42,15 +42,6 @@ fn each_request_is_one_trace_in_jaeger_at_any_rate() -> Result<()> {
         assert!(lineages.contains(&expected), "{expected} is not in {lineages:#?}");
     }
     comes_out_whole(&cluster, 300, 0.1).map(drop)
-}
-
-#[test]
-fn so_it_is_with_the_newest_release_over_tls_and_through_a_proxy() -> Result<()> {
-    let _turn = turn();
-    tools::jaeger()?;
-    let program = Some(tools::newest_minio()?);
-    let options = Options { tls: true, program, relayed: Some(2), ..Options::default() };
-    comes_out_whole(&MinioCluster::start(options)?, 120, 1.0).map(drop)
 }
 
 #[test]
@@ -132,4 +123,10 @@ fn one_agent_joins_the_nodes_on_its_machine_with_no_peers() -> Result<()> {
         assert_eq!(tree.unwrap().matches("storage.RenameData").count(), 4, "{drawn}");
     }
     Ok(())
+}
+
+#[test]
+fn busy_nodes_share_their_slots_so_that_sampled_traces_are_whole() -> Result<()> {
+    let (_turn, run) = (turn(), Run { slots: 40, rate: 0.1, period: "500ms" });
+    run.on_four_nodes()?.check(run.rate, 0.35)
 }

@@ -7,9 +7,12 @@ mod go_checks;
 mod hung_mount;
 #[path = "../cluster/nodes.rs"]
 mod nodes;
-mod old_releases;
 mod other_servers;
 mod ozone_modes;
 mod ozone_nodes;
 mod ozone_paths;
 mod ozone_site;
+mod releases;
+mod sampling;
+#[path = "../cluster/uploads.rs"]
+mod uploads;

@@ -1,10 +1,11 @@
-//! Older releases of MinIO and of Go than the default suite runs.
+//! Older releases of MinIO and of Go than the default suite runs, and a cluster of the newest MinIO.
 
 use std::collections::BTreeSet;
 
 use anyhow::Result;
 use borehole_tests::{
     agent::{self, capture},
+    bench::accuracy,
     hosts::tls::Http2Proxy,
     process::{output, turn},
     servers::{
@@ -79,5 +80,17 @@ fn calls_whose_time_is_a_date_are_joined_to_their_own_requests() -> Result<()> {
     let writers: BTreeSet<_> = hosts("CreateFile").chain(["node1"]).collect();
     assert!(writers.into_iter().eq(cluster.holders("hot")), "{methods:?}");
     assert!(hosts("ReadFileStream").count() >= 20, "{methods:?}");
+    Ok(())
+}
+
+#[test]
+fn the_newest_minio_gives_whole_traces_across_nodes_over_tls_and_through_a_proxy() -> Result<()> {
+    let _turn = turn();
+    tools::jaeger()?;
+    let program = Some(tools::newest_minio()?);
+    let options =
+        minio_cluster::Options { tls: true, program, relayed: Some(2), ..Default::default() };
+    let (score, spans) = accuracy::cluster::of_minio(&MinioCluster::start(options)?, 120, 1.0)?;
+    assert_eq!((score.shortfalls(), spans.dangling()), (vec![], 0), "{score}");
     Ok(())
 }

@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use borehole_tests::{
-    bench::slots::Run,
     process::turn,
     servers::minio_cluster::{MinioCluster, NODES, Options},
     spans::Spans,
@@ -74,10 +73,4 @@ fn rules_types_and_keep_slow_cross_the_hop() -> Result<()> {
         format!("{} node2 {}", culprit.name, drive.device)
     );
     Ok(())
-}
-
-#[test]
-fn busy_nodes_share_their_slots_so_that_sampled_traces_are_whole() -> Result<()> {
-    let (_turn, run) = (turn(), Run { slots: 40, rate: 0.1, period: "500ms" });
-    run.on_four_nodes()?.check(run.rate, 0.35)
 }
