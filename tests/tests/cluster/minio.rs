@@ -6,25 +6,18 @@ use anyhow::Result;
 use borehole_tests::{
     agent::Agent,
     backends::collector::Collector,
-    bench::{accuracy, slots::Run},
+    bench::slots::Run,
     process::{Running, output, turn},
     servers::minio_cluster::{MinioCluster, NODES, Options},
-    spans::{Span, Spans},
+    spans::Span,
     tools,
 };
 use serde_json::Value;
 
 use crate::{
-    nodes::{HOST, nodes_with, start_agents},
+    nodes::{HOST, comes_out_whole, nodes_with, start_agents},
     uploads::{puts, stored_by},
 };
-
-fn comes_out_whole(cluster: &MinioCluster, objects: usize, rate: f64) -> Result<Spans> {
-    let (score, spans) = accuracy::cluster::of_minio(cluster, objects, rate)?;
-    println!("{score}");
-    assert_eq!((score.shortfalls(), spans.dangling()), (vec![], 0), "{score}");
-    Ok(spans)
-}
 
 #[test]
 fn each_request_is_one_trace_in_jaeger_at_any_rate() -> Result<()> {

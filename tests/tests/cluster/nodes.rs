@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use borehole_tests::{
     backends::collector::Collector,
+    bench::accuracy,
     fleet::Fleet,
     hosts::network::SWITCH,
     servers::minio_cluster::MinioCluster,
@@ -17,6 +18,13 @@ pub fn start_agents(cluster: &MinioCluster, arguments: &str) -> Result<(Fleet, C
     let collector = Collector::start_at(SWITCH, 0)?;
     let arguments = format!("--endpoint {} {arguments}", collector.url);
     Ok((Fleet::start(&cluster.network, &cluster.members(), &arguments)?, collector))
+}
+
+pub fn comes_out_whole(cluster: &MinioCluster, objects: usize, rate: f64) -> Result<Spans> {
+    let (score, spans) = accuracy::cluster::of_minio(cluster, objects, rate)?;
+    println!("{score}");
+    assert_eq!((score.shortfalls(), spans.dangling()), (vec![], 0), "{score}");
+    Ok(spans)
 }
 
 /// The nodes that have a span of this name below `above`.

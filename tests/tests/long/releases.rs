@@ -5,7 +5,6 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use borehole_tests::{
     agent::{self, capture},
-    bench::accuracy,
     hosts::tls::Http2Proxy,
     process::{output, turn},
     servers::{
@@ -15,7 +14,10 @@ use borehole_tests::{
     tools,
 };
 
-use crate::{go_checks::is_traced_whole, nodes::start_agents};
+use crate::{
+    go_checks::is_traced_whole,
+    nodes::{comes_out_whole, start_agents},
+};
 
 #[test]
 fn go_1_19_and_1_20_give_whole_traces_over_tls_and_http2() -> Result<()> {
@@ -90,7 +92,5 @@ fn the_newest_minio_gives_whole_traces_across_nodes_over_tls_and_through_a_proxy
     let program = Some(tools::newest_minio()?);
     let options =
         minio_cluster::Options { tls: true, program, relayed: Some(2), ..Default::default() };
-    let (score, spans) = accuracy::cluster::of_minio(&MinioCluster::start(options)?, 120, 1.0)?;
-    assert_eq!((score.shortfalls(), spans.dangling()), (vec![], 0), "{score}");
-    Ok(())
+    comes_out_whole(&MinioCluster::start(options)?, 120, 1.0).map(drop)
 }
