@@ -215,6 +215,20 @@ fn background_work_excuses_a_slow_drive_only_if_its_peers_have_less() {
 }
 
 #[test]
+fn devices_with_other_work_do_not_excuse_a_slow_log() {
+    // The root disks of some servers have one call each, as when a JVM loads a class.
+    for (call, took) in [("os.read", 1), ("os.read", 100), ("os.fdatasync", 1)] {
+        let strays = (3..7).map(|drive| {
+            let mut stray = background_sync(100 + drive, drive, "lib/a.jar", [500, 500 + took]);
+            stray.spans[0].name = call.into();
+            stray
+        });
+        let traces = log_syncs([30, 30, 30]).into_iter().chain(strays);
+        assert_eq!(causes(traces.collect()), ["slow-drive sd1"], "beside {call} of {took} ms");
+    }
+}
+
+#[test]
 fn a_log_is_compared_with_its_peers_also_when_a_data_directory_was_seen_on_its_device_first() {
     let block = background_sync(0, 1, "data/hdds/CID-1/1.block", [0, 1]);
     let traces = [block].into_iter().chain(log_syncs([30, 30, 30]));

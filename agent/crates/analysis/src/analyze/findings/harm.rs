@@ -4,7 +4,10 @@ use std::collections::BTreeSet;
 
 use borehole_model::humanize::{count, duration, percent};
 
-use super::{Context, Severity, suspects::Victim};
+use super::{
+    Context, Severity,
+    suspects::{Victim, time_lost},
+};
 use crate::analyze::{
     Unit,
     contrast::{Description, Population},
@@ -42,8 +45,7 @@ impl<'a> Harm<'a> {
     pub fn of(context: &Context<'a>, victims: impl IntoIterator<Item = Victim<'a>>) -> Self {
         let (traced, logged): (Vec<_>, Vec<_>) =
             victims.into_iter().partition(|it| it.unit.is_some());
-        let [by_traces, by_log] =
-            [&traced, &logged].map(|it| it.iter().map(Victim::lost).sum::<f64>());
+        let [by_traces, by_log] = [&traced, &logged].map(|it| time_lost(it));
         let seen: f64 = traced.iter().map(|it| it.excess).sum();
         let is_sampled = traced.iter().any(|it| it.row.count > 1.0);
         let has_traces =
@@ -72,7 +74,7 @@ impl<'a> Harm<'a> {
         Self {
             is_proven: has_traces || by_log >= ENOUGH_TIME,
             share: count / beside.map(|row| row.count).sum::<f64>().max(count).max(1.0),
-            lost: victims.iter().map(Victim::lost).sum(),
+            lost: time_lost(&victims),
             took: rows.iter().map(|(_, row)| row.took * row.count).sum(),
             victims,
             units,

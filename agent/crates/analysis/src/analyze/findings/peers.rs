@@ -70,19 +70,30 @@ pub fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
     values.get(values.len().checked_sub(1)? / 2).copied()
 }
 
-/// The other data directories, or the other logs.
+/// The other data directories, or the other logs. A device outside the data directories can hold
+/// anything, such as the server's own code. So a log's peers must have its costliest kind of call.
 pub fn peers_of(analysis: &Analysis, id: DriveId) -> impl Iterator<Item = DriveId> + Clone {
-    let is_dir = |id: DriveId| analysis.drives[id].is_directory();
-    let all = analysis.drives.iter().map(|(other, _)| other);
-    all.filter(move |other| *other != id && is_dir(*other) == is_dir(id))
+    let own = &analysis.drives[id];
+    let costliest = own.calls.iter().max_by_key(|(_, calls)| calls.from(0.0).time as u64);
+    let is_like = move |other: &Drive| match own.is_directory() {
+        true => other.is_directory(),
+        false => {
+            !other.is_directory()
+                && costliest.is_none_or(|(call, _)| other.calls.contains_key(call))
+        }
+    };
+    let all = analysis.drives.iter();
+    all.filter(move |(other, drive)| *other != id && is_like(drive)).map(|(other, _)| other)
 }
 
-/// Whether it has been given more work than its peers. Its time in calls cannot tell, since a slow
-/// drive takes longer for the same work.
-pub fn works_more_than_peers(analysis: &Analysis, id: DriveId) -> bool {
+/// Whether it has been given more work than any healthy peer. One peer that is quick with as much
+/// shows that the work is no excuse, however many others are idle. Its time in calls cannot tell,
+/// since a slow drive takes longer for the same work.
+pub fn works_more_than_peers(analysis: &Analysis, outliers: &Outliers, id: DriveId) -> bool {
+    let healthy = peers_of(analysis, id).filter(|peer| !outliers.drives.contains_key(peer));
     let exceeds = |floor: f64, amount: &dyn Fn(&Drive) -> f64| {
-        let usual = median(peers_of(analysis, id).map(|peer| amount(&analysis.drives[peer])));
-        usual.is_none_or(|usual| amount(&analysis.drives[id]) > floor.max(MORE_WORK.0 * usual))
+        let most = healthy.clone().map(|peer| amount(&analysis.drives[peer])).reduce(f64::max);
+        most.is_none_or(|most| amount(&analysis.drives[id]) > floor.max(MORE_WORK.0 * most))
     };
     let count = |drive: &Drive, call| drive.calls.get(call).map_or(0.0, |it| it.count().sum);
     exceeds(MORE_WORK.2, &|drive| drive.written)

@@ -65,6 +65,11 @@ impl Victim<'_> {
     }
 }
 
+/// The nanoseconds that they lost in all.
+pub fn time_lost(victims: &[Victim]) -> f64 {
+    victims.iter().map(Victim::lost).sum()
+}
+
 pub type Suspects<'a> = BTreeMap<Source, Vec<Victim<'a>>>;
 
 /// What the traces blame, by operation and by the step of the duration.

@@ -71,14 +71,13 @@ fn demand(context: &Context, row: &Row) -> f64 {
 
 /// A drive that stands out only while something else uses it is not blamed.
 pub fn has_no_holder(group: &Group) -> bool {
-    let drive = &group.context.analysis.drives[group.drives[0]];
-    let loads = drive
-        .devices
-        .iter()
-        .filter_map(|it| group.context.analysis.loads.0.get(&(drive.host, it.clone())));
+    let (Context { analysis, outliers, .. }, id) = (group.context, group.drives[0]);
+    let drive = &analysis.drives[id];
+    let loads =
+        drive.devices.iter().filter_map(|it| analysis.loads.0.get(&(drive.host, it.clone())));
     loads.flatten().all(|load| !is_contested(load, false))
         && (drive.background < group.context.length() / 4.0
-            || !peers::works_more_than_peers(group.context.analysis, group.drives[0]))
+            || !peers::works_more_than_peers(analysis, outliers, id))
 }
 
 fn rival<'a>(group: &Group<'a, '_>) -> Option<Candidate<'a>> {

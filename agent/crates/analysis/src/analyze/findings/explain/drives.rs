@@ -16,7 +16,7 @@ use crate::analyze::{
         conditions::nearest_io_limit,
         harm::Harm,
         peers::{self, SlowCalls},
-        suspects::{Source, Suspects, Victim},
+        suspects::{Source, Suspects, Victim, time_lost},
     },
     hardware, hosts,
     readings::DeviceWork,
@@ -45,7 +45,7 @@ pub fn explain<'a>(context: &Context<'a>, suspects: &Suspects<'a>) -> Vec<Candid
     }
     merge_logs(context, &mut by_drive);
     let mut worst_first: Vec<_> = by_drive.keys().copied().collect();
-    worst_first.sort_by_cached_key(|drive| -lost(&by_drive[drive]));
+    worst_first.sort_by_cached_key(|drive| -time_lost(&by_drive[drive]) as i64);
     let mut found = Vec::new();
     for first in worst_first {
         let Some(own) = by_drive.get(&first) else { continue };
@@ -67,10 +67,6 @@ pub fn explain<'a>(context: &Context<'a>, suspects: &Suspects<'a>) -> Vec<Candid
     found
 }
 
-fn lost(victims: &[Victim]) -> i64 {
-    victims.iter().map(Victim::lost).sum::<f64>() as i64
-}
-
 /// A log and a data directory on one device are compared with their own peers, but get one
 /// finding. It goes by the one that has the better evidence.
 fn merge_logs(context: &Context, by_drive: &mut BTreeMap<DriveId, Vec<Victim>>) {
@@ -85,7 +81,8 @@ fn merge_logs(context: &Context, by_drive: &mut BTreeMap<DriveId, Vec<Victim>>) 
         let Some(dir) = dirs.iter().copied().find(is_beside) else { continue };
         let mut pair = [log, dir];
         pair.sort_by_key(|id| {
-            (context.outliers.drives.get(id).map(|it| it.calls.is_some()), lost(&by_drive[id]))
+            let evidence = context.outliers.drives.get(id).map(|it| it.calls.is_some());
+            (evidence, time_lost(&by_drive[id]) as i64)
         });
         let [weaker, stronger] = pair;
         let victims = by_drive.remove(&weaker).unwrap_or_default();

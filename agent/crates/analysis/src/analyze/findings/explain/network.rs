@@ -12,7 +12,7 @@ use crate::analyze::{
         Candidate, Cause, Context, Severity,
         harm::Harm,
         peers::median,
-        suspects::{Source, Suspects, Victim},
+        suspects::{Source, Suspects, Victim, time_lost},
     },
     hardware,
     labels::Label,
@@ -32,7 +32,6 @@ const MANY_CLIENTS: usize = 3;
 const LARGE_BODY: f32 = 1e6;
 
 pub fn links<'a>(context: &Context<'a>, suspects: &Suspects<'a>) -> Option<Candidate<'a>> {
-    let lost = |victims: &[Victim]| victims.iter().map(Victim::lost).sum::<f64>();
     let mut links: Vec<_> = suspects
         .iter()
         .filter_map(|(source, victims)| match source {
@@ -43,10 +42,12 @@ pub fn links<'a>(context: &Context<'a>, suspects: &Suspects<'a>) -> Option<Candi
     if !context.outliers.links.is_empty() {
         links.retain(|(ends, _)| context.outliers.links.contains(ends));
     }
-    let (all, mut by_host) =
-        (links.iter().map(|(_, victims)| lost(victims)).sum::<f64>(), BTreeMap::<_, f64>::new());
+    let (all, mut by_host) = (
+        links.iter().map(|(_, victims)| time_lost(victims)).sum::<f64>(),
+        BTreeMap::<_, f64>::new(),
+    );
     for (ends, victims) in &links {
-        ends.iter().for_each(|host| *by_host.entry(*host).or_default() += lost(victims));
+        ends.iter().for_each(|host| *by_host.entry(*host).or_default() += time_lost(victims));
     }
     // Both ends of a single link have all of its time.
     let are_alike = context.outliers.links.is_empty()
