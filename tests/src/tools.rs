@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
 
-use crate::process::run_quietly;
+use crate::process::{output, run_quietly};
 
 const PYTHON_PACKAGES: &[&str] = &[
     "boto3==1.45.8",
@@ -81,6 +81,14 @@ pub fn conda_create(dir: &Path) -> Option<Command> {
         .args(["create", "--yes", "--override-channels", "--channel", "conda-forge", "--prefix"])
         .arg(dir);
     Some(command)
+}
+
+/// Copies a program into `dir`. Uprobes belong to a file, so a server that shared its program with
+/// another would pay for that one's tracer.
+pub fn copy_program(program: &Path, dir: &Path) -> Result<PathBuf> {
+    // A process that this one forks must not inherit a descriptor for writing the copy.
+    output(Command::new("cp").arg(program).arg(dir))?;
+    Ok(dir.join(program.file_name().context("the program has no name")?))
 }
 
 /// A command for Go. Its compiler is much faster with a larger heap.
@@ -155,9 +163,9 @@ pub fn foreign_minio(architecture: &str) -> Result<[PathBuf; 2]> {
         };
         go(&["mod", "init", "servers"])?;
         go(&["mod", "edit", "-require", NEWEST_MINIO])?;
-        ["github.com/minio/minio", "github.com/minio/mc"]
-            .into_iter()
-            .try_for_each(|package| go(&["build", "-mod=mod", "-ldflags=-s -w", package]))
+        ["github.com/minio/minio", "github.com/minio/mc"].into_iter().try_for_each(|package| {
+            go(&[&["build", "-mod=mod"], &GO_BUILD_FLAGS[..], &[package]].concat())
+        })
     })?;
     Ok(["minio", "mc"].map(|name| dir.join(name)))
 }

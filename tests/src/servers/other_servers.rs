@@ -76,11 +76,9 @@ impl Product {
         self.run(&self.program()?, tempfile::tempdir_in(parent)?)
     }
 
-    /// Uprobes belong to a file, so a server that shared its program would pay for another's.
     pub fn start_from_copy(self) -> Result<Server> {
-        let (program, dir) = (self.program()?, tempfile::tempdir()?);
-        output(Command::new("cp").arg(&program).arg(dir.path()))?;
-        self.run(&dir.path().join(program.file_name().context("an odd path")?), dir)
+        let dir = tempfile::tempdir()?;
+        self.run(&tools::copy_program(&self.program()?, dir.path())?, dir)
     }
 
     fn run(self, program: &Path, dir: TempDir) -> Result<Server> {

@@ -1,9 +1,9 @@
 //! MinIO under load: one server, or a cluster of four nodes.
 
-use std::{fs, process::Command, time::Duration};
+use std::{fs, time::Duration};
 
 use anyhow::Result;
-use tempfile::{NamedTempFile, TempPath};
+use tempfile::TempDir;
 
 use super::{Attached, Load, Outcome, Subject, Tracer, Workload};
 use crate::{
@@ -20,20 +20,12 @@ use crate::{
 
 const WARM_UP: Duration = Duration::from_secs(2);
 
-/// A copy of MinIO. Uprobes belong to a file, so a server that shared it would pay for the attaching.
-fn own_program() -> Result<TempPath> {
-    let path = NamedTempFile::new()?.into_temp_path();
-    // A process that this one forks must not inherit a descriptor for writing it.
-    output(Command::new("cp").arg("--preserve=mode").arg(tools::minio()?).arg(&path))?;
-    Ok(path)
-}
-
 pub struct Single {
     pub minio: Minio,
     pub load: Load,
     pub sink: Sink,
     is_large: bool,
-    _program: TempPath,
+    _program_dir: TempDir,
 }
 
 impl Single {
@@ -44,14 +36,10 @@ impl Single {
     pub(super) fn start_with(workload: Workload, options: Options) -> Result<Self> {
         // Its default number of requests at once would refuse some of 10,000 connections.
         let environment = vec![("MINIO_API_REQUESTS_MAX", "20000".into())];
-        let program = own_program()?;
-        let path = Some(program.to_path_buf());
-        let minio = Minio::start_with(&Options {
-            tls: workload.tls,
-            environment,
-            program: path,
-            ..options
-        })?;
+        let program_dir = tempfile::tempdir()?;
+        let program = Some(tools::copy_program(&tools::minio()?, program_dir.path())?);
+        let minio =
+            Minio::start_with(&Options { tls: workload.tls, environment, program, ..options })?;
         minio.local_file("object", workload.bytes)?;
         let urls = format!("{}/{BUCKET}/[1-{}]", minio.url(), workload.keys());
         output(&mut minio.curl("--fail --upload-file object", &urls))?;
@@ -62,7 +50,7 @@ impl Single {
             load,
             sink: Sink::start_at("127.0.0.1")?,
             is_large: workload.is_large(),
-            _program: program,
+            _program_dir: program_dir,
         })
     }
 
@@ -101,23 +89,20 @@ pub struct Cluster {
     network: NetworkNamespace,
     load: Load,
     sink: Sink,
-    _program: TempPath,
+    _program_dir: TempDir,
 }
 
 impl Cluster {
     pub fn start(tls: bool) -> Result<Self> {
-        let program = own_program()?;
-        let options = minio_cluster::Options {
-            tls,
-            program: Some(program.to_path_buf()),
-            ..Default::default()
-        };
+        let program_dir = tempfile::tempdir()?;
+        let program = Some(tools::copy_program(&tools::minio()?, program_dir.path())?);
+        let options = minio_cluster::Options { tls, program, ..Default::default() };
         let cluster = MinioCluster::start(options)?;
         cluster.make_public()?;
         let load = Workload::SMALL_PUT.against(cluster.url(0))?;
         load.run(WARM_UP)?;
         let (network, sink) = (NetworkNamespace::current()?, Sink::start_at(SWITCH)?);
-        Ok(Self { cluster, network, load, sink, _program: program })
+        Ok(Self { cluster, network, load, sink, _program_dir: program_dir })
     }
 }
 
