@@ -130,13 +130,30 @@ impl Volume {
     /// Its device's work in the readings that touch these times. Nothing if it has no device.
     pub fn work_during(&self, times: &TimeSet) -> Option<DeviceWork> {
         let mut work = DeviceWork::default();
-        for ([start, end], reading) in
-            self.readings.iter().filter(|(it, _)| times.overlap(*it) > 0.0)
-        {
-            work.io += reading.io?;
-            work.nanoseconds += (end - start) as f64;
+        for reading in self.each_work_during(times) {
+            work.io += reading?.io;
+            work.nanoseconds += reading?.nanoseconds;
         }
         (work.nanoseconds > 0.0).then_some(work)
+    }
+
+    /// The one of those readings that has the median service time, weighted by busy time. A mean
+    /// would not do: one healthy second can have more operations than a minute of a fault.
+    pub fn typical_work_during(&self, times: &TimeSet) -> Option<DeviceWork> {
+        let mut readings: Vec<_> = self.each_work_during(times).collect::<Option<_>>()?;
+        readings.sort_by(|a, b| a.service_time().total_cmp(&b.service_time()));
+        let mut left = readings.iter().map(|it| it.io.busy_ns as f64).sum::<f64>() / 2.0;
+        readings.into_iter().find(|it| {
+            left -= it.io.busy_ns as f64;
+            left <= 0.0
+        })
+    }
+
+    fn each_work_during(&self, times: &TimeSet) -> impl Iterator<Item = Option<DeviceWork>> {
+        let touching = self.readings.iter().filter(|(it, _)| times.overlap(*it) > 0.0);
+        touching.map(|([start, end], reading)| {
+            Some(DeviceWork { io: reading.io?, nanoseconds: (end - start) as f64 })
+        })
     }
 }
 

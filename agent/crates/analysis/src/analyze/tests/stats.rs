@@ -146,6 +146,20 @@ fn one_slow_device_is_at_fault_and_four_are_saturated_or_throttled() {
 }
 
 #[test]
+fn one_unusual_second_does_not_decide_whether_the_only_drive_is_slow_or_saturated() {
+    // In the first second of the fault, the drive has done another number of operations.
+    let with_writes = |first, later| {
+        let writes = std::cell::Cell::new(first);
+        slowed(|it| {
+            it.file_systems.truncate(1);
+            set_io(&mut it.file_systems[0], writes.replace(later), 0);
+        })
+    };
+    assert_eq!(with_writes(5000, 30), ["warning slow-drive /d0"]);
+    assert_eq!(with_writes(1, 300), ["warning drive-saturation /d0"]);
+}
+
+#[test]
 fn the_tenant_that_fills_the_drives_is_named_and_no_drive() {
     let found = with_fault(|requests, resources| {
         let sums = RequestSums {

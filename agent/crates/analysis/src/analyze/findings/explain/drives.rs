@@ -161,9 +161,14 @@ impl<'a> Group<'a, '_> {
         Some((hosts::machine_of(&analysis.labels[drive.host]), drive.devices.first()?))
     }
 
+    fn typical_work(&self) -> Option<DeviceWork> {
+        let volume = self.context.analysis.readings.volume_of(self.drives[0])?;
+        volume.typical_work_during(&self.harm.times)
+    }
+
     /// Whether an operation takes longer than on any healthy drive.
     pub fn is_slow_for_any(&self) -> bool {
-        match self.work {
+        match self.typical_work() {
             Some(work) => {
                 work.service_time()
                     >= hardware::SEEK
@@ -264,7 +269,7 @@ impl<'a> Group<'a, '_> {
                 "its device was nearly idle, so the time went to the file system or to a throttle"
                     .into(),
             ),
-            (_, work) => work.map(|it| {
+            _ => self.typical_work().map(|it| {
                 format!("an operation of its device takes {}", duration(it.service_time() as u64))
             }),
         };
