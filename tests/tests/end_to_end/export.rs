@@ -15,13 +15,18 @@ use borehole_tests::{
         collector::{Answer, Collector, decode},
         jaeger::Jaeger,
     },
+    faults::slow_drive::SlowDrive,
     process::{free_port, output, wait_for},
     recording::Recording,
     servers::minio::{Minio, Options, USER},
 };
 
 fn read_back_through_jaeger(protocol: &str, url: fn(&Jaeger) -> &str) -> Result<()> {
-    let (minio, jaeger) = (Minio::start()?, Jaeger::start(None)?);
+    // The kernel can skip the completions of the machine's own disk, as docs/limits.md says.
+    let dir = tempfile::tempdir()?;
+    let _drive = SlowDrive::mount(dir.path())?;
+    let options = Options { drives: Some(dir.path().into()), ..Options::default() };
+    let (minio, jaeger) = (Minio::start_with(&options)?, Jaeger::start(None)?);
     minio.local_file("file", 1_000_000)?;
     let mut agent = Agent::start(&format!(
         "proxy --pid {} --protocol {protocol} --endpoint {}",
