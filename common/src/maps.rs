@@ -5,6 +5,14 @@ use bytemuck::{Pod, Zeroable};
 use crate::events::{BlockEvent, Context, Task};
 
 pub const MAX_PROCESSES: u32 = 1024;
+
+/// What the task iterator writes for a thread that sleeps while its process's memory is locked.
+pub mod locked_memory {
+    /// A change of a uprobe would wait for it only if its process forked meanwhile.
+    pub const MAY_BLOCK: u8 = 0;
+    /// A change of a uprobe would wait for it now.
+    pub const BLOCKS: u8 = 1;
+}
 /// Pids fall into this many groups, by their remainder.
 pub const PID_GROUPS: u32 = 4096;
 pub const RING_BYTES: u32 = 16 << 20;

@@ -5,14 +5,15 @@
 //! and waits for a dead mount, no process can fork until the mount is back. The same happens when
 //! any process hangs inside `fork()`, since that holds `dup_mmap_sem` too.
 //!
-//! This iterator writes one byte for each such thread. Nothing else leaves it.
+//! This iterator writes one byte for each thread that sleeps while its memory is locked. The byte says
+//! whether the thread is of one of those two kinds. Nothing else leaves the iterator.
 
 use aya_ebpf::{
     helpers::generated::{bpf_seq_write, bpf_task_pt_regs},
     macros::map,
     maps::LruHashMap,
 };
-use borehole_common::maps::MAX_PROCESSES;
+use borehole_common::maps::{MAX_PROCESSES, locked_memory};
 
 use crate::{
     memory::{as_number, entry, entry_or_new, kernel},
@@ -60,9 +61,9 @@ fn memory_locks(context: &TaskContext) -> i32 {
     let registers = as_number(unsafe { bpf_task_pt_regs(pointer.cast()) } as u64);
     let number = u64::from(kernel::<u32>(registers + setting!(registers.call_number)));
     let forks = [0, 1, 2].into_iter().any(|index| number == setting!(fork_numbers[index]));
-    if forks || entry(&SERVER_PROGRAMS, &program).is_some() {
-        // SAFETY: the kernel has passed a valid context, and the helper reads the one byte.
-        unsafe { bpf_seq_write(context.meta.read().cast(), [0_u8].as_ptr().cast(), 1) };
-    }
+    let blocks = forks || entry(&SERVER_PROGRAMS, &program).is_some();
+    let byte = [if blocks { locked_memory::BLOCKS } else { locked_memory::MAY_BLOCK }];
+    // SAFETY: the kernel has passed a valid context, and the helper reads the one byte.
+    unsafe { bpf_seq_write(context.meta.read().cast(), byte.as_ptr().cast(), 1) };
     0
 }

@@ -38,7 +38,8 @@ fn main() -> Result<()> {
             libc::_exit(0)
         }
     };
-    let threads = [after(2, Box::new(populate)), after(3, Box::new(fork))];
+    // A change of uprobes that is under way when the hang begins can end before the fork.
+    let threads = [after(2, Box::new(populate)), after(12, Box::new(fork))];
     // SAFETY: neither request takes an argument.
     let request = |request| unsafe { libc::ioctl(descriptor, request, 0) } == 0;
     ensure!(request(FIFREEZE), "the file system cannot be frozen");

@@ -24,13 +24,14 @@ while true; do wget -qO- $(yes http://127.0.0.1:9000/minio/health/cluster | head
 await slots "was detached" 3
 hung_fork /data/file 60 &
 hung=$!
+(sleep 11; grep -q "not switched for now" /tmp/slots.log && echo "it held back before the fork") &
 (
-  sleep 6
+  sleep 16
   kill $leaving
   await leaving "cannot exit yet"
   zcat /tmp/leaving >/dev/null && kill -0 $leaving $hung && echo "it has written its file, and waits"
 ) &
-(sleep 6; start late --type s3; late=$!; await late "attached now"; kill $late; wait $late) &
+(sleep 16; start late --type s3; late=$!; await late "attached now"; kill $late; wait $late) &
 late=$!
 longest=0
 while kill -0 $hung 2>/dev/null; do
@@ -59,7 +60,7 @@ fn no_fork_waits_for_a_uprobe_while_a_process_hangs_on_a_mount() -> Result<()> {
     let after = |words: &str| said.iter().find_map(|line| Some(line.split_once(words)?.1));
     for words in [
         "the fork hung",
-        "not switched for now",
+        "it held back before the fork",
         "switched again",
         "it has written its file, and waits",
         "it has exited",

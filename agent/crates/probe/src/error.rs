@@ -33,7 +33,7 @@ pub enum CaptureError {
     CodeChanged,
     #[error(
         "a process hangs with its memory locked, perhaps on a dead mount, and changing a uprobe now \
-         would stop every fork() on the host; borehole goes on by itself when that process does"
+         could stop every fork() on the host; borehole goes on by itself when that process does"
     )]
     WouldBlockForks,
 }

@@ -16,6 +16,7 @@ use std::{
 
 use aya::{Btf, Ebpf, programs::Iter};
 use aya_obj::generated::{bpf_attach_type::BPF_TRACE_ITER, bpf_cmd};
+use borehole_common::maps::locked_memory::{BLOCKS, MAY_BLOCK};
 
 use super::{bpf_syscall::bpf, program_named};
 use crate::error::CaptureError;
@@ -31,7 +32,8 @@ static HELD_BACK: AtomicUsize = AtomicUsize::new(0);
 pub struct ForkGuard {
     /// The link of the task iterator. Each look opens it anew.
     link: OwnedFd,
-    was_blocked: AtomicBool,
+    /// For each of the two degrees, whether the last check found a hang.
+    had_hang: [AtomicBool; 2],
 }
 
 impl ForkGuard {
@@ -41,26 +43,42 @@ impl ForkGuard {
         let request = [iterator.fd()?.as_fd().as_raw_fd() as u32, 0, BPF_TRACE_ITER as u32];
         // SAFETY: these are the program, the target and the attach type of a link. None is a pointer.
         let link = unsafe { bpf(bpf_cmd::BPF_LINK_CREATE, &request) }?;
-        Ok(Self { link, was_blocked: AtomicBool::new(false) })
+        Ok(Self { link, had_hang: Default::default() })
     }
 
-    /// Whether a thread now sleeps with a lock that the kernel needs in order to change a uprobe.
+    /// The gravest degree among the threads that now sleep while their memory is locked.
     /// The iterator also learns from each look which programs the servers run.
-    pub fn look(&self) -> io::Result<bool> {
+    pub fn look(&self) -> io::Result<Option<u8>> {
         // SAFETY: the command takes the descriptor of a link.
         let output = unsafe { bpf(bpf_cmd::BPF_ITER_CREATE, &self.link.as_raw_fd()) }?;
-        Ok(File::from(output).read_to_end(&mut Vec::new())? > 0)
+        let mut degrees = Vec::new();
+        File::from(output).read_to_end(&mut degrees)?;
+        Ok(degrees.into_iter().max())
     }
 
-    /// A look that fails proves nothing, and so counts as blocked.
-    pub fn is_blocked(&self) -> bool {
-        let looks = if self.was_blocked.load(Relaxed) { 1 } else { LOOKS };
-        let is_blocked = (0..looks).all(|look| {
+    /// A look that fails proves nothing, and so counts as a hang.
+    fn has_hang(&self, degree: u8) -> bool {
+        let had_hang = &self.had_hang[usize::from(degree)];
+        let looks = if had_hang.load(Relaxed) { 1 } else { LOOKS };
+        let has_hang = (0..looks).all(|look| {
             thread::sleep(LOOK_PERIOD * look.min(1));
-            self.look().unwrap_or(true)
+            self.look().ok().is_none_or(|found| found >= Some(degree))
         });
-        self.was_blocked.store(is_blocked, Relaxed);
-        is_blocked
+        had_hang.store(has_hang, Relaxed);
+        has_hang
+    }
+
+    pub fn is_blocked(&self) -> bool {
+        self.has_hang(BLOCKS)
+    }
+
+    /// For a change that comes again with each slot. A process that hangs can begin to fork in the
+    /// middle of a change, and in time one of so many changes would meet that.
+    pub fn check_repeated(&self) -> Result<(), CaptureError> {
+        match self.has_hang(MAY_BLOCK) {
+            true => Err(CaptureError::WouldBlockForks),
+            false => self.check(),
+        }
     }
 
     /// Fails unless uprobes can be changed now. A probe that is attached again before its removal

@@ -24,7 +24,8 @@ pub struct Switcher {
 }
 
 fn switch(links: &Mutex<Links>, guard: &ForkGuard, attaches: bool) -> Result<(), CaptureError> {
-    guard.check()?;
+    // Once the deep tier is off, it stays off. So it is detached only once beside a hung process.
+    if attaches { guard.check_repeated() } else { guard.check() }?;
     let mut links = links.lock().unwrap_or_else(PoisonError::into_inner);
     let (outcome, removals) = (links.set_deep_tier(attaches), links.take_removals());
     drop(links);
