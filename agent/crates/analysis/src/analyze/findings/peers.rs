@@ -74,13 +74,11 @@ pub fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
 /// anything, such as the server's own code. So a log's peers must have its costliest kind of call.
 pub fn peers_of(analysis: &Analysis, id: DriveId) -> impl Iterator<Item = DriveId> + Clone {
     let own = &analysis.drives[id];
-    let costliest = own.calls.iter().max_by_key(|(_, calls)| calls.from(0.0).time as u64);
-    let is_like = move |other: &Drive| match own.is_directory() {
-        true => other.is_directory(),
-        false => {
-            !other.is_directory()
-                && costliest.is_none_or(|(call, _)| other.calls.contains_key(call))
-        }
+    let calls = (!own.is_directory()).then_some(&own.calls).into_iter().flatten();
+    let costliest = calls.max_by_key(|(_, calls)| calls.from(0.0).time as u64);
+    let is_like = move |other: &Drive| {
+        other.is_directory() == own.is_directory()
+            && costliest.is_none_or(|(call, _)| other.calls.contains_key(call))
     };
     let all = analysis.drives.iter();
     all.filter(move |(other, drive)| *other != id && is_like(drive)).map(|(other, _)| other)

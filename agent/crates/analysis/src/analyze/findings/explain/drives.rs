@@ -32,6 +32,8 @@ pub struct Group<'a, 'c> {
     pub harm: Harm<'a>,
     /// Of the first drive's device.
     pub work: Option<DeviceWork>,
+    /// One reading of that work, by which its service time is judged.
+    typical_work: Option<DeviceWork>,
 }
 
 pub fn explain<'a>(context: &Context<'a>, suspects: &Suspects<'a>) -> Vec<Candidate<'a>> {
@@ -60,9 +62,10 @@ pub fn explain<'a>(context: &Context<'a>, suspects: &Suspects<'a>) -> Vec<Candid
         let victims: Vec<_> =
             drives.iter().filter_map(|it| by_drive.remove(it)).flatten().collect();
         let harm = Harm::of(context, victims.iter().copied());
-        let work =
-            context.analysis.readings.volume_of(first).and_then(|it| it.work_during(&harm.times));
-        found.extend(Group { context, drives, victims, harm, work }.explain());
+        let volume = context.analysis.readings.volume_of(first);
+        let work = volume.and_then(|it| it.work_during(&harm.times));
+        let typical_work = volume.and_then(|it| it.typical_work_during(&harm.times));
+        found.extend(Group { context, drives, victims, harm, work, typical_work }.explain());
     }
     found
 }
@@ -161,14 +164,9 @@ impl<'a> Group<'a, '_> {
         Some((hosts::machine_of(&analysis.labels[drive.host]), drive.devices.first()?))
     }
 
-    fn typical_work(&self) -> Option<DeviceWork> {
-        let volume = self.context.analysis.readings.volume_of(self.drives[0])?;
-        volume.typical_work_during(&self.harm.times)
-    }
-
     /// Whether an operation takes longer than on any healthy drive.
     pub fn is_slow_for_any(&self) -> bool {
-        match self.typical_work() {
+        match self.typical_work {
             Some(work) => {
                 work.service_time()
                     >= hardware::SEEK
@@ -269,7 +267,7 @@ impl<'a> Group<'a, '_> {
                 "its device was nearly idle, so the time went to the file system or to a throttle"
                     .into(),
             ),
-            _ => self.typical_work().map(|it| {
+            _ => self.typical_work.map(|it| {
                 format!("an operation of its device takes {}", duration(it.service_time() as u64))
             }),
         };
